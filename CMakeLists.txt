@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.22)
+project(closeranks VERSION 0.1.0 LANGUAGES CXX)
+
+option(CLOSERANKS_PYTHON "Build the Python module" OFF)
+option(CLOSERANKS_TESTS "Build the C++ tests" OFF)
+option(CLOSERANKS_BENCH "Build the native benchmark" OFF)
+option(CLOSERANKS_WERROR "Treat warnings as errors" OFF)
+set(CLOSERANKS_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize= takes them")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "closeranks runs on Linux only")
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(CLOSERANKS_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(CLOSERANKS_SANITIZE)
+  add_compile_options(-fsanitize=${CLOSERANKS_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${CLOSERANKS_SANITIZE})
+endif()
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+add_library(closeranks STATIC)
+add_library(closeranks::closeranks ALIAS closeranks)
+target_compile_features(closeranks PUBLIC cxx_std_20)
+target_include_directories(closeranks
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_link_libraries(closeranks PUBLIC Threads::Threads)
+
+# The library with its private headers, for the tests and the Python module.
+add_library(closeranks_internals INTERFACE)
+target_include_directories(closeranks_internals INTERFACE src)
+target_link_libraries(closeranks_internals INTERFACE closeranks)
+
+foreach(layer base numerics platform rendezvous transport collectives communicator)
+  add_subdirectory(src/${layer})
+endforeach()
+
+if(CLOSERANKS_PYTHON)
+  add_subdirectory(python/native)
+else()
+  include(cmake/install.cmake)
+endif()
+if(CLOSERANKS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(CLOSERANKS_BENCH)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,6 @@
+#pragma once
+
+#include "closeranks/array.hpp"
+#include "closeranks/communicator.hpp"
+#include "closeranks/errors.hpp"
+#include "closeranks/types.hpp"

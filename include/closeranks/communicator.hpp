@@ -1,0 +1,114 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "closeranks/array.hpp"
+#include "closeranks/types.hpp"
+
+namespace closeranks {
+
+namespace internal {
+class Engine;
+struct Request;
+}  // namespace internal
+
+using Seconds = std::chrono::duration<double>;
+
+/// A blocking call returns when it has ended. An asynchronous one returns at once and goes on in
+/// the background; its arrays must stay alive and untouched until its Work is done.
+enum class Mode : std::uint8_t { blocking, async };
+
+inline constexpr int any_source = -1;
+
+/// A call that has started. Dropping the handle neither waits for the call nor cancels it.
+class Work {
+ public:
+  Work() = default;
+
+  /// Blocks until the call has ended, and throws its error if it failed.
+  void wait() const;
+  /// The same, but returns false if the call is still going after `timeout`. That breaks nothing.
+  bool wait(Seconds timeout) const;
+  /// Whether the call has ended, well or badly.
+  bool done() const;
+  /// The rank whose message a finished recv took; otherwise any_source.
+  int source() const;
+
+ private:
+  friend class internal::Engine;
+
+  std::shared_ptr<internal::Engine> engine_;
+  std::shared_ptr<internal::Request> request_;
+  int source_ = any_source;
+};
+
+/// A group of ranks. All of them make the same collective calls in the same order; send and recv
+/// are independent of that order. Any thread may call. An input and an output may share memory.
+///
+/// After RankFailure or Timeout the outputs of the failed call hold no defined values, and every
+/// later call throws. After Mismatch or std::invalid_argument nothing has changed.
+class Communicator {
+ public:
+  explicit Communicator(std::shared_ptr<internal::Engine> engine);
+  Communicator(Communicator&& other) noexcept;
+  Communicator& operator=(Communicator&& other) noexcept;
+  ~Communicator();
+
+  int rank() const;
+  int size() const;
+  /// Each rank's id for life, which is its rank at launch.
+  const std::vector<int>& members() const;
+  /// How many times the membership has changed.
+  std::uint64_t epoch() const;
+
+  Work all_reduce(const Array& input, const Array& output, Reduction reduction = {},
+                  Mode mode = Mode::blocking);
+  /// Only the root's `output` is used.
+  Work reduce(const Array& input, const Array& output, int root, Reduction reduction = {},
+              Mode mode = Mode::blocking);
+  /// Only the root's `input` is used.
+  Work broadcast(const Array& input, const Array& output, int root, Mode mode = Mode::blocking);
+  Work all_gather(const Array& input, const Pieces& output, Mode mode = Mode::blocking);
+  /// Only the root's `output` is used.
+  Work gather(const Array& input, const Pieces& output, int root, Mode mode = Mode::blocking);
+  /// Only the root's `input` is used.
+  Work scatter(const Pieces& input, const Array& output, int root, Mode mode = Mode::blocking);
+  Work reduce_scatter(const Pieces& input, const Array& output, Reduction reduction = {},
+                      Mode mode = Mode::blocking);
+  Work all_to_all(const Pieces& input, const Pieces& output, Mode mode = Mode::blocking);
+  /// `timeout` replaces the communicator's for this call.
+  Work barrier(std::optional<Seconds> timeout = {}, Mode mode = Mode::blocking);
+
+  /// Messages with the same source and tag arrive in order. A send may wait for its recv.
+  Work send(const Array& input, int destination, std::int64_t tag = 0, Mode mode = Mode::blocking);
+  /// `output` must have the dtype and count of the message.
+  Work recv(const Array& output, int source = any_source, std::int64_t tag = 0,
+            Mode mode = Mode::blocking);
+
+  /// A collective. Ranks with the same color form a communicator, ordered by key and then by
+  /// rank. A rank without a color joins none.
+  std::optional<Communicator> split(std::optional<std::int64_t> color, std::int64_t key = 0);
+
+  /// Finishes this rank's pending collectives and sends, cancels its pending receives, and
+  /// leaves. It is not a collective. The destructor does the same.
+  void close();
+
+ private:
+  internal::Engine& engine() const;
+
+  std::shared_ptr<internal::Engine> engine_;
+};
+
+struct Options {
+  /// How long a call, or joining, may wait without progress.
+  Seconds timeout{600};
+};
+
+/// Joins all ranks of the job that the environment describes. Without one, the job is this process.
+Communicator init(const Options& options = {});
+
+}  // namespace closeranks

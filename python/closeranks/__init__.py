@@ -1,0 +1,1 @@
+"""Collective communication for tensor- and expert-parallel models."""

@@ -1,0 +1,75 @@
+#include "base/settings.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cctype>
+#include <cstdio>
+#include <cstdlib>
+#include <stdexcept>
+#include <string_view>
+
+#include "base/text.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr const char* kIsa = "CLOSERANKS_ISA";
+constexpr const char* kJob = "CLOSERANKS_JOB";
+constexpr const char* kReplaceGloo = "CLOSERANKS_REPLACE_GLOO";
+constexpr std::array<std::string_view, 3> kKnownNames{kIsa, kJob, kReplaceGloo};
+
+constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
+constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
+
+template <class Choices>
+std::optional<std::size_t> read_choice(const char* name, const Choices& choices) {
+  const auto value = environment_value(name);
+  if (!value) return std::nullopt;
+  std::string lower = *value;
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(letter & 0xff));
+  const auto found = std::find(choices.begin(), choices.end(), lower);
+  if (found == choices.end()) {
+    throw std::invalid_argument(concat(name, " is '", *value, "'; choose from ", join(choices)));
+  }
+  return found - choices.begin();
+}
+
+void warn_about_unknown_names() {
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    std::string_view name(*entry);
+    name = name.substr(0, name.find('='));
+    if (!name.starts_with("CLOSERANKS_")) continue;
+    if (std::find(kKnownNames.begin(), kKnownNames.end(), name) != kKnownNames.end()) continue;
+    const auto warning = concat("closeranks: ignoring the unknown setting ", name,
+                                "; the settings are ", join(kKnownNames), "\n");
+    std::fputs(warning.c_str(), stderr);
+  }
+}
+
+}  // namespace
+
+const char* name_of(Isa isa) { return kIsaNames.at(static_cast<std::size_t>(isa)); }
+
+std::optional<std::string> environment_value(const char* name) {
+  const char* raw = std::getenv(name);
+  const std::string_view value(raw == nullptr ? "" : raw);
+  constexpr const char* kSpaces = " \t\r\n";
+  const auto first = value.find_first_not_of(kSpaces);
+  if (first == std::string_view::npos) return std::nullopt;
+  return std::string(value.substr(first, value.find_last_not_of(kSpaces) + 1 - first));
+}
+
+Settings read_settings() {
+  static std::atomic<bool> names_checked{false};
+  if (!names_checked.exchange(true)) warn_about_unknown_names();
+  Settings settings;
+  if (const auto isa = read_choice(kIsa, kIsaNames)) settings.isa = static_cast<Isa>(*isa);
+  settings.job = environment_value(kJob).value_or("");
+  settings.replace_gloo = read_choice(kReplaceGloo, kSwitchNames).value_or(0) % 2 == 1;
+  return settings;
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace closeranks::internal {
+
+enum class Isa { portable, avx2, avx512, neon };
+
+const char* name_of(Isa isa);
+
+/// The CLOSERANKS_* environment variables.
+struct Settings {
+  std::optional<Isa> isa;
+  std::string job;
+  bool replace_gloo = false;
+};
+
+/// Warns about unknown names and throws std::invalid_argument for a bad value.
+Settings read_settings();
+
+/// A variable's value without surrounding spaces; nothing if it is unset or blank.
+std::optional<std::string> environment_value(const char* name);
+
+}  // namespace closeranks::internal

@@ -1,0 +1,5 @@
+import os
+
+# Ranks are forked from the test process, which therefore must not start OpenMP's threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -1,0 +1,96 @@
+"""Runs a function as the ranks of a job, each in a forked process."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+import traceback
+
+FORK = multiprocessing.get_context("fork")
+
+
+class Died:
+    """Stands for the result of a rank that ended without returning."""
+
+    def __init__(self, exit_code):
+        self.exit_code = exit_code
+
+    def __repr__(self):
+        return f"Died({self.exit_code})"
+
+
+@contextlib.contextmanager
+def job_environment(size):
+    """Yields the variables that all ranks of a new job share, and holds its port meanwhile."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield {
+            "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(size),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(reservation.getsockname()[1]),
+            "CLOSERANKS_JOB": secrets.token_hex(16),
+        }
+
+
+def _run_rank(body, rank, environment, results):
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    try:
+        results.send((True, body(rank)))
+    except BaseException:
+        results.send((False, traceback.format_exc()))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
+
+
+def run_ranks(size, body, *, timeout=60, env=None, may_die=()):
+    """Calls body(rank) in `size` processes and returns their results by rank.
+
+    Fails if a rank raises, outlasts `timeout`, or dies without being in `may_die`.
+    """
+    processes, pending, results, failures = [], {}, [None] * size, []
+    with job_environment(size) as environment:
+        try:
+            for rank in range(size):
+                reader, writer = FORK.Pipe(duplex=False)
+                arguments = (body, rank, environment | (env or {}), writer)
+                process = FORK.Process(target=_run_rank, args=arguments)
+                process.start()
+                writer.close()
+                processes.append(process)
+                pending[reader] = rank
+            deadline = time.monotonic() + timeout
+            while pending:
+                ready = multiprocessing.connection.wait(pending, deadline - time.monotonic())
+                if not ready:
+                    failures.append(f"ranks {sorted(pending.values())} did not finish")
+                    break
+                for reader in ready:
+                    rank = pending.pop(reader)
+                    try:
+                        returned, results[rank] = reader.recv()
+                    except EOFError:
+                        processes[rank].join()
+                        returned, results[rank] = rank in may_die, Died(processes[rank].exitcode)
+                    reader.close()
+                    if not returned:
+                        failures.append(f"rank {rank}: {results[rank]}")
+                        deadline = min(deadline, time.monotonic() + 2)
+        finally:
+            for process in processes:
+                # A rank leads its own process group, so this takes its children too.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
+                process.join()
+    assert not failures, "\n".join(failures)
+    return results
