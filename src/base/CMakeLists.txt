@@ -1,1 +1,2 @@
-target_sources(closeranks PRIVATE dtype.cpp settings.cpp)
+target_sources(closeranks PRIVATE
+  array.cpp dtype.cpp handles.cpp patience.cpp region.cpp settings.cpp system.cpp unix_socket.cpp)

@@ -50,6 +50,11 @@ std::string_view name_of(DType dtype) { return kDTypes.at(static_cast<std::size_
 
 std::string_view name_of(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
 
+std::string dtype_text(DType dtype, std::size_t item_size) {
+  if (dtype == DType::opaque) return concat("opaque ", item_size, "-byte items");
+  return std::string(name_of(dtype));
+}
+
 DType dtype_named(std::string_view name) {
   for (std::size_t index = 0; index < kDTypes.size(); ++index) {
     if (kDTypes[index].name == name) return static_cast<DType>(index);

@@ -2,6 +2,7 @@
 
 #include <sstream>
 #include <string>
+#include <vector>
 
 namespace closeranks::internal {
 
@@ -21,6 +22,11 @@ std::string join(const Range& items, const char* separator = ", ") {
     before = separator;
   }
   return text.str();
+}
+
+/// "rank 1" or "ranks 1, 2".
+inline std::string name_ranks(const std::vector<int>& ranks) {
+  return concat(ranks.size() == 1 ? "rank " : "ranks ", join(ranks));
 }
 
 }  // namespace closeranks::internal

@@ -1,0 +1,2 @@
+target_sources(closeranks PRIVATE
+  exchange.cpp mismatch.cpp movement.cpp reductions.cpp signature.cpp validate.cpp)

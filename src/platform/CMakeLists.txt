@@ -1,0 +1,1 @@
+target_sources(closeranks PRIVATE identity.cpp)

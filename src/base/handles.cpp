@@ -1,0 +1,105 @@
+#include "base/handles.hpp"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <unordered_set>
+
+#include "base/system.hpp"
+#include "closeranks/errors.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+struct OpenDescriptors {
+  std::mutex mutex;
+  std::unordered_set<int> numbers;
+};
+
+OpenDescriptors& open_descriptors();
+
+void close_all_in_child() {
+  OpenDescriptors& open = open_descriptors();
+  for (const int number : open.numbers) close(number);
+  open.numbers.clear();
+  Birthplace::forks_so_far.fetch_add(1, std::memory_order_relaxed);
+  open.mutex.unlock();
+}
+
+OpenDescriptors& open_descriptors() {
+  static auto* const open = [] {
+    pthread_atfork([] { open_descriptors().mutex.lock(); },
+                   [] { open_descriptors().mutex.unlock(); }, close_all_in_child);
+    return new OpenDescriptors;
+  }();
+  return *open;
+}
+
+}  // namespace
+
+std::atomic<unsigned> Birthplace::forks_so_far{0};
+
+Birthplace::Birthplace() : forks_(forks_so_far.load(std::memory_order_relaxed)) {
+  open_descriptors();  // Installs the fork handlers.
+}
+
+Fd::Fd(int number) : number_(number) {
+  if (number < 0) return;
+  const std::lock_guard lock(open_descriptors().mutex);
+  open_descriptors().numbers.insert(number);
+}
+
+Fd::Fd(int number, const char* action) : Fd(number) {
+  if (number < 0) throw_system_error(action);
+}
+
+Fd& Fd::operator=(Fd&& other) noexcept {
+  std::swap(number_, other.number_);
+  std::swap(birthplace_, other.birthplace_);
+  other.reset();
+  return *this;
+}
+
+void Fd::reset() {
+  const int number = std::exchange(number_, -1);
+  if (number < 0 || birthplace_.inherited()) return;
+  const std::lock_guard lock(open_descriptors().mutex);
+  open_descriptors().numbers.erase(number);
+  close(number);
+}
+
+Fd create_shared_memory(const char* label, std::size_t bytes) {
+  Fd file(memfd_create(label, MFD_CLOEXEC), "create shared memory");
+  if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+    throw_system_error("size shared memory");
+  }
+  return file;
+}
+
+Mapping::Mapping(const Fd& file, std::size_t bytes) : bytes_(bytes) {
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0) throw_system_error("inspect shared memory");
+  if (static_cast<std::size_t>(status.st_size) != bytes) {
+    throw Error("a peer's shared memory has an unexpected size");
+  }
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (address == MAP_FAILED) throw_system_error("map shared memory");
+  madvise(address, bytes, MADV_DONTFORK);
+  data_ = static_cast<std::byte*>(address);
+}
+
+Mapping& Mapping::operator=(Mapping&& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(bytes_, other.bytes_);
+  std::swap(birthplace_, other.birthplace_);
+  return *this;
+}
+
+Mapping::~Mapping() {
+  if (data_ != nullptr && !birthplace_.inherited()) munmap(data_, bytes_);
+}
+
+}  // namespace closeranks::internal

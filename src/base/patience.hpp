@@ -1,0 +1,35 @@
+#pragma once
+
+#include <chrono>
+
+#include "base/time.hpp"
+
+namespace closeranks::internal {
+
+/// No wait sleeps for longer than this without calling check_interrupt().
+inline constexpr std::chrono::milliseconds kInterruptInterval{50};
+
+/// For a runtime that defers signals, as Python does. `check` ends the wait by throwing.
+void set_interrupt_check(void (*check)());
+void check_interrupt();
+
+/// Paces the retries of a slow step, such as joining, up to a deadline.
+class Patience {
+ public:
+  explicit Patience(std::chrono::duration<double> timeout)
+      : timeout_(timeout), deadline_(after(started_, timeout)) {}
+
+  /// Sleeps a little, and longer as time passes. False once the deadline has passed.
+  bool pause() const;
+  /// Sleeps until `fd` has any of the poll `events`. False if the deadline comes first.
+  bool await(int fd, short events) const;
+
+  std::chrono::duration<double> timeout() const { return timeout_; }
+
+ private:
+  TimePoint started_ = Clock::now();
+  std::chrono::duration<double> timeout_;
+  TimePoint deadline_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,197 @@
+#include "base/region.hpp"
+
+#include <array>
+#include <cstdlib>
+#include <span>
+#include <utility>
+
+namespace closeranks::internal {
+namespace {
+
+using Axis = Array::Axis;
+
+// Axes of extent 1 are dropped, so more than this would overflow the count.
+constexpr std::size_t kMostAxes = 64;
+
+template <bool Reading>
+void move_bytes(std::byte* strided, std::byte* packed, std::size_t bytes) {
+  std::memcpy(Reading ? packed : strided, Reading ? strided : packed, bytes);
+}
+
+template <bool Reading>
+void move_runs(std::byte* strided, std::int64_t stride, std::byte* packed, std::size_t run,
+               std::int64_t runs) {
+  const auto loop = [&](auto run_bytes) {
+    for (std::int64_t index = 0; index < runs; ++index) {
+      move_bytes<Reading>(strided + index * stride, packed + index * run_bytes, run_bytes);
+    }
+  };
+  // A constant size turns the copy into one load and one store.
+  switch (run) {
+    case 1:
+      return loop(std::integral_constant<std::size_t, 1>());
+    case 2:
+      return loop(std::integral_constant<std::size_t, 2>());
+    case 4:
+      return loop(std::integral_constant<std::size_t, 4>());
+    case 8:
+      return loop(std::integral_constant<std::size_t, 8>());
+    default:
+      return loop(run);
+  }
+}
+
+}  // namespace
+
+/// Runs of adjacent bytes, repeated along as few axes as possible, innermost axis first.
+struct Region::Layout {
+  std::size_t run;
+  std::size_t count = 0;
+  std::array<Axis, kMostAxes> axes;
+
+  std::span<Axis> used() { return {axes.data(), count}; }
+};
+
+Region::Region(const Array& array)
+    : data_(static_cast<std::byte*>(const_cast<void*>(array.data()))),
+      bytes_(array.count() * array.item_size()),
+      array_(&array),
+      extent_(static_cast<std::int64_t>(array.count())),
+      dim_(linear() ? 0 : -1),
+      contiguous_(array.contiguous()) {}
+
+Region::Region(const Array& array, int dim, std::int64_t start, std::int64_t extent)
+    : Region(array) {
+  dim_ = dim;
+  extent_ = extent;
+  bytes_ = array.item_size();
+  for (int axis = 0; axis < ndim(); ++axis) bytes_ *= static_cast<std::size_t>(this->extent(axis));
+  if (bytes_ == 0) {
+    contiguous_ = true;
+  } else if (!linear()) {
+    data_ += start * array.axes()[static_cast<std::size_t>(dim)].stride;
+    contiguous_ = (contiguous_ && dim == 0) || layout().count == 0;
+  } else if (contiguous_) {
+    data_ += static_cast<std::size_t>(start) * array.item_size();
+  } else {
+    skipped_ = static_cast<std::size_t>(start) * array.item_size();
+  }
+}
+
+Region::Layout Region::layout() const {
+  Layout layout;
+  layout.run = array_->item_size();
+  const auto axes = array_->axes();
+  for (std::size_t index = axes.size(); index-- > 0;) {
+    Axis axis = axes[index];
+    if (!linear()) axis.extent = extent(static_cast<int>(index));
+    if (axis.extent == 1) continue;
+    Axis* inner = layout.count == 0 ? nullptr : &layout.axes[layout.count - 1];
+    if (inner == nullptr && static_cast<std::size_t>(axis.stride) == layout.run) {
+      layout.run *= static_cast<std::size_t>(axis.extent);
+    } else if (inner != nullptr && axis.stride == inner->stride * inner->extent) {
+      inner->extent *= axis.extent;
+    } else {
+      layout.axes.at(layout.count++) = axis;
+    }
+  }
+  return layout;
+}
+
+template <bool Reading>
+void Region::walk(std::size_t offset, std::size_t bytes, std::byte* packed) const {
+  const Layout layout = this->layout();
+  const std::size_t run = layout.run;
+  std::size_t into_run = (skipped_ + offset) % run;
+  auto runs_before = static_cast<std::int64_t>((skipped_ + offset) / run);
+  std::array<std::int64_t, kMostAxes> index{};
+  std::int64_t position = 0;
+  for (std::size_t axis = 0; axis < layout.count; ++axis) {
+    index[axis] = runs_before % layout.axes[axis].extent;
+    runs_before /= layout.axes[axis].extent;
+    position += index[axis] * layout.axes[axis].stride;
+  }
+  const Axis inner = layout.axes[0];
+  while (true) {
+    std::int64_t runs = 1;
+    std::size_t moved = std::min(run - into_run, bytes);
+    if (moved < run) {
+      move_bytes<Reading>(data_ + position + into_run, packed, moved);
+      into_run = 0;
+    } else {
+      runs = std::min(static_cast<std::int64_t>(bytes / run), inner.extent - index[0]);
+      moved = static_cast<std::size_t>(runs) * run;
+      move_runs<Reading>(data_ + position, inner.stride, packed, run, runs);
+    }
+    packed += moved;
+    bytes -= moved;
+    if (bytes == 0) return;
+    index[0] += runs;
+    position += runs * inner.stride;
+    for (std::size_t axis = 0; index[axis] == layout.axes[axis].extent; ++axis) {
+      position += layout.axes[axis + 1].stride - index[axis] * layout.axes[axis].stride;
+      index[axis] = 0;
+      ++index[axis + 1];
+    }
+  }
+}
+
+template void Region::walk<true>(std::size_t, std::size_t, std::byte*) const;
+template void Region::walk<false>(std::size_t, std::size_t, std::byte*) const;
+
+bool Region::same_as(const Region& other) const {
+  if (data_ != other.data_ || bytes_ != other.bytes_ || skipped_ != other.skipped_) return false;
+  if (contiguous_ || other.contiguous_) return contiguous_ == other.contiguous_;
+  Layout mine = layout();
+  Layout theirs = other.layout();
+  return mine.run == theirs.run &&
+         std::ranges::equal(mine.used(), theirs.used(), [](const Axis& left, const Axis& right) {
+           return left.extent == right.extent && left.stride == right.stride;
+         });
+}
+
+bool Region::may_overlap(const Region& other) const {
+  if (bytes_ == 0 || other.bytes_ == 0) return false;
+  const auto bounds = [](const Region& region) {
+    auto low = reinterpret_cast<std::intptr_t>(region.data_);
+    if (region.contiguous_) return std::pair(low, low + static_cast<std::intptr_t>(region.bytes_));
+    Layout layout = region.layout();
+    auto high = low + static_cast<std::intptr_t>(layout.run);
+    for (const Axis& axis : layout.used()) {
+      (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
+    }
+    return std::pair(low, high);
+  };
+  const auto [my_low, my_high] = bounds(*this);
+  const auto [their_low, their_high] = bounds(other);
+  return my_low < their_high && their_low < my_high;
+}
+
+bool Region::may_overlap_itself() const {
+  if (contiguous_) return false;
+  Layout layout = this->layout();
+  std::ranges::sort(layout.used(), {}, [](const Axis& axis) { return std::abs(axis.stride); });
+  auto covered = static_cast<std::int64_t>(layout.run);
+  for (const Axis& axis : layout.used()) {
+    if (std::abs(axis.stride) < covered) return true;
+    covered += (axis.extent - 1) * std::abs(axis.stride);
+  }
+  return false;
+}
+
+std::vector<std::int64_t> Region::shape() const {
+  std::vector<std::int64_t> extents(static_cast<std::size_t>(ndim()));
+  for (int dim = 0; dim < ndim(); ++dim) extents[static_cast<std::size_t>(dim)] = extent(dim);
+  return extents;
+}
+
+void copy_range(const Region& from, const Region& to, std::size_t offset, std::size_t bytes,
+                std::byte* scratch) {
+  if (bytes == 0 || from.same_as(to)) return;
+  if (from.contiguous()) return to.write(offset, bytes, from.at(offset));
+  if (to.contiguous()) return from.read(offset, bytes, to.at(offset));
+  from.read(offset, bytes, scratch);
+  to.write(offset, bytes, scratch);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "closeranks/array.hpp"
+
+namespace closeranks::internal {
+
+/// An array, or a slice of one, as the sequence of its bytes in row-major order. Algorithms read
+/// and write ranges of that sequence, so strided arrays need no full-size copy. It refers to the
+/// Array, which must outlive it.
+class Region {
+ public:
+  Region() = default;
+  Region(std::byte* data, std::size_t bytes) : data_(data), bytes_(bytes) {}
+  explicit Region(const Array& array);
+  /// The indices [start, start + extent) along `dim`.
+  Region(const Array& array, int dim, std::int64_t start, std::int64_t extent);
+
+  std::size_t bytes() const { return bytes_; }
+  /// How many of the `limit` bytes from `offset` on exist.
+  std::size_t clip(std::size_t offset, std::size_t limit) const {
+    return offset < bytes_ ? std::min(limit, bytes_ - offset) : 0;
+  }
+  bool contiguous() const { return contiguous_; }
+  /// Only for a contiguous region.
+  std::byte* at(std::size_t offset) const { return data_ + offset; }
+
+  void read(std::size_t offset, std::size_t bytes, std::byte* to) const {
+    if (bytes == 0) return;
+    if (!contiguous_) return walk<true>(offset, bytes, to);
+    std::memcpy(to, at(offset), bytes);
+  }
+  void write(std::size_t offset, std::size_t bytes, const std::byte* from) const {
+    if (bytes == 0) return;
+    if (!contiguous_) return walk<false>(offset, bytes, const_cast<std::byte*>(from));
+    std::memcpy(at(offset), from, bytes);
+  }
+
+  /// Whether both are the same bytes in the same order.
+  bool same_as(const Region& other) const;
+  /// Errs on the side of yes for strided regions that interleave.
+  bool may_overlap(const Region& other) const;
+  /// Whether two of its elements may share memory, as in a broadcast view.
+  bool may_overlap_itself() const;
+
+  /// Flat and 0-d arrays have one dimension. Only for a region made from an Array.
+  int ndim() const { return linear() ? 1 : static_cast<int>(array_->axes().size()); }
+  std::int64_t extent(int dim) const {
+    return dim == dim_ ? extent_ : array_->axes()[static_cast<std::size_t>(dim)].extent;
+  }
+  std::vector<std::int64_t> shape() const;
+
+ private:
+  struct Layout;
+
+  bool linear() const { return array_->flat() || array_->axes().empty(); }
+  Layout layout() const;
+  template <bool Reading>
+  void walk(std::size_t offset, std::size_t bytes, std::byte* packed) const;
+
+  std::byte* data_ = nullptr;
+  std::size_t bytes_ = 0;
+  std::size_t skipped_ = 0;  ///< Where a slice of a flat, strided array starts in its sequence.
+  const Array* array_ = nullptr;
+  std::int64_t extent_ = 0;
+  int dim_ = -1;
+  bool contiguous_ = true;
+};
+
+/// Copies a range from one region to the same range of another, through `scratch` if need be.
+void copy_range(const Region& from, const Region& to, std::size_t offset, std::size_t bytes,
+                std::byte* scratch);
+
+}  // namespace closeranks::internal

@@ -1,0 +1,60 @@
+#include "base/system.hpp"
+
+#include <pthread.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+#include <csignal>
+#include <system_error>
+
+#include "base/text.hpp"
+#include "closeranks/errors.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous_);
+  }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+ private:
+  sigset_t previous_{};
+};
+
+}  // namespace
+
+void throw_system_error(const char* action) {
+  const int code = errno;
+  std::string message = concat("could not ", action, ": ", std::generic_category().message(code));
+  rlimit limit{};
+  if ((code == EMFILE || code == ETOOMANYREFS) && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    message += concat(" (the limit is ", limit.rlim_cur, "; raise it with ulimit -n)");
+  }
+  throw Error(message);
+}
+
+std::uint64_t random_word() {
+  std::uint64_t word = 0;
+  while (getrandom(&word, sizeof word, 0) != sizeof word) {
+    if (errno != EINTR) throw_system_error("get random bytes");
+  }
+  return word;
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  const SignalsBlocked inherited_by_the_thread;
+  return std::thread([name, body = std::move(body)] {
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
+}
+
+}  // namespace closeranks::internal

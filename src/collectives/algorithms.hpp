@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/system.hpp"
+#include "collectives/exchange.hpp"
+#include "collectives/task.hpp"
+
+namespace closeranks::internal {
+
+/// all_reduce and reduce.
+Task reduce_array(Exchange& exchange);
+/// reduce_scatter.
+Task reduce_pieces(Exchange& exchange);
+/// broadcast, all_gather and gather: each rank with an input offers it to all.
+Task share_array(Exchange& exchange);
+/// scatter and all_to_all: each rank with an input has a piece for each rank.
+Task deal_pieces(Exchange& exchange);
+
+/// A slot that holds something for each rank is cut into equal lanes. This is their width when no
+/// piece exceeds `largest` bytes. It is a whole number of elements of any dtype that can be
+/// reduced.
+inline std::size_t lane_width(const Slots& slots, std::size_t largest) {
+  constexpr std::size_t kWidestElement = 16;
+  if (largest <= kWidestElement) return kWidestElement;
+  const auto ranks = static_cast<std::size_t>(slots.size());
+  const std::size_t needed = round_up(largest, kCacheLine);
+  if (needed * ranks <= slots.capacity()) return needed;
+  return slots.capacity() / ranks / kCacheLine * kCacheLine;
+}
+
+}  // namespace closeranks::internal

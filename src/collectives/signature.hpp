@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/settings.hpp"
+#include "collectives/call.hpp"
+#include "numerics/reduce.hpp"
+
+namespace closeranks::internal {
+
+/// A call, digested so that it fits beside the flag of the first step. The ranks agree if all have
+/// the same `common` and their `balance`s add up to zero.
+struct Signature {
+  std::uint64_t common = 0;
+  /// A term for each piece sent, less a term for each piece expected.
+  std::uint64_t balance = 0;
+  /// Not compared. For a reduction, the bits of this rank's factor; else its largest piece's bytes.
+  std::uint64_t note = 0;
+};
+
+/// A call that is ready to take its turn.
+struct SignedCall {
+  Call call;
+  Signature signature;
+  ReduceKernel kernel = nullptr;
+  std::string rejection;  ///< If not empty: why this rank cannot make the call.
+};
+
+/// Fills in the signature and the kernel. Throws std::invalid_argument for a bad call.
+void sign(SignedCall& signed_call, int rank, int size, Isa isa);
+
+/// Makes the call one with which no rank agrees.
+void reject(SignedCall& signed_call, const std::string& reason);
+
+}  // namespace closeranks::internal

@@ -1,0 +1,84 @@
+#include "communicator/activity.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "base/patience.hpp"
+#include "base/system.hpp"
+#include "closeranks/errors.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+// A peer on another core usually answers within these polls, a microsecond or two in all.
+constexpr int kPollsBeforeYielding = 64;
+// Yielding lets a peer that shares this core run, and costs far less than a sleep and a wake-up.
+constexpr std::chrono::microseconds kYieldFor{1000};
+
+}  // namespace
+
+template <class Done>
+bool Activity::drive(Done&& done, TimePoint give_up) {
+  const Counted driver(drivers_);
+  int polls = 0;
+  TimePoint sleep_from = kNever;
+  TimePoint interrupt_check_due = kNever;
+  while (!done()) {
+    if (advance()) {
+      polls = 0;
+      sleep_from = kNever;
+      continue;
+    }
+    if (polls < kPollsBeforeYielding) {
+      ++polls;
+      cpu_relax();
+      continue;
+    }
+    const TimePoint now = Clock::now();
+    if (now >= interrupt_check_due) check_interrupt();
+    if (now >= interrupt_check_due || interrupt_check_due == kNever) {
+      interrupt_check_due = now + kInterruptInterval;
+    }
+    sleep_from = std::min(sleep_from, now + kYieldFor);
+    const std::uint32_t ticket = doorbell_.ticket();
+    const TimePoint deadline = supervise(now);
+    if (done()) break;
+    if (now >= give_up) return false;
+    if (now < sleep_from) {
+      sched_yield();
+      continue;
+    }
+    const Counted sleeper(sleeping_drivers_);
+    arm(kCallers);
+    if (advance()) {
+      sleep_from = kNever;
+    } else if (!done()) {
+      doorbell_.sleep(ticket, kCallers, std::min({deadline, give_up, interrupt_check_due}));
+    }
+  }
+  return true;
+}
+
+bool Activity::drive_until_done(const Request& request, TimePoint give_up) {
+  return drive([&] { return request.done.load(std::memory_order_acquire); }, give_up);
+}
+
+bool Activity::drive_until_idle() {
+  return drive([this] { return idle(); }, kNever);
+}
+
+void Activity::finish(Request& request, std::exception_ptr error) {
+  const std::shared_ptr<Request> released = std::move(request.keep_alive);
+  request.error = std::move(error);
+  pending_.store(pending_.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+  request.done.store(true, std::memory_order_release);
+  // A sleeper counts itself before it takes the lock in advance(), so one of us sees the other.
+  if (sleeping_drivers_.load(std::memory_order_relaxed) != 0) doorbell_.ring(kCallers);
+}
+
+std::exception_ptr Activity::closed_error() {
+  return std::make_exception_ptr(Error("the communicator is closed"));
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+
+#include "base/time.hpp"
+#include "closeranks/communicator.hpp"
+#include "transport/doorbell.hpp"
+
+namespace closeranks::internal {
+
+class Activity;
+
+/// A call in flight. A blocking call keeps it on its stack.
+struct Request {
+  Activity* activity = nullptr;
+  std::shared_ptr<Request> keep_alive;  ///< An asynchronous request owns itself until it is done.
+  std::atomic<bool> awaited{false};  ///< Whether somebody waits for it with no limit of their own.
+  std::atomic<bool> done{false};
+  // The results, which may be read once it is done.
+  std::exception_ptr error;
+  int source = any_source;
+};
+
+/// Requests that move forward together, whichever thread drives them: a waiting caller if there is
+/// one, else the progress thread. No method blocks, and any thread may call any of them.
+class Activity {
+ public:
+  explicit Activity(Doorbell& doorbell) : doorbell_(doorbell) {}
+  virtual ~Activity() = default;
+
+  /// Does a bounded amount of work. False if there was none to do.
+  virtual bool advance() = 0;
+  /// Fails the requests that can no longer finish. Returns the next deadline.
+  virtual TimePoint supervise(TimePoint now) = 0;
+  /// Asks for the doorbell to be rung when there may be work.
+  virtual void arm(Sleepers kind) = 0;
+  /// Fails every request. The communicator must be broken.
+  virtual void fail_all() = 0;
+
+  /// Drives on the caller's thread: spins briefly, then sleeps. False if `give_up` comes first.
+  /// Throws only what check_interrupt() throws.
+  bool drive_until_done(const Request& request, TimePoint give_up);
+  bool drive_until_idle();
+
+  bool idle() const { return pending_.load() == 0; }
+  bool driven() const { return drivers_.load() != 0; }
+
+ protected:
+  /// Callers of these two hold the activity's lock.
+  void admit(Request& request) {
+    request.activity = this;
+    pending_.store(pending_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  }
+  /// The request may be gone when this returns.
+  void finish(Request& request, std::exception_ptr error = nullptr);
+  static std::exception_ptr closed_error();
+
+ private:
+  template <class Done>
+  bool drive(Done&& done, TimePoint give_up);
+
+  Doorbell& doorbell_;
+  std::atomic<int> pending_{0};
+  std::atomic<int> drivers_{0};
+  std::atomic<int> sleeping_drivers_{0};
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "collectives/exchange.hpp"
+#include "communicator/activity.hpp"
+#include "communicator/health.hpp"
+
+namespace closeranks::internal {
+
+struct CollectiveRequest : Request {
+  explicit CollectiveRequest(Call&& call) : signed_call{std::move(call)} {}
+
+  SignedCall signed_call;
+  TimePoint deadline = kNever;  ///< Set if the call has a timeout of its own.
+  CollectiveRequest* next = nullptr;
+};
+
+/// Runs a communicator's collectives in the order in which they were called.
+class CollectiveQueue final : public Activity {
+ public:
+  CollectiveQueue(Doorbell& doorbell, Slots& slots, Health& health, const std::vector<int>& members)
+      : Activity(doorbell), slots_(slots), health_(health), exchange_(slots, members) {}
+
+  /// Queues the request, and starts it if it is first.
+  void submit(CollectiveRequest& request);
+  /// Refuses further requests.
+  void close();
+
+  bool advance() override;
+  TimePoint supervise(TimePoint now) override;
+  void arm(Sleepers kind) override { slots_.arm(kind); }
+  void fail_all() override;
+
+ private:
+  bool advance_locked();
+  TimePoint check_deadlines(TimePoint now);
+  void finish_first(std::exception_ptr error = nullptr);
+  void fail_all_locked();
+
+  Slots& slots_;
+  Health& health_;
+  std::mutex mutex_;
+  Exchange exchange_;
+  CollectiveRequest* first_ = nullptr;
+  CollectiveRequest* last_ = nullptr;
+  TimePoint stalled_since_ = kNever;
+  bool closed_ = false;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,118 @@
+#include "closeranks/communicator.hpp"
+
+#include "closeranks/errors.hpp"
+#include "collectives/validate.hpp"
+#include "communicator/engine.hpp"
+#include "communicator/forming.hpp"
+
+namespace closeranks {
+
+using internal::Collective;
+
+void Work::wait() const {
+  if (request_) engine_->wait(*request_);
+}
+
+bool Work::wait(Seconds timeout) const {
+  internal::validate_timeout(timeout);
+  return !request_ || engine_->wait(*request_, internal::after(internal::Clock::now(), timeout));
+}
+
+bool Work::done() const { return !request_ || request_->done.load(std::memory_order_acquire); }
+
+int Work::source() const { return request_ && done() ? request_->source : source_; }
+
+Communicator::Communicator(std::shared_ptr<internal::Engine> engine) : engine_(std::move(engine)) {}
+
+Communicator::Communicator(Communicator&& other) noexcept = default;
+
+Communicator& Communicator::operator=(Communicator&& other) noexcept {
+  Communicator replaced(std::move(other));
+  std::swap(engine_, replaced.engine_);
+  return *this;
+}
+
+Communicator::~Communicator() {
+  try {
+    close();
+  } catch (...) {
+    // An interrupted close has already broken the communicator, which tells the other ranks.
+  }
+}
+
+internal::Engine& Communicator::engine() const {
+  if (!engine_) throw Error("the communicator has been moved from");
+  return *engine_;
+}
+
+int Communicator::rank() const { return engine().rank(); }
+
+int Communicator::size() const { return engine().size(); }
+
+const std::vector<int>& Communicator::members() const { return engine().roster().members; }
+
+std::uint64_t Communicator::epoch() const { return engine().roster().id.epoch; }
+
+Work Communicator::all_reduce(const Array& input, const Array& output, Reduction reduction,
+                              Mode mode) {
+  return engine().run({Collective::all_reduce, input, output, reduction}, mode);
+}
+
+Work Communicator::reduce(const Array& input, const Array& output, int root, Reduction reduction,
+                          Mode mode) {
+  return engine().run({Collective::reduce, input, output, reduction, root}, mode);
+}
+
+Work Communicator::broadcast(const Array& input, const Array& output, int root, Mode mode) {
+  return engine().run({Collective::broadcast, input, output, {}, root}, mode);
+}
+
+Work Communicator::all_gather(const Array& input, const Pieces& output, Mode mode) {
+  return engine().run({Collective::all_gather, input, output}, mode);
+}
+
+Work Communicator::gather(const Array& input, const Pieces& output, int root, Mode mode) {
+  return engine().run({Collective::gather, input, output, {}, root}, mode);
+}
+
+Work Communicator::scatter(const Pieces& input, const Array& output, int root, Mode mode) {
+  return engine().run({Collective::scatter, input, output, {}, root}, mode);
+}
+
+Work Communicator::reduce_scatter(const Pieces& input, const Array& output, Reduction reduction,
+                                  Mode mode) {
+  return engine().run({Collective::reduce_scatter, input, output, reduction}, mode);
+}
+
+Work Communicator::all_to_all(const Pieces& input, const Pieces& output, Mode mode) {
+  return engine().run({Collective::all_to_all, input, output}, mode);
+}
+
+Work Communicator::barrier(std::optional<Seconds> timeout, Mode mode) {
+  return engine().run({.collective = Collective::barrier, .timeout = timeout}, mode);
+}
+
+Work Communicator::send(const Array& input, int destination, std::int64_t tag, Mode mode) {
+  return engine().send(input, destination, tag, mode);
+}
+
+Work Communicator::recv(const Array& output, int source, std::int64_t tag, Mode mode) {
+  return engine().recv(output, source, tag, mode);
+}
+
+std::optional<Communicator> Communicator::split(std::optional<std::int64_t> color,
+                                                std::int64_t key) {
+  auto child = internal::split(engine(), color, key);
+  if (!child) return std::nullopt;
+  return Communicator(std::move(child));
+}
+
+void Communicator::close() {
+  if (engine_) engine_->close();
+}
+
+Communicator init(const Options& options) {
+  return Communicator(internal::join_job(options.timeout));
+}
+
+}  // namespace closeranks

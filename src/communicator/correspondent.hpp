@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <vector>
+
+#include "base/region.hpp"
+#include "communicator/activity.hpp"
+
+namespace closeranks::internal {
+
+/// A send or a receive in flight.
+struct Transfer : Request {
+  Transfer(Array array, int peer, std::int64_t tag)
+      : array(std::move(array)), region(this->array), peer(peer), tag(tag) {}
+
+  Array array;
+  Region region;
+  int peer;
+  std::int64_t tag;
+  std::uint64_t id = 0;   ///< The sender's number for a large message.
+  std::size_t moved = 0;  ///< Bytes so far.
+  TimePoint stalled_since = kNever;
+};
+
+/// The head of each frame. A small message is a single `whole` frame. A large one starts with an
+/// `offer`; once a receive matches it, the answer is `accept`, and `data` frames follow. So a large
+/// message is never buffered.
+struct Envelope {
+  enum class Kind : std::uint8_t { whole, offer, accept, refuse, data };
+
+  Kind kind;
+  DType dtype;
+  std::uint32_t item_size;
+  std::uint64_t count;
+  std::int64_t tag;
+  std::uint64_t id;
+};
+
+/// A message that no receive has asked for yet.
+struct EarlyMessage {
+  int source;
+  Envelope envelope;
+  std::vector<std::byte> body;
+};
+
+/// The transfers in flight with one peer.
+struct Correspondent {
+  std::list<Transfer*> unannounced;  ///< Sends, in order.
+  std::list<Transfer*> offered;
+  std::list<Transfer*> sending;
+  std::list<Transfer*> receiving;
+  std::list<Envelope> answers;
+  std::uint64_t offers_made = 0;
+
+  bool busy() const {
+    return !(unannounced.empty() && offered.empty() && sending.empty() && receiving.empty() &&
+             answers.empty());
+  }
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,142 @@
+#include "communicator/engine.hpp"
+
+#include "base/system.hpp"
+#include "closeranks/errors.hpp"
+#include "collectives/validate.hpp"
+#include "communicator/progress_thread.hpp"
+
+namespace closeranks::internal {
+
+Engine::Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa)
+    : roster_(std::move(roster)),
+      isa_(isa),
+      segment_(segment, rank(), roster_.peers),
+      health_(segment_, roster_.members, timeout),
+      collectives_(Endpoint::get().doorbell(), segment_.slots, health_, roster_.members),
+      post_(Endpoint::get().doorbell(), segment_.rings, health_, rank(), size()) {}
+
+void Engine::require_own_process() const {
+  if (inherited()) {
+    throw Error("this communicator belongs to the parent process; a forked child cannot use it");
+  }
+}
+
+Health& Engine::health() {
+  require_own_process();
+  return health_;
+}
+
+void Engine::hand_over(Activity& activity) {
+  if (!activity.idle()) ProgressThread::adopt({shared_from_this(), &activity});
+}
+
+template <class Drive>
+bool Engine::attend(Activity& activity, Drive&& drive) {
+  try {
+    const bool done = drive();
+    hand_over(activity);
+    return done;
+  } catch (...) {
+    abort("was interrupted");
+    throw;
+  }
+}
+
+bool Engine::wait(Request& request, TimePoint give_up) {
+  if (!request.done.load(std::memory_order_acquire)) {
+    require_own_process();
+    // A wait with its own limit must break nothing, so it does not start the communicator's clock.
+    if (give_up == kNever) request.awaited.store(true, std::memory_order_relaxed);
+    Activity& activity = *request.activity;
+    if (!attend(activity, [&] { return activity.drive_until_done(request, give_up); }))
+      return false;
+  }
+  if (request.error) std::rethrow_exception(request.error);
+  return true;
+}
+
+template <class Kind, class Start, class... Arguments>
+Work Engine::launch(Mode mode, Start&& start, Arguments&&... arguments) {
+  require_own_process();
+  Work work;
+  if (mode == Mode::blocking) {
+    Kind request(std::forward<Arguments>(arguments)...);
+    start(request);
+    wait(request);
+    work.source_ = request.source;
+    return work;
+  }
+  const auto request = std::make_shared<Kind>(std::forward<Arguments>(arguments)...);
+  request->keep_alive = request;
+  try {
+    start(*request);
+  } catch (...) {
+    request->keep_alive.reset();
+    throw;
+  }
+  hand_over(*request->activity);
+  work.engine_ = shared_from_this();
+  work.request_ = request;
+  return work;
+}
+
+Work Engine::run(Call&& call, Mode mode) {
+  const auto start = [&](CollectiveRequest& request) {
+    const Call& own = request.signed_call.call;
+    try {
+      sign(request.signed_call, rank(), size(), isa_);
+    } catch (const std::invalid_argument& error) {
+      run_rejected(own.collective, error.what(), mode);
+      throw;
+    }
+    if (own.timeout) request.deadline = after(Clock::now(), *own.timeout);
+    collectives_.submit(request);
+  };
+  return launch<CollectiveRequest>(mode, start, std::move(call));
+}
+
+void Engine::run_rejected(Collective collective, const std::string& reason, Mode mode) {
+  const auto start = [&](CollectiveRequest& request) {
+    reject(request.signed_call, reason);
+    collectives_.submit(request);
+  };
+  try {
+    launch<CollectiveRequest>(mode, start, Call{collective});
+  } catch (const Error&) {
+    // The bad argument is the better thing to report. A fault shows again in the next call.
+  }
+}
+
+Work Engine::send(Array input, int destination, std::int64_t tag, Mode mode) {
+  validate_array(input, "input");
+  validate_rank(destination, size(), "the destination");
+  const auto start = [&](Transfer& transfer) { post_.send(transfer); };
+  return launch<Transfer>(mode, start, std::move(input), destination, tag);
+}
+
+Work Engine::recv(Array output, int source, std::int64_t tag, Mode mode) {
+  validate_array(output, "output");
+  validate_writable(output);
+  if (source != any_source) validate_rank(source, size(), "the source");
+  const auto start = [&](Transfer& transfer) { post_.receive(transfer); };
+  return launch<Transfer>(mode, start, std::move(output), source, tag);
+}
+
+void Engine::abort(const std::string& what) {
+  if (inherited()) return;
+  health_.report_own(what);
+  collectives_.fail_all();
+  post_.fail_all();
+}
+
+void Engine::close() {
+  if (inherited() || segment_.notices.has_left(rank())) return;
+  collectives_.close();
+  post_.close();
+  for (Activity* activity : std::initializer_list<Activity*>{&collectives_, &post_}) {
+    attend(*activity, [&] { return activity->drive_until_idle(); });
+  }
+  segment_.notices.post_leaving();
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/handles.hpp"
+#include "closeranks/communicator.hpp"
+#include "collectives/call.hpp"
+#include "communicator/collective_queue.hpp"
+#include "communicator/health.hpp"
+#include "communicator/post_office.hpp"
+#include "transport/segment.hpp"
+
+namespace closeranks::internal {
+
+/// Who belongs to a communicator in one epoch.
+struct Roster {
+  GroupId id;
+  int rank;
+  std::vector<int> members;
+  std::vector<std::shared_ptr<Peer>> peers;
+};
+
+/// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
+
+  int rank() const { return roster_.rank; }
+  int size() const { return static_cast<int>(roster_.members.size()); }
+  const Roster& roster() const { return roster_; }
+  Isa isa() const { return isa_; }
+  Health& health();
+  /// Whether this is a forked child's copy, which is of no use.
+  bool inherited() const { return birthplace_.inherited(); }
+
+  Work run(Call&& call, Mode mode);
+  /// Takes the turn of a call whose arguments are bad, so that the other ranks raise Mismatch. The
+  /// caller raises its own error afterwards.
+  void run_rejected(Collective collective, const std::string& reason, Mode mode);
+  Work send(Array input, int destination, std::int64_t tag, Mode mode);
+  Work recv(Array output, int source, std::int64_t tag, Mode mode);
+
+  /// False if `give_up` comes first. Throws the request's error.
+  bool wait(Request& request, TimePoint give_up = kNever);
+
+  /// Breaks the communicator for everyone. No pending request touches its arrays afterwards.
+  /// `what` completes "rank N ...".
+  void abort(const std::string& what);
+  void close();
+
+ private:
+  void require_own_process() const;
+  template <class Kind, class Start, class... Arguments>
+  Work launch(Mode mode, Start&& start, Arguments&&... arguments);
+  template <class Drive>
+  bool attend(Activity& activity, Drive&& drive);
+  void hand_over(Activity& activity);
+
+  Birthplace birthplace_;
+  Roster roster_;
+  Isa isa_;
+  Segment segment_;
+  Health health_;
+  CollectiveQueue collectives_;
+  PostOffice post_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "communicator/activity.hpp"
+#include "communicator/correspondent.hpp"
+#include "communicator/health.hpp"
+#include "transport/rings.hpp"
+
+namespace closeranks::internal {
+
+/// A communicator's sends and receives: matches them by source and tag, and moves their bytes.
+class PostOffice final : public Activity {
+ public:
+  PostOffice(Doorbell& doorbell, Rings& rings, Health& health, int rank, int size)
+      : Activity(doorbell), rings_(rings), health_(health), rank_(rank), peers_(size) {}
+
+  void send(Transfer& transfer);
+  void receive(Transfer& transfer);
+  /// Refuses further requests and cancels the receives that no message has matched. From now on a
+  /// send times out whether or not anybody waits for it.
+  void close();
+
+  bool advance() override;
+  TimePoint supervise(TimePoint now) override;
+  void arm(Sleepers kind) override { rings_.arm(kind); }
+  void fail_all() override;
+
+ private:
+  bool open_for(Transfer& transfer);
+  bool advance_locked();
+  bool listening_to(int peer) const;
+
+  bool write_frames(int peer);
+  bool write_frame(int peer, const Envelope& envelope, const Transfer* body = nullptr,
+                   std::size_t bytes = 0);
+  bool read_frames(int peer);
+  void take_message(int source, const Envelope& envelope, std::span<const std::byte> body);
+  void deliver(Transfer& receive, int source, const Envelope& envelope,
+               std::span<const std::byte> body);
+  void take_answer(int peer, const Envelope& envelope);
+  void take_data(int source, const Envelope& envelope, std::span<const std::byte> body);
+
+  template <class Visit>
+  void for_each_list(Visit&& visit);
+  std::vector<int> awaited_by(const Transfer& transfer) const;
+  void fail_all_locked();
+
+  Rings& rings_;
+  Health& health_;
+  int rank_;
+  std::mutex mutex_;
+  std::vector<Correspondent> peers_;
+  std::list<Transfer*> unmatched_;  ///< Receives, in order.
+  std::list<EarlyMessage> early_;
+  int first_served_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace closeranks::internal {
+
+/// Where the ranks of a new communicator leave word for each other. It is needed only to join.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  /// Does not wait for the key.
+  virtual std::optional<std::string> get(const std::string& key) = 0;
+  /// Whether the rank that served the store has gone. Keys that get() has found stay readable.
+  virtual bool lost() const { return false; }
+};
+
+}  // namespace closeranks::internal

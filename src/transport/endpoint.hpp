@@ -1,0 +1,95 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/handles.hpp"
+#include "base/patience.hpp"
+#include "transport/doorbell.hpp"
+
+namespace closeranks::internal {
+
+/// Raised whenever what ranks say to each other, or the layout of their shared memory, changes.
+inline constexpr std::uint64_t kProtocolVersion = 1;
+
+/// How to reach a process. Only the members of its job get to see it.
+struct Address {
+  std::uint64_t host;
+  std::uint64_t process;
+  std::array<std::uint64_t, 2> secret;
+};
+
+/// One membership of one communicator.
+struct GroupId {
+  std::uint64_t communicator;
+  std::uint64_t epoch;
+
+  bool operator<(const GroupId& other) const {
+    return std::pair(communicator, epoch) < std::pair(other.communicator, other.epoch);
+  }
+};
+
+/// A link to a process on this host, which may be this one.
+class Peer {
+ public:
+  /// Once this is true, everything that the process ever wrote to shared memory is visible.
+  bool dead() const { return dead_.load(); }
+  Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(doorbell_page_.data()); }
+
+ private:
+  friend class Endpoint;
+
+  Fd socket_;
+  Fd pidfd_;
+  Mapping doorbell_page_;
+  std::atomic<bool> dead_{false};
+};
+
+/// This process as its peers see it: a listener that it keeps for life, and the links that all its
+/// communicators share. A thread answers callers and watches for deaths; it never touches data.
+class Endpoint {
+ public:
+  static Endpoint& get();
+
+  const Address& address() const { return address_; }
+  Doorbell& doorbell() const { return self_->doorbell(); }
+
+  enum class Reached { yes, dead, timed_out };
+  /// Sets `peer` to the link to a process on this host, making it if need be.
+  Reached reach(const Address& address, const Patience& patience, std::shared_ptr<Peer>& peer);
+
+  /// False if the peer has died or is not reading.
+  bool send_segment(const Peer& peer, GroupId group, const Fd& segment) const;
+  /// Empty until a peer has sent it.
+  Fd take_segment(GroupId group);
+
+ private:
+  struct Caller {
+    Fd socket;
+    TimePoint admit_by;  ///< kNever once it has shown the secret.
+  };
+
+  void start();
+  void watch(const Fd& fd, std::uint64_t process = 0) const;
+  [[noreturn]] void serve();
+  bool hear(Caller& caller);
+  void bury(std::uint64_t process);
+
+  std::once_flag started_;
+  Address address_{};
+  Fd listener_;
+  Fd epoll_;
+  Fd doorbell_file_;
+  std::shared_ptr<Peer> self_;
+  std::map<int, Caller> callers_;  ///< By descriptor. Only the thread uses it.
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::shared_ptr<Peer>> peers_;
+  std::map<GroupId, Fd> segments_;
+};
+
+}  // namespace closeranks::internal
