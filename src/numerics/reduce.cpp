@@ -1,0 +1,84 @@
+#include "numerics/reduce.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "numerics/kernels.hpp"
+
+#ifdef CLOSERANKS_HAS_AVX2
+#include <cpuid.h>
+#endif
+
+namespace closeranks::internal {
+namespace {
+
+struct Build {
+  Isa isa;
+  ReduceKernel (*find_kernel)(DType, Op);
+};
+
+#ifdef CLOSERANKS_HAS_AVX2
+// Clang's __builtin_cpu_supports does not know F16C.
+bool cpu_has_f16c() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+#endif
+
+std::vector<Build> detect_runnable_builds() {
+  std::vector<Build> builds;
+#ifdef CLOSERANKS_HAS_AVX2
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    builds.push_back({Isa::avx512, avx512::find_kernel});
+  }
+  if (__builtin_cpu_supports("avx2") && cpu_has_f16c()) {
+    builds.push_back({Isa::avx2, avx2::find_kernel});
+  }
+#endif
+#ifdef CLOSERANKS_HAS_NEON
+  builds.push_back({Isa::neon, neon::find_kernel});
+#endif
+  builds.push_back({Isa::portable, portable::find_kernel});
+  return builds;
+}
+
+const std::vector<Build>& runnable_builds() {
+  // Never destroyed: a communicator may still reduce while the process exits.
+  static const auto* const builds = new std::vector<Build>(detect_runnable_builds());
+  return *builds;
+}
+
+}  // namespace
+
+ReduceKernel find_reduce_kernel(Isa isa, DType dtype, Op op) {
+  for (const Build& build : runnable_builds()) {
+    if (build.isa == isa) return build.find_kernel(dtype, op);
+  }
+  return nullptr;
+}
+
+std::vector<Isa> supported_isas() {
+  std::vector<Isa> isas;
+  for (const Build& build : runnable_builds()) isas.push_back(build.isa);
+  return isas;
+}
+
+Isa choose_isa(std::optional<Isa> forced) {
+  const std::vector<Isa> isas = supported_isas();
+  if (!forced) return isas.front();
+  if (std::find(isas.begin(), isas.end(), *forced) != isas.end()) return *forced;
+
+  std::string message = "CLOSERANKS_ISA is ";
+  message += name_of(*forced);
+  message += ", but this build on this CPU supports only ";
+  for (const Isa isa : isas) {
+    if (isa != isas.front()) message += ", ";
+    message += name_of(isa);
+  }
+  throw std::invalid_argument(message);
+}
+
+}  // namespace closeranks::internal
