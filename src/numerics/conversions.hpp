@@ -30,7 +30,7 @@ class SmallFloat {
   using Wide = Floats;
 
   static Floats widen(Packed packed) {
-    const Ints code = __builtin_convertvector(packed, Ints);
+    const Ints code = __builtin_convertvector(__builtin_convertvector(packed, Halves), Ints);
     const Ints magnitude = code & kTopMagnitude;
     const Floats subnormal = __builtin_convertvector(magnitude, Floats) * kSmallestSubnormal;
     const Ints normal = (magnitude << kDroppedBits) + kRebias;
@@ -58,11 +58,13 @@ class SmallFloat {
     } else {
       code = magnitude > kTopMagnitude ? Ints{} + kSign : (sign & (magnitude != 0)) | magnitude;
     }
-    return __builtin_convertvector(code, Packed);
+    return __builtin_convertvector(__builtin_convertvector(code, Halves), Packed);
   }
 
  private:
   using Ints = Vector<std::int32_t>;
+  // A step between bytes and Ints, which GCC 12 would otherwise convert lane by lane.
+  using Halves = PerFloat<std::uint16_t>;
 
   static constexpr int kSignShift = 32 - 8 * sizeof(Code);
   static constexpr int kSign = 1 << (31 - kSignShift);

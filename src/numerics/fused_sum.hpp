@@ -13,62 +13,35 @@ namespace closeranks::internal::CLOSERANKS_KERNELS {
 
 constexpr int kMaxFusedSources = 8;
 
-consteval int left_subtree_size(int size) {
-  int left = 1;
-  while (2 * left < size) left *= 2;
-  return left;
+/// Reads 2, 4, 6 or 8 bytes.
+inline std::uint64_t load_piece(const std::byte* from, std::size_t bytes) {
+  if (bytes == 8) return load<std::uint64_t>(from);
+  if (bytes == 2) return load<std::uint16_t>(from);
+  const std::uint64_t high = bytes == 6 ? load<std::uint16_t>(from + 4) : 0;
+  return load<std::uint32_t>(from) | high << 32;
 }
 
-/// Moves a whole group.
-template <class Packed>
-struct GroupAccess {
-  Packed read(const std::byte* from) const { return load<Packed>(from); }
-  void write(std::byte* to, Packed packed) const { store(to, packed); }
-};
-
-/// Moves up to eight bytes, an even number, in the first lanes of a group. They go through a
-/// register, because loading a vector from a freshly padded buffer stalls.
-template <class Packed>
-struct TailAccess {
-  using Longs = Vector<std::uint64_t, sizeof(Packed) / 8>;
-
-  Packed read(const std::byte* from) const {
-    return bits_as<Packed>(Longs{bytes == 8 ? load<std::uint64_t>(from) : read_short(from)});
+inline void store_piece(std::byte* to, std::size_t bytes, std::uint64_t piece) {
+  if (bytes == 8) {
+    store(to, piece);
+  } else if (bytes == 2) {
+    store(to, static_cast<std::uint16_t>(piece));
+  } else {
+    store(to, static_cast<std::uint32_t>(piece));
+    if (bytes == 6) store(to + 4, static_cast<std::uint16_t>(piece >> 32));
   }
+}
 
-  void write(std::byte* to, Packed packed) const {
-    const std::uint64_t first = bits_as<Longs>(packed)[0];
-    if (bytes == 8) {
-      store(to, first);
-      return;
-    }
-    if ((bytes & 4) != 0) store(to, static_cast<std::uint32_t>(first));
-    if ((bytes & 2) != 0) store(to + (bytes & 4), static_cast<std::uint16_t>(first >> skipped()));
-  }
-
-  std::uint64_t read_short(const std::byte* from) const {
-    std::uint64_t first = (bytes & 4) != 0 ? load<std::uint32_t>(from) : 0;
-    if ((bytes & 2) != 0)
-      first |= std::uint64_t{load<std::uint16_t>(from + (bytes & 4))} << skipped();
-    return first;
-  }
-
-  std::size_t skipped() const { return 8 * (bytes & 4); }
-
-  std::size_t bytes;
-};
-
-template <class Format, int kSources>
+template <class Format>
 class FusedSum {
  public:
+  /// Needs 2 to kMaxFusedSources sources, and elements of at least two bytes.
   static void run(const ReduceArgs& args, std::size_t bytes, bool average) {
-    const FusedSum sum(args, average);
-    std::size_t offset = 0;
-    for (; offset + sizeof(Packed) <= bytes; offset += sizeof(Packed)) {
-      sum.step(offset, GroupAccess<Packed>{});
-    }
-    for (; offset < bytes; offset += 8) {
-      sum.step(offset, TailAccess<Packed>{bytes - offset < 8 ? bytes - offset : 8});
+    if constexpr (std::is_floating_point_v<Element>) {
+      const DefaultFloatMode mode;
+      sum(args, bytes, average);
+    } else {
+      sum(args, bytes, average);
     }
   }
 
@@ -77,53 +50,70 @@ class FusedSum {
   using Packed = typename Format::Packed;
   using Wide = typename Format::Wide;
 
-  // Copies the pointers, or every store would force them to be loaded again.
-  FusedSum(const ReduceArgs& args, bool average)
-      : output_(args.output), copy_(args.copy), average_(average) {
-    for (int i = 0; i < kSources; ++i) sources_[i] = args.sources[i];
-  }
-
-  template <class Access>
-  [[gnu::always_inline]] void step(std::size_t offset, Access access) const {
-    Wide total = subtree<0, kSources>(offset, access);
-    if constexpr (std::is_floating_point_v<Element>) {
-      if (average_) total = total / Element{kSources};
+  static void sum(const ReduceArgs& args, std::size_t bytes, bool average) {
+    static constexpr void (*kSumGroups[kMaxFusedSources - 1])(
+        const ReduceArgs&, std::size_t, bool) = {sum_groups<2>, sum_groups<3>, sum_groups<4>,
+                                                 sum_groups<5>, sum_groups<6>, sum_groups<7>,
+                                                 sum_groups<8>};
+    const std::size_t body = bytes - bytes % sizeof(Packed);
+    if (body > 0) kSumGroups[args.source_count - 2](args, body, average);
+    for (std::size_t offset = body; offset < bytes; offset += 8) {
+      sum_piece(args, offset, bytes - offset < 8 ? bytes - offset : 8, average);
     }
-    const Packed result = Format::narrow(total);
-    access.write(output_ + offset, result);
-    if (copy_ != nullptr) access.write(copy_ + offset, result);
   }
 
-  template <int kFirst, int kSize, class Access>
-  [[gnu::always_inline]] Wide subtree(std::size_t offset, Access access) const {
+  template <int kSources>
+  static void sum_groups(const ReduceArgs& args, std::size_t bytes, bool average) {
+    // Without local copies, every store would force the pointers to be loaded again.
+    const std::byte* sources[kSources];
+    for (int i = 0; i < kSources; ++i) sources[i] = args.sources[i];
+    std::byte* const output = args.output;
+    std::byte* const copy = args.copy;
+
+    for (std::size_t offset = 0; offset < bytes; offset += sizeof(Packed)) {
+      // PF
+      const Packed result = finish(sum_tree<kSources>(sources, offset), kSources, average);
+      store(output + offset, result);
+      if (copy != nullptr) store(copy + offset, result);
+    }
+  }
+
+  template <int kSize>
+  [[gnu::always_inline]] static Wide sum_tree(const std::byte* const* sources, std::size_t offset) {
     if constexpr (kSize == 1) {
-      return Format::widen(access.read(sources_[kFirst] + offset));
+      return Format::widen(load<Packed>(sources[0] + offset));
     } else {
-      constexpr int kLeft = left_subtree_size(kSize);
-      return subtree<kFirst, kLeft>(offset, access) +
-             subtree<kFirst + kLeft, kSize - kLeft>(offset, access);
+      constexpr int kLeft = kSize > 4 ? 4 : (kSize > 2 ? 2 : 1);
+      return sum_tree<kLeft>(sources, offset) + sum_tree<kSize - kLeft>(sources + kLeft, offset);
     }
   }
 
-  const std::byte* sources_[kSources];
-  std::byte* output_;
-  std::byte* copy_;
-  bool average_;
-};
+  /// Sums up to eight bytes in the first lanes of a group. They get there through a register,
+  /// because loading a vector from a freshly padded buffer stalls.
+  static void sum_piece(const ReduceArgs& args, std::size_t offset, std::size_t bytes,
+                        bool average) {
+    using Pieces = Vector<std::uint64_t, sizeof(Packed) / 8>;
+    const int count = args.source_count;
+    const auto leaf = [&](int i) {
+      return Format::widen(bits_as<Packed>(Pieces{load_piece(args.sources[i] + offset, bytes)}));
+    };
+    const auto pair = [&](int i) { return i + 1 < count ? leaf(i) + leaf(i + 1) : leaf(i); };
 
-/// Needs 2 to kMaxFusedSources sources.
-template <class Format>
-void fused_sum(const ReduceArgs& args, std::size_t bytes, bool average) {
-  static constexpr void (*kRun[kMaxFusedSources - 1])(const ReduceArgs&, std::size_t, bool) = {
-      FusedSum<Format, 2>::run, FusedSum<Format, 3>::run, FusedSum<Format, 4>::run,
-      FusedSum<Format, 5>::run, FusedSum<Format, 6>::run, FusedSum<Format, 7>::run,
-      FusedSum<Format, 8>::run};
-  if constexpr (std::is_floating_point_v<typename Format::Element>) {
-    const DefaultFloatMode mode;
-    kRun[args.source_count - 2](args, bytes, average);
-  } else {
-    kRun[args.source_count - 2](args, bytes, average);
+    Wide total = leaf(0) + leaf(1);
+    if (count > 2) total = total + pair(2);
+    if (count > 4) total = total + (count > 6 ? pair(4) + pair(6) : pair(4));
+
+    const std::uint64_t result = bits_as<Pieces>(finish(total, count, average))[0];
+    store_piece(args.output + offset, bytes, result);
+    if (args.copy != nullptr) store_piece(args.copy + offset, bytes, result);
   }
-}
+
+  [[gnu::always_inline]] static Packed finish(Wide total, int source_count, bool average) {
+    if constexpr (std::is_floating_point_v<Element>) {
+      if (average) total = total / static_cast<Element>(source_count);
+    }
+    return Format::narrow(total);
+  }
+};
 
 }  // namespace closeranks::internal::CLOSERANKS_KERNELS

@@ -19,7 +19,8 @@ template <class Format, class Fused, Scaling kScaling = Scaling::none, int kPart
 void sum_kernel(const ReduceArgs& args) {
   if constexpr (!std::is_void_v<Fused>) {
     if (args.source_count >= 2 && args.source_count <= kMaxFusedSources) {
-      fused_sum<Fused>(args, args.count * kItemBytes<Fused, kParts>, kScaling == Scaling::average);
+      FusedSum<Fused>::run(args, args.count * kItemBytes<Fused, kParts>,
+                           kScaling == Scaling::average);
       return;
     }
   }

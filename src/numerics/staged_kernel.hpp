@@ -56,7 +56,7 @@ void divide_groups(const std::byte* wide, int divisor, std::byte* divided, std::
 enum class Scaling { none, premultiply, average };
 
 template <class Format, class Operator, Scaling kScaling, int kParts>
-consteval Stages make_stages() {
+constexpr Stages make_stages() {
   using Element = typename Format::Element;
   using Packed = typename Format::Packed;
   using Wide = typename Format::Wide;

@@ -262,7 +262,7 @@ TEST(Numerics, HandlesEveryTailLength) {
     std::vector<Call> calls;
     const std::size_t longest = 1 + 130 / item_size(dtype);
     for (std::size_t count = 0; count <= longest; ++count) calls.push_back({.count = count});
-    for (const int sources : {2, 5}) {
+    for (const int sources : {2, 3, 4, 5, 6, 7, 8, 9}) {
       ASSERT_TRUE(matches_oracle(make_problem(dtype, op, sources, longest), calls));
     }
   });
