@@ -1,1 +1,44 @@
 """Collective communication for tensor- and expert-parallel models."""
+
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
+
+from closeranks import _native
+from closeranks._errors import Error, Mismatch, RankFailure, Timeout
+from closeranks._native import Communicator, Work, __version__
+
+__all__ = [
+    "Communicator",
+    "Error",
+    "Mismatch",
+    "RankFailure",
+    "Timeout",
+    "Work",
+    "__version__",
+    "init",
+]
+
+
+def init(timeout: float = 600) -> Communicator:
+    """Join all ranks of the job, and return a new communicator over them.
+
+    The job is torch.distributed's if that is initialised, else the one that the launcher's
+    variables describe, else this process alone. `timeout` is how many seconds any call,
+    this one included, may wait without progress.
+    """
+    distributed = _sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        from closeranks import _torch_store
+
+        return _torch_store.join_default_group(timeout)
+    return _native.join_job(timeout)
+
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Importing torch takes seconds, so its adapter loads on first use.
+        if name == "torch":
+            return _importlib.import_module("closeranks.torch")
+        raise AttributeError(f"module 'closeranks' has no attribute {name!r}")

@@ -28,6 +28,7 @@ bool Activity::drive(Done&& done, TimePoint give_up) {
     if (advance()) {
       polls = 0;
       sleep_from = kNever;
+      if (give_up != kNever && Clock::now() >= give_up) return done();
       continue;
     }
     if (polls < kPollsBeforeYielding) {

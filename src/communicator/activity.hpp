@@ -3,6 +3,7 @@
 #include <atomic>
 #include <exception>
 #include <memory>
+#include <vector>
 
 #include "base/time.hpp"
 #include "closeranks/communicator.hpp"
@@ -36,6 +37,8 @@ class Activity {
   virtual TimePoint supervise(TimePoint now) = 0;
   /// Asks for the doorbell to be rung when there may be work.
   virtual void arm(Sleepers kind) = 0;
+  /// The ranks for which a pending request is waiting.
+  virtual std::vector<int> awaited_ranks(const Request& request) = 0;
   /// Fails every request. The communicator must be broken.
   virtual void fail_all() = 0;
 

@@ -85,6 +85,11 @@ TimePoint CollectiveQueue::check_deadlines(TimePoint now) {
   return kNever;
 }
 
+std::vector<int> CollectiveQueue::awaited_ranks(const Request& /*request*/) {
+  const std::lock_guard lock(mutex_);
+  return slots_.absent();
+}
+
 void CollectiveQueue::fail_all() {
   const std::lock_guard lock(mutex_);
   fail_all_locked();

@@ -31,6 +31,7 @@ class CollectiveQueue final : public Activity {
   bool advance() override;
   TimePoint supervise(TimePoint now) override;
   void arm(Sleepers kind) override { slots_.arm(kind); }
+  std::vector<int> awaited_ranks(const Request& request) override;
   void fail_all() override;
 
  private:

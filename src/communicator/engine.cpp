@@ -1,6 +1,6 @@
 #include "communicator/engine.hpp"
 
-#include "base/system.hpp"
+#include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/progress_thread.hpp"
@@ -14,6 +14,10 @@ Engine::Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa)
       health_(segment_, roster_.members, timeout),
       collectives_(Endpoint::get().doorbell(), segment_.slots, health_, roster_.members),
       post_(Endpoint::get().doorbell(), segment_.rings, health_, rank(), size()) {}
+
+Engine::~Engine() {
+  if (!inherited() && !segment_.notices.has_left(rank())) segment_.notices.post_leaving();
+}
 
 void Engine::require_own_process() const {
   if (inherited()) {
@@ -120,6 +124,14 @@ Work Engine::recv(Array output, int source, std::int64_t tag, Mode mode) {
   if (source != any_source) validate_rank(source, size(), "the source");
   const auto start = [&](Transfer& transfer) { post_.receive(transfer); };
   return launch<Transfer>(mode, start, std::move(output), source, tag);
+}
+
+Timeout Engine::still_waiting(const Work& work, Seconds waited) {
+  const Health& health = work.engine_->health_;
+  const std::vector<int> ranks = work.request_->activity->awaited_ranks(*work.request_);
+  return Timeout(concat("the call is still going after ", waited.count(), " s",
+                        ranks.empty() ? "" : ", waiting for " + health.name(ranks)),
+                 health.ids_of(ranks));
 }
 
 void Engine::abort(const std::string& what) {

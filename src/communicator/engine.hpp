@@ -8,6 +8,7 @@
 
 #include "base/handles.hpp"
 #include "closeranks/communicator.hpp"
+#include "closeranks/errors.hpp"
 #include "collectives/call.hpp"
 #include "communicator/collective_queue.hpp"
 #include "communicator/health.hpp"
@@ -28,6 +29,7 @@ struct Roster {
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
   Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
+  ~Engine();
 
   int rank() const { return roster_.rank; }
   int size() const { return static_cast<int>(roster_.members.size()); }
@@ -46,6 +48,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   /// False if `give_up` comes first. Throws the request's error.
   bool wait(Request& request, TimePoint give_up = kNever);
+
+  /// An error that says whom a pending call is waiting for.
+  static Timeout still_waiting(const Work& work, Seconds waited);
 
   /// Breaks the communicator for everyone. No pending request touches its arrays afterwards.
   /// `what` completes "rank N ...".

@@ -34,9 +34,11 @@ class Health {
   std::chrono::duration<double> timeout() const { return timeout_.load(); }
   void set_timeout(std::chrono::duration<double> timeout) { timeout_ = timeout; }
 
- private:
+  /// Names the ranks, and their ids too where those differ.
   std::string name(const std::vector<int>& ranks) const;
   std::vector<int> ids_of(std::vector<int> ranks) const;
+
+ private:
   void report(const Fault& fault);
 
   Segment& segment_;

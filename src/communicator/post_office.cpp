@@ -281,6 +281,11 @@ TimePoint PostOffice::supervise(TimePoint now) {
   return next_deadline;
 }
 
+std::vector<int> PostOffice::awaited_ranks(const Request& request) {
+  const std::lock_guard lock(mutex_);
+  return awaited_by(static_cast<const Transfer&>(request));
+}
+
 void PostOffice::fail_all() {
   const std::lock_guard lock(mutex_);
   fail_all_locked();

@@ -27,6 +27,7 @@ class PostOffice final : public Activity {
   bool advance() override;
   TimePoint supervise(TimePoint now) override;
   void arm(Sleepers kind) override { rings_.arm(kind); }
+  std::vector<int> awaited_ranks(const Request& request) override;
   void fail_all() override;
 
  private:

@@ -1,0 +1,12 @@
+"""closeranks as a backend of torch.distributed.
+
+`torch.distributed.init_process_group("closeranks")` finds it without this import.
+"""
+
+from closeranks.torch import _version  # noqa: F401, I001 (checks torch before the rest needs it)
+
+from closeranks.torch._registry import communicator, register as _register, replace_gloo
+
+__all__ = ["communicator", "replace_gloo"]
+
+_register()

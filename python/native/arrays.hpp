@@ -1,0 +1,41 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "closeranks/array.hpp"
+
+namespace closeranks::python {
+
+namespace nb = nanobind;
+
+/// Views of NumPy arrays, torch tensors and DLPack objects, whose memory it keeps alive.
+/// A bad argument throws closeranks::TypeError or std::invalid_argument.
+class Loans {
+ public:
+  enum class Use { read, write };
+
+  Array borrow(nb::handle object, Use use, const char* name);
+
+ private:
+  Array borrow_tensor(nb::handle tensor, Use use, const char* name);
+  Array borrow_through_dlpack(nb::handle object, Use use, const char* name);
+
+  std::vector<nb::object> owners_;
+};
+
+/// An output that the library makes for the caller.
+struct NewArray {
+  nb::object buffer;
+  /// If set, the caller's kind of array is made from `buffer` by this function.
+  nb::object convert;
+};
+
+/// An uninitialised array with the dtype of `model`, whose view is `view`.
+NewArray allocate_like(nb::handle model, const Array& view, const std::vector<std::int64_t>& shape);
+
+std::vector<std::int64_t> shape_of(const Array& array);
+
+}  // namespace closeranks::python

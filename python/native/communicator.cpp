@@ -1,0 +1,289 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+#include <stdexcept>
+
+#include "arguments.hpp"
+#include "base/text.hpp"
+#include "bindings.hpp"
+#include "collectives/validate.hpp"
+#include "communicator/forming.hpp"
+#include "work.hpp"
+
+namespace closeranks::python {
+namespace {
+
+using internal::Call;
+using internal::Collective;
+using internal::concat;
+using Shape = std::vector<std::int64_t>;
+using Splits = std::vector<std::int64_t>;
+using Use = Loans::Use;
+using nb::handle;
+
+/// The caller's `out` if there is one, else a new array like `x`, of the shape that shape() gives.
+template <class ShapeOf>
+Array provide_output(Held& held, handle out, handle x, const Array& input, ShapeOf&& shape) {
+  held.output = out.is_none() ? allocate_like(x, input, shape()) : NewArray{nb::borrow(out)};
+  return held.loans.borrow(held.output.buffer, Use::write, "out");
+}
+
+void prepare_same_shape(Call& call, Held& held, handle x, handle out, bool has_output = true) {
+  if (out.is(x) && has_output) {
+    held.output = {nb::borrow(x)};
+    call.input = call.output = held.loans.borrow(x, Use::write, "x");
+    return;
+  }
+  call.input = held.loans.borrow(x, Use::read, "x");
+  if (!has_output) return;
+  const Array& input = call.input.whole();
+  call.output = provide_output(held, out, x, input, [&] { return shape_of(input); });
+  const auto extent = &Array::Axis::extent;
+  if (!std::ranges::equal(input.axes(), call.output.whole().axes(), {}, extent, extent)) {
+    throw std::invalid_argument(concat("x has shape ", internal::shape_text(shape_of(input)),
+                                       " but out has ",
+                                       internal::shape_text(shape_of(call.output.whole()))));
+  }
+}
+
+/// The shape of `array` with the extent along `dim` changed. A 0-d array counts as 1-d.
+template <class Change>
+Shape resized(const Array& array, int dim, Change&& change) {
+  Shape shape = internal::Region(array).shape();
+  std::int64_t& extent = shape[internal::validate_dim(dim, static_cast<int>(shape.size()))];
+  extent = change(extent);
+  return shape;
+}
+
+std::int64_t total(const Splits& splits) { return std::reduce(splits.begin(), splits.end()); }
+
+void prepare_gathering(Call& call, Held& held, int size, handle x, handle dim, handle splits,
+                       handle out, bool has_output) {
+  const Array input = held.loans.borrow(x, Use::read, "x");
+  call.input = input;
+  const int axis = to_int(dim, "dim");
+  const Splits sizes = to_splits(splits, size, "splits");
+  if (!has_output) return;
+  const auto shape = [&] {
+    return resized(input, axis,
+                   [&](auto own) { return sizes.empty() ? own * size : total(sizes); });
+  };
+  call.output = Pieces(provide_output(held, out, x, input, shape), axis, sizes);
+}
+
+void prepare_scattering(Call& call, Held& held, const internal::Engine& engine, handle x,
+                        handle dim, handle splits, handle out) {
+  const Array input = held.loans.borrow(x, Use::read, "x");
+  call.input = Pieces(input, to_int(dim, "dim"), to_splits(splits, engine.size(), "splits"));
+  call.output = provide_output(held, out, x, input, [&] {
+    internal::validate_pieces(call.input, engine.size(), "input");
+    const Splits& sizes = call.input.splits();
+    return resized(input, call.input.dim(), [&](auto whole) {
+      return sizes.empty() ? whole / engine.size() : sizes[engine.rank()];
+    });
+  });
+}
+
+nb::object all_reduce(PyCommunicator& self, handle x, handle op, handle factor, handle out,
+                      handle async_op) {
+  return run_collective(self, Collective::all_reduce, to_mode(async_op),
+                        [&](Call& call, Held& held) {
+                          call.reduction = to_reduction(op, factor);
+                          prepare_same_shape(call, held, x, out);
+                        });
+}
+
+nb::object reduce(PyCommunicator& self, handle x, handle root, handle op, handle factor, handle out,
+                  handle async_op) {
+  return run_collective(self, Collective::reduce, to_mode(async_op), [&](Call& call, Held& held) {
+    call.root = to_int(root, "root");
+    call.reduction = to_reduction(op, factor);
+    prepare_same_shape(call, held, x, out, call.root == self.engine->rank());
+  });
+}
+
+nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, handle async_op) {
+  return run_collective(
+      self, Collective::broadcast, to_mode(async_op), [&](Call& call, Held& held) {
+        call.root = to_int(root, "root");
+        const bool out_suffices = x.is_none() && !out.is_none() && call.root != self.engine->rank();
+        prepare_same_shape(call, held, out_suffices ? out : x, out);
+      });
+}
+
+nb::object all_gather(PyCommunicator& self, handle x, handle dim, handle splits, handle out,
+                      handle async_op) {
+  return run_collective(
+      self, Collective::all_gather, to_mode(async_op), [&](Call& call, Held& held) {
+        prepare_gathering(call, held, self.engine->size(), x, dim, splits, out, true);
+      });
+}
+
+nb::object gather(PyCommunicator& self, handle x, handle root, handle dim, handle splits,
+                  handle out, handle async_op) {
+  return run_collective(self, Collective::gather, to_mode(async_op), [&](Call& call, Held& held) {
+    call.root = to_int(root, "root");
+    prepare_gathering(call, held, self.engine->size(), x, dim, splits, out,
+                      call.root == self.engine->rank());
+  });
+}
+
+nb::object scatter(PyCommunicator& self, handle x, handle root, handle dim, handle splits,
+                   handle out, handle async_op) {
+  return run_collective(self, Collective::scatter, to_mode(async_op), [&](Call& call, Held& held) {
+    call.root = to_int(root, "root");
+    if (!x.is_none() || call.root == self.engine->rank()) {
+      return prepare_scattering(call, held, *self.engine, x, dim, splits, out);
+    }
+    if (out.is_none()) {
+      throw std::invalid_argument(
+          "a rank other than the root must pass out, or an x like the root's");
+    }
+    held.output = {nb::borrow(out)};
+    call.output = held.loans.borrow(out, Use::write, "out");
+  });
+}
+
+nb::object reduce_scatter(PyCommunicator& self, handle x, handle op, handle dim, handle splits,
+                          handle factor, handle out, handle async_op) {
+  const auto prepare = [&](Call& call, Held& held) {
+    call.reduction = to_reduction(op, factor);
+    prepare_scattering(call, held, *self.engine, x, dim, splits, out);
+  };
+  return run_collective(self, Collective::reduce_scatter, to_mode(async_op), prepare);
+}
+
+nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_splits,
+                      handle recv_splits, handle out, handle async_op) {
+  return run_collective(
+      self, Collective::all_to_all, to_mode(async_op), [&](Call& call, Held& held) {
+        const int size = self.engine->size();
+        const int axis = to_int(dim, "dim");
+        const Array input = held.loans.borrow(x, Use::read, "x");
+        call.input = Pieces(input, axis, to_splits(send_splits, size, "send_splits"));
+        const Splits incoming = to_splits(recv_splits, size, "recv_splits");
+        const auto shape = [&] {
+          return resized(input, axis,
+                         [&](auto own) { return incoming.empty() ? own : total(incoming); });
+        };
+        call.output = Pieces(provide_output(held, out, x, input, shape), axis, incoming);
+      });
+}
+
+nb::object barrier(PyCommunicator& self, handle timeout, handle async_op) {
+  return run_collective(self, Collective::barrier, to_mode(async_op),
+                        [&](Call& call, Held& /*held*/) { call.timeout = to_timeout(timeout); });
+}
+
+nb::object send(PyCommunicator& self, handle x, handle destination, handle tag, handle async_op) {
+  const Mode mode = to_mode(async_op);
+  Held held;
+  const Array input = held.loans.borrow(x, Use::read, "x");
+  const int peer = to_int(destination, "destination");
+  const std::int64_t label = to_integer(tag, "tag");
+  Work work = without_gil([&] { return self.engine->send(input, peer, label, mode); });
+  return conclude(std::move(work), std::move(held), mode);
+}
+
+nb::object recv(PyCommunicator& self, handle out, handle source, handle tag, handle async_op) {
+  const Mode mode = to_mode(async_op);
+  Held held{{}, {nb::borrow(out)}};
+  const Array output = held.loans.borrow(out, Use::write, "out");
+  const int peer = source.is_none() ? any_source : to_int(source, "source");
+  if (!source.is_none()) internal::validate_rank(peer, self.engine->size(), "the source");
+  const std::int64_t label = to_integer(tag, "tag");
+  Work work = without_gil([&] { return self.engine->recv(output, peer, label, mode); });
+  if (mode == Mode::blocking) return nb::int_(work.source());
+  return nb::cast(PyWork(std::move(work), std::move(held), PyWork::Yields::source));
+}
+
+nb::object split(PyCommunicator& self, handle color, handle key) {
+  std::optional<std::int64_t> group;
+  std::int64_t order = 0;
+  try {
+    if (!color.is_none()) group = to_integer(color, "color");
+    order = to_integer(key, "key");
+  } catch (const std::exception&) {
+    reject_current(*self.engine, Collective::split, Mode::blocking);
+    throw;
+  }
+  auto child = without_gil([&] { return internal::split(*self.engine, group, order); });
+  return child ? nb::cast(PyCommunicator{std::move(child)}) : nb::none();
+}
+
+void close(PyCommunicator& self) {
+  without_gil([&] { self.engine->close(); });
+}
+
+auto required(const char* name) { return nb::arg(name).none(); }
+
+template <class Value = nb::object>
+auto optional(const char* name, Value value = nb::none()) {
+  return nb::arg(name).none() = value;
+}
+
+}  // namespace
+
+void bind_communicator(nb::module_& module) {
+  using Self = PyCommunicator;
+  const auto x = required("x");
+  const auto op = optional("op", "sum");
+  const auto root = optional("root", 0);
+  const auto dim = optional("dim", 0);
+  const auto tag = optional("tag", 0);
+  const auto factor = optional("factor");
+  const auto splits = optional("splits");
+  const auto out = optional("out");
+  const auto async_op = optional("async_op", false);
+  const nb::kw_only keywords;
+
+  nb::class_<Self>(module, "Communicator", "A group of ranks, from init() or split().",
+                   nb::is_weak_referenceable())
+      .def_prop_ro("rank", [](const Self& self) { return self.engine->rank(); })
+      .def_prop_ro("size", [](const Self& self) { return self.engine->size(); })
+      .def_prop_ro(
+          "members", [](const Self& self) { return self.engine->roster().members; },
+          "Each rank's id for life, which is its rank at launch.")
+      .def_prop_ro(
+          "epoch", [](const Self& self) { return self.engine->roster().id.epoch; },
+          "How many times the membership has changed.")
+      .def("all_reduce", all_reduce, x, op, keywords, factor, out, async_op,
+           "Combine x over all ranks. Every rank gets the same bits; out=x works in place.")
+      .def("reduce", reduce, x, root, op, keywords, factor, out, async_op,
+           "As all_reduce, but only the root gets the result. The others get None.")
+      .def("broadcast", broadcast, x, root, keywords, out, async_op,
+           "Return the root's x. On other ranks x only gives the shape and dtype.")
+      .def("all_gather", all_gather, x, dim, keywords, splits, out, async_op,
+           "Join every rank's x along dim. splits gives their extents if those differ.")
+      .def("gather", gather, x, root, dim, keywords, splits, out, async_op,
+           "As all_gather, but only the root gets the result. The others get None.")
+      .def("scatter", scatter, x, root, dim, keywords, splits, out, async_op,
+           "Cut the root's x along dim and return this rank's piece. Other ranks pass an x of "
+           "the same shape and dtype, or None and out.")
+      .def("reduce_scatter", reduce_scatter, x, op, dim, keywords, splits, factor, out, async_op,
+           "Combine x over all ranks, cut it along dim and return this rank's piece.")
+      .def("all_to_all", all_to_all, x, dim, keywords, optional("send_splits"),
+           optional("recv_splits"), out, async_op,
+           "Cut x along dim, send piece r to rank r, and join what arrives along dim.")
+      .def("barrier", barrier, optional("timeout"), keywords, async_op,
+           "Wait for all ranks, for `timeout` seconds if that is given.")
+      .def("send", send, x, required("destination"), tag, keywords, async_op,
+           "Send x. A large message waits for its recv.")
+      .def("recv", recv, required("out"), optional("source"), tag, keywords, async_op,
+           "Receive into out, from any rank if source is None, and return the sender's rank.")
+      .def("split", split, required("color"), optional("key", 0),
+           "Form a communicator with the ranks of the same color, ordered by key. A rank whose "
+           "color is None gets None.")
+      .def("close", close, "Finish pending collectives and sends, cancel receives, and leave.")
+      .def("__enter__", [](nb::handle_t<Self> self) { return nb::borrow(self); })
+      .def("__exit__", [](Self& self, const nb::args& /*exception*/) { close(self); })
+      .def("__repr__",
+           [](const Self& self) {
+             return concat("<closeranks.Communicator rank ", self.engine->rank(), " of ",
+                           self.engine->size(), ">");
+           })
+      .attr("__module__") = "closeranks";
+}
+
+}  // namespace closeranks::python

@@ -1,0 +1,86 @@
+#include "work.hpp"
+
+#include <string>
+#include <vector>
+
+#include "arguments.hpp"
+
+namespace closeranks::python {
+namespace {
+
+struct Orphan {
+  Work work;
+  Held held;
+};
+
+// Never destroyed: the progress thread may use this memory until the process ends.
+std::vector<Orphan>& orphans() {
+  static auto& list = *new std::vector<Orphan>;
+  return list;
+}
+
+void release_finished_orphans() {
+  if (orphans().empty()) return;
+  // Releasing an array can run Python code that comes back here, so the list is settled first.
+  std::vector<Orphan> before = std::exchange(orphans(), {});
+  for (Orphan& orphan : before) {
+    if (!orphan.work.done()) orphans().push_back(std::move(orphan));
+  }
+}
+
+}  // namespace
+
+PyWork::PyWork(Work work, Held held, Yields yields)
+    : work_(std::move(work)), held_(std::move(held)), yields_(yields) {
+  release_finished_orphans();
+}
+
+PyWork::~PyWork() {
+  if (!work_.done()) orphans().push_back({std::move(work_), std::move(held_)});
+}
+
+nb::object PyWork::wait(nb::handle timeout) {
+  const auto limit = to_timeout(timeout);
+  {
+    const WithoutGil unlocked;
+    if (!limit) {
+      work_.wait();
+    } else if (!work_.wait(*limit)) {
+      throw internal::Engine::still_waiting(work_, *limit);
+    }
+  }
+  return yields_ == Yields::source ? nb::int_(work_.source()) : output();
+}
+
+nb::object conclude(Work work, Held held, Mode mode) {
+  if (mode == Mode::async) return nb::cast(PyWork(std::move(work), std::move(held)));
+  release_finished_orphans();
+  return held.result();
+}
+
+void reject_current(internal::Engine& engine, internal::Collective collective, Mode mode) {
+  std::string reason;
+  try {
+    throw;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) return engine.abort("was interrupted");
+    reason = nb::str(error.value()).c_str();
+  } catch (const std::exception& error) {
+    reason = error.what();
+  }
+  const WithoutGil unlocked;
+  engine.run_rejected(collective, reason, mode);
+}
+
+void bind_work(nb::module_& module) {
+  nb::class_<PyWork>(module, "Work", "A call that goes on in the background.")
+      .def("wait", &PyWork::wait, nb::arg("timeout") = nb::none(),
+           "Wait for the call and return what its blocking form returns. If `timeout` seconds "
+           "pass first, raise Timeout; the call goes on and nothing breaks.")
+      .def("done", &PyWork::done, "Whether the call has ended, well or badly.")
+      .def_prop_ro("output", &PyWork::output,
+                   "The output array. Its values are valid once wait() has returned.")
+      .attr("__module__") = "closeranks";
+}
+
+}  // namespace closeranks::python

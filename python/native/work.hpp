@@ -1,0 +1,68 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <exception>
+#include <utility>
+
+#include "arrays.hpp"
+#include "bindings.hpp"
+#include "gil.hpp"
+
+namespace closeranks::python {
+
+/// The Python side of a call: what it borrows, and what it gives back.
+struct Held {
+  Loans loans;
+  NewArray output{nb::none()};
+
+  /// The output as the caller's kind of array.
+  nb::object result() const {
+    return output.convert ? output.convert(output.buffer) : output.buffer;
+  }
+};
+
+/// closeranks.Work.
+class PyWork {
+ public:
+  enum class Yields { output, source };
+
+  PyWork(Work work, Held held, Yields yields = Yields::output);
+  PyWork(PyWork&&) = default;
+  /// If the call is still going, its memory is kept until it ends.
+  ~PyWork();
+
+  nb::object wait(nb::handle timeout);
+  bool done() const { return work_.done(); }
+  nb::object output() const { return held_.result(); }
+
+ private:
+  Work work_;
+  Held held_;
+  Yields yields_;
+};
+
+/// The result of a blocking call, or the Work of an asynchronous one.
+nb::object conclude(Work work, Held held, Mode mode);
+
+/// Takes the turn of the call whose preparation threw the exception that is being handled.
+void reject_current(internal::Engine& engine, internal::Collective collective, Mode mode);
+
+/// Runs the collective that prepare(call, held) describes. The call takes its turn even if that
+/// throws.
+template <class Prepare>
+nb::object run_collective(PyCommunicator& self, internal::Collective collective, Mode mode,
+                          Prepare&& prepare) {
+  internal::Call call{collective};
+  Held held;
+  try {
+    prepare(call, held);
+  } catch (const std::exception&) {
+    reject_current(*self.engine, collective, mode);
+    throw;
+  }
+  Work work = without_gil([&] { return self.engine->run(std::move(call), mode); });
+  return conclude(std::move(work), std::move(held), mode);
+}
+
+}  // namespace closeranks::python
