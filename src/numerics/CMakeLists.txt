@@ -7,10 +7,15 @@ function(closeranks_add_kernels isa vector_bytes)
   add_library(${target} OBJECT kernels.cpp)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(${target} PRIVATE CLOSERANKS_KERNELS=${isa}
-                             CLOSERANKS_KERNELS_${upper_isa} CLOSERANKS_VECTOR_BYTES=${vector_bytes})
+  target_compile_definitions(${target} PRIVATE
+    CLOSERANKS_KERNELS=${isa} CLOSERANKS_KERNELS_${upper_isa}
+    CLOSERANKS_VECTOR_BYTES=${vector_bytes})
   # Fusing or reordering arithmetic would make the bits depend on the instruction set.
   target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off ${ARGN})
+  if(CLOSERANKS_SANITIZE)
+    # Optimising the instrumented loops further takes several times as long.
+    target_compile_options(${target} PRIVATE -O1)
+  endif()
   target_sources(closeranks PRIVATE $<TARGET_OBJECTS:${target}>)
   target_compile_definitions(closeranks PRIVATE CLOSERANKS_HAS_${upper_isa})
 endfunction()

@@ -82,9 +82,9 @@ class SmallFloat {
     constexpr float kAligner = kSmallestSubnormal * (1 << 23);
     const Ints subnormal =
         bits_as<Ints>(bits_as<Floats>(absolute) + kAligner) - bits_as<int>(kAligner);
-    const Ints is_odd = (absolute >> kDroppedBits) & 1;
-    const Ints normal =
-        (absolute - kRebias + ((1 << (kDroppedBits - 1)) - 1) + is_odd) >> kDroppedBits;
+    const auto bits = bits_as<Words>(absolute);
+    const Words nudge = ((1 << (kDroppedBits - 1)) - 1) + ((bits >> kDroppedBits) & 1);
+    const auto normal = bits_as<Ints>((bits - kRebias + nudge) >> kDroppedBits);
     return absolute < kRebias + (1 << 23) ? subnormal : normal;
   }
 };

@@ -12,10 +12,12 @@
 // narrow floats are in conversions.hpp.
 namespace closeranks::internal::CLOSERANKS_KERNELS {
 
+template <class Format>
+constexpr std::size_t kGroupSize = sizeof(typename Format::Wide) / sizeof(typename Format::Element);
+
 /// The stored size of an item with `kParts` numbers in it: two if it is complex.
 template <class Format, int kParts = 1>
-constexpr std::size_t kItemBytes = kParts * sizeof(typename Format::Packed) *
-                                   sizeof(typename Format::Element) / sizeof(typename Format::Wide);
+constexpr std::size_t kItemBytes = kParts * sizeof(typename Format::Packed) / kGroupSize<Format>;
 
 /// A type that is its own accumulator.
 template <class T>
