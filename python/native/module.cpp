@@ -58,6 +58,7 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = CLOSERANKS_VERSION;
   bind_work(module);
   bind_communicator(module);
+  bind_cpus(module);
   bind_joining(module);
   bind_torch_calls(module);
 }

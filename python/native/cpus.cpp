@@ -1,0 +1,31 @@
+#include "platform/cpus.hpp"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <utility>
+#include <vector>
+
+#include "platform/cgroup.hpp"
+
+namespace closeranks::python {
+namespace {
+
+std::vector<std::pair<std::vector<int>, int>> share_cpus(int ranks) {
+  const auto cores = internal::read_cores(internal::allowed_cpus());
+  std::vector<std::pair<std::vector<int>, int>> shares;
+  for (auto& share : internal::share_cores(cores, ranks, internal::read_cpu_quota())) {
+    shares.emplace_back(std::move(share.cpus), share.threads);
+  }
+  return shares;
+}
+
+}  // namespace
+
+void bind_cpus(nanobind::module_& module) {
+  module.def("share_cpus", &share_cpus, nanobind::arg("ranks"),
+             "For each rank, the CPUs to pin it to (none: do not pin) and its compute threads.");
+}
+
+}  // namespace closeranks::python

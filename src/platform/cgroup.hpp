@@ -1,0 +1,12 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+namespace closeranks::internal {
+
+/// The tightest limit, in CPUs, on this process's cgroup (v1 or v2) and its visible ancestors;
+/// nothing if there is none. Reads /proc and the cgroup mounts under `root`.
+std::optional<double> read_cpu_quota(const std::filesystem::path& root = "/");
+
+}  // namespace closeranks::internal
