@@ -1,0 +1,116 @@
+"""Runs a command as the ranks of a job.
+
+The launcher forks a supervisor, and the supervisor starts the ranks. Whichever of the two is
+killed, the other clears the job away. The supervisor leads a new session, so a signal from the
+terminal or to the launcher's group reaches a rank only by being passed on, and so only once. Job
+control does not apply across sessions, which lets rank 0 read the terminal.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn
+
+from closeranks.cli import processes, verdict
+from closeranks.cli.plan import RankPlan, plan_ranks, reserve_port
+from closeranks.cli.ranks import Ranks
+from closeranks.cli.supervisor import TERMINATING_SIGNALS, USER_SIGNALS, Patience, Supervisor
+
+_RELAYED_SIGNALS = (*TERMINATING_SIGNALS, *USER_SIGNALS, signal.SIGTSTP, signal.SIGWINCH)
+_DEFAULT_PATIENCE = Patience()
+
+
+def run_job(
+    command: Sequence[str],
+    ranks: int,
+    *,
+    bind: bool = True,
+    environment: Mapping[str, str] | None = None,
+    patience: Patience = _DEFAULT_PATIENCE,
+) -> int:
+    """Returns the job's exit status, having explained a failure on stderr.
+
+    `environment` adds to this process's. Call it from the main thread; it leaves the caller's
+    signal handlers and other children as they were.
+    """
+    inherited = {**os.environ, **(environment or {})}
+    with reserve_port() as reservation:
+        port = reservation.getsockname()[1]
+        plans = plan_ranks(command, ranks, port=port, bind=bind, inherited=inherited)
+        return _run_plans(plans, patience)
+
+
+def _run_plans(plans: Sequence[RankPlan], patience: Patience) -> int:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    to_supervisor, to_launcher = socket.socketpair()
+    with to_supervisor, to_launcher, _relaying_signals(to_supervisor):
+        # They stay blocked in the supervisor, which heeds only the launcher.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED_SIGNALS)
+        try:
+            supervisor = os.fork()
+            if supervisor == 0:
+                to_supervisor.close()
+                _supervise(plans, to_launcher, patience, mask)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return _wait_for(supervisor)
+
+
+def _supervise(
+    plans: Sequence[RankPlan],
+    to_launcher: socket.socket,
+    patience: Patience,
+    signal_mask: set[int | signal.Signals],
+) -> NoReturn:
+    status = 1
+    try:
+        os.setsid()
+        # A rank must not run the launcher's handlers between fork and exec.
+        for number in _RELAYED_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.SIG_DFL)
+        status = Supervisor(Ranks(signal_mask), to_launcher, patience).run(plans)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(status)
+
+
+def _wait_for(supervisor: int) -> int:
+    # Until the supervisor is reaped, no other session can have its id.
+    ending = os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT)
+    if ending is not None and ending.si_code != os.CLD_EXITED:
+        processes.kill_session(supervisor)
+        verdict.say(f"the job's supervisor was killed by {verdict.signal_name(ending.si_status)}")
+    code = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
+    return code if code >= 0 else 128 - code
+
+
+@contextlib.contextmanager
+def _relaying_signals(to_supervisor: socket.socket) -> Iterator[None]:
+    def relay(number: int, _frame: object = None) -> None:
+        with contextlib.suppress(OSError):
+            to_supervisor.send(bytes([number]), socket.MSG_DONTWAIT)
+
+    def suspend(_number: int, _frame: object) -> None:
+        relay(signal.SIGSTOP)
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)  # returns at `fg` or `bg`
+        signal.signal(signal.SIGTSTP, suspend)
+        relay(signal.SIGCONT)
+
+    # An ignored SIGCHLD would discard the supervisor's exit status.
+    previous = {signal.SIGCHLD: signal.signal(signal.SIGCHLD, signal.SIG_DFL)}
+    for number in _RELAYED_SIGNALS:
+        # What nohup or a shell ignores stays ignored, by the ranks too.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            previous[number] = signal.signal(number, suspend if number == signal.SIGTSTP else relay)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

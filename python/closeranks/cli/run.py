@@ -1,0 +1,92 @@
+"""`closeranks run`: turns a command line into a job."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import shutil
+import sys
+
+from closeranks.cli.job import run_job
+
+# Far beyond any host's CPUs: a larger number is a slip that would swamp the machine.
+_MAX_RANKS = 4096
+
+_DESCRIPTION = """\
+Start N ranks of a program on this host, each on its own share of the cores, with
+torchrun's environment variables. Everything after the program goes to it untouched.
+
+If a rank fails, the rest are stopped and the exit status is that of the first to fail.
+Signals are passed on to every rank; a second Ctrl-C kills them. Rank 0 reads stdin.
+"""
+
+_EXAMPLES = """\
+examples:
+  closeranks run -n 4 train.py --steps 100
+  closeranks run -n 4 -m package.module
+  closeranks run -n 2 ./build/program
+  OMP_NUM_THREADS=2 taskset -c 0-7 closeranks run -n 4 train.py
+"""
+
+
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="start the ranks of a job on this host",
+        usage="%(prog)s -n N [--no-bind] (SCRIPT.py | -m MODULE | PROGRAM) [ARGS ...]",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "-n", dest="ranks", metavar="N", type=rank_count, required=True, help="number of ranks"
+    )
+    parser.add_argument("--no-bind", action="store_true", help="do not pin the ranks to cores")
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="run a Python module, as python -m does"
+    )
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(handler=functools.partial(_run, parser))
+
+
+def rank_count(text: str) -> int:
+    """The argparse type of -n."""
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_RANKS:
+        raise argparse.ArgumentTypeError(f"expected 1 to {_MAX_RANKS} ranks, not '{text}'")
+    return int(text)
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        parser.error("name a script, a module or a program to run")
+    try:
+        program = _module_command(words[0]) if arguments.is_module else _file_command(words[0])
+    except ValueError as error:
+        parser.error(str(error))
+    return run_job([*program, *words[1:]], arguments.ranks, bind=not arguments.no_bind)
+
+
+def _module_command(name: str) -> list[str]:
+    if name.endswith(".py") and os.path.isfile(name):
+        raise ValueError(f"'{name}' is a script, not a module; leave out -m")
+    return [sys.executable, "-m", name]
+
+
+def _file_command(name: str) -> list[str]:
+    if os.path.isdir(name) and not shutil.which(name):
+        raise ValueError(f"'{name}' is a directory; to run a Python package, use -m")
+    if name.endswith(".py"):
+        script = name if os.path.exists(name) else shutil.which(name)
+        if script is None:
+            raise ValueError(f"the script '{name}' does not exist")
+        return [sys.executable, "--", script] if script[0] == "-" else [sys.executable, script]
+    if shutil.which(name):
+        return [name]
+    if not os.path.exists(name):
+        raise ValueError(f"'{name}' does not exist" if "/" in name else f"'{name}' is not on PATH")
+    if os.access(name, os.X_OK):
+        raise ValueError(f"'{name}' is not on PATH; did you mean './{name}'?")
+    raise ValueError(f"'{name}' is not executable, and its name does not end in .py")

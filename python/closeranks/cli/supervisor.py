@@ -1,0 +1,146 @@
+"""The process that parents the ranks and decides when, and how, the job ends."""
+
+import errno
+import math
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from closeranks.cli import processes, verdict
+from closeranks.cli.plan import RankPlan
+from closeranks.cli.ranks import Ranks
+
+TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+# timeout(1) and the like signal both a process and its group, which is one request.
+_ECHO_SECONDS = 0.2
+
+
+class Patience(NamedTuple):
+    """Seconds to wait before the next, harsher step."""
+
+    after_failure: float = 3.0  # for the other ranks to print their own error; then SIGTERM
+    after_signal: float = 30.0  # for ranks to obey a terminating signal; then SIGKILL
+    after_job: float = 0.5  # for the ranks' helpers to tidy up; then SIGKILL
+
+
+class Supervisor:
+    """Each byte from `launcher` is a signal to pass on, and a hang-up is the launcher's death."""
+
+    def __init__(self, ranks: Ranks, launcher: socket.socket, patience: Patience) -> None:
+        self._ranks = ranks
+        self._launcher = launcher
+        self._patience = patience
+        self._failures: list[verdict.Failure] = []
+        self._received: dict[int, float] = {}  # terminating signal -> when, first one first
+        self._all_succeeded = True
+        self._stopping = False
+        self._terminate_at = math.inf
+        self._kill_at = math.inf
+
+    def run(self, plans: Sequence[RankPlan]) -> int:
+        """Returns the job's exit status once no descendant is left."""
+        processes.adopt_orphans()
+        child_ended = _open_child_alarm()
+        try:
+            for plan in plans:
+                try:
+                    self._ranks.start(plan)
+                except OSError as error:
+                    return _report_start_error(plan, error)
+            self._watch(child_ended)
+        finally:
+            self._ranks.signal_groups(signal.SIGKILL)
+            processes.kill_descendants(self._patience.after_job)
+        return self._conclude()
+
+    def _watch(self, child_ended: int) -> None:
+        events = select.poll()
+        events.register(child_ended, select.POLLIN)
+        events.register(self._launcher, select.POLLIN)
+        while self._ranks.running:
+            remaining = min(self._terminate_at, self._kill_at) - time.monotonic()
+            ready = dict(events.poll(None if remaining == math.inf else max(remaining, 0) * 1000))
+            if child_ended in ready:
+                os.read(child_ended, 4096)
+            for rank, pid, code in self._ranks.reap():
+                self._on_exit(rank, pid, code)
+            if self._launcher.fileno() in ready:
+                if not (numbers := self._launcher.recv(64)):
+                    return
+                for number in numbers:
+                    self._on_signal(number)
+            self._enforce_deadlines()
+
+    def _on_exit(self, rank: int, pid: int, code: int) -> None:
+        if code == 0:
+            return
+        self._all_succeeded = False
+        if not self._stopping:
+            now = time.monotonic()
+            self._failures.append(verdict.Failure(rank, pid, code, now))
+            self._terminate_at = min(self._terminate_at, now + self._patience.after_failure)
+
+    def _on_signal(self, number: int) -> None:
+        if number in USER_SIGNALS:
+            # These would kill a rank's children, such as data loaders, which expect none.
+            self._ranks.signal_ranks(number)
+        elif number not in TERMINATING_SIGNALS:
+            self._ranks.signal_groups(number)
+        elif time.monotonic() - self._received.get(number, -math.inf) > _ECHO_SECONDS:
+            if number == signal.SIGINT and self._stopping:
+                self._kill_at = time.monotonic()
+            else:
+                self._stop(number)
+            self._received[number] = time.monotonic()
+
+    def _stop(self, number: int) -> None:
+        self._ranks.signal_groups(number)
+        self._ranks.signal_groups(signal.SIGCONT)  # a frozen rank cannot obey
+        self._stopping = True
+        self._terminate_at = math.inf
+        self._kill_at = min(self._kill_at, time.monotonic() + self._patience.after_signal)
+
+    def _enforce_deadlines(self) -> None:
+        if not self._ranks.running:
+            return
+        if time.monotonic() >= self._terminate_at:
+            culprit = verdict.first_failure(self._failures).rank
+            verdict.say(f"rank {culprit} has failed; terminating {self._running_text()}")
+            self._stop(signal.SIGTERM)
+        if time.monotonic() >= self._kill_at:
+            self._ranks.signal_groups(signal.SIGKILL)
+            self._kill_at = math.inf
+            verdict.say(f"killed {self._running_text()}, which did not stop")
+
+    def _running_text(self) -> str:
+        return verdict.name_ranks(self._ranks.running)
+
+    def _conclude(self) -> int:
+        if self._failures:
+            return verdict.report(self._failures)
+        if self._all_succeeded:
+            return 0
+        number = next(iter(self._received))
+        verdict.say(f"stopped by {verdict.signal_name(number)}")
+        return 128 + number
+
+
+def _open_child_alarm() -> int:
+    """A descriptor that becomes readable at each SIGCHLD."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+    return reader
+
+
+def _report_start_error(plan: RankPlan, error: OSError) -> int:
+    hint = " (is its #! line right?)" if error.errno in (errno.ENOEXEC, errno.ENOENT) else ""
+    verdict.say(f"cannot start '{plan.command[0]}' as rank {plan.rank}: {error.strerror}{hint}")
+    return 127 if error.errno == errno.ENOENT else 126

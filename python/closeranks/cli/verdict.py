@@ -1,0 +1,71 @@
+"""Which rank is to blame for a failed job, and how to say so."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# A victim's reaction to losing a peer: an uncaught C++ exception, a write to a closed socket.
+_REACTIONS = (signal.SIGABRT, signal.SIGPIPE)
+_SAME_MOMENT_SECONDS = 0.5
+
+
+class Failure(NamedTuple):
+    rank: int
+    pid: int
+    code: int  # the exit code, or minus the signal
+    time: float
+
+    @property
+    def status(self) -> int:
+        return self.code if self.code > 0 else 128 - self.code
+
+    @property
+    def how(self) -> str:
+        return f"exit code {self.code}" if self.code > 0 else f"killed by {signal_name(-self.code)}"
+
+
+def first_failure(failures: Sequence[Failure]) -> Failure:
+    """Picks the culprit from failures in the order in which the processes ended.
+
+    A dying process drops its connections before it ends, so its victims can overtake it. But
+    they do not die of SIGKILL or SIGSEGV, so such a death at much the same moment came first.
+    """
+    for failure in failures:
+        struck = failure.code < 0 and -failure.code not in _REACTIONS
+        if struck and failure.time - failures[0].time <= _SAME_MOMENT_SECONDS:
+            return failure
+    return failures[0]
+
+
+def report(failures: Sequence[Failure]) -> int:
+    """Tells the user what failed, the culprit last, and returns the job's exit status."""
+    first = first_failure(failures)
+    later: dict[str, list[int]] = {}
+    for failure in sorted(failures):
+        if failure is not first:
+            later.setdefault(failure.how, []).append(failure.rank)
+    for how, ranks in later.items():
+        say(f"{name_ranks(ranks)} failed later: {how}")
+    killed = first.code == -signal.SIGKILL
+    hint = " (often the kernel's answer to running out of memory; see dmesg)" if killed else ""
+    say(f"rank {first.rank} (pid {first.pid}) failed first: {first.how}{hint}")
+    return first.status
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(map(str, ranks))
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def say(message: str) -> None:
+    # One write stays whole among the ranks' output. The terminal or pipe may be gone.
+    with contextlib.suppress(OSError):
+        os.write(2, os.fsencode(f"closeranks: {message}\n"))
