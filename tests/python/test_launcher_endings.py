@@ -97,6 +97,7 @@ def test_ctrl_z_suspends_the_ranks_until_fg(launcher):
     ("death", "status", "how"),
     [
         ("os._exit(7)", 7, "exit code 7"),
+        ("os._exit(1)", 1, "exit code 1 .only just.*"),
         ("os.kill(os.getpid(), 9)", 137, "killed by SIGKILL .*out of memory.*"),
         ("os.kill(os.getpid(), 15)", 143, "killed by SIGTERM"),
     ],

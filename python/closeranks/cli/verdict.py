@@ -48,10 +48,18 @@ def report(failures: Sequence[Failure]) -> int:
             later.setdefault(failure.how, []).append(failure.rank)
     for how, ranks in later.items():
         say(f"{name_ranks(ranks)} failed later: {how}")
-    killed = first.code == -signal.SIGKILL
-    hint = " (often the kernel's answer to running out of memory; see dmesg)" if killed else ""
-    say(f"rank {first.rank} (pid {first.pid}) failed first: {first.how}{hint}")
+    say(f"rank {first.rank} (pid {first.pid}) failed first: {first.how}{_hint(first, failures)}")
     return first.status
+
+
+def _hint(first: Failure, failures: Sequence[Failure]) -> str:
+    if first.code == -signal.SIGKILL:
+        return " (often the kernel's answer to running out of memory; see dmesg)"
+    # A rank that disconnects in a `finally` block may exit after its victims, and just like them.
+    alike = [other for other in failures if other is not first and other.code == first.code]
+    if alike and alike[0].time - first.time <= _SAME_MOMENT_SECONDS:
+        return " (only just: if its error is a lost peer, the cause is in that peer's error)"
+    return ""
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
