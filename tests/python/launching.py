@@ -74,8 +74,8 @@ class Launch:
     def type(self, keys):
         os.write(self.reader, keys.encode())
 
-    def finish(self):
-        status = self.process.wait(LIMIT)
+    def finish(self, limit=LIMIT):
+        status = self.process.wait(limit)
         while self._read(0):
             pass
         return status

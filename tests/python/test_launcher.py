@@ -142,7 +142,7 @@ def test_torch_hosts_its_store_on_the_held_port(launcher):
         dist.destroy_process_group()
     """
     job = launcher.run(2, source, env={"TORCHELASTIC_USE_AGENT_STORE": "True"})
-    assert job.finish() == 0, job.output
+    assert job.finish(limit=180) == 0, job.output  # importing torch is slow on a busy host
     assert job.lines.count("total 3 True") == 2
 
 
