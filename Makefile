@@ -1,0 +1,151 @@
+# Every target sets up what it needs under build/ and reuses it the next time.
+#
+#   make demo      GPT-2 over two ranks, on Gloo and then on closeranks (DEMO_ARGS=--help)
+#   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
+#   make lint      lint-cpp and lint-python
+#   make format    rewrites the sources in the project's style
+#   make clean     removes build/
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+UV := build/uv/bin/uv
+TOOLS := build/venv/tools
+NEWEST := build/venv/newest
+OLDEST := build/venv/oldest
+LINTERS := build/venv/lint
+
+export PYTHON
+export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export UV_HTTP_TIMEOUT ?= 300
+export UV_PYTHON_DOWNLOADS := never
+# uv installs no bytecode, and without any each import of torch takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-cpp test-newest test-oldest lint lint-cpp lint-python format clean
+.DELETE_ON_ERROR:
+# The steps run in parallel inside, and the tests time their ranks.
+.NOTPARALLEL:
+
+demo: $(NEWEST)/.closeranks
+	@echo "==> The first run downloads the model from Hugging Face (GPT-2: 550 MB)"
+	$(NEWEST)/bin/python examples/demo.py $(DEMO_ARGS)
+
+clean:
+	rm -rf build
+
+# Environments
+
+# $(call install,REQUIREMENTS,DESCRIPTION) fills the venv that holds the target, a stamp file.
+define install
+	@echo "==> Downloading from PyPI, unless cached: $(2)"
+	@test -x $(@D)/bin/python || $(UV) venv --quiet --clear --python $(PYTHON) $(@D)
+	$(UV) pip install --python $(@D) -r requirements/$(1).txt
+	@touch $@
+endef
+
+$(UV): requirements/uv.txt
+	@echo "==> Downloading from PyPI, unless cached: uv (25 MB)"
+	@scripts/install-uv build/uv
+	@touch $@
+
+$(TOOLS)/.ready: requirements/build.txt | $(UV)
+	@scripts/require g++ python3-dev
+	$(call install,build,nanobind and scikit-build-core (1 MB))
+
+$(TOOLS)/.cmake: requirements/cmake.txt | $(TOOLS)/.ready
+ifeq ($(shell command -v cmake >/dev/null && command -v ninja),)
+	$(call install,cmake,cmake and ninja (30 MB))
+endif
+	@touch $@
+
+$(NEWEST)/.ready: requirements/newest.txt requirements/pytest.txt | $(UV)
+	$(call install,newest,the newest torch with its CUDA libraries and transformers (3 GB))
+
+$(OLDEST)/.ready: requirements/oldest.txt requirements/pytest.txt | $(UV)
+	$(call install,oldest,the oldest supported torch with its CUDA libraries (3 GB))
+
+$(LINTERS)/.ready: requirements/lint.txt | $(UV)
+	$(call install,lint,the linters and MPICH for its mpi.h (45 MB))
+
+# The package: one wheel, built incrementally, serves both versions of torch.
+
+PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find cmake include src python -name __pycache__ -prune -o -type f -print)
+
+# Changes only with the list of sources, so that removing a file rebuilds the wheel too.
+build/package-sources: FORCE
+	@mkdir -p $(@D)
+	@echo $(sort $(PACKAGE_SOURCES)) | cmp -s - $@ || echo $(sort $(PACKAGE_SOURCES)) > $@
+FORCE:
+
+build/wheel/.built: $(PACKAGE_SOURCES) build/package-sources $(TOOLS)/.ready $(TOOLS)/.cmake
+	@echo "==> Building closeranks"
+	@rm -rf $(@D)
+	$(UV) build --wheel --no-build-isolation --python $(TOOLS) --out-dir $(@D) \
+		-C build-dir=build/python
+	@touch $@
+
+build/venv/%/.closeranks: build/venv/%/.ready build/wheel/.built
+	$(UV) pip install --quiet --python $(@D) --no-deps --reinstall build/wheel/*.whl
+	@touch $@
+
+# Tests
+
+CPP_VARIANTS := plain asan tsan
+FLAGS_plain := -DCMAKE_BUILD_TYPE=Release
+# -O1 compiles in a fraction of the time that instrumented -O3 takes.
+FLAGS_sanitized := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
+FLAGS_asan := $(FLAGS_sanitized) -DCLOSERANKS_SANITIZE=address,undefined
+FLAGS_tsan := $(FLAGS_sanitized) -DCLOSERANKS_SANITIZE=thread
+# Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+test: test-cpp test-newest test-oldest
+
+test-cpp: $(CPP_VARIANTS:%=test-cpp-%)
+
+test-cpp-%: $(TOOLS)/.cmake FORCE
+	@scripts/require libgtest-dev
+	cmake -S . -B build/$* -G Ninja --log-level=WARNING \
+		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_WERROR=ON $(FLAGS_$*)
+	cmake --build build/$*
+	$(if $(filter-out plain,$*),$(FIXED_ADDRESSES)) \
+		ctest --test-dir build/$* --output-on-failure --no-tests=error
+
+test-newest: $(NEWEST)/.closeranks
+	@echo "==> The first run downloads GPT-2 from Hugging Face (550 MB)"
+	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" pytest $(PYTEST_ARGS)
+
+test-oldest: $(OLDEST)/.closeranks
+	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" pytest tests/python/test_torch_*.py $(PYTEST_ARGS)
+
+# Style
+
+CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp'))
+
+lint: lint-python lint-cpp
+
+lint-python: $(LINTERS)/.ready $(NEWEST)/.closeranks
+	$(LINTERS)/bin/ruff check
+	$(LINTERS)/bin/ruff format --check
+	$(LINTERS)/bin/mypy --python-executable $(NEWEST)/bin/python python/closeranks examples
+
+lint-cpp: $(LINTERS)/.ready $(TOOLS)/.cmake
+	@scripts/require git clang-format clang-tidy libgtest-dev
+	clang-format --dry-run -Werror $(CPP_FILES)
+	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_BENCH=$(if $(wildcard bench),ON,OFF) \
+		-DCLOSERANKS_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(TOOLS)/bin/python"
+	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet \
+		-p build/tidy --extra-arg=-isystem"$(CURDIR)/$(LINTERS)/include" \
+		--extra-arg=-fno-caret-diagnostics
+
+format: $(LINTERS)/.ready
+	@scripts/require git clang-format
+	clang-format -i $(CPP_FILES)
+	$(LINTERS)/bin/ruff check --select I --fix
+	$(LINTERS)/bin/ruff format
+
+-include bench/bench.mk
