@@ -42,23 +42,24 @@ class ColumnParallel:
 
     def __init__(self, weights: Weights, name: str, outputs: Tensor | slice) -> None:
         # GPT-2 stores its matrices as [input, output].
-        self.weight = weights[f"{name}.weight"][:, outputs].T.contiguous()
+        self.weight = weights[f"{name}.weight"][:, outputs].contiguous()
         self.bias = weights[f"{name}.bias"][outputs]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        return torch.addmm(self.bias, x, self.weight)
 
 
 class RowParallel:
     """A linear layer that sees only this rank's inputs. The ranks' results add up to the whole."""
 
     def __init__(self, weights: Weights, name: str, inputs: slice, rank: int) -> None:
-        self.weight = weights[f"{name}.weight"][inputs].T.contiguous()
+        self.weight = weights[f"{name}.weight"][inputs]
         # The bias must enter the sum only once.
-        self.bias = weights[f"{name}.bias"] if rank == 0 else None
+        bias = weights[f"{name}.bias"]
+        self.bias = bias if rank == 0 else torch.zeros_like(bias)
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        result = functional.linear(x, self.weight, self.bias)
+        result = torch.addmm(self.bias, x, self.weight)
         dist.all_reduce(result, group=group)
         return result
 
@@ -119,11 +120,12 @@ class GreedyHead:
 
     def __init__(self, weight: Tensor, rank: int, size: int) -> None:
         self.tokens = share(len(weight), rank, size)
-        self.weight = weight[self.tokens]
+        # A product with a single row streams through this layout faster.
+        self.weight = weight[self.tokens].T.contiguous()
         self.candidates = [torch.empty(2, dtype=torch.float64) for _ in range(size)]
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup | None) -> int:
-        logit, index = functional.linear(x, self.weight).max(dim=0)
+        logit, index = (x @ self.weight).max(dim=0)
         best = torch.tensor([logit.item(), self.tokens.start + index.item()], dtype=torch.float64)
         dist.all_gather(self.candidates, best, group=group)
         # Of equal logits, max keeps the first, as an argmax over the whole vocabulary does.
