@@ -73,7 +73,7 @@ void reject_current(internal::Engine& engine, internal::Collective collective, M
 }
 
 void bind_work(nb::module_& module) {
-  nb::class_<PyWork>(module, "Work", "A call that goes on in the background.")
+  nb::class_<PyWork>(module, "Work", "A call that goes on in the background.", nb::is_generic())
       .def("wait", &PyWork::wait, nb::arg("timeout") = nb::none(),
            "Wait for the call and return what its blocking form returns. If `timeout` seconds "
            "pass first, raise Timeout; the call goes on and nothing breaks.")

@@ -123,7 +123,9 @@ class Backend(c10d.Backend):
             _native.reject(self.communicator, collective, reason, opts.asyncOp)
             raise ValueError(reason)
         pairs = zip(inputs or [None] * len(outputs), outputs or [None] * len(inputs), strict=True)
-        return [run_flat(self.communicator, collective, *pair, opts.asyncOp, *rest) for pair in pairs]
+        return [
+            run_flat(self.communicator, collective, *pair, opts.asyncOp, *rest) for pair in pairs
+        ]
 
     @_profiled("all_reduce")
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:

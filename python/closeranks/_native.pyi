@@ -1,0 +1,271 @@
+import enum
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, overload
+
+from closeranks._errors import Error
+
+_Array = TypeVar("_Array")
+_Result_co = TypeVar("_Result_co", covariant=True)
+_Seconds: TypeAlias = float | timedelta | None
+_Splits: TypeAlias = Iterable[int] | None
+
+__version__: str
+
+class Work(Generic[_Result_co]):
+    def wait(self, timeout: _Seconds = None) -> _Result_co: ...
+    def done(self) -> bool: ...
+    @property
+    def output(self) -> Any: ...
+
+class Communicator:
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def members(self) -> list[int]: ...
+    @property
+    def epoch(self) -> int: ...
+    @overload
+    def all_reduce(
+        self,
+        x: _Array,
+        op: str = "sum",
+        *,
+        factor: float | None = None,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array: ...
+    @overload
+    def all_reduce(
+        self,
+        x: _Array,
+        op: str = "sum",
+        *,
+        factor: float | None = None,
+        out: _Array | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array]: ...
+    @overload
+    def reduce(
+        self,
+        x: _Array,
+        root: int = 0,
+        op: str = "sum",
+        *,
+        factor: float | None = None,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array | None: ...
+    @overload
+    def reduce(
+        self,
+        x: _Array,
+        root: int = 0,
+        op: str = "sum",
+        *,
+        factor: float | None = None,
+        out: _Array | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array | None]: ...
+    @overload
+    def broadcast(
+        self,
+        x: _Array | None,
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array: ...
+    @overload
+    def broadcast(
+        self, x: _Array | None, root: int = 0, *, out: _Array | None = None, async_op: Literal[True]
+    ) -> Work[_Array]: ...
+    @overload
+    def all_gather(
+        self,
+        x: _Array,
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array: ...
+    @overload
+    def all_gather(
+        self,
+        x: _Array,
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array]: ...
+    @overload
+    def gather(
+        self,
+        x: _Array,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array | None: ...
+    @overload
+    def gather(
+        self,
+        x: _Array,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array | None]: ...
+    @overload
+    def scatter(
+        self,
+        x: _Array | None,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array: ...
+    @overload
+    def scatter(
+        self,
+        x: _Array | None,
+        root: int = 0,
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _Array,
+        op: str = "sum",
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        factor: float | None = None,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: _Array,
+        op: str = "sum",
+        dim: int = 0,
+        *,
+        splits: _Splits = None,
+        factor: float | None = None,
+        out: _Array | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _Array,
+        dim: int = 0,
+        *,
+        send_splits: _Splits = None,
+        recv_splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array: ...
+    @overload
+    def all_to_all(
+        self,
+        x: _Array,
+        dim: int = 0,
+        *,
+        send_splits: _Splits = None,
+        recv_splits: _Splits = None,
+        out: _Array | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array]: ...
+    @overload
+    def barrier(self, timeout: _Seconds = None, *, async_op: Literal[False] = False) -> None: ...
+    @overload
+    def barrier(self, timeout: _Seconds = None, *, async_op: Literal[True]) -> Work[None]: ...
+    @overload
+    def send(
+        self, x: object, destination: int, tag: int = 0, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def send(
+        self, x: object, destination: int, tag: int = 0, *, async_op: Literal[True]
+    ) -> Work[None]: ...
+    @overload
+    def recv(
+        self,
+        out: object,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+    ) -> int: ...
+    @overload
+    def recv(
+        self, out: object, source: int | None = None, tag: int = 0, *, async_op: Literal[True]
+    ) -> Work[int]: ...
+    @overload
+    def split(self, color: int, key: int = 0) -> Communicator: ...
+    @overload
+    def split(self, color: int | None, key: int = 0) -> Communicator | None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Communicator: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class _Store(Protocol):
+    lost: bool
+    def set(self, key: str, value: bytes) -> None: ...
+    def get(self, key: str) -> bytes | None: ...
+
+def join_job(timeout: _Seconds) -> Communicator: ...
+def join_through(
+    store: _Store, rank: int, members: list[int], timeout: _Seconds
+) -> Communicator: ...
+def replace_gloo_requested() -> bool: ...
+def supported_isas() -> list[str]: ...
+def share_cpus(ranks: int) -> list[tuple[list[int], int]]: ...
+
+class Collective(enum.Enum):
+    all_reduce = ...
+    reduce = ...
+    broadcast = ...
+    all_gather = ...
+    gather = ...
+    scatter = ...
+    reduce_scatter = ...
+    all_to_all = ...
+    barrier = ...
+    init = ...
+    split = ...
+
+def run_flat(
+    communicator: Communicator,
+    collective: Collective,
+    input: object,
+    output: object,
+    async_op: bool,
+    op: str = "sum",
+    factor: float | None = None,
+    root: int = 0,
+    input_splits: list[int] | None = None,
+    output_splits: list[int] | None = None,
+) -> Work[None] | None: ...
+def reject(
+    communicator: Communicator, collective: Collective, reason: str, async_op: bool, /
+) -> None: ...
+def set_timeout(communicator: Communicator, timeout: timedelta, /) -> None: ...
+def abort(communicator: Communicator, /) -> None: ...
+def fault(communicator: Communicator, /) -> Error | None: ...
