@@ -5,3 +5,13 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(closeranks_tests ${sources})
 target_link_libraries(closeranks_tests PRIVATE closeranks_internals GTest::gtest_main)
 gtest_discover_tests(closeranks_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+
+add_executable(all_reduce_example ${PROJECT_SOURCE_DIR}/examples/all_reduce.cpp)
+target_link_libraries(all_reduce_example PRIVATE closeranks)
+
+if(NOT CLOSERANKS_SANITIZE AND NOT CLOSERANKS_PYTHON)
+  add_test(NAME Package.IsFoundAndLinks
+           COMMAND ${PROJECT_SOURCE_DIR}/tests/package/check.sh
+                   ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+  set_tests_properties(Package.IsFoundAndLinks PROPERTIES TIMEOUT 240)
+endif()

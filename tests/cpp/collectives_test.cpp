@@ -1,0 +1,223 @@
+#include <array>
+#include <cstdint>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "ranks.hpp"
+
+namespace closeranks::testing {
+namespace {
+
+using Values = std::vector<std::int64_t>;
+
+// Either side of: the inline payload, the one-step limit, a slot, and several slots.
+constexpr std::array<std::size_t, 9> kCounts{0, 1, 4, 5, 1024, 1025, 16384, 16385, 100'003};
+
+Values values_of(int owner, std::size_t count, int piece = 0) {
+  Values values(count);
+  std::iota(values.begin(), values.end(), (owner * 64 + piece + 1) * 1'000'000'007LL);
+  return values;
+}
+
+template <class Piece>
+Values chain(int size, Piece&& piece) {
+  Values all;
+  for (int rank = 0; rank < size; ++rank) {
+    for (const std::int64_t value : piece(rank)) all.push_back(value);
+  }
+  return all;
+}
+
+Values sum_of(int size, std::size_t count, int piece = 0) {
+  Values sum(count);
+  for (int rank = 0; rank < size; ++rank) {
+    const Values values = values_of(rank, count, piece);
+    for (std::size_t index = 0; index < count; ++index) sum[index] += values[index];
+  }
+  return sum;
+}
+
+class Collectives : public ::testing::TestWithParam<int> {
+ protected:
+  /// Blocking and asynchronous calls, and the roots, take turns.
+  template <class Check>
+  static void for_each_count(Check&& check) {
+    run_ranks({GetParam()}, [&](Communicator& comm) {
+      int turn = 0;
+      for (const std::size_t count : kCounts) {
+        SCOPED_TRACE(count);
+        ++turn;
+        check(comm, count, turn % comm.size(), turn % 3 == 0 ? Mode::async : Mode::blocking);
+      }
+    });
+  }
+};
+
+TEST_P(Collectives, AllReduceAndReduce) {
+  for_each_count([](Communicator& comm, std::size_t count, int root, Mode mode) {
+    Values data = values_of(comm.rank(), count);
+    Values result(count, -1);
+    comm.reduce(data, result, root, Op::sum, mode).wait();
+    EXPECT_EQ(result, comm.rank() == root ? sum_of(comm.size(), count) : Values(count, -1));
+    EXPECT_EQ(data, values_of(comm.rank(), count));
+    comm.all_reduce(data, data, Op::sum, mode).wait();
+    EXPECT_EQ(data, sum_of(comm.size(), count));
+  });
+}
+
+TEST_P(Collectives, Broadcast) {
+  for_each_count([](Communicator& comm, std::size_t count, int root, Mode mode) {
+    Values data = values_of(comm.rank(), count);
+    comm.broadcast(data, data, root, mode).wait();
+    EXPECT_EQ(data, values_of(root, count));
+  });
+}
+
+TEST_P(Collectives, UnevenGathersAndScatters) {
+  for_each_count([](Communicator& comm, std::size_t count, int root, Mode mode) {
+    Values splits(comm.size());
+    for (int rank = 0; rank < comm.size(); ++rank) splits[rank] = count / (rank % 3 + 1);
+    const Values own = values_of(comm.rank(), splits[comm.rank()]);
+    const Values all = chain(comm.size(), [&](int rank) { return values_of(rank, splits[rank]); });
+
+    Values gathered(all.size());
+    comm.all_gather(own, {gathered, 0, splits}, mode).wait();
+    EXPECT_EQ(gathered, all);
+
+    gathered.assign(all.size(), 0);
+    const bool is_root = comm.rank() == root;
+    comm.gather(own, is_root ? Pieces(gathered, 0, splits) : Pieces(), root, mode).wait();
+    EXPECT_EQ(gathered, is_root ? all : Values(all.size()));
+
+    Values piece(own.size());
+    comm.scatter(is_root ? Pieces(all, 0, splits) : Pieces(), piece, root, mode).wait();
+    EXPECT_EQ(piece, own);
+
+    const Values addends =
+        chain(comm.size(), [&](int rank) { return values_of(comm.rank(), splits[rank], rank); });
+    comm.reduce_scatter({addends, 0, splits}, piece, Op::sum, mode).wait();
+    EXPECT_EQ(piece, sum_of(comm.size(), own.size(), comm.rank()));
+  });
+}
+
+TEST_P(Collectives, UnevenAllToAllOfLists) {
+  for_each_count([](Communicator& comm, std::size_t count, int /*root*/, Mode mode) {
+    const auto piece = [&](int from, int to) {
+      return values_of(from, count / ((from + 2 * to) % 3 + 1), to);
+    };
+    std::vector<Values> sent;
+    std::vector<Values> received;
+    for (int other = 0; other < comm.size(); ++other) {
+      sent.push_back(piece(comm.rank(), other));
+      received.emplace_back(piece(other, comm.rank()).size());
+    }
+    comm.all_to_all(Pieces::of({sent.begin(), sent.end()}),
+                    Pieces::of({received.begin(), received.end()}), mode)
+        .wait();
+    for (int other = 0; other < comm.size(); ++other) {
+      EXPECT_EQ(received[other], piece(other, comm.rank()));
+    }
+  });
+}
+
+TEST_P(Collectives, StridedArraysLeaveTheirNeighboursAlone) {
+  for_each_count([](Communicator& comm, std::size_t count, int /*root*/, Mode mode) {
+    const Values own = values_of(comm.rank(), count);
+    Values table(2 * count, -1);
+    for (std::size_t row = 0; row < count; ++row) table[2 * row] = own[row];
+    const Array column(table.data(), DType::int64, {{{static_cast<std::int64_t>(count), 16}}});
+    comm.all_reduce(column, column, Op::sum, mode).wait();
+    Values expected(2 * count, -1);
+    const Values sum = sum_of(comm.size(), count);
+    for (std::size_t row = 0; row < count; ++row) expected[2 * row] = sum[row];
+    EXPECT_EQ(table, expected);
+  });
+}
+
+TEST_P(Collectives, AnOutputMayOverlapItsInput) {
+  for_each_count([](Communicator& comm, std::size_t count, int /*root*/, Mode mode) {
+    Values data = values_of(comm.rank(), count + 1);
+    comm.all_reduce({data.data(), count}, {data.data() + 1, count}, Op::sum, mode).wait();
+    EXPECT_EQ(Values(data.begin() + 1, data.end()), sum_of(comm.size(), count));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Ranks, Collectives, ::testing::Values(1, 2, 3, 5));
+
+TEST(Reproducibility, SixRanksSumInTheTreeOrder) {
+  run_ranks({6}, [](Communicator& comm) {
+    constexpr std::array<float, 6> kTerms{1e8F, 3.0F, -1e8F, 5.0F, 0.25F, 1.0F};
+    const float tree =
+        ((kTerms[0] + kTerms[1]) + (kTerms[2] + kTerms[3])) + (kTerms[4] + kTerms[5]);
+    ASSERT_NE(tree, std::accumulate(kTerms.begin(), kTerms.end(), 0.0F));
+    for (const std::size_t count : {1, 200'000}) {
+      std::vector<float> data(count, kTerms[comm.rank()]);
+      comm.all_reduce(data, data);
+      EXPECT_EQ(data, std::vector<float>(count, tree));
+    }
+  });
+}
+
+TEST(Progress, QueuedCallsFinishWithNobodyWaiting) {
+  run_ranks({3}, [](Communicator& comm) {
+    std::vector<Values> buffers(6);
+    std::vector<Work> works;
+    for (int index = 0; index < std::ssize(buffers); ++index) {
+      buffers[index] = values_of(comm.rank(), 50'000, index);
+      works.push_back(comm.all_reduce(buffers[index], buffers[index], Op::sum, Mode::async));
+    }
+    while (!works.back().done()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    for (int index = 0; index < std::ssize(buffers); ++index) {
+      EXPECT_EQ(buffers[index], sum_of(3, 50'000, index));
+    }
+  });
+}
+
+TEST(Split, OrdersByKeyAndKeepsMemberIds) {
+  run_ranks({5}, [](Communicator& comm) {
+    const auto color =
+        comm.rank() == 2 ? std::nullopt : std::optional<std::int64_t>(comm.rank() % 2);
+    auto half = comm.split(color, -comm.rank());
+    ASSERT_EQ(half.has_value(), color.has_value());
+    if (!half) return;
+    const std::vector<int> expected = *color == 0 ? std::vector{4, 0} : std::vector{3, 1};
+    EXPECT_EQ(half->members(), expected);
+    const std::array own{comm.rank()};
+    std::vector<int> gathered(2);
+    half->all_gather(own, gathered);
+    EXPECT_EQ(gathered, expected);
+  });
+}
+
+TEST(Threads, EachUsesItsOwnCommunicatorAtOnce) {
+  run_ranks({3}, [](Communicator& comm) {
+    std::vector<std::jthread> threads;
+    for (int index = 0; index < 3; ++index) {
+      threads.emplace_back([index, own = std::move(*comm.split(0))]() mutable {
+        for (int round = 0; round < 50; ++round) {
+          const std::size_t count = kCounts[(round + index) % 7];
+          Values data = values_of(own.rank(), count, index);
+          own.all_reduce(data, data, Op::sum, round % 2 == 0 ? Mode::async : Mode::blocking).wait();
+          EXPECT_EQ(data, sum_of(3, count, index));
+        }
+      });
+    }
+  });
+}
+
+TEST(Threads, SeveralWaitOnOneCommunicator) {
+  run_ranks({2}, [](Communicator& comm) {
+    std::vector<std::jthread> threads;
+    for (int index = 0; index < 8; ++index) {
+      auto data = std::make_shared<Values>(values_of(comm.rank(), 40'000, index));
+      threads.emplace_back([=, work = comm.all_reduce(*data, *data, Op::sum, Mode::async)] {
+        work.wait();
+        EXPECT_EQ(*data, sum_of(2, 40'000, index));
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace closeranks::testing

@@ -1,0 +1,103 @@
+#include <unistd.h>
+
+#include <array>
+#include <numeric>
+#include <vector>
+
+#include "ranks.hpp"
+
+namespace closeranks::testing {
+namespace {
+
+std::vector<int> message(int first, std::size_t count) {
+  std::vector<int> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+TEST(Messages, GoRoundARingAtEverySize) {
+  run_ranks({3}, [](Communicator& comm) {
+    const int previous = (comm.rank() + 2) % 3;
+    for (const std::size_t count : {0, 1, 4096, 4097, 70'000, 1'000'003}) {
+      const auto sent = message(comm.rank() << 24, count);
+      std::vector<int> received(count);
+      const Work sending = comm.send(sent, (comm.rank() + 1) % 3, 7, Mode::async);
+      EXPECT_EQ(comm.recv(received, any_source, 7).source(), previous);
+      sending.wait();
+      EXPECT_EQ(received, message(previous << 24, count));
+    }
+  });
+}
+
+TEST(Messages, AreMatchedByTagInAnyOrder) {
+  run_ranks({2}, [](Communicator& comm) {
+    const auto count_for = [](int tag) -> std::size_t { return tag % 2 == 0 ? 3 : 90'000; };
+    std::vector<std::vector<int>> buffers;
+    for (int tag = 0; tag < 6; ++tag) buffers.push_back(message(tag * 100'000, count_for(tag)));
+    if (comm.rank() == 0) {
+      for (int tag = 0; tag < 6; ++tag) comm.send(buffers[tag], 1, tag, Mode::async);
+      return comm.close();
+    }
+    for (int tag = 5; tag >= 0; --tag) {
+      std::vector<int> received(count_for(tag));
+      comm.recv(received, 0, tag);
+      EXPECT_EQ(received, buffers[tag]);
+    }
+  });
+}
+
+TEST(Messages, KeepTheirOrderWhenBothSidesFloodTheRing) {
+  run_ranks({2}, [](Communicator& comm) {
+    constexpr int kMessages = 300;
+    const int other = 1 - comm.rank();
+    for (int index = 0; index < kMessages; ++index) {
+      const auto sent = message(index, 1000 + index);
+      comm.send(sent, other);
+    }
+    for (int index = 0; index < kMessages; ++index) {
+      std::vector<int> received(1000 + index);
+      comm.recv(received, other);
+      ASSERT_EQ(received, message(index, 1000 + index));
+    }
+  });
+}
+
+TEST(Messages, OutliveTheirSender) {
+  run_ranks({2}, [](Communicator& comm) {
+    const auto sent = message(5, 100);
+    if (comm.rank() == 0) {
+      comm.send(sent, 1);
+      _exit(0);
+    }
+    usleep(100'000);
+    std::vector<int> received(100);
+    comm.recv(received, 0);
+    EXPECT_EQ(received, sent);
+    EXPECT_EQ(expect_error<RankFailure>("rank 0 died", [&] { comm.recv(received, 0); }),
+              std::vector{0});
+  });
+}
+
+TEST(Messages, OfTheWrongSizeChangeNothing) {
+  run_ranks({2}, [](Communicator& comm) {
+    const std::string text = "rank 0 sent 50000 of int32, but rank 1 expected 50001 of int32";
+    auto data = message(comm.rank(), 50'000 + comm.rank());
+    expect_error<Mismatch>(text,
+                           [&] { comm.rank() == 0 ? comm.send(data, 1) : comm.recv(data, 0); });
+    EXPECT_EQ(data, message(comm.rank(), data.size()));
+    comm.barrier();
+  });
+}
+
+TEST(Messages, CloseCancelsAReceive) {
+  run_ranks({1}, [](Communicator& comm) {
+    std::array<int, 1> data{};
+    const Work receiving = comm.recv(data, any_source, 0, Mode::async);
+    comm.close();
+    expect_error<Error>("closed", [&] { receiving.wait(); });
+    expect_error<Error>("closed", [&] { comm.barrier(); });
+  });
+}
+
+}  // namespace
+}  // namespace closeranks::testing
