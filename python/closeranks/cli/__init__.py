@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from closeranks import _native
-from closeranks.cli import run
+from closeranks.cli import bench, run
 
 # Each has add_parser(subparsers), which sets the default `handler`: arguments -> exit status.
-_COMMANDS = (run,)
+_COMMANDS = (run, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
