@@ -1,0 +1,10 @@
+# mpi.cpp is not here: bench.mk compiles it once for each MPI, with that MPI's own mpicxx.
+add_library(bench_loop OBJECT loop.cpp options.cpp trial.cpp)
+
+foreach(backend closeranks floor)
+  add_executable(bench_${backend} ${backend}.cpp)
+  target_link_libraries(bench_${backend} PRIVATE bench_loop closeranks::closeranks)
+endforeach()
+
+# The floor stands for the best that this very CPU can do.
+target_compile_options(bench_floor PRIVATE -march=native)

@@ -1,0 +1,88 @@
+#include "trial.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <new>
+
+namespace bench {
+namespace {
+
+constexpr std::size_t kPageBytes = 4096;
+constexpr int kValueBits = 10;
+
+std::size_t whole_pages(std::size_t count) {
+  constexpr std::size_t kPerPage = kPageBytes / sizeof(float);
+  return (count + kPerPage - 1) / kPerPage * kPerPage;
+}
+
+}  // namespace
+
+Trial::Trial(Collective collective, std::size_t bytes, int rank, int ranks)
+    : collective_(collective), rank_(rank), ranks_(ranks) {
+  const bool in_place = collective == Collective::all_reduce || collective == Collective::broadcast;
+  const std::size_t pieces = in_place ? 1 : ranks;
+  piece_ = std::max<std::size_t>(bytes / sizeof(float) / pieces, 1);
+  const std::size_t inputs = collective == Collective::all_gather ? piece_ : piece_ * pieces;
+  const std::size_t outputs = collective == Collective::reduce_scatter ? piece_ : piece_ * pieces;
+  const std::size_t output_offset = in_place ? 0 : whole_pages(inputs);
+  const std::size_t total = (output_offset + whole_pages(outputs)) * sizeof(float);
+  memory_.reset(static_cast<float*>(std::aligned_alloc(kPageBytes, total)));
+  if (!memory_) throw std::bad_alloc();
+  input_ = {memory_.get(), inputs};
+  output_ = {memory_.get() + output_offset, outputs};
+}
+
+void Trial::fill(std::uint32_t seed) {
+  seed_ = seed;
+  if (output_.data() != input_.data()) {
+    std::ranges::fill(output_, std::numeric_limits<float>::quiet_NaN());
+  }
+  for (std::size_t i = 0; i < input_.size(); ++i) input_[i] = value(rank_, i);
+}
+
+bool Trial::correct(int root) const {
+  for (std::size_t i = 0; i < output_.size(); ++i) {
+    if (output_[i] != expected(i, root)) return false;
+  }
+  return true;
+}
+
+int Trial::calls_per_fill() const {
+  if (collective_ != Collective::all_reduce || ranks_ == 1) return std::numeric_limits<int>::max();
+  // Each sum in place multiplies the values by the number of ranks.
+  const int headroom = std::numeric_limits<float>::max_exponent - 1 - kValueBits;
+  return static_cast<int>(headroom / std::log2(ranks_));
+}
+
+// A hash, so that any rank can work out any other's input without being told.
+float Trial::value(int rank, std::size_t index) const {
+  auto bits = static_cast<std::uint32_t>(index) + (seed_ * ranks_ + rank + 1) * 0x9e3779b9U;
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
+  return static_cast<float>(static_cast<std::int32_t>(bits) >> (31 - kValueBits));
+}
+
+float Trial::sum(std::size_t index) const {
+  float total = 0;
+  for (int rank = 0; rank < ranks_; ++rank) total += value(rank, index);
+  return total;
+}
+
+float Trial::expected(std::size_t index, int root) const {
+  switch (collective_) {
+    case Collective::all_reduce:
+      return sum(index);
+    case Collective::all_gather:
+      return value(static_cast<int>(index / piece_), index % piece_);
+    case Collective::reduce_scatter:
+      return sum(rank_ * piece_ + index);
+    case Collective::all_to_all:
+      return value(static_cast<int>(index / piece_), rank_ * piece_ + index % piece_);
+    case Collective::broadcast:
+      break;
+  }
+  return value(root, index);
+}
+
+}  // namespace bench

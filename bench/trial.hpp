@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <span>
+
+#include "backend.hpp"
+
+namespace bench {
+
+/// One rank's buffers for a collective of one size, and what they must hold after a call.
+///
+/// The data are random integers below 2^10, so a sum is exact in whatever order it is taken.
+class Trial {
+ public:
+  /// A buffer that is split among the ranks shrinks to equal pieces of at least one element.
+  Trial(Collective collective, std::size_t bytes, int rank, int ranks);
+
+  /// Writes this rank's input, and spoils an output that is apart from it.
+  void fill(std::uint32_t seed);
+  Call call(int root) const { return {collective_, input_, output_, root}; }
+  /// Whether the output is that of one call after fill().
+  bool correct(int root) const;
+  /// How many calls may follow a fill() before a sum could overflow.
+  int calls_per_fill() const;
+
+ private:
+  struct Free {
+    void operator()(float* memory) const { std::free(memory); }
+  };
+
+  float value(int rank, std::size_t index) const;
+  float sum(std::size_t index) const;
+  float expected(std::size_t index, int root) const;
+
+  Collective collective_;
+  int rank_;
+  int ranks_;
+  std::size_t piece_;
+  std::uint32_t seed_ = 0;
+  std::unique_ptr<float, Free> memory_;
+  std::span<float> input_;
+  std::span<float> output_;
+};
+
+}  // namespace bench
