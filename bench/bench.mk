@@ -1,0 +1,39 @@
+#   make bench             all three below, with their defaults
+#   make bench-native      C++ beside Open MPI, MPICH and a bare loop (BENCH_ARGS=--help)
+#   make bench-torch       torch.distributed beside Gloo (BENCH_ARGS='--max-size 1M')
+#   make bench-resources   CPU used in a wait, and staging memory (BENCH_ARGS='-n 4')
+
+BENCH_BUILD := build/bench
+BENCH_LOOP := bench/loop.cpp bench/options.cpp bench/trial.cpp
+
+.PHONY: bench bench-native bench-torch bench-resources
+
+# The three take different flags.
+bench: override BENCH_ARGS :=
+bench: bench-native bench-torch bench-resources
+
+bench-native: $(NEWEST)/.closeranks $(TOOLS)/.cmake
+	cmake -S . -B $(BENCH_BUILD) -G Ninja --log-level=WARNING -DCLOSERANKS_BENCH=ON $(FLAGS_plain)
+	cmake --build $(BENCH_BUILD)
+	@$(MAKE) --silent --keep-going $(BENCH_BUILD)/bench/bench_openmpi \
+		$(BENCH_BUILD)/bench/bench_mpich || echo "==> Going on without an MPI that failed above"
+	$(NEWEST)/bin/python bench/compare.py $(BENCH_ARGS)
+
+bench-torch: $(NEWEST)/.closeranks
+	$(NEWEST)/bin/closeranks bench --compare gloo --dtype float32 bfloat16 $(BENCH_ARGS)
+
+bench-resources: $(NEWEST)/.closeranks
+	$(NEWEST)/bin/python bench/resources.py $(BENCH_ARGS)
+
+build/venv/openmpi/.ready: requirements/openmpi.txt | $(UV)
+	$(call install,openmpi,Open MPI (7 MB))
+
+build/venv/mpich/.ready: requirements/mpich.txt | $(UV)
+	$(call install,mpich,MPICH (15 MB))
+
+$(BENCH_BUILD)/bench/bench_openmpi $(BENCH_BUILD)/bench/bench_mpich: $(BENCH_BUILD)/bench/bench_%: \
+		build/venv/%/.ready bench/mpi.cpp $(BENCH_LOOP) $(wildcard bench/*.hpp)
+	@echo "==> Building $@"
+	@mkdir -p $(@D)
+	build/venv/$*/bin/mpicxx -std=c++20 -O3 -DNDEBUG $(filter %.cpp,$^) -o $@ \
+		-Wl,-rpath,"$(CURDIR)/build/venv/$*/lib"

@@ -1,0 +1,90 @@
+"""The programs that the native benchmark compares, each at its best settings."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+BUILD = Path(__file__).resolve().parent.parent / "build"
+
+
+class Peer(NamedTuple):
+    name: str
+    command: Sequence[str]  # a launcher first and the benchmark's executable last
+    environment: Mapping[str, str]
+    is_mpi: bool = False
+    unfit: str = ""  # why it cannot take part
+
+
+def peers_for(collective: str, ranks: int) -> list[Peer]:
+    """closeranks comes first."""
+    binding = _binding(ranks)
+    ours = [sys.executable, "-m", "closeranks", "run", "-n", str(ranks)]
+    open_mpi = [
+        *(_mpirun("openmpi"), "-n", str(ranks), "--host", f"localhost:{ranks}"),
+        *("--bind-to", binding, "--map-by", "slot:oversubscribe" if binding == "none" else binding),
+        _executable("openmpi"),
+    ]
+    # Its launcher cannot be told to use loopback alone, but on one host it connects nowhere else.
+    open_mpi_shm = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_mpi_yield_when_idle": "1" if binding == "none" else "0",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,sm",
+    }
+    default_open_mpi = Peer("Open MPI", open_mpi, open_mpi_shm, is_mpi=True)
+    mpich = [
+        *(_mpirun("mpich"), "-n", str(ranks), "-launcher", "fork", "-bind-to", binding),
+        *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1", _executable("mpich")),
+    ]
+    # MPICH has its own shared memory, but always starts a network module too.
+    mpich_shm = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    floor_fits = collective == "all_reduce" and ranks == 2 and binding != "none"
+    no_floor = "" if floor_fits else "it is an all_reduce for 2 ranks with a CPU each"
+    return [
+        Peer("closeranks", [*ours, _executable("closeranks")], {}),
+        default_open_mpi,
+        _with_component(default_open_mpi, "sm"),
+        _with_component(default_open_mpi, "xhc"),
+        Peer("MPICH", mpich, mpich_shm, is_mpi=True),
+        Peer("floor", [*ours, _executable("floor")], {}, unfit=no_floor),
+    ]
+
+
+def _with_component(open_mpi: Peer, component: str) -> Peer:
+    """Open MPI preferring one of its collectives components."""
+    peer = open_mpi._replace(
+        name=f"{open_mpi.name} {component}",
+        environment={**open_mpi.environment, f"OMPI_MCA_coll_{component}_priority": "100"},
+    )
+    # It would ignore the setting of a component that it lacks, and run as the default does.
+    ompi_info = Path(open_mpi.command[0]).with_name("ompi_info")
+    if ompi_info.exists():
+        listing = subprocess.run([ompi_info, "--parsable"], capture_output=True, text=True).stdout
+        if f"mca:coll:{component}:" not in listing:
+            return peer._replace(unfit=f"this build has no {component} component")
+    return peer
+
+
+def _mpirun(package: str) -> str:
+    return str(BUILD / "venv" / package / "bin" / "mpirun")
+
+
+def _executable(backend: str) -> str:
+    return str(BUILD / "bench" / "bench" / f"bench_{backend}")
+
+
+def _binding(ranks: int) -> str:
+    """The largest thing of which each rank can have its own."""
+    cpus = os.sched_getaffinity(0)
+    if ranks > len(cpus):
+        return "none"
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    try:
+        cores = len({Path(siblings.format(cpu)).read_text() for cpu in cpus})
+    except OSError:
+        cores = len(cpus)
+    return "core" if ranks <= cores else "hwthread"
