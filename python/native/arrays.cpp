@@ -144,6 +144,16 @@ Array Loans::borrow(nb::handle object, Use use, const char* name) {
                          nb::inst_name(object).c_str()));
 }
 
+void Loans::hold_storages() {
+  static const nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  const nb::handle tensor_type = loaded_torch().tensor_type;
+  for (std::size_t index = 0, borrowed = owners_.size(); index < borrowed; ++index) {
+    if (!is_instance(owners_[index], tensor_type)) continue;
+    nb::object storage = owners_[index].attr(untyped_storage)();
+    owners_.push_back(std::move(storage));
+  }
+}
+
 Array Loans::borrow_tensor(nb::handle tensor, Use use, const char* name) {
   static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");

@@ -19,6 +19,9 @@ class Loans {
 
   Array borrow(nb::handle object, Use use, const char* name);
 
+  /// For a call that outlasts the caller's statement: `tensor.data = ...` frees a tensor's memory.
+  void hold_storages();
+
  private:
   Array borrow_tensor(nb::handle tensor, Use use, const char* name);
   Array borrow_through_dlpack(nb::handle object, Use use, const char* name);

@@ -58,13 +58,23 @@ Shape resized(const Array& array, int dim, Change&& change) {
 
 std::int64_t total(const Splits& splits) { return std::reduce(splits.begin(), splits.end()); }
 
-void prepare_gathering(Call& call, Held& held, int size, handle x, handle dim, handle splits,
-                       handle out, bool has_output) {
+/// For a rank that holds only its own piece, whose dim and splits the engine never sees.
+void validate_own_piece(const Array& piece, int dim, const Splits& splits, int rank) {
+  const internal::Region region(piece);
+  const std::int64_t extent = region.extent(internal::validate_dim(dim, region.ndim()));
+  if (splits.empty() || splits[rank] == extent) return;
+  throw std::invalid_argument(concat("this rank's own piece has ", extent, " along dim ", dim,
+                                     ", but its split is ", splits[rank]));
+}
+
+void prepare_gathering(Call& call, Held& held, const internal::Engine& engine, handle x, handle dim,
+                       handle splits, handle out, bool has_output) {
+  const int size = engine.size();
   const Array input = held.loans.borrow(x, Use::read, "x");
   call.input = input;
   const int axis = to_int(dim, "dim");
   const Splits sizes = to_splits(splits, size, "splits");
-  if (!has_output) return;
+  if (!has_output) return validate_own_piece(input, axis, sizes, engine.rank());
   const auto shape = [&] {
     return resized(input, axis,
                    [&](auto own) { return sizes.empty() ? own * size : total(sizes); });
@@ -114,17 +124,17 @@ nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, ha
 
 nb::object all_gather(PyCommunicator& self, handle x, handle dim, handle splits, handle out,
                       handle async_op) {
-  return run_collective(
-      self, Collective::all_gather, to_mode(async_op), [&](Call& call, Held& held) {
-        prepare_gathering(call, held, self.engine->size(), x, dim, splits, out, true);
-      });
+  return run_collective(self, Collective::all_gather, to_mode(async_op),
+                        [&](Call& call, Held& held) {
+                          prepare_gathering(call, held, *self.engine, x, dim, splits, out, true);
+                        });
 }
 
 nb::object gather(PyCommunicator& self, handle x, handle root, handle dim, handle splits,
                   handle out, handle async_op) {
   return run_collective(self, Collective::gather, to_mode(async_op), [&](Call& call, Held& held) {
     call.root = to_int(root, "root");
-    prepare_gathering(call, held, self.engine->size(), x, dim, splits, out,
+    prepare_gathering(call, held, *self.engine, x, dim, splits, out,
                       call.root == self.engine->rank());
   });
 }
@@ -142,6 +152,8 @@ nb::object scatter(PyCommunicator& self, handle x, handle root, handle dim, hand
     }
     held.output = {nb::borrow(out)};
     call.output = held.loans.borrow(out, Use::write, "out");
+    validate_own_piece(call.output.whole(), to_int(dim, "dim"),
+                       to_splits(splits, self.engine->size(), "splits"), self.engine->rank());
   });
 }
 
@@ -180,6 +192,7 @@ nb::object send(PyCommunicator& self, handle x, handle destination, handle tag, 
   const Mode mode = to_mode(async_op);
   Held held;
   const Array input = held.loans.borrow(x, Use::read, "x");
+  if (mode == Mode::async) held.loans.hold_storages();
   const int peer = to_int(destination, "destination");
   const std::int64_t label = to_integer(tag, "tag");
   Work work = without_gil([&] { return self.engine->send(input, peer, label, mode); });
@@ -190,6 +203,7 @@ nb::object recv(PyCommunicator& self, handle out, handle source, handle tag, han
   const Mode mode = to_mode(async_op);
   Held held{{}, {nb::borrow(out)}};
   const Array output = held.loans.borrow(out, Use::write, "out");
+  if (mode == Mode::async) held.loans.hold_storages();
   const int peer = source.is_none() ? any_source : to_int(source, "source");
   if (!source.is_none()) internal::validate_rank(peer, self.engine->size(), "the source");
   const std::int64_t label = to_integer(tag, "tag");

@@ -57,6 +57,7 @@ nb::object run_collective(PyCommunicator& self, internal::Collective collective,
   Held held;
   try {
     prepare(call, held);
+    if (mode == Mode::async) held.loans.hold_storages();
   } catch (const std::exception&) {
     reject_current(*self.engine, collective, mode);
     throw;
