@@ -1,7 +1,11 @@
 """torch's Work and Future, over the native calls."""
 
+import atexit
+import contextlib
+import os
 import queue
 import threading
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -90,16 +94,25 @@ class Completer:
     """
 
     _IDLE_SECONDS = 5
+    _CALLBACK_SECONDS_AT_EXIT = 5
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting: queue.SimpleQueue[tuple[Work, Future]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._inside_torch = threading.Lock()
+        self._halted = False
+        _completers.add(self)
+
+    def halt(self) -> None:
+        """Keep the thread out of torch, where the end of the interpreter would abort it."""
+        self._halted = True
+        self._inside_torch.acquire(timeout=self._CALLBACK_SECONDS_AT_EXIT)
 
     def settle_in_turn(self, work: Work, promise: Future) -> None:
         # A callback that starts a collective and waits for its future, as PowerSGD's does, would
         # otherwise wait for its own thread.
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._thread or self._halted:
             _settle(work, promise)
             return
         with self._lock:
@@ -111,9 +124,25 @@ class Completer:
     def _run(self) -> None:
         while True:
             try:
-                _settle(*self._waiting.get(timeout=self._IDLE_SECONDS))
+                work, promise = self._waiting.get(timeout=self._IDLE_SECONDS)
             except queue.Empty:
                 with self._lock:
                     if self._waiting.empty():
                         self._thread = None
                         return
+                continue
+            with contextlib.suppress(Exception):
+                work.wait()
+            with self._inside_torch:
+                _settle(work, promise)
+                del work, promise  # Freeing a tensor enters torch too.
+
+
+_completers: weakref.WeakSet[Completer] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_completers.clear)
+
+
+@atexit.register
+def _halt_completers() -> None:
+    for completer in list(_completers):
+        completer.halt()
