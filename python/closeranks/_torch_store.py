@@ -4,18 +4,20 @@ import os
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from closeranks import _native
+from closeranks._errors import RankFailure
 
 
 class _Meeting:
     """A fresh corner of a store, with the interface that the native code calls."""
 
-    def __init__(self, store: dist.Store, rank: int) -> None:
+    def __init__(self, store: Store, rank: int) -> None:
         # torch reuses a store and its group names after destroy_process_group and after a restart.
         attempt = f"closeranks/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         visit = store.add(f"{attempt}/visits/{rank}", 1)
-        self._store = dist.PrefixStore(f"{attempt}/{visit}", store)
+        self._store = PrefixStore(f"{attempt}/{visit}", store)
         self.lost = False
 
     def set(self, key: str, value: bytes) -> None:
@@ -30,11 +32,25 @@ class _Meeting:
 
 
 def join(
-    store: dist.Store, rank: int, members: list[int], timeout: float | timedelta
+    store: Store, rank: int, members: list[int], timeout: float | timedelta
 ) -> _native.Communicator:
-    return _native.join_through(_Meeting(store, rank), rank, members, timeout)
+    meeting = None
+    try:
+        meeting = _Meeting(store, rank)
+        return _native.join_through(meeting, rank, members, timeout)
+    except dist.DistNetworkError as error:
+        raise _store_lost() from error
+    except RankFailure:
+        # The native code blames the group's rank 0, which in a subgroup does not host the store.
+        if meeting and meeting.lost:
+            raise _store_lost() from None
+        raise
+
+
+def _store_lost() -> RankFailure:
+    return RankFailure("init failed: torch's store went away with rank 0 of the job", [0])
 
 
 def join_default_group(timeout: float) -> _native.Communicator:
-    store = dist.PrefixStore("closeranks-init", dist.distributed_c10d._get_default_store())
+    store = PrefixStore("closeranks-init", dist.distributed_c10d._get_default_store())
     return join(store, dist.get_rank(), list(range(dist.get_world_size())), timeout)
