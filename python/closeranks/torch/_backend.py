@@ -22,6 +22,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Tensors = list[Tensor]
 
+# Also when it stands in for Gloo: DDP casts any backend that is named "gloo" to Gloo's C++ class.
+NAME = "closeranks"
+
 _OPS = {
     dist.ReduceOp.SUM: "sum",
     dist.ReduceOp.AVG: "avg",
@@ -47,7 +50,7 @@ def _profiled(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     def decorate(method: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(method)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not torch.autograd._profiler_enabled():
+            if not torch._C._autograd._profiler_enabled():
                 return method(*args, **kwargs)
             with torch.profiler.record_function(f"closeranks:{label}"):
                 return method(*args, **kwargs)
@@ -63,14 +66,13 @@ class Backend(c10d.Backend):
     supports_reconfigure = supports_window = supports_abort_hooks = property(lambda _: False)
     supports_time_estimate = _supports_time_estimate = property(lambda _: False)
 
-    def __init__(self, name: str, communicator: _native.Communicator, timeout: timedelta) -> None:
+    def __init__(self, communicator: _native.Communicator, timeout: timedelta) -> None:
         super().__init__(communicator.rank, communicator.size)
         self.communicator = communicator
         self.calls_made = 0
         self.latest = threading.local()
-        self._name = name
         self._timeout = timeout
-        self._options = c10d.Backend.Options(name, timeout)
+        self._options = c10d.Backend.Options(NAME, timeout)
         self._completer = Completer()
 
     @property
@@ -78,7 +80,7 @@ class Backend(c10d.Backend):
         return self._options
 
     def getBackendName(self) -> str:
-        return self._name
+        return NAME
 
     def set_timeout(self, timeout: timedelta) -> None:
         _native.set_timeout(self.communicator, timeout)

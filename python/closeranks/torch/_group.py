@@ -13,7 +13,7 @@ from closeranks.torch._backend import Backend, reduction_of
 from closeranks.torch._version import TORCH_VERSION
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_profiling = torch.autograd._profiler_enabled
+_profiling = torch._C._autograd._profiler_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 # Settings with which torch attaches hooks that must see every call.
@@ -75,14 +75,14 @@ def _reduce_scatter(group: "Group", args: tuple[Any, ...]) -> bool:
 
 
 def _dense(*tensors: Any) -> bool:
-    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+    for tensor in tensors:  # A generator would double the cost.
         if type(tensor) not in _PLAIN or tensor.is_sparse or not tensor.is_cpu:
             return False
     return True
 
 
 class Group(dist.ProcessGroup):
-    def __init__(self, store: dist.Store, backend: Backend) -> None:
+    def __init__(self, store: c10d.Store, backend: Backend) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
         self._communicator = backend.communicator
@@ -112,8 +112,14 @@ class Group(dist.ProcessGroup):
 if TORCH_VERSION < (2, 16):
     for _name in (
         *("all_gather_single_coalesced", "all_to_all_single", "allgather", "allgather_coalesced"),
-        *("allreduce_coalesced", "alltoall", "barrier", "broadcast", "gather", "gather_single"),
+        *("allreduce_coalesced", "alltoall", "barrier", "broadcast", "gather"),
         *("recv", "recv_anysource", "reduce", "reduce_scatter", "reduce_scatter_single_coalesced"),
         *("scatter", "send"),
     ):
         setattr(Group, _name, _through_dispatcher(_name))
+
+    # Here the dispatcher does not pass this call to a backend that is written in Python.
+    def _gather_single(self: Group, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Any:
+        return self._backend.gather_single(output, tensor, opts)
+
+    Group.gather_single = _gather_single  # type: ignore[assignment]

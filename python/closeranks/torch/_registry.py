@@ -1,15 +1,17 @@
 """Tells torch about the backend, and builds the groups that torch asks for."""
 
-import functools
 import sys
+import weakref
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from closeranks import _native, _torch_store
-from closeranks.torch._backend import Backend
+from closeranks.torch._backend import NAME, Backend
 from closeranks.torch._group import Group
+
+# Of a group that it made itself, torch holds only the C++ half of a backend, and may wrap that.
+_guests: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
 
 
 def _shares_group_with_other_backends() -> bool:
@@ -22,21 +24,23 @@ def _shares_group_with_other_backends() -> bool:
     return config is not None and len(set(config.get_device_backend_map().values())) > 1
 
 
-def _create(name: str, options: Any, _backend_options: object) -> Group | Backend:
+def _create(options: Any, _backend_options: object) -> Group | Backend:
     members = list(options.global_ranks_in_group or range(options.group_size))
     joined = _torch_store.join(options.store, options.group_rank, members, options.timeout)
-    backend = Backend(name, joined, options.timeout)
-    return backend if _shares_group_with_other_backends() else Group(options.store, backend)
+    backend = Backend(joined, options.timeout)
+    if not _shares_group_with_other_backends():
+        return Group(options.store, backend)
+    _guests[options.process_group] = backend
+    return backend
 
 
 def _register_as(name: str) -> None:
-    creator = functools.partial(_create, name)
-    dist.Backend.register_backend(name, creator, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu"])
 
 
 def register() -> None:
     """Make "closeranks" a backend name."""
-    _register_as("closeranks")
+    _register_as(NAME)
 
 
 def replace_gloo() -> None:
@@ -53,9 +57,8 @@ def communicator(group: dist.ProcessGroup | None = None) -> _native.Communicator
         group = dist.distributed_c10d._get_default_group()
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError("this rank is not a member of the group")
-    cpu = torch.device("cpu")
-    backend = group._get_backend(cpu) if cpu in group._device_types else None
-    if not isinstance(backend, Backend):
+    backend = group._backend if isinstance(group, Group) else _guests.get(group)
+    if backend is None:
         raise ValueError(
             f"the group runs on {dist.get_backend(group)!r}, not on closeranks; "
             "closeranks.init() gives a communicator beside it"

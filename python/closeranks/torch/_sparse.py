@@ -25,7 +25,7 @@ def all_reduce_sparse(
 
     steps = [math.prod(sparse_shape[dim + 1 :]) for dim in range(len(sparse_shape))]
     positions = (own.indices() * torch.tensor(steps, dtype=torch.int64)[:, None]).sum(0)
-    union = communicator.all_gather(positions, splits=counts).unique()
+    union = torch.unique(communicator.all_gather(positions, splits=counts))
     values = own.values().new_zeros(len(union), *own.shape[own.sparse_dim() :])
     values[torch.searchsorted(union, positions)] = own.values()
     communicator.all_reduce(values, op, factor=factor, out=values)
