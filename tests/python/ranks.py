@@ -7,11 +7,18 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
 import sys
+import textwrap
+import threading
 import time
 import traceback
 
+import closeranks as cr
+
 FORK = multiprocessing.get_context("fork")
+# Far above any test's limit, so that an error which needs a timeout fails the test.
+FOREVER = 3600
 
 
 class Died:
@@ -94,3 +101,29 @@ def run_ranks(size, body, *, timeout=60, env=None, may_die=()):
                 process.join()
     assert not failures, "\n".join(failures)
     return results
+
+
+def run_joined(size, body, *, patience=FOREVER, **options):
+    """As run_ranks, but calls body(comm) with a communicator over all ranks."""
+
+    def join_and_run(rank):
+        comm = cr.init(timeout=patience)
+        return body(comm)
+
+    return run_ranks(size, join_and_run, **options)
+
+
+def run_program(size, source, **options):
+    """Runs `source` in a fresh interpreter per rank. Returns their outputs if all exit with 0."""
+
+    def body(rank):
+        command = [sys.executable, "-c", textwrap.dedent(source)]
+        ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        assert ended.returncode == 0, f"exit code {ended.returncode}: {ended.stdout}"
+        return ended.stdout
+
+    return run_ranks(size, body, **options)
+
+
+def signal_self_soon(number, delay=0.1):
+    threading.Timer(delay, os.kill, (os.getpid(), number)).start()
