@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from closeranks.torch import communicator
 from torch import nn
 from torch.distributed import _functional_collectives as functional_collectives
 from torch.distributed.device_mesh import init_device_mesh
@@ -17,6 +16,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+from closeranks.torch import communicator
 from ranks import run_ranks
 
 WIDTH = 10

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from closeranks.torch import communicator, replace_gloo
 from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from closeranks.torch import communicator, replace_gloo
 from ranks import run_ranks
 from test_models import assert_trains_like_one_process, make_model
 
