@@ -19,9 +19,14 @@ namespace {
 constexpr const char* kIsa = "CLOSERANKS_ISA";
 constexpr const char* kJob = "CLOSERANKS_JOB";
 constexpr const char* kReplaceGloo = "CLOSERANKS_REPLACE_GLOO";
-constexpr std::array<std::string_view, 3> kKnownNames{kIsa, kJob, kReplaceGloo};
+constexpr const char* kTransport = "CLOSERANKS_TRANSPORT";
+constexpr const char* kInterface = "CLOSERANKS_INTERFACE";
+constexpr const char* kStore = "CLOSERANKS_STORE";
+constexpr auto kKnownNames =
+    std::to_array<std::string_view>({kInterface, kIsa, kJob, kReplaceGloo, kStore, kTransport});
 
 constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
+constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"};
 constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
 
 template <class Choices>
@@ -69,6 +74,13 @@ Settings read_settings() {
   if (const auto isa = read_choice(kIsa, kIsaNames)) settings.isa = static_cast<Isa>(*isa);
   settings.job = environment_value(kJob).value_or("");
   settings.replace_gloo = read_choice(kReplaceGloo, kSwitchNames).value_or(0) % 2 == 1;
+  const std::string_view transport =
+      kTransportNames.at(read_choice(kTransport, kTransportNames).value_or(0));
+  settings.shared_memory = transport == "auto" || transport.starts_with("shm");
+  if (transport.ends_with("tcp")) settings.fabric = Fabric::tcp;
+  if (transport.ends_with("ucx")) settings.fabric = Fabric::ucx;
+  settings.interface = environment_value(kInterface).value_or("");
+  settings.store = environment_value(kStore).value_or("");
   return settings;
 }
 

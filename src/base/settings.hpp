@@ -9,11 +9,18 @@ enum class Isa { portable, avx2, avx512, neon };
 
 const char* name_of(Isa isa);
 
+/// What carries bytes between ranks that do not use shared memory.
+enum class Fabric { automatic, tcp, ucx };
+
 /// The CLOSERANKS_* environment variables.
 struct Settings {
   std::optional<Isa> isa;
   std::string job;
   bool replace_gloo = false;
+  bool shared_memory = true;
+  Fabric fabric = Fabric::automatic;
+  std::string interface;
+  std::string store;
 };
 
 /// Warns about unknown names and throws std::invalid_argument for a bad value.

@@ -63,13 +63,15 @@ Fd listen_on(const std::string& name, int type) {
   return listener;
 }
 
-Fd accept_from(const Fd& listener) {
+Fd accept_anyone(const Fd& listener) {
   const int number = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-  if (number >= 0) return if_same_user(Fd(number));
+  if (number >= 0) return Fd(number);
   // The listener stays readable while descriptors are short, and its thread must not spin.
   if (errno == EMFILE || errno == ENFILE) usleep(10'000);
   return {};
 }
+
+Fd accept_from(const Fd& listener) { return if_same_user(accept_anyone(listener)); }
 
 Dialled dial(const std::string& name, int type) {
   Fd socket = open_socket(type);

@@ -14,6 +14,9 @@ namespace closeranks::internal {
 /// Empty if the name is taken. `type` is SOCK_STREAM or SOCK_SEQPACKET.
 Fd listen_on(const std::string& name, int type);
 
+/// From a listener of any family, with no check. Empty if nobody is waiting.
+Fd accept_anyone(const Fd& listener);
+
 /// Empty if nobody is waiting, or the caller was refused.
 Fd accept_from(const Fd& listener);
 

@@ -1,1 +1,4 @@
-target_sources(closeranks PRIVATE doorbell.cpp endpoint.cpp notices.cpp rings.cpp slots.cpp)
+target_sources(closeranks PRIVATE doorbell.cpp endpoint.cpp notices.cpp rings.cpp slots.cpp
+  tcp_stream.cpp)
+
+add_subdirectory(ucx)

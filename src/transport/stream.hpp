@@ -1,0 +1,39 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "base/handles.hpp"
+
+namespace closeranks::internal {
+
+/// Bytes, in order, to and from one process. No method blocks or throws, and none keeps a pointer
+/// that it was given. Calls on one stream never overlap; calls on different streams may.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  /// Takes as many bytes as it has room for, and returns their number.
+  virtual std::size_t write(std::span<const iovec> parts) = 0;
+  /// Gives as many bytes as have arrived, and returns their number.
+  virtual std::size_t read(std::span<const iovec> parts) = 0;
+  /// Whether the peer has gone and read() has given all that will ever come.
+  virtual bool ended() const = 0;
+  /// How many of the last bytes written would be lost if this process ended now.
+  virtual std::size_t unsent() = 0;
+
+  /// The same for the stream's life.
+  virtual int descriptor() const = 0;
+  /// Returns the epoll events on descriptor() that will announce something to read, the end, or
+  /// room to write if that is wanted. Zero means that there is something to do already.
+  virtual std::uint32_t prepare_to_sleep(bool wants_room) = 0;
+};
+
+/// `socket` is connected to a peer that has proved who it is.
+std::unique_ptr<Stream> make_tcp_stream(Fd socket);
+
+}  // namespace closeranks::internal
