@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "base/patience.hpp"
 #include "base/settings.hpp"
@@ -10,8 +9,6 @@
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/validate.hpp"
-#include "platform/identity.hpp"
-#include "rendezvous/job_store.hpp"
 #include "rendezvous/roll_call.hpp"
 
 namespace closeranks::internal {
@@ -112,23 +109,6 @@ std::shared_ptr<Engine> join(Store* store, int rank, std::vector<int> members,
 }
 
 }  // namespace
-
-std::shared_ptr<Engine> join_job(Seconds timeout) {
-  // Each meeting of the same job has a store of its own.
-  static std::atomic<int> meetings{0};
-  Identity identity = identity_from_environment();
-  const Isa isa = check_can_join(identity.rank, identity.size, timeout);
-  std::vector<int> members(identity.size);
-  std::iota(members.begin(), members.end(), 0);
-  const Patience patience(timeout);
-  if (identity.size == 1) return join(nullptr, 0, members, patience, isa);
-
-  identity.job += concat("/", meetings.load());
-  JobStore store(identity, patience);
-  auto engine = join(&store, identity.rank, members, patience, isa);
-  ++meetings;
-  return engine;
-}
 
 std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> members,
                                      Seconds timeout) {
