@@ -2,6 +2,7 @@
 
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "platform/launcher_link.hpp"
 
 namespace closeranks::internal {
 
@@ -36,6 +37,7 @@ std::vector<int> Health::all_gone() const {
 }
 
 void Health::report_gone(const std::vector<int>& ranks, const char* during) {
+  tell_launcher_of_loss(ids_of(ranks));
   std::vector<int> died;
   std::vector<int> left;
   for (const int rank : ranks) (segment_.notices.has_left(rank) ? left : died).push_back(rank);

@@ -1,1 +1,1 @@
-target_sources(closeranks PRIVATE cgroup.cpp cpus.cpp identity.cpp interfaces.cpp)
+target_sources(closeranks PRIVATE cgroup.cpp cpus.cpp identity.cpp interfaces.cpp launcher_link.cpp)

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from closeranks.cli import processes, verdict
+from closeranks.cli.losses import LossReports
 from closeranks.cli.plan import RankPlan, plan_ranks, reserve_port
 from closeranks.cli.ranks import Ranks
 from closeranks.cli.supervisor import TERMINATING_SIGNALS, USER_SIGNALS, Patience, Supervisor
@@ -73,7 +74,8 @@ def _supervise(
         for number in _RELAYED_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.SIG_DFL)
-        status = Supervisor(Ranks(signal_mask), to_launcher, patience).run(plans)
+        losses = LossReports(plans[0].environment)
+        status = Supervisor(Ranks(signal_mask), losses, to_launcher, patience).run(plans)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

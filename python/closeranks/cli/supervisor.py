@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from closeranks.cli import processes, verdict
+from closeranks.cli.losses import LossReports
 from closeranks.cli.plan import RankPlan
 from closeranks.cli.ranks import Ranks
 
@@ -32,8 +33,11 @@ class Patience(NamedTuple):
 class Supervisor:
     """Each byte from `launcher` is a signal to pass on, and a hang-up is the launcher's death."""
 
-    def __init__(self, ranks: Ranks, launcher: socket.socket, patience: Patience) -> None:
+    def __init__(
+        self, ranks: Ranks, losses: LossReports, launcher: socket.socket, patience: Patience
+    ) -> None:
         self._ranks = ranks
+        self._losses = losses
         self._launcher = launcher
         self._patience = patience
         self._failures: list[verdict.Failure] = []
@@ -110,7 +114,7 @@ class Supervisor:
         if not self._ranks.running:
             return
         if time.monotonic() >= self._terminate_at:
-            culprit = verdict.first_failure(self._failures).rank
+            culprit = verdict.first_failure(self._failures, self._losses.so_far()).rank
             verdict.say(f"rank {culprit} has failed; terminating {self._running_text()}")
             self._stop(signal.SIGTERM)
         if time.monotonic() >= self._kill_at:
@@ -123,7 +127,7 @@ class Supervisor:
 
     def _conclude(self) -> int:
         if self._failures:
-            return verdict.report(self._failures)
+            return verdict.report(self._failures, self._losses.so_far())
         if self._all_succeeded:
             return 0
         number = next(iter(self._received))

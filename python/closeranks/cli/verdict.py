@@ -26,12 +26,14 @@ class Failure(NamedTuple):
         return f"exit code {self.code}" if self.code > 0 else f"killed by {signal_name(-self.code)}"
 
 
-def first_failure(failures: Sequence[Failure]) -> Failure:
+def first_failure(failures: Sequence[Failure], losses: Sequence[set[int]] = ()) -> Failure:
     """Picks the culprit from failures in the order in which the processes ended.
 
     A dying process drops its connections before it ends, so its victims can overtake it. But
     they do not die of SIGKILL or SIGSEGV, so such a death at much the same moment came first.
+    `losses` are the ranks that the victims themselves named, which is better evidence.
     """
+    failures = _first_named(failures, losses) or failures
     for failure in failures:
         struck = failure.code < 0 and -failure.code not in _REACTIONS
         if struck and failure.time - failures[0].time <= _SAME_MOMENT_SECONDS:
@@ -39,16 +41,25 @@ def first_failure(failures: Sequence[Failure]) -> Failure:
     return failures[0]
 
 
-def report(failures: Sequence[Failure]) -> int:
+def _first_named(failures: Sequence[Failure], losses: Sequence[set[int]]) -> list[Failure]:
+    """Later reports may name victims, whose leaving fails further calls."""
+    for lost in losses:
+        if named := [failure for failure in failures if failure.rank in lost]:
+            return named
+    return []
+
+
+def report(failures: Sequence[Failure], losses: Sequence[set[int]]) -> int:
     """Tells the user what failed, the culprit last, and returns the job's exit status."""
-    first = first_failure(failures)
+    first = first_failure(failures, losses)
     later: dict[str, list[int]] = {}
     for failure in sorted(failures):
         if failure is not first:
             later.setdefault(failure.how, []).append(failure.rank)
     for how, ranks in later.items():
         say(f"{name_ranks(ranks)} failed later: {how}")
-    say(f"rank {first.rank} (pid {first.pid}) failed first: {first.how}{_hint(first, failures)}")
+    hint = _hint(first, _first_named(failures, losses) or failures)
+    say(f"rank {first.rank} (pid {first.pid}) failed first: {first.how}{hint}")
     return first.status
 
 

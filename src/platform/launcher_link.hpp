@@ -1,0 +1,11 @@
+#pragma once
+
+#include <vector>
+
+namespace closeranks::internal {
+
+/// Tells `closeranks run` whose loss failed a call, since the order of exits can mislead it. It
+/// never waits or fails, and does nothing under another launcher.
+void tell_launcher_of_loss(const std::vector<int>& members);
+
+}  // namespace closeranks::internal
