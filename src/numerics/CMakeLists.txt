@@ -1,4 +1,4 @@
-target_sources(closeranks PRIVATE reduce.cpp stages.cpp)
+target_sources(closeranks PRIVATE reduce.cpp stages.cpp subtrees.cpp)
 
 # Builds kernels.cpp in namespace `isa`, with the remaining arguments as compiler flags.
 function(closeranks_add_kernels isa vector_bytes)

@@ -5,13 +5,12 @@
 #include <type_traits>
 
 #include "numerics/float_mode.hpp"
+#include "numerics/kernels.hpp"
 #include "numerics/reduce.hpp"
 #include "numerics/vector.hpp"
 
 // The fast path for sums and averages of a few sources: one pass, with the tree in registers.
 namespace closeranks::internal::CLOSERANKS_KERNELS {
-
-constexpr int kMaxFusedSources = 8;
 
 /// Reads 2, 4, 6 or 8 bytes.
 inline std::uint64_t load_piece(const std::byte* from, std::size_t bytes) {
@@ -32,10 +31,12 @@ inline void store_piece(std::byte* to, std::size_t bytes, std::uint64_t piece) {
   }
 }
 
-template <class Format>
+/// Reads `Format` and writes `Output`, which must have the same accumulators.
+template <class Format, class Output = Format>
 class FusedSum {
  public:
-  /// Needs 2 to kMaxFusedSources sources, and elements of at least two bytes.
+  /// Needs 2 to kMaxFusedSources sources, and elements of at least two bytes. Each source
+  /// has `bytes` bytes.
   static void run(const ReduceArgs& args, std::size_t bytes, bool average) {
     if constexpr (std::is_floating_point_v<Element>) {
       const DefaultFloatMode mode;
@@ -49,6 +50,20 @@ class FusedSum {
   using Element = typename Format::Element;
   using Packed = typename Format::Packed;
   using Wide = typename Format::Wide;
+  using Result = typename Output::Packed;
+
+  /// Neither a piece of a source nor its result may exceed eight bytes.
+  static constexpr std::size_t kPieceBytes = sizeof(Result) > sizeof(Packed)
+                                                 ? 8 * sizeof(Packed) / sizeof(Result)
+                                                 : 8;
+
+  static constexpr std::size_t in_output(std::size_t source_bytes) {
+    if constexpr (sizeof(Result) >= sizeof(Packed)) {
+      return source_bytes * (sizeof(Result) / sizeof(Packed));
+    } else {
+      return source_bytes / (sizeof(Packed) / sizeof(Result));
+    }
+  }
 
   static void sum(const ReduceArgs& args, std::size_t bytes, bool average) {
     static constexpr void (*kSumGroups[kMaxFusedSources - 1])(
@@ -57,8 +72,8 @@ class FusedSum {
                                                  sum_groups<8>};
     const std::size_t body = bytes - bytes % sizeof(Packed);
     if (body > 0) kSumGroups[args.source_count - 2](args, body, average);
-    for (std::size_t offset = body; offset < bytes; offset += 8) {
-      sum_piece(args, offset, bytes - offset < 8 ? bytes - offset : 8, average);
+    for (std::size_t offset = body; offset < bytes; offset += kPieceBytes) {
+      sum_piece(args, offset, bytes - offset < kPieceBytes ? bytes - offset : kPieceBytes, average);
     }
   }
 
@@ -71,10 +86,9 @@ class FusedSum {
     std::byte* const copy = args.copy;
 
     for (std::size_t offset = 0; offset < bytes; offset += sizeof(Packed)) {
-      // PF
-      const Packed result = finish(sum_tree<kSources>(sources, offset), kSources, average);
-      store(output + offset, result);
-      if (copy != nullptr) store(copy + offset, result);
+      const Result result = finish(sum_tree<kSources>(sources, offset), kSources, average);
+      store(output + in_output(offset), result);
+      if (copy != nullptr) store(copy + in_output(offset), result);
     }
   }
 
@@ -93,6 +107,7 @@ class FusedSum {
   static void sum_piece(const ReduceArgs& args, std::size_t offset, std::size_t bytes,
                         bool average) {
     using Pieces = Vector<std::uint64_t, sizeof(Packed) / 8>;
+    using ResultPieces = Vector<std::uint64_t, sizeof(Result) / 8>;
     const int count = args.source_count;
     const auto leaf = [&](int i) {
       return Format::widen(bits_as<Packed>(Pieces{load_piece(args.sources[i] + offset, bytes)}));
@@ -103,16 +118,16 @@ class FusedSum {
     if (count > 2) total = total + pair(2);
     if (count > 4) total = total + (count > 6 ? pair(4) + pair(6) : pair(4));
 
-    const std::uint64_t result = bits_as<Pieces>(finish(total, count, average))[0];
-    store_piece(args.output + offset, bytes, result);
-    if (args.copy != nullptr) store_piece(args.copy + offset, bytes, result);
+    const std::uint64_t result = bits_as<ResultPieces>(finish(total, count, average))[0];
+    store_piece(args.output + in_output(offset), in_output(bytes), result);
+    if (args.copy != nullptr) store_piece(args.copy + in_output(offset), in_output(bytes), result);
   }
 
-  [[gnu::always_inline]] static Packed finish(Wide total, int source_count, bool average) {
+  [[gnu::always_inline]] static Result finish(Wide total, int source_count, bool average) {
     if constexpr (std::is_floating_point_v<Element>) {
       if (average) total = total / static_cast<Element>(source_count);
     }
-    return Format::narrow(total);
+    return Output::narrow(total);
   }
 };
 

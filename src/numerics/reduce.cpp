@@ -15,7 +15,7 @@ namespace {
 
 struct Build {
   Isa isa;
-  ReduceKernel (*find_kernel)(DType, Op);
+  Kernels (*find_kernels)(DType, Op);
 };
 
 #ifdef CLOSERANKS_HAS_AVX2
@@ -32,16 +32,16 @@ std::vector<Build> detect_runnable_builds() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    builds.push_back({Isa::avx512, avx512::find_kernel});
+    builds.push_back({Isa::avx512, avx512::find_kernels});
   }
   if (__builtin_cpu_supports("avx2") && cpu_has_f16c()) {
-    builds.push_back({Isa::avx2, avx2::find_kernel});
+    builds.push_back({Isa::avx2, avx2::find_kernels});
   }
 #endif
 #ifdef CLOSERANKS_HAS_NEON
-  builds.push_back({Isa::neon, neon::find_kernel});
+  builds.push_back({Isa::neon, neon::find_kernels});
 #endif
-  builds.push_back({Isa::portable, portable::find_kernel});
+  builds.push_back({Isa::portable, portable::find_kernels});
   return builds;
 }
 
@@ -53,11 +53,15 @@ const std::vector<Build>& runnable_builds() {
 
 }  // namespace
 
-ReduceKernel find_reduce_kernel(Isa isa, DType dtype, Op op) {
+Kernels find_kernels(Isa isa, DType dtype, Op op) {
   for (const Build& build : runnable_builds()) {
-    if (build.isa == isa) return build.find_kernel(dtype, op);
+    if (build.isa == isa) return build.find_kernels(dtype, op);
   }
-  return nullptr;
+  return {};
+}
+
+ReduceKernel find_reduce_kernel(Isa isa, DType dtype, Op op) {
+  return find_kernels(isa, dtype, op).reduce;
 }
 
 std::vector<Isa> supported_isas() {

@@ -5,6 +5,7 @@
 
 #include "numerics/float_mode.hpp"
 #include "numerics/formats.hpp"
+#include "numerics/kernels.hpp"
 #include "numerics/stages.hpp"
 #include "numerics/vector.hpp"
 
@@ -65,6 +66,7 @@ constexpr Stages make_stages() {
   Stages stages{.item_bytes = kItemBytes<Format, kParts>,
                 .packed_group_bytes = sizeof(Packed),
                 .wide_group_bytes = sizeof(Wide),
+                .widening = sizeof(Wide) / sizeof(Packed),
                 .combine = combine_groups<Wide, Operator>,
                 .narrow = narrow_groups<Format>};
   if constexpr (!std::is_same_v<Format, Native<Element>>) stages.widen = widen_groups<Format>;
@@ -73,15 +75,24 @@ constexpr Stages make_stages() {
   return stages;
 }
 
-template <class Format, class Operator, Scaling kScaling = Scaling::none, int kParts = 1>
-void staged_kernel(const ReduceArgs& args) {
-  static constexpr Stages kStages = make_stages<Format, Operator, kScaling, kParts>();
+template <class Format, class Operator, Scaling kScaling, int kParts>
+constexpr Stages kStages = make_stages<Format, Operator, kScaling, kParts>();
+
+template <class Format, class Operator, Scaling kScaling, int kParts, class Args>
+void staged_kernel(const Args& args) {
   if constexpr (std::is_floating_point_v<typename Format::Element>) {
     const DefaultFloatMode mode;
-    reduce_in_stages(kStages, args);
+    reduce_in_stages(kStages<Format, Operator, kScaling, kParts>, args);
   } else {
-    reduce_in_stages(kStages, args);
+    reduce_in_stages(kStages<Format, Operator, kScaling, kParts>, args);
   }
+}
+
+template <class Format, class Operator, Scaling kScaling = Scaling::none, int kParts = 1>
+Kernels staged_kernels() {
+  return {.reduce = staged_kernel<Format, Operator, kScaling, kParts, ReduceArgs>,
+          .reduce_subtrees = staged_kernel<Format, Operator, kScaling, kParts, SubtreeArgs>,
+          .stages = &kStages<Format, Operator, kScaling, kParts>};
 }
 
 }  // namespace closeranks::internal::CLOSERANKS_KERNELS

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "numerics/reduce.hpp"
+#include "numerics/tree.hpp"
 
 namespace closeranks::internal {
 
@@ -15,6 +17,7 @@ struct Stages {
   std::size_t item_bytes;
   std::size_t packed_group_bytes;
   std::size_t wide_group_bytes;
+  std::size_t widening;  ///< How many times larger an accumulator is than an element.
 
   /// Null if the elements are their own accumulators.
   void (*widen)(const std::byte* packed, std::byte* wide, std::size_t groups);
@@ -27,7 +30,15 @@ struct Stages {
   void (*narrow)(const std::byte* wide, std::byte* packed, std::size_t groups);
 };
 
+struct SubtreeArgs {
+  std::span<const Subtree> parts;  ///< In rank order; together they make one node.
+  std::size_t count;               ///< Elements per part.
+  std::byte* output;
+  bool finish;  ///< Whether `output` gets finished elements rather than accumulators.
+};
+
 /// Walks the pairwise tree for any number of sources, on blocks that stay in the L1 cache.
 void reduce_in_stages(const Stages& stages, const ReduceArgs& args);
+void reduce_in_stages(const Stages& stages, const SubtreeArgs& args);
 
 }  // namespace closeranks::internal

@@ -5,18 +5,10 @@
 
 #include "base/settings.hpp"
 #include "closeranks/types.hpp"
+#include "numerics/kernels.hpp"
+#include "numerics/tree.hpp"
 
 namespace closeranks::internal {
-
-/// The values of one node of the reduction tree: the ranks [first, first + count).
-struct Subtree {
-  int first;
-  int count;
-  /// Whether `data` is one rank's input as it passed it. If not, it holds accumulators.
-  bool raw;
-  const std::byte* data;
-  double factor = 1.0;  ///< Only Op::premul_sum reads it, and only of a raw subtree.
-};
 
 /// Reduces part of the tree on one host and the rest on another, with the bits of a ReduceKernel.
 /// The parts given to either method are in rank order and together make exactly one node. No
@@ -24,7 +16,7 @@ struct Subtree {
 class SubtreeReducer {
  public:
   /// `op` must be defined on `dtype`.
-  SubtreeReducer(Isa isa, DType dtype, Op op) : isa_(isa), dtype_(dtype), op_(op) {}
+  SubtreeReducer(Isa isa, DType dtype, Op op) : kernels_(find_kernels(isa, dtype, op)) {}
 
   /// Bytes per element in the type that carries partial results.
   std::size_t accumulator_size() const;
@@ -37,9 +29,11 @@ class SubtreeReducer {
   void finish(std::span<const Subtree> parts, std::size_t count, std::byte* output) const;
 
  private:
-  Isa isa_;
-  DType dtype_;
-  Op op_;
+  /// Null unless a kernel that takes plain sources gives the right bits.
+  ReduceKernel find_fast_path(const SubtreeArgs& args) const;
+  void reduce(const SubtreeArgs& args) const;
+
+  Kernels kernels_;
 };
 
 }  // namespace closeranks::internal
