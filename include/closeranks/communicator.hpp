@@ -65,6 +65,13 @@ class Communicator {
   /// How many times the membership has changed.
   std::uint64_t epoch() const;
 
+  /// This rank's index among the ranks of this communicator on its host, and their number.
+  int local_rank() const;
+  int local_size() const;
+  /// Its host's index, counting in the order of the hosts' lowest ranks, and the number of hosts.
+  int node() const;
+  int nodes() const;
+
   Work all_reduce(const Array& input, const Array& output, Reduction reduction = {},
                   Mode mode = Mode::blocking);
   /// Only the root's `output` is used.

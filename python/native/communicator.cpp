@@ -262,6 +262,19 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro(
           "epoch", [](const Self& self) { return self.engine->roster().id.epoch; },
           "How many times the membership has changed.")
+      .def_prop_ro(
+          "local_rank", [](const Self& self) { return self.engine->machines().own_place(); },
+          "This rank's index among those on its host.")
+      .def_prop_ro(
+          "local_size",
+          [](const Self& self) { return self.engine->machines().neighbours().size(); },
+          "How many ranks are on this host.")
+      .def_prop_ro(
+          "node", [](const Self& self) { return self.engine->machines().own_host(); },
+          "This host's index, in the order of the hosts' lowest ranks.")
+      .def_prop_ro(
+          "nodes", [](const Self& self) { return self.engine->machines().hosts(); },
+          "How many hosts the ranks are on.")
       .def("all_reduce", all_reduce, x, op, keywords, factor, out, async_op,
            "Combine x over all ranks. Every rank gets the same bits; out=x works in place.")
       .def("reduce", reduce, x, root, op, keywords, factor, out, async_op,

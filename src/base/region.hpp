@@ -26,6 +26,15 @@ class Region {
   std::size_t clip(std::size_t offset, std::size_t limit) const {
     return offset < bytes_ ? std::min(limit, bytes_ - offset) : 0;
   }
+  /// Those bytes as a region, which has no shape.
+  Region range(std::size_t offset, std::size_t limit) const {
+    Region part = *this;
+    part.bytes_ = clip(offset, limit);
+    if (part.bytes_ == 0) return {};
+    if (contiguous_) part.data_ += offset;
+    if (!contiguous_) part.skipped_ += offset;
+    return part;
+  }
   bool contiguous() const { return contiguous_; }
   /// Only for a contiguous region.
   std::byte* at(std::size_t offset) const { return data_ + offset; }

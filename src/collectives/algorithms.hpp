@@ -8,6 +8,8 @@
 
 namespace closeranks::internal {
 
+// The first four are for a communicator on one host.
+
 /// all_reduce and reduce.
 Task reduce_array(Exchange& exchange);
 /// reduce_scatter.
@@ -16,6 +18,9 @@ Task reduce_pieces(Exchange& exchange);
 Task share_array(Exchange& exchange);
 /// scatter and all_to_all: each rank with an input has a piece for each rank.
 Task deal_pieces(Exchange& exchange);
+
+/// Tells all ranks how they disagree, and throws Mismatch.
+Task report_mismatch(Exchange& exchange);
 
 /// A slot that holds something for each rank is cut into equal lanes. This is their width when no
 /// piece exceeds `largest` bytes. It is a whole number of elements of any dtype that can be

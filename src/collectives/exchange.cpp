@@ -1,11 +1,9 @@
 #include "collectives/exchange.hpp"
 
 #include <algorithm>
-#include <cstring>
 
-#include "closeranks/errors.hpp"
 #include "collectives/algorithms.hpp"
-#include "collectives/mismatch.hpp"
+#include "collectives/hosts/hosts.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -13,6 +11,8 @@ namespace {
 Task meet(Exchange& exchange) { co_await exchange.step(); }
 
 Task choose_algorithm(Exchange& exchange) {
+  if (exchange.spans_hosts()) return run_across_hosts(exchange);
+  if (exchange.rejected()) return meet(exchange);
   switch (exchange.call().collective) {
     case Collective::all_reduce:
     case Collective::reduce:
@@ -40,17 +40,43 @@ void collect(Form form, const Pieces& pieces, int size, std::vector<Region>& reg
                   [&](int /*rank*/, const Region& region) { regions.push_back(region); });
 }
 
+// A frame follows one word that says whether it is on the heap.
+using FrameWord = std::max_align_t;
+
+std::size_t frame_words(std::size_t bytes) { return bytes / sizeof(FrameWord) + 2; }
+
+void* frame_in(FrameWord* words, bool on_heap) {
+  *reinterpret_cast<bool*>(words) = on_heap;
+  return words + 1;
+}
+
 }  // namespace
 
 void* Task::promise_type::operator new(std::size_t bytes, Exchange& exchange) {
-  const std::size_t words = bytes / sizeof(std::max_align_t) + 1;
-  if (exchange.frame_.size() < words) exchange.frame_.resize(words);
-  return exchange.frame_.data();
+  if (exchange.running()) return operator new(bytes);
+  if (exchange.frame_.size() < frame_words(bytes)) exchange.frame_.resize(frame_words(bytes));
+  return frame_in(exchange.frame_.data(), false);
 }
 
-Exchange::Exchange(Slots& slots, const std::vector<int>& members)
+void* Task::promise_type::operator new(std::size_t bytes) {
+  return frame_in(new FrameWord[frame_words(bytes)], true);
+}
+
+void Task::promise_type::operator delete(void* frame) {
+  FrameWord* words = static_cast<FrameWord*>(frame) - 1;
+  if (*reinterpret_cast<bool*>(words)) delete[] words;
+}
+
+Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
+                   const std::vector<int>& members, Isa isa)
     : slots_(slots),
+      courier_(courier),
+      topology_(topology),
       members_(members),
+      rank_(topology.rank()),
+      size_(topology.size()),
+      spans_hosts_(topology.hosts() > 1),
+      isa_(isa),
       notes_(members.size()),
       sources_(members.size()),
       factors_(members.size()) {
@@ -58,34 +84,45 @@ Exchange::Exchange(Slots& slots, const std::vector<int>& members)
   outputs_.reserve(members.size());
 }
 
-void Exchange::begin(const SignedCall& signed_call) {
+bool Exchange::begin(const SignedCall& signed_call) {
   signed_call_ = &signed_call;
-  checked_ = false;
-  notes_[rank()] = signed_call.signature.note;
-  if (signed_call.rejection.empty()) {
-    collect(call().input_form(rank()), call().input, size(), inputs_);
-    collect(call().output_form(rank()), call().output, size(), outputs_);
-    copy_inputs_if_at_risk();
-    task_ = choose_algorithm(*this);
-  } else {
-    task_ = meet(*this);
+  ++call_number_;
+  checked_ = spans_hosts_;
+  notes_[rank_] = signed_call.signature.note;
+  if (!rejected()) {
+    collect(call().input_form(rank_), call().input, size_, inputs_);
+    collect(call().output_form(rank_), call().output, size_, outputs_);
+    // Algorithms read a range of every input before they write that range of any output.
+    copy_inputs_unless(
+        [](const Region& input, const Region& output) { return input.same_as(output); });
   }
-  task_.resume();
+  task_ = choose_algorithm(*this);
+  return task_.resume();
 }
 
 bool Exchange::resume() {
-  if (!std::exchange(checked_, true) && !all_agree()) {
-    abandon();
-    task_ = report_mismatch(*this);
-  }
-  if (!task_.resume()) return false;
-  abandon();
-  return true;
+  if (!std::exchange(checked_, true) && !all_agree()) task_ = report_mismatch(*this);
+  return task_.resume();
 }
 
-void Exchange::abandon() {
+// The links let go first, since they may be using memory that belongs to the task.
+void Exchange::end(bool sound) {
+  if (spans_hosts_) courier_.release(!sound);
   task_ = {};
-  if (!input_copy_.empty()) input_copy_ = std::vector<std::byte>();
+  if (!input_copy_.empty()) input_copy_ = Bytes();
+}
+
+std::vector<int> Exchange::awaited() const {
+  std::vector<int> ranks = courier_.awaited();
+  for (const int place : slots_.absent()) ranks.push_back(topology_.neighbours()[place]);
+  std::ranges::sort(ranks);
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
+}
+
+std::byte* Exchange::staging(std::size_t bytes) {
+  if (staging_.size() < bytes) staging_ = Bytes(bytes);
+  return staging_.data();
 }
 
 bool Exchange::all_agree() {
@@ -102,12 +139,21 @@ bool Exchange::all_agree() {
   return differences == 0 && balance == 0;
 }
 
-// The algorithms read a range of every input before they write that range of any output, so an
-// output that is exactly an input is safe. Any other overlap is not.
-void Exchange::copy_inputs_if_at_risk() {
-  const auto at_risk = [this](const Region& input) {
+void Exchange::copy_inputs_that_outputs_reuse() {
+  // gather and scatter have one array, and it may be the root's own piece, which never moves.
+  const bool one_array = inputs_.size() == 1 || outputs_.size() == 1;
+  const Region own = piece_for(*this, rank_);
+  const bool own_stays = one_array && own.same_as(piece_from(*this, rank_));
+  copy_inputs_unless([&](const Region& input, const Region& output) {
+    return own_stays && input.same_as(own) && output.same_as(own);
+  });
+}
+
+template <class Harmless>
+void Exchange::copy_inputs_unless(Harmless&& harmless) {
+  const auto at_risk = [&](const Region& input) {
     return std::ranges::any_of(outputs_, [&](const Region& output) {
-      return input.may_overlap(output) && !input.same_as(output);
+      return input.may_overlap(output) && !harmless(input, output);
     });
   };
   if (std::ranges::none_of(inputs_, at_risk)) return;
@@ -120,28 +166,6 @@ void Exchange::copy_inputs_if_at_risk() {
     input = Region(next, input.bytes());
     next += input.bytes();
   }
-}
-
-Task Exchange::report_mismatch(Exchange& exchange) {
-  Slots& slots = exchange.slots_;
-  const std::size_t room = slots.capacity();
-  {
-    const std::string mine = describe(*exchange.signed_call_, slots.rank(), slots.size());
-    const std::uint64_t length = std::min(mine.size(), room - sizeof length);
-    std::memcpy(slots.outbox(room), &length, sizeof length);
-    std::memcpy(slots.outbox(room) + sizeof length, mine.data(), length);
-  }
-  co_await exchange.step();
-  std::vector<std::string> descriptions;
-  for (int rank = 0; rank < slots.size(); ++rank) {
-    std::uint64_t length = 0;
-    std::memcpy(&length, slots.inbox(rank, room), sizeof length);
-    descriptions.emplace_back(
-        reinterpret_cast<const char*>(slots.inbox(rank, room)) + sizeof length, length);
-  }
-  Disagreement disagreement = explain(descriptions);
-  for (int& rank : disagreement.rejected) rank = exchange.members_[rank];
-  throw Mismatch(disagreement.message, disagreement.rejected);
 }
 
 }  // namespace closeranks::internal

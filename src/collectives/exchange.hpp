@@ -6,68 +6,103 @@
 #include <vector>
 
 #include "base/region.hpp"
+#include "collectives/courier.hpp"
 #include "collectives/signature.hpp"
 #include "collectives/task.hpp"
+#include "collectives/topology.hpp"
 #include "transport/slots.hpp"
 
 namespace closeranks::internal {
 
 /// Runs a communicator's collectives, one at a time, and gives their algorithms what they need.
 ///
-/// Every algorithm starts with a step, which may carry data, and writes no output before it. The
-/// signatures are compared in that step, so ranks that disagree have still moved in lockstep.
+/// Every call starts with a step, which may carry data, and writes no output before the signatures
+/// have been compared. So ranks that disagree have still moved in lockstep. On one host they are
+/// compared here, after that step; across hosts run_across_hosts() does it.
 class Exchange {
  public:
-  Exchange(Slots& slots, const std::vector<int>& members);
+  Exchange(Slots& slots, Courier& courier, const Topology& topology,
+           const std::vector<int>& members, Isa isa);
 
-  /// Runs the call up to its first step. `signed_call` must stay in place until the call ends.
-  void begin(const SignedCall& signed_call);
+  /// Runs the call up to its first wait. `signed_call` must stay in place until the call ends.
+  /// This and resume() return true if the call has finished instead, and may throw Mismatch.
+  bool begin(const SignedCall& signed_call);
   bool running() const { return static_cast<bool>(task_); }
-  bool can_resume() { return slots_.all_arrived(); }
-  /// Runs up to the next step. True if the call has finished instead. May throw Mismatch.
+  bool can_resume() { return slots_.all_arrived() && (!spans_hosts_ || courier_.satisfied()); }
   bool resume();
-  /// Forgets the call, which has failed.
-  void abandon();
+  /// Forgets the call. Unless it was `sound`, no further call is possible.
+  void end(bool sound);
+
+  bool spans_hosts() const { return spans_hosts_; }
+  /// Counts from 1.
+  std::uint64_t call_number() const { return call_number_; }
+  /// The ranks for which the call is waiting.
+  std::vector<int> awaited() const;
 
   // For algorithms.
-  Slots& slots() { return slots_; }
-  int rank() const { return slots_.rank(); }
-  int size() const { return slots_.size(); }
+  Slots& slots() const { return slots_; }
+  Courier& courier() const { return courier_; }
+  const Topology& topology() const { return topology_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  int member(int rank) const { return members_[rank]; }
+  Isa isa() const { return isa_; }
+  const SignedCall& signed_call() const { return *signed_call_; }
   const Call& call() const { return signed_call_->call; }
+  bool rejected() const { return !signed_call_->rejection.empty(); }
   ReduceKernel kernel() const { return signed_call_->kernel; }
   /// One region for an array, one per rank for pieces, none for a side that this rank lacks.
   const std::vector<Region>& inputs() const { return inputs_; }
   const std::vector<Region>& outputs() const { return outputs_; }
-  /// Signature::note of any rank. Others' are known after the first step.
+  /// On one host: Signature::note of any rank. Others' are known after the first step.
   std::uint64_t note(int rank) const { return notes_[rank]; }
   /// Room for one pointer and one factor per rank.
   const std::byte** sources() { return sources_.data(); }
   double* factors() { return factors_.data(); }
+  /// Memory that is kept from call to call. Growing it moves it.
+  std::byte* staging(std::size_t bytes);
+  /// For an algorithm that does not keep reads ahead of writes.
+  void copy_inputs_that_outputs_reuse();
 
-  /// To be awaited: publishes this rank's slot, and goes on when all ranks have published theirs.
-  std::suspend_always step() {
+  struct Step : std::suspend_always {
+    bool await_ready() const { return alone; }
+    bool alone;
+  };
+  /// To be awaited: publishes this rank's slot, and goes on when its whole host has.
+  Step step() {
     const Signature& signature = signed_call_->signature;
-    slots_.publish({signature.common, signature.balance, signature.note});
-    return {};
+    return step_with(signature.common, signature.balance, signature.note);
+  }
+  Step step_with(std::uint64_t first, std::uint64_t second = 0, std::uint64_t third = 0) {
+    slots_.publish({first, second, third});
+    return {{}, spans_hosts_ && slots_.size() == 1};
   }
 
  private:
   friend struct Task::promise_type;
 
   bool all_agree();
-  void copy_inputs_if_at_risk();
-  static Task report_mismatch(Exchange& exchange);
+  template <class Harmless>
+  void copy_inputs_unless(Harmless&& harmless);
 
   Slots& slots_;
+  Courier& courier_;
+  const Topology& topology_;
   const std::vector<int>& members_;
+  int rank_;
+  int size_;
+  bool spans_hosts_;
+  Isa isa_;
   const SignedCall* signed_call_ = nullptr;
+  std::uint64_t call_number_ = 0;
   bool checked_ = false;
   std::vector<Region> inputs_;
   std::vector<Region> outputs_;
   std::vector<std::uint64_t> notes_;
   std::vector<const std::byte*> sources_;
   std::vector<double> factors_;
-  std::vector<std::byte> input_copy_;
+  Bytes input_copy_;
+  Bytes staging_;
   std::vector<std::max_align_t> frame_;
   Task task_;
 };

@@ -1,4 +1,4 @@
-#include "collectives/mismatch.hpp"
+// Signatures only show that ranks disagree. To say how, each then publishes its call as text.
 
 #include <algorithm>
 #include <map>
@@ -6,6 +6,8 @@
 
 #include "base/dtype.hpp"
 #include "base/text.hpp"
+#include "collectives/algorithms.hpp"
+#include "collectives/hosts/hosts.hpp"
 #include "collectives/validate.hpp"
 
 namespace closeranks::internal {
@@ -112,8 +114,6 @@ std::string compare_transfers(const std::vector<Fields>& calls) {
   return concat("splits: ", join(claims, "; "));
 }
 
-}  // namespace
-
 std::string describe(const SignedCall& signed_call, int rank, int size) {
   std::string description;
   for (const auto& [name, value] : fields_of(signed_call, rank, size)) {
@@ -121,6 +121,11 @@ std::string describe(const SignedCall& signed_call, int rank, int size) {
   }
   return description;
 }
+
+struct Disagreement {
+  std::string message;
+  std::vector<int> rejected;  ///< The ranks that passed a bad argument.
+};
 
 Disagreement explain(const std::vector<std::string>& descriptions) {
   std::vector<Fields> calls;
@@ -145,6 +150,40 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
   if (findings.empty()) findings.push_back(compare_transfers(calls));
   return {concat(calls[0]["collective"], ": the ranks disagree on ", join(findings, "; and on ")),
           {}};
+}
+
+void offer_description(Exchange& exchange) {
+  const Slots& slots = exchange.slots();
+  const std::size_t room = std::min(slots.capacity(), kLongestMessage / 2 / exchange.size());
+  Bytes text;
+  put_list(text, describe(exchange.signed_call(), exchange.rank(), exchange.size())
+                     .substr(0, room - sizeof(std::uint64_t)));
+  std::memcpy(slots.outbox(slots.capacity()), text.data(), text.size());
+}
+
+}  // namespace
+
+Task report_mismatch(Exchange& exchange) {
+  offer_description(exchange);
+  co_await exchange.step();
+  const Slots& slots = exchange.slots();
+  Bytes of_host;
+  for (int place = 0; place < slots.size(); ++place) {
+    put_list(of_host, Reader({slots.inbox(place, slots.capacity()), slots.capacity()}).take_list());
+  }
+  HostBlobs blobs;
+  co_await gather_from_hosts(exchange, of_host, blobs);
+
+  std::vector<std::string> descriptions(exchange.size());
+  for (int host = 0; host < std::ssize(blobs.by_host); ++host) {
+    Reader reader(blobs.by_host[host]);
+    for (const int rank : exchange.topology().ranks_on(host)) {
+      descriptions[rank] = as_text(reader.take_list());
+    }
+  }
+  Disagreement disagreement = explain(descriptions);
+  for (int& rank : disagreement.rejected) rank = exchange.member(rank);
+  throw Mismatch(disagreement.message, disagreement.rejected);
 }
 
 }  // namespace closeranks::internal

@@ -2,25 +2,34 @@
 
 #include <coroutine>
 #include <cstddef>
+#include <exception>
 #include <utility>
 
 namespace closeranks::internal {
 
 class Exchange;
 
-/// An algorithm in progress: a coroutine that takes an Exchange and stops after each step.
+/// An algorithm in progress: a coroutine that stops whenever it has to wait for other ranks. One
+/// task may await another.
 class Task {
  public:
+  struct promise_type;
+  using Handle = std::coroutine_handle<promise_type>;
+
   struct promise_type {
-    /// A communicator runs one task at a time, so all its frames reuse one block.
+    /// A task whose only parameter is the Exchange reuses a block of that Exchange if it is free.
     static void* operator new(std::size_t bytes, Exchange& exchange);
-    static void operator delete(void* /*frame*/) {}
+    static void* operator new(std::size_t bytes);
+    static void operator delete(void* frame);
 
     Task get_return_object() { return Task(Handle::from_promise(*this)); }
     static std::suspend_always initial_suspend() { return {}; }
     static std::suspend_always final_suspend() noexcept { return {}; }
     static void return_void() {}
-    [[noreturn]] static void unhandled_exception() { throw; }
+    void unhandled_exception() { error = std::current_exception(); }
+
+    Task* awaited = nullptr;
+    std::exception_ptr error;
   };
 
   Task() = default;
@@ -35,15 +44,23 @@ class Task {
 
   explicit operator bool() const { return static_cast<bool>(handle_); }
 
-  /// Runs up to the next step. True if it has finished instead.
+  /// Runs up to the next wait. True if it has finished instead. Throws what the task throws.
   bool resume() {
-    handle_.resume();
+    promise_type& promise = handle_.promise();
+    do {
+      if (promise.awaited != nullptr && !promise.awaited->resume()) return false;
+      promise.awaited = nullptr;
+      handle_.resume();
+    } while (promise.awaited != nullptr);
+    if (promise.error) std::rethrow_exception(promise.error);
     return handle_.done();
   }
 
- private:
-  using Handle = std::coroutine_handle<promise_type>;
+  static bool await_ready() { return false; }
+  void await_suspend(Handle parent) { parent.promise().awaited = this; }
+  static void await_resume() {}
 
+ private:
   explicit Task(Handle handle) : handle_(handle) {}
 
   Handle handle_;

@@ -1,3 +1,3 @@
 target_sources(closeranks PRIVATE
-  activity.cpp collective_queue.cpp communicator.cpp engine.cpp forming.cpp health.cpp
+  activity.cpp bulletin.cpp card.cpp liaison.cpp collective_queue.cpp communicator.cpp engine.cpp forming.cpp health.cpp
   joining_job.cpp post_office.cpp progress_thread.cpp)

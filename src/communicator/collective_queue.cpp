@@ -7,6 +7,20 @@
 
 namespace closeranks::internal {
 
+namespace {
+
+constexpr std::chrono::milliseconds kPollInterval{1};
+
+}  // namespace
+
+CollectiveQueue::CollectiveQueue(const Roster& roster, const Topology& topology, Segment& segment,
+                                 Health& health, Isa isa)
+    : Activity(Endpoint::get().doorbell()),
+      notices_(segment.notices),
+      health_(health),
+      courier_(roster.links, roster.id),
+      exchange_(segment.slots, courier_, topology, roster.members, isa) {}
+
 void CollectiveQueue::submit(CollectiveRequest& request) {
   const std::lock_guard lock(mutex_);
   admit(request);
@@ -27,43 +41,82 @@ bool CollectiveQueue::advance() {
 }
 
 bool CollectiveQueue::advance_locked() {
-  if (first_ == nullptr || (exchange_.running() && !exchange_.can_resume())) return false;
+  if (first_ == nullptr) return false;
+  if (exchange_.running() && !exchange_.can_resume()) {
+    if (!exchange_.spans_hosts() || !courier_.poll()) return false;
+    stalled_since_ = kNever;
+    if (!exchange_.can_resume()) return true;
+  }
   stalled_since_ = kNever;
+  std::exception_ptr mismatch;
   try {
-    if (exchange_.running()) {
-      if (exchange_.resume()) finish_first();
-    } else if (health_.broken()) {
-      fail_all_locked();
-    } else {
-      exchange_.begin(first_->signed_call);
-    }
+    if (!run_first()) return true;
   } catch (const Mismatch&) {
-    exchange_.abandon();
-    finish_first(std::current_exception());
+    mismatch = std::current_exception();
   } catch (const std::exception& error) {
     health_.report_own(
         concat("failed in ", first_->signed_call.call.traits().name, ": ", error.what()));
     fail_all_locked();
+    return true;
   }
+  exchange_.end(true);
+  const std::uint64_t call = exchange_.call_number();
+  if (exchange_.spans_hosts()) notices_.post_progress({call, call});
+  finish_first(std::move(mismatch));
   return true;
+}
+
+/// True if the first request's call has finished.
+bool CollectiveQueue::run_first() {
+  health_.refresh();
+  const std::uint64_t call = exchange_.call_number();
+  const Liaison* liaison = health_.liaison();
+  if (exchange_.running() ? liaison != nullptr && liaison->doomed(call) : health_.broken()) {
+    fail_all_locked();
+    return false;
+  }
+  if (exchange_.running()) return exchange_.resume();
+  if (liaison != nullptr) notices_.post_progress({call + 1, call});
+  return exchange_.begin(first_->signed_call);
+}
+
+// A neighbour that has gone had not finished the call, if this rank is still waiting. A remote
+// rank may have, so it counts only if something is still needed from it.
+std::vector<int> CollectiveQueue::still_needed(std::vector<int> gone) const {
+  if (gone.empty()) return gone;
+  const std::vector<int> awaited = courier_.awaited();
+  std::erase_if(gone, [&](int rank) {
+    return !exchange_.topology().is_neighbour(rank) &&
+           std::ranges::find(awaited, rank) == awaited.end();
+  });
+  return gone;
 }
 
 TimePoint CollectiveQueue::supervise(TimePoint now) {
   const std::lock_guard lock(mutex_);
   if (first_ == nullptr) return kNever;
-  // Bad news is read before the flags. A rank that finished this call and then left had seen all
-  // arrive, so we see that too, and its leaving fails nothing.
-  const std::vector<int> gone = health_.all_gone();
+  // Bad news is read before the flags and the links. A rank that finished this call and then left
+  // had done its part, so we see that too, and its leaving fails nothing.
+  health_.refresh();
+  std::vector<int> gone = health_.all_gone();
   const bool broken = health_.broken();
   if (!exchange_.running() || exchange_.can_resume()) return now;
 
+  gone = still_needed(std::move(gone));
   if (!broken && !gone.empty()) health_.report_gone(gone, first_->signed_call.call.traits().name);
   if (!broken && gone.empty()) {
     const TimePoint deadline = check_deadlines(now);
-    if (deadline != kNever) return deadline;
+    if (deadline != kNever)
+      return courier_.must_be_polled() ? std::min(deadline, now + kPollInterval) : deadline;
   }
   fail_all_locked();
   return kNever;
+}
+
+void CollectiveQueue::arm(Sleepers kind) {
+  const std::lock_guard lock(mutex_);
+  exchange_.slots().arm(kind);
+  courier_.arm(kind);
 }
 
 /// Returns the next deadline, or kNever after reporting a timeout.
@@ -78,8 +131,14 @@ TimePoint CollectiveQueue::check_deadlines(TimePoint now) {
     deadline = request->deadline;
   }
   if (now < deadline) return deadline;
-  const std::vector<int> absent = slots_.absent();
+  std::vector<int> absent = exchange_.awaited();
   if (absent.empty()) return now;
+  // Across hosts, the rank that this one waits for may itself be waiting for another.
+  if (Liaison* liaison = health_.liaison()) {
+    const auto answer = liaison->find_absent(exchange_.call_number(), now);
+    if (!answer) return now + 5 * kPollInterval;
+    if (!answer->empty()) absent = *answer;
+  }
   const Call& call = earliest->signed_call.call;
   health_.report_timeout(absent, call.traits().name, call.timeout.value_or(health_.timeout()));
   return kNever;
@@ -87,7 +146,7 @@ TimePoint CollectiveQueue::check_deadlines(TimePoint now) {
 
 std::vector<int> CollectiveQueue::awaited_ranks(const Request& /*request*/) {
   const std::lock_guard lock(mutex_);
-  return slots_.absent();
+  return exchange_.awaited();
 }
 
 void CollectiveQueue::fail_all() {
@@ -96,7 +155,7 @@ void CollectiveQueue::fail_all() {
 }
 
 void CollectiveQueue::fail_all_locked() {
-  exchange_.abandon();
+  exchange_.end(false);
   while (first_ != nullptr) finish_first(health_.error());
 }
 

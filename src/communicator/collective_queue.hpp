@@ -20,8 +20,8 @@ struct CollectiveRequest : Request {
 /// Runs a communicator's collectives in the order in which they were called.
 class CollectiveQueue final : public Activity {
  public:
-  CollectiveQueue(Doorbell& doorbell, Slots& slots, Health& health, const std::vector<int>& members)
-      : Activity(doorbell), slots_(slots), health_(health), exchange_(slots, members) {}
+  CollectiveQueue(const Roster& roster, const Topology& topology, Segment& segment, Health& health,
+                  Isa isa);
 
   /// Queues the request, and starts it if it is first.
   void submit(CollectiveRequest& request);
@@ -30,19 +30,22 @@ class CollectiveQueue final : public Activity {
 
   bool advance() override;
   TimePoint supervise(TimePoint now) override;
-  void arm(Sleepers kind) override { slots_.arm(kind); }
+  void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
   void fail_all() override;
 
  private:
   bool advance_locked();
+  bool run_first();
+  std::vector<int> still_needed(std::vector<int> gone) const;
   TimePoint check_deadlines(TimePoint now);
   void finish_first(std::exception_ptr error = nullptr);
   void fail_all_locked();
 
-  Slots& slots_;
+  Notices& notices_;
   Health& health_;
   std::mutex mutex_;
+  Courier courier_;
   Exchange exchange_;
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* last_ = nullptr;

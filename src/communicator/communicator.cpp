@@ -53,6 +53,16 @@ const std::vector<int>& Communicator::members() const { return engine().roster()
 
 std::uint64_t Communicator::epoch() const { return engine().roster().id.epoch; }
 
+int Communicator::local_rank() const { return engine().machines().own_place(); }
+
+int Communicator::local_size() const {
+  return static_cast<int>(engine().machines().neighbours().size());
+}
+
+int Communicator::node() const { return engine().machines().own_host(); }
+
+int Communicator::nodes() const { return engine().machines().hosts(); }
+
 Work Communicator::all_reduce(const Array& input, const Array& output, Reduction reduction,
                               Mode mode) {
   return engine().run({Collective::all_reduce, input, output, reduction}, mode);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <list>
+#include <span>
 #include <vector>
 
 #include "base/region.hpp"
@@ -18,16 +19,24 @@ struct Transfer : Request {
   Region region;
   int peer;
   std::int64_t tag;
-  std::uint64_t id = 0;   ///< The sender's number for a large message.
-  std::size_t moved = 0;  ///< Bytes so far.
+  std::uint64_t id = 0;        ///< The sender's number for a large message.
+  std::uint64_t position = 0;  ///< Where a remote receive ends in its channel.
+  std::size_t moved = 0;       ///< Bytes so far.
   TimePoint stalled_since = kNever;
 };
 
 /// The head of each frame. A small message is a single `whole` frame. A large one starts with an
-/// `offer`; once a receive matches it, the answer is `accept`, and `data` frames follow. So a large
-/// message is never buffered.
+/// `offer`; once a receive matches it, the answer is `accept`, and the bytes follow: in `data`
+/// frames on one host, as bulk between hosts. So a large message is never buffered.
 struct Envelope {
   enum class Kind : std::uint8_t { whole, offer, accept, refuse, data };
+
+  bool describes(std::span<const std::byte> body) const {
+    std::uint64_t bytes = 0;
+    if (dtype > DType::opaque || __builtin_mul_overflow(count, item_size, &bytes)) return false;
+    return kind == Kind::whole ? body.size() == bytes
+                               : kind == Kind::data || (kind < Kind::data && body.empty());
+  }
 
   Kind kind;
   DType dtype;
@@ -49,13 +58,14 @@ struct Correspondent {
   std::list<Transfer*> unannounced;  ///< Sends, in order.
   std::list<Transfer*> offered;
   std::list<Transfer*> sending;
+  std::list<Transfer*> leaving;  ///< Sends that a link has taken and not yet delivered.
   std::list<Transfer*> receiving;
   std::list<Envelope> answers;
   std::uint64_t offers_made = 0;
 
   bool busy() const {
-    return !(unannounced.empty() && offered.empty() && sending.empty() && receiving.empty() &&
-             answers.empty());
+    return !(unannounced.empty() && offered.empty() && sending.empty() && leaving.empty() &&
+             receiving.empty() && answers.empty());
   }
 };
 

@@ -7,16 +7,45 @@
 
 namespace closeranks::internal {
 
+namespace {
+
+std::vector<std::shared_ptr<Peer>> neighbours_of(const Roster& roster) {
+  std::vector<std::shared_ptr<Peer>> peers = roster.peers;
+  std::erase(peers, nullptr);
+  return peers;
+}
+
+}  // namespace
+
+std::shared_ptr<Engine> Engine::make(Roster roster, const Fd& segment, Seconds timeout, Isa isa) {
+  // A forked child must not so much as lock what the parent's threads may have held.
+  std::shared_ptr<Engine> engine(new Engine(std::move(roster), segment, timeout, isa),
+                                 [](Engine* dying) {
+                                   if (!dying->inherited()) delete dying;
+                                 });
+  if (Liaison* liaison = engine->health_.liaison())
+    Network::get().adopt(std::shared_ptr<Tended>(engine, liaison));
+  return engine;
+}
+
 Engine::Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa)
     : roster_(std::move(roster)),
+      topology_(roster_.hosts, rank()),
+      machines_(roster_.machines, rank()),
       isa_(isa),
-      segment_(segment, rank(), roster_.peers),
-      health_(segment_, roster_.members, timeout),
-      collectives_(Endpoint::get().doorbell(), segment_.slots, health_, roster_.members),
-      post_(Endpoint::get().doorbell(), segment_.rings, health_, rank(), size()) {}
+      segment_(segment, topology_.own_place(), neighbours_of(roster_)),
+      health_(roster_, topology_, segment_, timeout),
+      collectives_(roster_, topology_, segment_, health_, isa),
+      post_(roster_, topology_, segment_, health_) {}
 
 Engine::~Engine() {
-  if (!inherited() && !segment_.notices.has_left(rank())) segment_.notices.post_leaving();
+  leave();
+  if (Liaison* liaison = health_.liaison()) liaison->retire();
+}
+
+void Engine::leave() {
+  if (!segment_.notices.has_left(topology_.own_place())) segment_.notices.post_leaving();
+  if (Liaison* liaison = health_.liaison()) liaison->tend();
 }
 
 void Engine::require_own_process() const {
@@ -55,8 +84,9 @@ bool Engine::wait(Request& request, TimePoint give_up) {
     if (!attend(activity, [&] { return activity.drive_until_done(request, give_up); }))
       return false;
   }
-  if (request.error) std::rethrow_exception(request.error);
-  return true;
+  if (!request.error) return true;
+  if (!inherited()) see_off_fault();
+  std::rethrow_exception(request.error);
 }
 
 template <class Kind, class Start, class... Arguments>
@@ -139,16 +169,22 @@ void Engine::abort(const std::string& what) {
   health_.report_own(what);
   collectives_.fail_all();
   post_.fail_all();
+  see_off_fault();
+}
+
+// The caller may exit on the error, and remote ranks would then blame it.
+void Engine::see_off_fault() {
+  if (health_.broken() && health_.liaison() != nullptr) health_.liaison()->see_off();
 }
 
 void Engine::close() {
-  if (inherited() || segment_.notices.has_left(rank())) return;
+  if (inherited() || segment_.notices.has_left(topology_.own_place())) return;
   collectives_.close();
   post_.close();
   for (Activity* activity : std::initializer_list<Activity*>{&collectives_, &post_}) {
     attend(*activity, [&] { return activity->drive_until_idle(); });
   }
-  segment_.notices.post_leaving();
+  leave();
 }
 
 }  // namespace closeranks::internal

@@ -13,27 +13,23 @@
 #include "communicator/collective_queue.hpp"
 #include "communicator/health.hpp"
 #include "communicator/post_office.hpp"
+#include "communicator/roster.hpp"
 #include "transport/segment.hpp"
 
 namespace closeranks::internal {
 
-/// Who belongs to a communicator in one epoch.
-struct Roster {
-  GroupId id;
-  int rank;
-  std::vector<int> members;
-  std::vector<std::shared_ptr<Peer>> peers;
-};
-
 /// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
+  /// `segment` is the memory of this rank's host.
+  static std::shared_ptr<Engine> make(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
   ~Engine();
 
   int rank() const { return roster_.rank; }
-  int size() const { return static_cast<int>(roster_.members.size()); }
+  int size() const { return roster_.size(); }
   const Roster& roster() const { return roster_; }
+  /// Where the ranks physically are.
+  const Topology& machines() const { return machines_; }
   Isa isa() const { return isa_; }
   Health& health();
   /// Whether this is a forked child's copy, which is of no use.
@@ -58,15 +54,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void close();
 
  private:
+  Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
+
   void require_own_process() const;
   template <class Kind, class Start, class... Arguments>
   Work launch(Mode mode, Start&& start, Arguments&&... arguments);
   template <class Drive>
   bool attend(Activity& activity, Drive&& drive);
+  void leave();
+  void see_off_fault();
   void hand_over(Activity& activity);
 
   Birthplace birthplace_;
   Roster roster_;
+  Topology topology_;
+  Topology machines_;
   Isa isa_;
   Segment segment_;
   Health health_;

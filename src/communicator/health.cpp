@@ -6,9 +6,11 @@
 
 namespace closeranks::internal {
 
-Health::Health(Segment& segment, const std::vector<int>& members,
+Health::Health(const Roster& roster, const Topology& topology, Segment& segment,
                std::chrono::duration<double> timeout)
-    : segment_(segment), members_(members), timeout_(timeout) {}
+    : segment_(segment), roster_(roster), topology_(topology), timeout_(timeout) {
+  if (topology.hosts() > 1) liaison_.emplace(roster, topology, segment.notices);
+}
 
 std::exception_ptr Health::error() const {
   const Fault fault = segment_.notices.fault();
@@ -25,12 +27,27 @@ std::exception_ptr Health::error() const {
 }
 
 bool Health::gone(int rank) const {
-  return segment_.peers[rank]->dead() || segment_.notices.has_left(rank);
+  const auto& link = roster_.links[rank];
+  return (link ? link->state() == Link::State::ended : roster_.peers[rank]->dead()) ||
+         has_left(rank);
+}
+
+bool Health::has_left(int rank) const {
+  return roster_.links[rank] ? liaison_->has_left(rank)
+                             : segment_.notices.has_left(topology_.place_of(rank));
+}
+
+std::string Health::link_trouble(const std::vector<int>& ranks) const {
+  for (const int rank : ranks) {
+    const std::string trouble = roster_.links[rank] ? roster_.links[rank]->trouble() : "";
+    if (!trouble.empty()) return concat(" (no link to rank ", rank, ": ", trouble, ")");
+  }
+  return "";
 }
 
 std::vector<int> Health::all_gone() const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+  for (int rank = 0; rank < roster_.size(); ++rank) {
     if (gone(rank)) ranks.push_back(rank);
   }
   return ranks;
@@ -38,11 +55,13 @@ std::vector<int> Health::all_gone() const {
 
 void Health::report_gone(const std::vector<int>& ranks, const char* during) {
   tell_launcher_of_loss(ids_of(ranks));
+  // A remote rank that failed because of another has said so before it went.
+  if (const auto earlier = liaison_ ? liaison_->catch_up() : std::nullopt) return report(*earlier);
   std::vector<int> died;
   std::vector<int> left;
-  for (const int rank : ranks) (segment_.notices.has_left(rank) ? left : died).push_back(rank);
+  for (const int rank : ranks) (has_left(rank) ? left : died).push_back(rank);
   std::vector<std::string> causes;
-  if (!died.empty()) causes.push_back(concat(name(died), " died or exited"));
+  if (!died.empty()) causes.push_back(concat(name(died), " died or exited", link_trouble(died)));
   if (!left.empty()) causes.push_back(concat(name(left), " closed the communicator"));
   report({Fault::Kind::lost, ranks, concat(during, " failed: ", join(causes, " and "))});
 }
@@ -50,11 +69,12 @@ void Health::report_gone(const std::vector<int>& ranks, const char* during) {
 void Health::report_timeout(const std::vector<int>& absent, const char* during,
                             std::chrono::duration<double> waited) {
   report({Fault::Kind::timeout, absent,
-          concat(during, " timed out after ", waited.count(), " s waiting for ", name(absent))});
+          concat(during, " timed out after ", waited.count(), " s waiting for ", name(absent),
+                 link_trouble(absent))});
 }
 
 void Health::report_own(const std::string& what) {
-  const std::vector<int> self{segment_.slots.rank()};
+  const std::vector<int> self{roster_.rank};
   report({Fault::Kind::other, self, concat(name(self), " ", what)});
 }
 
@@ -65,13 +85,13 @@ std::string Health::name(const std::vector<int>& ranks) const {
 }
 
 std::vector<int> Health::ids_of(std::vector<int> ranks) const {
-  for (int& rank : ranks) rank = members_[rank];
+  for (int& rank : ranks) rank = roster_.members[rank];
   return ranks;
 }
 
 void Health::report(const Fault& fault) {
-  const std::lock_guard lock(reporting_);
   segment_.notices.post_fault(fault);
+  if (liaison_) liaison_->tend();
 }
 
 }  // namespace closeranks::internal

@@ -3,10 +3,12 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
-#include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "communicator/liaison.hpp"
+#include "communicator/roster.hpp"
 #include "transport/segment.hpp"
 
 namespace closeranks::internal {
@@ -15,7 +17,15 @@ namespace closeranks::internal {
 /// all, so every rank names the same culprits even when the failure makes others exit.
 class Health {
  public:
-  Health(Segment& segment, const std::vector<int>& members, std::chrono::duration<double> timeout);
+  Health(const Roster& roster, const Topology& topology, Segment& segment,
+         std::chrono::duration<double> timeout);
+
+  /// Null on one host.
+  Liaison* liaison() { return liaison_ ? &*liaison_ : nullptr; }
+  /// Takes in what remote ranks have said.
+  void refresh() {
+    if (liaison_ && liaison_->has_news()) liaison_->tend();
+  }
 
   bool broken() const { return segment_.notices.has_fault(); }
   /// What calls raise once it is broken.
@@ -39,12 +49,15 @@ class Health {
   std::vector<int> ids_of(std::vector<int> ranks) const;
 
  private:
+  bool has_left(int rank) const;
+  std::string link_trouble(const std::vector<int>& ranks) const;
   void report(const Fault& fault);
 
   Segment& segment_;
-  const std::vector<int>& members_;
+  const Roster& roster_;
+  const Topology& topology_;
   std::atomic<std::chrono::duration<double>> timeout_;
-  std::mutex reporting_;
+  std::optional<Liaison> liaison_;
 };
 
 }  // namespace closeranks::internal

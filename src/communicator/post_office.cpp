@@ -15,6 +15,7 @@ using Kind = Envelope::Kind;
 constexpr std::size_t kLargestWholeMessage = 16 << 10;
 // Bounds the time for which one call to advance() holds the lock.
 constexpr int kFramesPerTurn = 4;
+constexpr std::chrono::seconds kWaitBeforeLinkingAll{1};
 
 Envelope envelope_for(Kind kind, const Transfer& transfer, std::uint64_t id) {
   const Array& array = transfer.array;
@@ -48,6 +49,7 @@ std::list<Transfer*>::iterator find_id(std::list<Transfer*>& transfers, std::uin
 
 bool PostOffice::open_for(Transfer& transfer) {
   admit(transfer);
+  health_.refresh();
   if (!closed_ && !health_.broken()) return true;
   finish(transfer, closed_ ? closed_error() : health_.error());
   return false;
@@ -60,6 +62,7 @@ void PostOffice::send(Transfer& transfer) {
   peers_[peer].unannounced.push_back(&transfer);
   if (!health_.gone(peer)) {
     write_frames(peer);
+    follow_link(peer);
     return;
   }
   health_.report_gone({peer}, "send");
@@ -69,6 +72,7 @@ void PostOffice::send(Transfer& transfer) {
 void PostOffice::receive(Transfer& transfer) {
   const std::lock_guard lock(mutex_);
   if (!open_for(transfer)) return;
+  if (transfer.peer != any_source) routes_.connect(transfer.peer);
   const auto early = std::ranges::find_if(early_, [&](const EarlyMessage& message) {
     return matches(transfer, message.source, message.envelope);
   });
@@ -97,8 +101,10 @@ bool PostOffice::advance_locked() {
   bool advanced = false;
   for (int turn = 0; turn < size; ++turn) {
     const int peer = (first_served_ + turn) % size;
+    if (routes_.remote(peer) && listening_to(peer)) advanced |= poll_link(peer);
     advanced |= read_frames(peer);
     advanced |= write_frames(peer);
+    advanced |= follow_link(peer);
   }
   // Otherwise a talkative low rank would win every receive from any source.
   if (advanced) first_served_ = (first_served_ + 1) % size;
@@ -112,19 +118,45 @@ bool PostOffice::listening_to(int peer) const {
          });
 }
 
+bool PostOffice::poll_link(int peer) {
+  if (!routes_.channel(peer).poll()) return false;
+  for (const auto* transfers : {&peers_[peer].leaving, &peers_[peer].receiving}) {
+    for (Transfer* transfer : *transfers) transfer->stalled_since = kNever;
+  }
+  return true;
+}
+
+/// Finishes the transfers that the link has finished.
+bool PostOffice::follow_link(int peer) {
+  if (!routes_.remote(peer)) return false;
+  Correspondent& with = peers_[peer];
+  std::list<Transfer*> finished;
+  if (!with.leaving.empty() && routes_.channel(peer).delivered()) finished.swap(with.leaving);
+  while (!with.receiving.empty() &&
+         routes_.channel(peer).status().received >= with.receiving.front()->position) {
+    finished.splice(finished.end(), with.receiving, with.receiving.begin());
+  }
+  for (Transfer* transfer : finished) finish(*transfer);
+  return !finished.empty();
+}
+
+void PostOffice::hand_off(int peer, Transfer& send) {
+  routes_.remote(peer) ? peers_[peer].leaving.push_back(&send) : finish(send);
+}
+
 bool PostOffice::write_frame(int peer, const Envelope& envelope, const Transfer* body,
                              std::size_t bytes) {
-  std::byte* frame = rings_.reserve(peer, sizeof envelope + bytes);
+  std::byte* frame = routes_.reserve(peer, sizeof envelope + bytes);
   if (frame == nullptr) return false;
   std::memcpy(frame, &envelope, sizeof envelope);
   if (body != nullptr) body->region.read(body->moved, bytes, frame + sizeof envelope);
-  rings_.commit(peer);
+  routes_.commit(peer);
   return true;
 }
 
 bool PostOffice::write_frames(int peer) {
   Correspondent& with = peers_[peer];
-  const std::size_t room = rings_.largest_frame() - sizeof(Envelope);
+  const std::size_t room = routes_.largest_frame(peer) - sizeof(Envelope);
   for (int written = 0; written < kFramesPerTurn; ++written) {
     if (!with.answers.empty()) {
       if (!write_frame(peer, with.answers.front())) return written > 0;
@@ -138,7 +170,7 @@ bool PostOffice::write_frames(int peer) {
         return written > 0;
       }
       with.unannounced.pop_front();
-      whole ? finish(send) : with.offered.push_back(&send);
+      whole ? hand_off(peer, send) : with.offered.push_back(&send);
     } else if (!with.sending.empty()) {
       Transfer& send = *with.sending.front();
       const std::size_t bytes = send.region.clip(send.moved, room);
@@ -159,19 +191,21 @@ bool PostOffice::write_frames(int peer) {
 
 bool PostOffice::read_frames(int peer) {
   for (int read = 0; read < kFramesPerTurn; ++read) {
-    const auto frame = listening_to(peer) ? rings_.peek(peer) : std::span<const std::byte>();
+    const auto frame = listening_to(peer) ? routes_.peek(peer) : std::span<const std::byte>();
     if (frame.empty()) return read > 0;
     Envelope envelope{};
-    std::memcpy(&envelope, frame.data(), sizeof envelope);
-    const auto body = frame.subspan(sizeof envelope);
-    if (envelope.kind == Kind::whole || envelope.kind == Kind::offer) {
+    const ByteSpan body = frame.subspan(std::min(frame.size(), sizeof envelope));
+    std::memcpy(&envelope, frame.data(), frame.size() - body.size());
+    if (!envelope.describes(body) || frame.size() < sizeof envelope) {
+      health_.report_own(concat("got a malformed message from rank ", peer));
+    } else if (envelope.kind == Kind::whole || envelope.kind == Kind::offer) {
       take_message(peer, envelope, body);
     } else if (envelope.kind == Kind::data) {
       take_data(peer, envelope, body);
     } else {
       take_answer(peer, envelope);
     }
-    rings_.pop(peer);
+    routes_.pop(peer);
   }
   return true;
 }
@@ -203,6 +237,7 @@ void PostOffice::deliver(Transfer& receive, int source, const Envelope& envelope
     finish(receive, mismatch(source, envelope, rank_, answer));
   } else if (envelope.kind == Kind::offer) {
     peers_[source].receiving.push_back(&receive);
+    if (routes_.remote(source)) receive.position = routes_.channel(source).expect(receive.region);
   } else {
     receive.region.write(0, body.size(), body.data());
     finish(receive);
@@ -215,7 +250,10 @@ void PostOffice::take_answer(int peer, const Envelope& envelope) {
   if (found == with.offered.end()) return;
   Transfer& send = **found;
   with.offered.erase(found);
-  if (envelope.kind == Kind::accept) {
+  if (envelope.kind == Kind::accept && routes_.remote(peer)) {
+    routes_.channel(peer).send(send.region);
+    with.leaving.push_back(&send);
+  } else if (envelope.kind == Kind::accept) {
     with.sending.push_back(&send);
   } else {
     finish(send, mismatch(rank_, envelope_for(Kind::offer, send, send.id), peer, envelope));
@@ -225,7 +263,7 @@ void PostOffice::take_answer(int peer, const Envelope& envelope) {
 void PostOffice::take_data(int source, const Envelope& envelope, std::span<const std::byte> body) {
   std::list<Transfer*>& receiving = peers_[source].receiving;
   const auto found = find_id(receiving, envelope.id);
-  if (found == receiving.end()) return;
+  if (found == receiving.end() || routes_.remote(source)) return;
   Transfer& receive = **found;
   receive.region.write(receive.moved, body.size(), body.data());
   receive.moved += body.size();
@@ -240,7 +278,8 @@ void PostOffice::for_each_list(Visit&& visit) {
   visit(unmatched_, "recv");
   for (Correspondent& with : peers_) {
     visit(with.receiving, "recv");
-    for (auto* sends : {&with.unannounced, &with.offered, &with.sending}) visit(*sends, "send");
+    for (auto* sends : {&with.unannounced, &with.offered, &with.sending, &with.leaving})
+      visit(*sends, "send");
   }
 }
 
@@ -256,29 +295,56 @@ std::vector<int> PostOffice::awaited_by(const Transfer& transfer) const {
 TimePoint PostOffice::supervise(TimePoint now) {
   const std::lock_guard lock(mutex_);
   if (idle()) return kNever;
-  // Bad news is read before the rings, so whatever a rank sent before it left is delivered.
+  // Bad news is read before the mail, so whatever a rank sent before it left is delivered.
+  health_.refresh();
   const std::vector<int> gone = health_.all_gone();
-  bool broken = health_.broken();
+  bool failed = health_.broken();
   if (advance_locked()) return now;
 
-  TimePoint next_deadline = kNever;
+  TimePoint next = kNever;
   for_each_list([&](const std::list<Transfer*>& transfers, const char* name) {
     for (Transfer* transfer : transfers) {
-      if (broken) return;
-      std::vector<int> awaited = awaited_by(*transfer);
-      const bool hopeless = std::ranges::includes(gone, awaited);
-      if (hopeless) health_.report_gone(awaited, name);
-      // A receive may be posted long before its message, so only waiting counts as time.
-      const bool timed = transfer->awaited.load() || closed_;
-      transfer->stalled_since = timed ? std::min(transfer->stalled_since, now) : kNever;
-      const TimePoint deadline = timed ? after(transfer->stalled_since, health_.timeout()) : kNever;
-      if (now >= deadline) health_.report_timeout(awaited, name, health_.timeout());
-      broken = hopeless || now >= deadline;
-      next_deadline = std::min(next_deadline, deadline);
+      if (failed) return;
+      const std::optional<TimePoint> deadline = check(*transfer, name, gone, now);
+      failed = !deadline;
+      next = std::min(next, deadline.value_or(now));
     }
   });
-  if (broken) fail_all_locked();
-  return next_deadline;
+  if (failed) fail_all_locked();
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (peers_[peer].leaving.empty() || !routes_.channel(peer).draining()) continue;
+    next = std::min(next, now + std::chrono::milliseconds(1));
+  }
+  return next;
+}
+
+/// Returns the transfer's deadline, or nothing after reporting that it cannot finish.
+std::optional<TimePoint> PostOffice::check(Transfer& transfer, const char* name,
+                                           const std::vector<int>& gone, TimePoint now) {
+  const std::vector<int> awaited = awaited_by(transfer);
+  if (std::ranges::includes(gone, awaited)) {
+    health_.report_gone(awaited, name);
+    return std::nullopt;
+  }
+  // A receive may be posted long before its message, so only waiting counts as time.
+  if (!transfer.awaited.load() && !closed_) return kNever;
+  transfer.stalled_since = std::min(transfer.stalled_since, now);
+  // Only a link shows that a remote rank has gone, but one to every rank is a last resort.
+  if (now > transfer.stalled_since + kWaitBeforeLinkingAll) {
+    for (const int rank : awaited) routes_.connect(rank);
+  }
+  const TimePoint deadline = after(transfer.stalled_since, health_.timeout());
+  if (now < deadline) return deadline;
+  health_.report_timeout(awaited, name, health_.timeout());
+  return std::nullopt;
+}
+
+void PostOffice::arm(Sleepers kind) {
+  const std::lock_guard lock(mutex_);
+  routes_.arm_rings(kind);
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (routes_.remote(peer) && listening_to(peer)) routes_.channel(peer).arm(kind);
+  }
 }
 
 std::vector<int> PostOffice::awaited_ranks(const Request& request) {
@@ -292,6 +358,7 @@ void PostOffice::fail_all() {
 }
 
 void PostOffice::fail_all_locked() {
+  routes_.abandon();
   for_each_list([this](std::list<Transfer*>& transfers, const char* /*name*/) {
     for (Transfer* transfer : std::exchange(transfers, {})) finish(*transfer, health_.error());
   });

@@ -2,21 +2,26 @@
 
 #include <list>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "communicator/activity.hpp"
 #include "communicator/correspondent.hpp"
 #include "communicator/health.hpp"
-#include "transport/rings.hpp"
+#include "communicator/mail_routes.hpp"
 
 namespace closeranks::internal {
 
 /// A communicator's sends and receives: matches them by source and tag, and moves their bytes.
 class PostOffice final : public Activity {
  public:
-  PostOffice(Doorbell& doorbell, Rings& rings, Health& health, int rank, int size)
-      : Activity(doorbell), rings_(rings), health_(health), rank_(rank), peers_(size) {}
+  PostOffice(const Roster& roster, const Topology& topology, Segment& segment, Health& health)
+      : Activity(Endpoint::get().doorbell()),
+        routes_(roster, topology, segment.rings),
+        health_(health),
+        rank_(roster.rank),
+        peers_(roster.size()) {}
 
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
@@ -26,7 +31,7 @@ class PostOffice final : public Activity {
 
   bool advance() override;
   TimePoint supervise(TimePoint now) override;
-  void arm(Sleepers kind) override { rings_.arm(kind); }
+  void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
   void fail_all() override;
 
@@ -35,6 +40,9 @@ class PostOffice final : public Activity {
   bool advance_locked();
   bool listening_to(int peer) const;
 
+  bool poll_link(int peer);
+  bool follow_link(int peer);
+  void hand_off(int peer, Transfer& send);
   bool write_frames(int peer);
   bool write_frame(int peer, const Envelope& envelope, const Transfer* body = nullptr,
                    std::size_t bytes = 0);
@@ -48,9 +56,11 @@ class PostOffice final : public Activity {
   template <class Visit>
   void for_each_list(Visit&& visit);
   std::vector<int> awaited_by(const Transfer& transfer) const;
+  std::optional<TimePoint> check(Transfer& transfer, const char* name, const std::vector<int>& gone,
+                                 TimePoint now);
   void fail_all_locked();
 
-  Rings& rings_;
+  MailRoutes routes_;
   Health& health_;
   int rank_;
   std::mutex mutex_;

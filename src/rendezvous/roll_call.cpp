@@ -11,12 +11,12 @@ namespace {
 // Rank 0 may take the store with it, so it first tells the others that time has run out.
 const char* const kGaveUp = "gave-up";
 
-std::string card_key(int rank) { return concat("card/", rank); }
-
 }  // namespace
 
-std::vector<std::string> call_the_roll(Store& store, int rank, const std::vector<int>& members,
-                                       const std::string& card, const Patience& patience) {
+std::vector<std::string> call_the_roll(Store& store, const std::string& round, int rank,
+                                       const std::vector<int>& members, const std::string& card,
+                                       const Patience& patience) {
+  const auto card_key = [&](int owner) { return concat(round, "/", owner); };
   store.set(card_key(rank), card);
   std::vector<std::string> cards(members.size());
   std::vector<int> absent(members.size());

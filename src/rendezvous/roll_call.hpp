@@ -9,8 +9,9 @@
 namespace closeranks::internal {
 
 /// Leaves this rank's card in the store and returns the cards of all ranks. `members` holds their
-/// ids. Throws Timeout naming those who did not come.
-std::vector<std::string> call_the_roll(Store& store, int rank, const std::vector<int>& members,
-                                       const std::string& card, const Patience& patience);
+/// ids. Throws Timeout naming those who did not come. Each `round` needs a name of its own.
+std::vector<std::string> call_the_roll(Store& store, const std::string& round, int rank,
+                                       const std::vector<int>& members, const std::string& card,
+                                       const Patience& patience);
 
 }  // namespace closeranks::internal

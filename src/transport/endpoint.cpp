@@ -8,6 +8,7 @@
 
 #include <vector>
 
+#include "base/settings.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "base/unix_socket.hpp"
@@ -24,7 +25,7 @@ constexpr std::uint64_t kProcessBit = std::uint64_t{1} << 63;
 
 struct Packet {
   enum class Kind : std::uint64_t { hello, welcome, segment } kind;
-  std::array<std::uint64_t, 2> secret;
+  Digest proof;
   GroupId group;
 };
 
@@ -38,6 +39,9 @@ Received receive(const Fd& socket, Packet& packet, std::vector<Fd>& descriptors)
 
 std::string listener_name(std::uint64_t process) { return concat("closeranks/rank/", process); }
 
+// Nobody can listen in on a Unix socket, so this proof needs no nonce.
+Digest local_proof(const Digest& key) { return hmac_sha256(bytes_of(key), "local"); }
+
 }  // namespace
 
 Endpoint& Endpoint::get() {
@@ -46,7 +50,12 @@ Endpoint& Endpoint::get() {
   return endpoint;
 }
 
+Digest Endpoint::key_of(const Address& address) const {
+  return hmac_sha256(job_, bytes_of(address.secret));
+}
+
 void Endpoint::start() {
+  job_ = read_settings().job;
   do {
     address_ = {host_id(), random_word() | kProcessBit, {random_word(), random_word()}};
     listener_ = listen_on(listener_name(address_.process), SOCK_SEQPACKET);
@@ -80,7 +89,8 @@ Endpoint::Reached Endpoint::reach(const Address& address, const Patience& patien
   while ((dialled = dial(listener_name(address.process), SOCK_SEQPACKET)).busy) {
     if (!patience.pause()) return Reached::timed_out;
   }
-  if (!dialled.socket || !send(dialled.socket, {Packet::Kind::hello, address.secret})) {
+  if (!dialled.socket ||
+      !send(dialled.socket, {Packet::Kind::hello, local_proof(key_of(address))})) {
     return Reached::dead;
   }
   if (!patience.await(dialled.socket.get(), POLLIN)) return Reached::timed_out;
@@ -146,7 +156,9 @@ bool Endpoint::hear(Caller& caller) {
   const Received received = receive(caller.socket, packet, descriptors);
   if (received != Received::packet) return received == Received::nothing_yet;
   if (caller.admit_by != kNever) {
-    if (packet.kind != Packet::Kind::hello || packet.secret != address_.secret) return false;
+    if (packet.kind != Packet::Kind::hello ||
+        !same_digest(packet.proof, local_proof(key_of(address_))))
+      return false;
     caller.admit_by = kNever;
     std::vector<int> mine{doorbell_file_.get()};
     if (self_->pidfd_) mine.push_back(self_->pidfd_.get());

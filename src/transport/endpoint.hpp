@@ -6,31 +6,21 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 
 #include "base/handles.hpp"
+#include "base/hmac.hpp"
 #include "base/patience.hpp"
 #include "transport/doorbell.hpp"
+#include "transport/group_id.hpp"
 
 namespace closeranks::internal {
-
-/// Raised whenever what ranks say to each other, or the layout of their shared memory, changes.
-inline constexpr std::uint64_t kProtocolVersion = 1;
 
 /// How to reach a process. Only the members of its job get to see it.
 struct Address {
   std::uint64_t host;
   std::uint64_t process;
   std::array<std::uint64_t, 2> secret;
-};
-
-/// One membership of one communicator.
-struct GroupId {
-  std::uint64_t communicator;
-  std::uint64_t epoch;
-
-  bool operator<(const GroupId& other) const {
-    return std::pair(communicator, epoch) < std::pair(other.communicator, other.epoch);
-  }
 };
 
 /// A link to a process on this host, which may be this one.
@@ -58,6 +48,10 @@ class Endpoint {
   const Address& address() const { return address_; }
   Doorbell& doorbell() const { return self_->doorbell(); }
 
+  /// What a caller must prove that it holds. It also depends on CLOSERANKS_JOB, which no store
+  /// sees.
+  Digest key_of(const Address& address) const;
+
   enum class Reached { yes, dead, timed_out };
   /// Sets `peer` to the link to a process on this host, making it if need be.
   Reached reach(const Address& address, const Patience& patience, std::shared_ptr<Peer>& peer);
@@ -81,6 +75,7 @@ class Endpoint {
 
   std::once_flag started_;
   Address address_{};
+  std::string job_;
   Fd listener_;
   Fd epoll_;
   Fd doorbell_file_;

@@ -1,5 +1,7 @@
 #include "transport/notices.hpp"
 
+#include <algorithm>
+
 namespace closeranks::internal {
 namespace {
 
@@ -8,30 +10,32 @@ std::size_t flags_bytes(std::size_t ranks) { return round_up(sizeof(int) + ranks
 }  // namespace
 
 std::size_t Notices::bytes(std::size_t ranks) {
-  return round_up(flags_bytes(ranks) + ranks * sizeof(Report), 2 * kCacheLine);
+  return round_up(flags_bytes(ranks) + ranks * (sizeof(std::uint64_t) + sizeof(Report)),
+                  2 * kCacheLine);
 }
 
 Notices::Notices(std::byte* memory, int rank, Peers peers)
     : first_reporter_(reinterpret_cast<std::atomic<int>*>(memory)),
       left_(reinterpret_cast<std::atomic<bool>*>(memory + sizeof(int))),
-      reports_(reinterpret_cast<Report*>(memory + flags_bytes(peers.size()))),
+      progress_(reinterpret_cast<std::atomic<std::uint64_t>*>(memory + flags_bytes(peers.size()))),
+      reports_(reinterpret_cast<Report*>(progress_ + peers.size())),
       rank_(rank),
       peers_(peers) {}
 
 Fault Notices::fault() const {
   const Report& report = reports_[first_reporter_->load() - 1];
-  Fault fault{report.kind, {}, report.message.data()};
-  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
-    if (report.ranks[rank]) fault.ranks.push_back(static_cast<int>(rank));
-  }
-  return fault;
+  return {report.kind,
+          {report.ranks.begin(), report.ranks.begin() + report.count},
+          report.message.data()};
 }
 
 void Notices::post_fault(const Fault& fault) {
+  const std::lock_guard lock(reporting_);
   if (has_fault()) return;
   Report& report = reports_[rank_];
   report.kind = fault.kind;
-  for (const int rank : fault.ranks) report.ranks.set(rank);
+  report.count = static_cast<std::uint32_t>(std::min(fault.ranks.size(), report.ranks.size()));
+  std::copy_n(fault.ranks.begin(), report.count, report.ranks.begin());
   fault.message.copy(report.message.data(), report.message.size() - 1);
   int nobody = 0;
   if (first_reporter_->compare_exchange_strong(nobody, rank_ + 1)) wake_all();

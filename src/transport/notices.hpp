@@ -2,9 +2,9 @@
 
 #include <array>
 #include <atomic>
-#include <bitset>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -19,7 +19,7 @@ struct Fault {
   enum class Kind : std::uint32_t { lost, timeout, other };
 
   Kind kind;
-  std::vector<int> ranks;  ///< Those at fault.
+  std::vector<int> ranks;  ///< Those at fault, numbered as in the communicator.
   std::string message;
 };
 
@@ -33,27 +33,44 @@ class Notices {
   bool has_fault() const { return first_reporter_->load() != 0; }
   /// Only if has_fault().
   Fault fault() const;
-  /// Only the first fault stands. Threads must take turns to call this.
+  /// Only the first fault stands.
   void post_fault(const Fault& fault);
 
   bool has_left(int rank) const { return left_[rank].load(); }
   void post_leaving();
 
+  /// How many collectives a rank has entered and finished. Only a communicator that spans hosts
+  /// keeps count.
+  struct Progress {
+    std::uint64_t entered;
+    std::uint64_t finished;
+  };
+  Progress progress(int rank) const {
+    const std::uint64_t changes = progress_[rank].load();
+    return {(changes + 1) / 2, changes / 2};
+  }
+  void post_progress(Progress progress) {
+    progress_[rank_].store(progress.entered + progress.finished, std::memory_order_release);
+  }
+
  private:
   /// Each rank has its own, so a rank that dies while writing one blocks nobody.
   struct Report {
     Fault::Kind kind;
-    std::bitset<kMostRanksOnHost> ranks;
-    std::array<char, 888> message;
+    std::uint32_t count;
+    std::array<int, 1024> ranks;
+    std::array<char, 2040> message;
   };
 
   void wake_all() const;
 
   std::atomic<int>* first_reporter_;  ///< Its rank plus one.
   std::atomic<bool>* left_;
+  std::atomic<std::uint64_t>* progress_;
   Report* reports_;
   int rank_;
   Peers peers_;
+  std::mutex reporting_;
 };
 
 }  // namespace closeranks::internal

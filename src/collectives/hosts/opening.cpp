@@ -1,0 +1,125 @@
+#include <algorithm>
+#include <limits>
+
+#include "collectives/algorithms.hpp"
+#include "collectives/hosts/hosts.hpp"
+#include "collectives/hosts/riders.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// The signatures of several ranks, folded into one.
+struct Summary {
+  void add(const Summary& other) {
+    differences |= other.differences | (common ^ other.common);
+    balance += other.balance;
+    largest = std::max(largest, other.largest);
+    riderless += other.riderless;
+  }
+
+  std::uint64_t common;
+  std::uint64_t differences = 0;
+  std::uint64_t balance = 0;
+  std::uint64_t largest = 0;
+  std::uint64_t riderless = 0;
+};
+
+// A rider starts with its length, and this one says that there is none.
+constexpr std::uint64_t kNoRider = std::numeric_limits<std::uint64_t>::max();
+
+Summary summarise_host(const Slots& slots) {
+  Summary summary{slots.stamp(0)[0]};
+  for (int place = 0; place < slots.size(); ++place) {
+    const auto [common, balance, note] = slots.stamp(place);
+    Reader slot({slots.inbox(place, slots.capacity()), slots.capacity()});
+    summary.add({common, 0, balance, note, slot.get<std::uint64_t>() == kNoRider});
+  }
+  return summary;
+}
+
+/// One range of the array for each rank. A middling array gets fewer, which saves messages.
+std::vector<Region> cut_evenly(const Region& whole, std::size_t ranks) {
+  constexpr std::size_t kSmallestPiece = 8 << 10;
+  const std::size_t piece =
+      std::max(kSmallestPiece, round_up((whole.bytes() + ranks - 1) / ranks, kCacheLine));
+  std::vector<Region> pieces(ranks);
+  for (std::size_t rank = 0; rank < ranks; ++rank) pieces[rank] = whole.range(rank * piece, piece);
+  return pieces;
+}
+
+std::vector<Region> only_for_root(const Exchange& exchange, const Region& whole) {
+  std::vector<Region> pieces(exchange.size());
+  pieces[exchange.call().root] = whole;
+  return pieces;
+}
+
+// A chain needs the least bandwidth of each host, and a tree the fewest hops.
+int broadcast_fan_out(const Exchange& exchange) {
+  constexpr std::size_t kBytesWorthAHop = 256 << 10;
+  return exchange.outputs()[0].bytes() >= exchange.topology().hosts() * kBytesWorthAHop ? 1 : 2;
+}
+
+Task run_large(Exchange& exchange, std::size_t largest) {
+  const Collective collective = exchange.call().collective;
+  const int hosts = exchange.topology().hosts();
+  const Region output = exchange.outputs().empty() ? Region() : exchange.outputs()[0];
+  if (exchange.call().traits().pairwise) {
+    co_await deal_across_hosts(exchange, largest);
+  } else if (collective == Collective::all_reduce) {
+    const std::vector<Region> inputs = cut_evenly(exchange.inputs()[0], exchange.size());
+    const std::vector<Region> outputs = cut_evenly(output, exchange.size());
+    co_await reduce_to_owners(exchange, inputs, outputs[exchange.rank()]);
+    co_await spread_pieces(exchange, outputs, hosts);
+  } else if (collective == Collective::reduce) {
+    const std::vector<Region> pieces = only_for_root(exchange, exchange.inputs()[0]);
+    co_await reduce_to_owners(exchange, pieces, output);
+  } else if (collective == Collective::reduce_scatter) {
+    co_await reduce_to_owners(exchange, exchange.inputs(), output);
+  } else if (collective == Collective::broadcast) {
+    const std::vector<Region> pieces = only_for_root(exchange, output);
+    copy_own_piece(exchange);
+    co_await spread_pieces(exchange, pieces, broadcast_fan_out(exchange));
+  } else {
+    copy_own_piece(exchange);
+    co_await spread_pieces(exchange, exchange.outputs(), hosts);
+  }
+  // The ranks of a host end together, so one that exits leaves no neighbour waiting on the network.
+  exchange.courier().need_everything();
+  co_await exchange.courier().arrival();
+  co_await exchange.step();
+}
+
+}  // namespace
+
+Task run_across_hosts(Exchange& exchange) {
+  Slots& slots = exchange.slots();
+  if (exchange.rejected() || !load_rider(exchange)) {
+    std::memcpy(slots.outbox(slots.capacity()), &kNoRider, sizeof kNoRider);
+  }
+  co_await exchange.step();
+
+  Bytes blob;
+  if (slots.rank() == 0) {
+    const Summary summary = summarise_host(slots);
+    put(blob, summary);
+    if (summary.differences == 0 && summary.riderless == 0) pack_riders(exchange, blob);
+  }
+  HostBlobs blobs;
+  co_await gather_from_hosts(exchange, blob, blobs);
+
+  Summary all{Reader(blobs.by_host[0]).get<Summary>().common};
+  for (ByteSpan& of_host : blobs.by_host) {
+    Reader reader(of_host);
+    all.add(reader.get<Summary>());
+    of_host = reader.rest();
+  }
+  if (all.differences != 0 || all.balance != 0) {
+    co_await report_mismatch(exchange);
+  } else if (all.riderless == 0) {
+    unload_riders(exchange, blobs.by_host);
+  } else {
+    co_await run_large(exchange, all.largest);
+  }
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "collectives/exchange.hpp"
+#include "numerics/subtrees.hpp"
+
+namespace closeranks::internal {
+
+/// What a host sends for a reduction: the values of each of its blocks, one block after another.
+/// A block of several ranks is sent as accumulators, so that nothing is rounded twice.
+class Partials {
+ public:
+  explicit Partials(Exchange& exchange);
+
+  std::size_t item_size() const { return item_size_; }
+  /// Bytes per element, of one host and of all.
+  std::size_t width(int host) const { return widths_[host]; }
+  std::size_t total_width() const { return total_width_; }
+  /// Whether this host's partials are simply this rank's input.
+  bool same_as_input() const;
+
+  /// Reduces `count` elements of each neighbour, which lie at `position` in their slots. They are
+  /// the elements from `first` on of the `total` that `partials` is laid out for.
+  void make(std::size_t position, std::size_t count, std::byte* partials, std::size_t first,
+            std::size_t total);
+
+  /// Reduces elements from `first` on, of the `total` in each host's partials, into `output`.
+  void finish(const std::vector<const std::byte*>& by_host, std::size_t first, std::size_t total,
+              const Region& output);
+
+ private:
+  // Only a rank's own host knows its factor.
+  bool raw(const Topology::Block& block) const { return block.count == 1 && !premultiplied_; }
+  std::size_t width(const Topology::Block& block) const {
+    return raw(block) ? item_size_ : reducer_.accumulator_size();
+  }
+
+  Exchange& exchange_;
+  const Topology& topology_;
+  SubtreeReducer reducer_;
+  std::size_t item_size_;
+  bool premultiplied_;
+  std::vector<std::size_t> widths_;
+  std::size_t total_width_ = 0;
+  std::vector<Subtree> parts_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,103 @@
+#include "collectives/hosts/riders.hpp"
+
+#include "collectives/hosts/hosts.hpp"
+#include "collectives/hosts/partials.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+// In a slot, a rider follows its length. Unless it is to be reduced, so does each of its pieces.
+using Length = std::uint64_t;
+
+constexpr std::size_t kLongestRider = 64 << 10;
+constexpr std::size_t kAllRidersTogether = 128 << 10;
+
+std::size_t input_bytes(const Exchange& exchange) {
+  std::size_t bytes = 0;
+  for (const Region& input : exchange.inputs()) bytes += input.bytes();
+  return bytes;
+}
+
+bool fits(Exchange& exchange, std::size_t bytes) {
+  const Traits& traits = exchange.call().traits();
+  if (bytes > kLongestRider) return false;
+  if (traits.root_side == RootSide::input) return true;
+  if (!traits.reduces) return bytes * exchange.size() <= kAllRidersTogether;
+  const Partials partials(exchange);
+  return bytes / partials.item_size() * partials.total_width() <= kAllRidersTogether;
+}
+
+void unload_reduction(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
+  if (exchange.outputs().empty()) return;
+  Partials partials(exchange);
+  const std::size_t total = input_bytes(exchange) / partials.item_size();
+  std::vector<const std::byte*> starts;
+  starts.reserve(by_host.size());
+  for (const ByteSpan blob : by_host) {
+    starts.push_back(
+        Reader(blob).take(total * partials.width(static_cast<int>(starts.size()))).data());
+  }
+  std::size_t before = 0;
+  for (int rank = 0; exchange.inputs().size() > 1 && rank < exchange.rank(); ++rank) {
+    before += exchange.inputs()[rank].bytes();
+  }
+  partials.finish(starts, before / partials.item_size(), total, exchange.outputs()[0]);
+}
+
+void unload_pieces(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
+  const bool dealt = exchange.call().traits().input == Form::pieces;
+  for (int host = 0; host < std::ssize(by_host); ++host) {
+    Reader riders(by_host[host]);
+    for (const int source : exchange.topology().ranks_on(host)) {
+      Reader pieces(riders.take_list());
+      const Region output = piece_from(exchange, source);
+      if (output.bytes() == 0) continue;
+      for (int rank = 0; dealt && rank < exchange.rank(); ++rank) pieces.take_list();
+      const ByteSpan piece = Reader(pieces.take_list()).take(output.bytes());
+      if (source != exchange.rank() || !output.same_as(piece_for(exchange, source))) {
+        output.write(0, piece.size(), piece.data());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+bool load_rider(Exchange& exchange) {
+  const bool reduces = exchange.call().traits().reduces;
+  const Length length =
+      input_bytes(exchange) + (reduces ? 0 : exchange.inputs().size() * sizeof(Length));
+  if (!fits(exchange, length)) return false;
+  std::byte* next = exchange.slots().outbox(exchange.slots().capacity());
+  const auto put_length = [&](Length value) {
+    std::memcpy(next, &value, sizeof value);
+    next += sizeof value;
+  };
+  put_length(length);
+  for (const Region& input : exchange.inputs()) {
+    if (!reduces) put_length(input.bytes());
+    input.read(0, input.bytes(), next);
+    next += input.bytes();
+  }
+  return true;
+}
+
+void pack_riders(Exchange& exchange, Bytes& blob) {
+  const Slots& slots = exchange.slots();
+  if (exchange.call().traits().reduces) {
+    Partials partials(exchange);
+    const std::size_t count = input_bytes(exchange) / partials.item_size();
+    const std::size_t width = partials.width(exchange.topology().own_host());
+    partials.make(sizeof(Length), count, extend(blob, count * width), 0, count);
+    return;
+  }
+  for (int place = 0; place < slots.size(); ++place) {
+    put_list(blob, Reader({slots.inbox(place, slots.capacity()), slots.capacity()}).take_list());
+  }
+}
+
+void unload_riders(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
+  (exchange.call().traits().reduces ? unload_reduction : unload_pieces)(exchange, by_host);
+}
+
+}  // namespace closeranks::internal

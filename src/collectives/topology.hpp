@@ -1,0 +1,60 @@
+#pragma once
+
+#include <vector>
+
+namespace closeranks::internal {
+
+/// Which ranks of a communicator share memory. Here a "host" is any such set of ranks.
+class Topology {
+ public:
+  /// The largest node of the reduction tree, round some rank, whose ranks are all on one host.
+  struct Block {
+    int first;
+    int count;
+    int host;
+  };
+
+  /// Ranks with the same label share a host. Hosts are numbered by their lowest rank.
+  Topology(const std::vector<int>& labels, int rank);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(host_of_.size()); }
+  int hosts() const { return static_cast<int>(ranks_on_.size()); }
+  int host_of(int rank) const { return host_of_[rank]; }
+  /// The rank's index among those of its host.
+  int place_of(int rank) const { return place_of_[rank]; }
+  const std::vector<int>& ranks_on(int host) const { return ranks_on_[host]; }
+  int leader_of(int host) const { return ranks_on_[host].front(); }
+
+  int own_host() const { return host_of(rank_); }
+  int own_place() const { return place_of(rank_); }
+  const std::vector<int>& neighbours() const { return ranks_on(own_host()); }
+  bool is_neighbour(int rank) const { return host_of(rank) == own_host(); }
+
+  /// In rank order.
+  const std::vector<Block>& blocks() const { return blocks_; }
+  const std::vector<Block>& own_blocks() const { return own_blocks_; }
+
+  /// The one rank on `host` that exchanges bulk data with `rank` on behalf of that host; on the
+  /// rank's own host, itself. On equal hosts it is the rank in the same place.
+  int carrier(int host, int rank) const;
+  /// For each place on this host, the ranks that it is the carrier for, itself first.
+  const std::vector<std::vector<int>>& carried() const { return carried_; }
+  /// The length of the longest of those lists.
+  int most_carried() const { return most_carried_; }
+
+ private:
+  void find_blocks(int first, int count);
+
+  int rank_;
+  std::vector<int> host_of_;
+  std::vector<int> place_of_;
+  std::vector<std::vector<int>> ranks_on_;
+  std::vector<int> ranks_before_;  ///< For each host, how many ranks the hosts before it have.
+  std::vector<Block> blocks_;
+  std::vector<Block> own_blocks_;
+  std::vector<std::vector<int>> carried_;
+  int most_carried_ = 0;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,140 @@
+#include "communicator/liaison.hpp"
+
+#include <thread>
+
+namespace closeranks::internal {
+namespace {
+
+using Kind = Bulletin::Kind;
+
+constexpr std::chrono::seconds kTimeToAnswer{2};
+constexpr std::chrono::seconds kTimeToSeeOff{1};
+
+}  // namespace
+
+Liaison::Liaison(const Roster& roster, const Topology& topology, Notices& notices)
+    : roster_(roster),
+      topology_(topology),
+      notices_(notices),
+      box_(Network::get().groups().box(roster.id)),
+      left_(roster.size()),
+      channels_(roster.links, roster.id, Lane::bulletins),
+      told_(roster.size()) {
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    if (roster.links[rank]) rank_of_process_[roster.links[rank]->process()] = rank;
+  }
+}
+
+void Liaison::retire() {
+  Network::get().groups().retire(roster_.id);
+  for (const auto& [process, rank] : rank_of_process_) roster_.links[rank]->forget(roster_.id);
+}
+
+void Liaison::tend() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [process, text] : box_->take_all()) {
+    const auto sender = rank_of_process_.find(process);
+    if (sender == rank_of_process_.end()) continue;
+    try {
+      read(sender->second, Bulletin::decode(text, roster_.size()));
+    } catch (const Error& error) {
+      notices_.post_fault({Fault::Kind::other, {sender->second}, error.what()});
+    }
+  }
+  // A fault spares the calls that its sender had finished, since all can still finish those.
+  fault_waits_ = remote_fault_ && remote_fault_->call > first_unfinished_call();
+  if (remote_fault_ && !fault_waits_) {
+    notices_.post_fault(remote_fault_->fault);
+    doomed_from_ = remote_fault_->call;
+  }
+  spread();
+}
+
+void Liaison::read(int sender, const Bulletin& bulletin) {
+  switch (bulletin.kind) {
+    case Kind::fault:
+      if (!remote_fault_) remote_fault_ = bulletin;
+      remote_fault_->call = std::min(remote_fault_->call, bulletin.call);
+      break;
+    case Kind::leaving:
+      left_[sender] = true;
+      Endpoint::get().doorbell().ring(kAllSleepers);
+      break;
+    case Kind::inquiry:
+      channels_[sender].send_bulletin(
+          Bulletin{Kind::answer, bulletin.call, {{}, absent_here(bulletin.call)}}.encode());
+      break;
+    case Kind::answer:
+      if (!inquiry_ || inquiry_->call != bulletin.call) break;
+      inquiry_->silent.erase(sender);
+      inquiry_->absent.insert(bulletin.fault.ranks.begin(), bulletin.fault.ranks.end());
+      break;
+  }
+}
+
+// The ranks of a host end each call together: if one has finished it, the others are sure to.
+std::uint64_t Liaison::first_unfinished_call() const {
+  std::uint64_t finished = 0;
+  for (int place = 0; place < std::ssize(topology_.neighbours()); ++place) {
+    finished = std::max(finished, notices_.progress(place).finished);
+  }
+  return finished + 1;
+}
+
+void Liaison::spread() {
+  const bool broken = notices_.has_fault();
+  if (!broken && !notices_.has_left(topology_.own_place())) return;
+  for (const auto& [process, rank] : rank_of_process_) {
+    if (told_[rank] || roster_.links[rank]->state() != Link::State::open) continue;
+    told_[rank] = true;
+    const Bulletin news = broken ? Bulletin{Kind::fault, first_unfinished_call(), notices_.fault()}
+                                 : Bulletin{Kind::leaving};
+    channels_[rank].send_bulletin(news.encode());
+  }
+}
+
+std::optional<Fault> Liaison::catch_up() {
+  for (const auto& [process, rank] : rank_of_process_) roster_.links[rank]->pump();
+  tend();
+  const std::lock_guard lock(mutex_);
+  return remote_fault_ ? std::optional(remote_fault_->fault) : std::nullopt;
+}
+
+void Liaison::see_off() {
+  tend();
+  const TimePoint deadline = Clock::now() + kTimeToSeeOff;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [process, rank] : rank_of_process_) {
+    while (told_[rank] && !channels_[rank].delivered() && Clock::now() < deadline &&
+           roster_.links[rank]->state() == Link::State::open) {
+      if (!channels_[rank].poll()) std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+}
+
+std::vector<int> Liaison::absent_here(std::uint64_t call) const {
+  std::vector<int> absent;
+  for (const int rank : topology_.neighbours()) {
+    if (notices_.progress(topology_.place_of(rank)).entered < call) absent.push_back(rank);
+  }
+  return absent;
+}
+
+std::optional<std::vector<int>> Liaison::find_absent(std::uint64_t call, TimePoint now) {
+  catch_up();
+  const std::lock_guard lock(mutex_);
+  if (!inquiry_ || inquiry_->call != call || now > inquiry_->deadline + kTimeToAnswer) {
+    const std::vector<int> here = absent_here(call);
+    inquiry_ = {call, now + kTimeToAnswer, {}, {here.begin(), here.end()}};
+    for (int host = 0; host < topology_.hosts(); ++host) {
+      if (host == topology_.own_host()) continue;
+      inquiry_->silent.insert(topology_.leader_of(host));
+      channels_[topology_.leader_of(host)].send_bulletin(Bulletin{Kind::inquiry, call}.encode());
+    }
+  }
+  if (!inquiry_->silent.empty() && now < inquiry_->deadline) return std::nullopt;
+  const std::set<int>& ranks = inquiry_->absent.empty() ? inquiry_->silent : inquiry_->absent;
+  return std::vector<int>(ranks.begin(), ranks.end());
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "collectives/topology.hpp"
+#include "communicator/bulletin.hpp"
+#include "communicator/roster.hpp"
+#include "transport/net/network.hpp"
+#include "transport/notices.hpp"
+
+namespace closeranks::internal {
+
+/// Carries a communicator's bad news between hosts. Each rank passes a fault on over the links
+/// that it has open. Whoever waits for a rank has a link to it, so reads the fault there before
+/// that rank's exit, and blames the true culprit.
+class Liaison final : public Tended {
+ public:
+  Liaison(const Roster& roster, const Topology& topology, Notices& notices);
+
+  /// Drops what the links hold for this communicator, and whatever else comes for it.
+  void retire();
+
+  /// Reads the bulletins that have come, and sends those that are due.
+  void tend() override;
+  bool has_news() const { return !box_->empty() || fault_waits_.load(); }
+  /// The same, after reading every open link. Returns a fault that has come, even one that spares
+  /// the current call.
+  std::optional<Fault> catch_up();
+  /// Waits, but not for long, until what is due has left this host.
+  void see_off();
+
+  /// Whether a remote rank is known to have failed this collective.
+  bool doomed(std::uint64_t call) const { return call >= doomed_from_.load(); }
+  bool has_left(int rank) const { return left_[rank].load(); }
+
+  /// Asks every host who has not entered `call`; call again for the answer. If a host's leader
+  /// stays silent and nobody is absent, the answer is that leader.
+  std::optional<std::vector<int>> find_absent(std::uint64_t call, TimePoint now);
+
+ private:
+  struct Inquiry {
+    std::uint64_t call;
+    TimePoint deadline;
+    std::set<int> silent;
+    std::set<int> absent;
+  };
+
+  void read(int sender, const Bulletin& bulletin);
+  std::uint64_t first_unfinished_call() const;
+  void spread();
+  std::vector<int> absent_here(std::uint64_t call) const;
+
+  const Roster& roster_;
+  const Topology& topology_;
+  Notices& notices_;
+  const std::shared_ptr<BulletinBox> box_;
+  std::map<std::uint64_t, int> rank_of_process_;
+  std::atomic<bool> fault_waits_{false};
+  std::atomic<std::uint64_t> doomed_from_{UINT64_MAX};
+  std::vector<std::atomic<bool>> left_;
+
+  std::mutex mutex_;
+  Channels channels_;
+  std::optional<Bulletin> remote_fault_;
+  std::vector<bool> told_;
+  std::optional<Inquiry> inquiry_;
+};
+
+}  // namespace closeranks::internal

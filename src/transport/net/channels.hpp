@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "transport/net/channel.hpp"
+
+namespace closeranks::internal {
+
+/// By rank; null for those that share memory with this one.
+using Links = std::vector<std::shared_ptr<Link>>;
+
+/// A communicator's channels on one lane, made as they are needed. For one thread at a time.
+class Channels {
+ public:
+  Channels(const Links& links, GroupId group, Lane lane)
+      : links_(links), group_(group), lane_(lane), channels_(links.size()) {}
+
+  bool remote(int rank) const { return links_[rank] != nullptr; }
+
+  Channel& operator[](int rank) {
+    if (!channels_[rank]) channels_[rank].emplace(links_[rank], group_, lane_);
+    return *channels_[rank];
+  }
+
+  void abandon() {
+    for (std::optional<Channel>& channel : channels_) {
+      if (channel) channel->abandon();
+    }
+  }
+
+ private:
+  const Links& links_;
+  GroupId group_;
+  Lane lane_;
+  std::vector<std::optional<Channel>> channels_;
+};
+
+}  // namespace closeranks::internal

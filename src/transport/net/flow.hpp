@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "base/region.hpp"
+#include "base/wire.hpp"
+#include "transport/net/frame.hpp"
+
+namespace closeranks::internal {
+
+/// What is under way on one channel of a link. The counts are bytes since the channel began.
+struct Flow {
+  struct Message {
+    FrameHeader::Kind kind;
+    Bytes body;
+  };
+
+  Flow(GroupId group, Lane lane) : group(group), lane(lane) {}
+
+  /// Adds `region` to what is expected, and fills it with what came early.
+  void expect(const Region& region);
+  /// Takes bulk bytes that have arrived.
+  void accept(ByteSpan bytes);
+  /// The memory that the next bulk bytes are for, if it is known and contiguous.
+  std::span<std::byte> next_room() const;
+  /// Counts bytes that were put straight into next_room().
+  void filled(std::size_t bytes);
+
+  bool owes_grant() const { return granted < expected + kBulkWindow / 2; }
+  bool can_send_bulk() const { return !sending.empty() && framed < allowed; }
+
+  const GroupId group;
+  const Lane lane;
+  bool abandoned = false;
+  std::uint64_t events = 0;  ///< Grows with anything that moves.
+
+  std::list<Message> outbox;
+  std::list<Region> sending;  ///< What is not yet in a frame.
+  std::uint64_t queued = 0;
+  std::uint64_t framed = 0;
+  std::uint64_t sent = 0;
+  std::uint64_t allowed = kBulkWindow;
+  std::uint64_t link_position = 0;  ///< Where in the link's bytes its last frame ended.
+  bool in_line = false;
+
+  std::list<Bytes> inbox;
+  std::list<Region> receiving;  ///< What is not yet filled.
+  Bytes early;
+  std::uint64_t expected = 0;
+  std::uint64_t received = 0;
+  std::uint64_t granted = kBulkWindow;
+};
+
+using Flows = std::map<std::pair<GroupId, Lane>, std::shared_ptr<Flow>>;
+
+}  // namespace closeranks::internal

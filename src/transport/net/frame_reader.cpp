@@ -1,0 +1,87 @@
+#include "transport/net/frame_reader.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "closeranks/errors.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+using Kind = FrameHeader::Kind;
+
+// A small call's message fits, so it takes one read.
+constexpr std::size_t kBufferBytes = 36 << 10;
+
+}  // namespace
+
+bool FrameReader::read_from(Stream& stream) {
+  buffer_.resize(kBufferBytes);
+  std::span<std::byte> room;
+  if (in_body() && header_.kind == Kind::bulk && flow_) room = flow_->next_room();
+  if (room.empty()) {
+    const std::size_t got = stream.read(std::array{iovec{buffer_.data(), buffer_.size()}});
+    consume({buffer_.data(), got});
+    return got != 0;
+  }
+  // Bulk bytes go straight to their place. Only the next header comes along, so that the frame
+  // after it can do the same.
+  room = room.first(std::min(room.size(), body_left_));
+  const std::size_t got = stream.read(
+      std::array{iovec{room.data(), room.size()}, iovec{buffer_.data(), sizeof header_}});
+  if (got == 0) return false;
+  const std::size_t placed = std::min(got, room.size());
+  flow_->filled(placed);
+  body_left_ -= placed;
+  if (body_left_ == 0) end_frame();
+  consume({buffer_.data(), got - placed});
+  return true;
+}
+
+void FrameReader::consume(ByteSpan bytes) {
+  while (!bytes.empty()) {
+    const std::size_t wanted = in_body() ? body_left_ : sizeof header_ - header_bytes_;
+    const ByteSpan part = bytes.first(std::min(bytes.size(), wanted));
+    bytes = bytes.subspan(part.size());
+    if (in_body()) {
+      body_left_ -= part.size();
+      if (header_.kind != Kind::bulk) append(message_, part);
+      if (header_.kind == Kind::bulk && flow_) flow_->accept(part);
+    } else {
+      std::memcpy(reinterpret_cast<std::byte*>(&header_) + header_bytes_, part.data(), part.size());
+      header_bytes_ += part.size();
+      if (!in_body()) return;
+      begin_frame();
+    }
+    if (body_left_ == 0) end_frame();
+  }
+}
+
+void FrameReader::begin_frame() {
+  const bool bulk = header_.kind == Kind::bulk;
+  if (header_.kind > Kind::bulletin || header_.lane > Lane::bulletins ||
+      header_.length > (bulk ? kLongestBulkFrame : kLongestMessage)) {
+    throw Error("it sent a malformed frame");
+  }
+  body_left_ = header_.length;
+  if (!bulk) message_.reserve(std::min(body_left_, kLongestBulkFrame));
+  flow_ = recipient_.flow_for(header_);
+  if (bulk && flow_ && !flow_->abandoned &&
+      flow_->received + flow_->early.size() + body_left_ > flow_->granted) {
+    throw Error("it sent more than it was allowed");
+  }
+}
+
+void FrameReader::end_frame() {
+  header_bytes_ = 0;
+  Bytes message = std::exchange(message_, {});
+  const std::shared_ptr<Flow> flow = std::exchange(flow_, nullptr);
+  if (header_.kind == Kind::bulletin)
+    recipient_.take_bulletin(header_.group, std::move(message));
+  else if (header_.kind == Kind::message && flow && !flow->abandoned) {
+    flow->inbox.push_back(std::move(message));
+    ++flow->events;
+  }
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "base/wire.hpp"
+#include "transport/net/flow.hpp"
+#include "transport/stream.hpp"
+
+namespace closeranks::internal {
+
+/// Cuts a stream into frames and hands each to its flow.
+class FrameReader {
+ public:
+  class Recipient {
+   public:
+    /// Null if the frame's group has ended.
+    virtual std::shared_ptr<Flow> flow_for(const FrameHeader& header) = 0;
+    virtual void take_bulletin(GroupId group, Bytes text) = 0;
+
+   protected:
+    ~Recipient() = default;
+  };
+
+  explicit FrameReader(Recipient& recipient) : recipient_(recipient) {}
+
+  /// Reads once. False if nothing had arrived. Throws closeranks::Error for a frame that breaks the
+  /// protocol.
+  bool read_from(Stream& stream);
+
+ private:
+  void consume(ByteSpan bytes);
+  void begin_frame();
+  void end_frame();
+  bool in_body() const { return header_bytes_ == sizeof header_; }
+
+  Recipient& recipient_;
+  Bytes buffer_;
+  FrameHeader header_{};
+  std::size_t header_bytes_ = 0;
+  std::size_t body_left_ = 0;
+  std::shared_ptr<Flow> flow_;
+  Bytes message_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+
+#include "base/wire.hpp"
+#include "transport/net/flow.hpp"
+#include "transport/stream.hpp"
+
+namespace closeranks::internal {
+
+/// Writes the frames of a link's flows, which take turns.
+class FrameWriter {
+ public:
+  /// Puts the flow in line if it has anything to write.
+  void offer(const std::shared_ptr<Flow>& flow);
+  /// False if nothing could be written.
+  bool write_to(Stream& stream);
+  /// Stops using the memory that `flow` was sending from. A frame that has begun still ends well.
+  void let_go(const Flow& flow);
+
+  bool idle() const { return !current_ && line_.empty(); }
+  bool busy_with(const Flow& flow) const { return current_.get() == &flow; }
+  std::uint64_t bytes_written() const { return written_; }
+
+ private:
+  bool begin_frame();
+  void take_bulk(Flow& flow);
+
+  std::list<std::shared_ptr<Flow>> line_;
+  std::shared_ptr<Flow> current_;
+  FrameHeader header_{};
+  ByteSpan header_left_;
+  ByteSpan body_left_;
+  Bytes owned_body_;
+  std::uint64_t written_ = 0;
+};
+
+}  // namespace closeranks::internal

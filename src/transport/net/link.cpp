@@ -1,0 +1,148 @@
+#include "transport/net/link.hpp"
+
+#include <sys/epoll.h>
+
+#include "closeranks/errors.hpp"
+
+namespace closeranks::internal {
+
+std::string Link::trouble() const {
+  const std::lock_guard lock(mutex_);
+  return trouble_;
+}
+
+void Link::want() {
+  State unused = State::unused;
+  if (state() == unused && state_.compare_exchange_strong(unused, State::dialling)) {
+    services_.dial(process_);
+  }
+}
+
+void Link::pump() {
+  const std::lock_guard lock(mutex_);
+  move_bytes(true);
+}
+
+void Link::forget(GroupId group) {
+  const std::lock_guard lock(mutex_);
+  flows_.erase(flows_.lower_bound({group, Lane::collectives}),
+               flows_.upper_bound({group, Lane::bulletins}));
+}
+
+void Link::attach(std::unique_ptr<Stream> stream) {
+  const std::lock_guard lock(mutex_);
+  stream_ = std::move(stream);
+  trouble_.clear();
+  state_ = State::open;
+  set_events(0, EPOLL_CTL_ADD);
+  move_bytes(true);
+  wake_sleepers();
+}
+
+void Link::set_trouble(std::string trouble) {
+  const std::lock_guard lock(mutex_);
+  trouble_ = std::move(trouble);
+}
+
+void Link::give_up() {
+  const std::lock_guard lock(mutex_);
+  end();
+}
+
+// While waiters poll, the descriptor is not watched: each packet would wake this thread too.
+void Link::look_after(bool alerted) {
+  const std::lock_guard lock(mutex_);
+  if (alerted) watched_events_ = 0;
+  const bool attended = alerted ? attended_ : std::exchange(attended_, false);
+  if (alerted || (!attended && watched_events_ == 0)) move_bytes(true);
+  if (!attended || sleepers_ != 0) watch();
+}
+
+void Link::attend() {
+  attended_ = true;
+  if (watched_events_ != 0 && sleepers_ == 0) set_events(0, EPOLL_CTL_MOD);
+}
+
+void Link::watch() {
+  // Beyond a few rounds the next tick takes over, so that one busy link cannot hold the thread.
+  for (int round = 0; stream_ && round < 16; ++round) {
+    const std::uint32_t events = stream_->prepare_to_sleep(!writer_.idle());
+    if (events != 0 && events != watched_events_) set_events(events, EPOLL_CTL_MOD);
+    if (events != 0) return;
+    move_bytes(true);
+  }
+  wake_sleepers();
+}
+
+void Link::set_events(std::uint32_t events, int operation) {
+  epoll_event event{events | EPOLLONESHOT, {}};
+  event.data.u64 = process_;
+  epoll_ctl(services_.epoll, operation, stream_->descriptor(), &event);
+  watched_events_ = events;
+}
+
+void Link::move_bytes(bool read_too) {
+  if (!stream_) return;
+  bool moved = writer_.write_to(*stream_);
+  try {
+    if (read_too && reader_.read_from(*stream_)) {
+      moved = true;
+    } else if (stream_->ended()) {
+      end();
+    }
+  } catch (const Error& error) {
+    trouble_ = error.what();
+    end();
+  }
+  if (moved) wake_sleepers();
+}
+
+void Link::end() {
+  if (stream_) {
+    safe_until_ = writer_.bytes_written() - stream_->unsent();
+    set_events(0, EPOLL_CTL_DEL);
+    stream_.reset();
+  }
+  state_ = State::ended;
+  services_.doorbell.ring(kAllSleepers);
+}
+
+void Link::wake_sleepers() {
+  if (sleepers_ != 0) services_.doorbell.ring(std::exchange(sleepers_, 0));
+}
+
+bool Link::all_written(const Flow& flow) const {
+  return flow.outbox.empty() && flow.sending.empty() && !writer_.busy_with(flow);
+}
+
+bool Link::delivered(const Flow& flow) {
+  if (!all_written(flow)) return false;
+  if (flow.link_position > safe_until_ && stream_) {
+    safe_until_ = writer_.bytes_written() - stream_->unsent();
+  }
+  return flow.link_position <= safe_until_;
+}
+
+std::shared_ptr<Flow> Link::find_flow(GroupId group, Lane lane) {
+  if (const auto found = flows_.find({group, lane}); found != flows_.end()) return found->second;
+  if (!services_.groups.box(group)) return nullptr;
+  return flows_[{group, lane}] = std::make_shared<Flow>(group, lane);
+}
+
+std::shared_ptr<Flow> Link::flow_for(const FrameHeader& header) {
+  auto flow = find_flow(header.group, header.lane);
+  if (flow && header.grant > flow->allowed) {
+    flow->allowed = header.grant;
+    writer_.offer(flow);
+  }
+  return flow;
+}
+
+void Link::take_bulletin(GroupId group, Bytes text) {
+  const auto box = services_.groups.box(group);
+  if (!box) return;
+  box->drop({process_, std::move(text)});
+  services_.doorbell.ring(kAllSleepers);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "transport/doorbell.hpp"
+#include "transport/net/bulletins.hpp"
+#include "transport/net/frame_reader.hpp"
+#include "transport/net/frame_writer.hpp"
+
+namespace closeranks::internal {
+
+/// What the links of a process share.
+struct LinkServices {
+  Doorbell& doorbell;
+  Groups& groups;
+  int epoll;
+  std::function<void(std::uint64_t process)> dial;
+};
+
+/// The connection to one remote process, which all communicators share through Channels. Whoever
+/// waits on it moves its bytes; when nobody does, the network's thread looks after it.
+class Link final : FrameReader::Recipient {
+ public:
+  enum class State { unused, dialling, open, ended };
+
+  Link(const LinkServices& services, std::uint64_t process)
+      : services_(services), process_(process), reader_(*this) {}
+
+  std::uint64_t process() const { return process_; }
+  /// Once it has ended, all that ever arrived has been handed to the channels.
+  State state() const { return state_.load(); }
+  /// Why it is not open, if that is more than the peer's plain end.
+  std::string trouble() const;
+
+  /// Has the network dial, unless that has happened.
+  void want();
+  /// Moves what can be moved without waiting.
+  void pump();
+  void forget(GroupId group);
+
+  // For the network's thread.
+  void attach(std::unique_ptr<Stream> stream);
+  void set_trouble(std::string trouble);
+  void give_up();
+  /// After an epoll event if `alerted`, else at each tick.
+  void look_after(bool alerted);
+
+ private:
+  friend class Channel;
+
+  std::shared_ptr<Flow> flow_for(const FrameHeader& header) override;
+  void take_bulletin(GroupId group, Bytes text) override;
+  std::shared_ptr<Flow> find_flow(GroupId group, Lane lane);
+
+  void move_bytes(bool read_too);
+  void attend();
+  void watch();
+  void set_events(std::uint32_t events, int operation);
+  void end();
+  void wake_sleepers();
+  bool all_written(const Flow& flow) const;
+  bool delivered(const Flow& flow);
+
+  const LinkServices& services_;
+  const std::uint64_t process_;
+  std::atomic<State> state_{State::unused};
+
+  mutable std::mutex mutex_;
+  std::unique_ptr<Stream> stream_;
+  std::string trouble_;
+  Flows flows_;
+  FrameReader reader_;
+  FrameWriter writer_;
+  std::uint64_t safe_until_ = 0;  ///< The bytes written up to here would outlive this process.
+  std::uint32_t sleepers_ = 0;
+  std::uint32_t watched_events_ = 0;
+  bool attended_ = false;  ///< Whether a waiter has polled since the last tick.
+};
+
+}  // namespace closeranks::internal

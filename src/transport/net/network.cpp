@@ -1,0 +1,196 @@
+#include "transport/net/network.hpp"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/system.hpp"
+#include "transport/endpoint.hpp"
+#include "transport/ucx/ucx.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr std::chrono::milliseconds kTick{20};
+
+// Unproven callers cost a descriptor each. When there are too many, the oldest makes room, but
+// only after it has had time to answer.
+constexpr std::size_t kMostCallers = 128;
+constexpr std::chrono::seconds kTimeToProve{30};
+constexpr std::chrono::milliseconds kTimeToProveInACrowd{500};
+
+void connect_link(Link& link, Fd socket, Fabric fabric) {
+  try {
+    if (fabric == Fabric::ucx) start_ucx();
+    link.attach(fabric == Fabric::ucx ? make_ucx_stream(std::move(socket))
+                                      : make_tcp_stream(std::move(socket)));
+  } catch (const Error& error) {
+    link.set_trouble(error.what());
+    link.give_up();
+  }
+}
+
+}  // namespace
+
+Network& Network::get() {
+  auto& network = per_process<Network>();
+  std::call_once(network.started_, [&] { network.start(); });
+  return network;
+}
+
+void Network::start() {
+  Endpoint& endpoint = Endpoint::get();
+  process_ = endpoint.address().process;
+  key_ = endpoint.key_of(endpoint.address());
+  listener_ = listen_on_port(0);
+  port_ = port_of(listener_);
+  epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
+  dial_requested_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event");
+  services_.emplace(LinkServices{endpoint.doorbell(), groups_, epoll_.get(),
+                                 [this](std::uint64_t process) { request_dial(process); }});
+  start_thread("cr-network", [this] { serve(); }).detach();
+}
+
+std::shared_ptr<Link> Network::find_link(std::uint64_t process) {
+  const std::lock_guard lock(mutex_);
+  auto& link = links_[process];
+  if (!link) link = std::make_shared<Link>(*services_, process);
+  return link;
+}
+
+std::shared_ptr<Link> Network::link_to(const Route& route) {
+  auto link = find_link(route.process);
+  const std::lock_guard lock(mutex_);
+  routes_.insert_or_assign(route.process, route);
+  return link;
+}
+
+void Network::adopt(std::weak_ptr<Tended> tended) {
+  const std::lock_guard lock(mutex_);
+  tended_.push_back(std::move(tended));
+}
+
+void Network::request_dial(std::uint64_t process) {
+  const std::lock_guard lock(mutex_);
+  to_dial_.push_back(process);
+  eventfd_write(dial_requested_.get(), 1);
+}
+
+void Network::serve() {
+  enum { kLinks, kListener, kRequests };
+  TimePoint next_tick = Clock::now();
+  while (true) {
+    const bool room = callers_.size() < kMostCallers;
+    std::vector<pollfd> polled{{epoll_.get(), POLLIN, 0},
+                               {room ? listener_.get() : -1, POLLIN, 0},
+                               {dial_requested_.get(), POLLIN, 0}};
+    for (const Greeting& caller : callers_) polled.push_back(caller.interest());
+    for (const auto& [process, dial] : dials_) dial.add_interests(polled);
+    poll(polled.data(), polled.size(), kTick.count());
+
+    const TimePoint now = Clock::now();
+    if (eventfd_t count = 0; polled[kRequests].revents != 0) {
+      eventfd_read(dial_requested_.get(), &count);
+    }
+    if (polled[kLinks].revents != 0) answer_alerts();
+    advance_dials(polled, now);
+    take_callers(polled[kListener].revents != 0, polled, now);
+    if (now >= next_tick) {
+      tick();
+      next_tick = now + kTick;
+    }
+    tend_all();
+  }
+}
+
+void Network::take_callers(bool waiting, const std::vector<pollfd>& polled, TimePoint now) {
+  const auto patience = callers_.size() < kMostCallers ? kTimeToProve : kTimeToProveInACrowd;
+  callers_.remove_if([&](Greeting& caller) {
+    if (std::ranges::find(polled, caller.socket.get(), &pollfd::fd)->revents == 0) {
+      return now - caller.started > patience;
+    }
+    caller.advance();
+    if (caller.handshake.state() != Handshake::State::proved) return caller.failed();
+    decide_on(caller);
+    return true;
+  });
+  while (waiting && callers_.size() < kMostCallers) {
+    Fd socket = accept_tcp(listener_);
+    if (!socket) break;
+    callers_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true});
+  }
+}
+
+// When two processes dial each other at once, the dial of the one with the lower id stands.
+void Network::decide_on(Greeting& caller) {
+  const std::uint64_t process = caller.handshake.dialler();
+  const std::shared_ptr<Link> link = find_link(process);
+  const bool outranked = dials_.contains(process) && process_ < process;
+  const bool take = link->state() < Link::State::open && !outranked;
+  caller.answer(take);
+  if (!take || caller.failed()) return;
+  dials_.erase(process);
+  connect_link(*link, std::move(caller.socket), caller.handshake.fabric());
+}
+
+void Network::advance_dials(const std::vector<pollfd>& polled, TimePoint now) {
+  {
+    const std::lock_guard lock(mutex_);
+    for (const std::uint64_t process : std::exchange(to_dial_, {})) {
+      const auto link = links_.find(process);
+      if (link == links_.end() || link->second->state() != Link::State::dialling) continue;
+      dials_.try_emplace(process, routes_.at(process), process_);
+    }
+  }
+  for (auto entry = dials_.begin(); entry != dials_.end();) {
+    Dial& dial = entry->second;
+    const std::shared_ptr<Link> link = find_link(entry->first);
+    dial.advance(polled, now);
+    if (Fd socket = dial.take_socket()) {
+      connect_link(*link, std::move(socket), dial.route().fabric);
+    } else {
+      link->set_trouble(dial.account());
+      if (dial.hopeless()) link->give_up();
+    }
+    entry = link->state() == Link::State::dialling ? std::next(entry) : dials_.erase(entry);
+  }
+}
+
+void Network::answer_alerts() {
+  std::array<epoll_event, 64> events{};
+  const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+  for (int index = 0; index < ready; ++index) find_link(events[index].data.u64)->look_after(true);
+}
+
+void Network::tick() {
+  std::vector<std::shared_ptr<Link>> open;
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(links_, [this](const auto& entry) {
+      const bool spent =
+          entry.second->state() == Link::State::ended && entry.second.use_count() == 1;
+      // A process may have ended before this one got to see its route; what it said is still due.
+      return spent && routes_.erase(entry.first) != 0;
+    });
+    for (const auto& [process, link] : links_) {
+      if (link->state() == Link::State::open) open.push_back(link);
+    }
+  }
+  for (const auto& link : open) link->look_after(false);
+}
+
+void Network::tend_all() {
+  std::vector<std::weak_ptr<Tended>> all;
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(tended_, [](const auto& each) { return each.expired(); });
+    all = tended_;
+  }
+  for (const auto& each : all) {
+    if (const auto tended = each.lock()) tended->tend();
+  }
+}
+
+}  // namespace closeranks::internal

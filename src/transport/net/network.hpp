@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/handles.hpp"
+#include "transport/net/dial.hpp"
+#include "transport/net/link.hpp"
+
+namespace closeranks::internal {
+
+/// Something that must go on answering remote ranks while the program is busy elsewhere.
+class Tended {
+ public:
+  /// Called often, on the network's thread.
+  virtual void tend() = 0;
+
+ protected:
+  ~Tended() = default;
+};
+
+/// This process as remote ones see it: a TCP listener that it keeps for life, and its links. It
+/// starts with the first communicator that needs it. A thread makes the connections.
+class Network {
+ public:
+  static Network& get();
+
+  std::uint16_t port() const { return port_; }
+  Groups& groups() { return groups_; }
+
+  /// The link to a process. It connects when it is first used.
+  std::shared_ptr<Link> link_to(const Route& route);
+  void adopt(std::weak_ptr<Tended> tended);
+
+ private:
+  void start();
+  std::shared_ptr<Link> find_link(std::uint64_t process);
+  void request_dial(std::uint64_t process);
+
+  [[noreturn]] void serve();
+  void take_callers(bool waiting, const std::vector<pollfd>& polled, TimePoint now);
+  void decide_on(Greeting& caller);
+  void advance_dials(const std::vector<pollfd>& polled, TimePoint now);
+  void answer_alerts();
+  void tick();
+  void tend_all();
+
+  std::once_flag started_;
+  std::uint64_t process_ = 0;
+  Digest key_{};
+  Fd listener_;
+  std::uint16_t port_ = 0;
+  Fd epoll_;
+  Fd dial_requested_;
+  Groups groups_;
+  std::optional<LinkServices> services_;
+
+  // Only the thread uses these two.
+  std::list<Greeting> callers_;
+  std::map<std::uint64_t, Dial> dials_;
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::shared_ptr<Link>> links_;
+  std::map<std::uint64_t, Route> routes_;
+  std::vector<std::uint64_t> to_dial_;
+  std::vector<std::weak_ptr<Tended>> tended_;
+};
+
+}  // namespace closeranks::internal
