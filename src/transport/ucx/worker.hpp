@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/handles.hpp"
+#include "transport/ucx/channel.hpp"
+#include "transport/ucx/event.hpp"
+#include "transport/ucx/library.hpp"
+
+namespace closeranks::internal::ucx {
+
+/// The process's UCX worker. All channels share it, since each worker takes many megabytes of a
+/// device's buffers. Threads that poll a stream drive it; when none does, its own thread sleeps on
+/// it. Once made, it lasts as long as the process.
+class Worker {
+ public:
+  Worker();
+
+  ucp_context_h context() const { return context_.get(); }
+  ucp_worker_h handle() const { return worker_.get(); }
+  const std::string& address() const { return address_; }
+  const Fd& sockets() const { return sockets_; }
+
+  /// Makes progress, unless another thread is at the worker.
+  void poll();
+  std::unique_lock<std::mutex> lock();
+
+  // The rest needs the lock.
+  Channel& open(Fd socket);
+  void release(Channel& channel);
+  /// Null if UCX has no way there.
+  ucp_ep_h endpoint_to(const std::string& peer_address);
+  /// Has the channel send what is due, once UCX's callbacks have returned.
+  void revisit(const Channel& channel) { to_revisit_.push_back(channel.token()); }
+  /// UCX has work that its descriptor may not announce.
+  void note_unfinished_work();
+  /// A thread that polled is about to stop.
+  void take_over();
+  void stop_thread();
+
+ private:
+  static ucs_status_t on_message(void* self, const void* header, std::size_t header_bytes,
+                                 void* data, std::size_t bytes, const ucp_am_recv_param_t* details);
+  static void on_failure(void* self, ucp_ep_h endpoint, ucs_status_t status);
+  Channel* find(std::uint64_t token);
+  bool progress();
+  void serve();
+  void serve_sockets();
+
+  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_;
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_;
+  std::string address_;
+  int worker_descriptor_ = -1;
+  Fd sockets_;
+
+  std::mutex mutex_;
+  std::atomic<int> waiting_for_lock_{0};
+  std::atomic<bool> polled_{false};
+  Event rouse_thread_;
+  bool armed_ = false;
+  bool stopped_ = false;
+
+  std::unordered_map<std::uint64_t, std::unique_ptr<Channel>> channels_;
+  std::vector<std::uint64_t> to_revisit_;
+  /// One for each peer until it fails. UCX pairs the endpoints of two workers in the order of
+  /// their making, so with one for each channel, closing one could break another channel.
+  std::map<std::string, ucp_ep_h> endpoints_;
+  std::vector<ucp_ep_h> failed_endpoints_;
+};
+
+}  // namespace closeranks::internal::ucx
