@@ -73,13 +73,14 @@ std::string start_of_munmap() {
   return {static_cast<const char*>(dlsym(dlopen("libc.so.6", RTLD_LAZY), "munmap")), 16};
 }
 
-TEST_F(Ucx, LeavesSignalsAndMemoryAlone) {
+TEST_F(Ucx, LeavesSignalsMemoryAndEnvironmentAlone) {
   run(1, [](int /*rank*/) {
     const auto handlers = signal_handlers();
     const std::string code = start_of_munmap();
     start_ucx();
     EXPECT_EQ(signal_handlers(), handlers);
     EXPECT_EQ(start_of_munmap(), code);
+    EXPECT_EQ(std::getenv("UCX_MEM_EVENTS"), nullptr);
   });
 }
 
@@ -116,7 +117,6 @@ TEST_F(Ucx, IsUndisturbedByAForkedChild) {
     run_processes({1}, [&](int /*rank*/) {
       traffic.reset();
       expect_error<Error>("forked", start_ucx);
-      _exit(HasFailure() ? 1 : 0);
     });
     traffic->reach(200'000, 200'000);
     traffic->await_safety();

@@ -1,11 +1,11 @@
 #include "transport/ucx/library.hpp"
 
 #include <dlfcn.h>
-#include <ucm/api/ucm.h>
+#include <unistd.h>
 
-#include <csignal>
+#include <array>
 #include <cstdlib>
-#include <utility>
+#include <list>
 #include <vector>
 
 #include "base/text.hpp"
@@ -16,37 +16,58 @@ namespace {
 
 constexpr unsigned kOldestMinorVersion = 13;
 
-bool user_set(const char* variable) { return std::getenv(variable) != nullptr; }
+struct Default {
+  const char* name;
+  const char* assignment;
+  /// Another variable by which the user asks for the opposite.
+  const char* rival = name;
+};
 
-/// Takes back the handlers that UCX installs as it loads, unless the user asked for them.
-class SignalHandlersKept {
+constexpr std::array<Default, 4> kDefaults{{
+    {"UCX_HANDLE_ERRORS", "UCX_HANDLE_ERRORS=none", "UCX_ERROR_SIGNALS"},
+    {"UCX_DEBUG_SIGNO", "UCX_DEBUG_SIGNO=0"},  // Or it swallows SIGHUP.
+    {"UCX_LOG_LEVEL", "UCX_LOG_LEVEL=fatal"},
+    // Or it patches munmap and its kin, for a cache of registrations. The rings keep their own.
+    {"UCX_MEM_EVENTS", "UCX_MEM_EVENTS=no"},
+}};
+
+/// Adds the defaults to the environment for as long as it lives. UCX acts on them while it loads,
+/// so there is no other way to pass them. Unlike setenv, this frees nothing under another thread.
+class DefaultsInEnvironment {
  public:
-  SignalHandlersKept() {
-    if (!user_set("UCX_DEBUG_SIGNO")) keep(SIGHUP);
-    if (user_set("UCX_HANDLE_ERRORS") || user_set("UCX_ERROR_SIGNALS")) return;
-    for (const int number : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) keep(number);
-    keeps_stack_ = sigaltstack(nullptr, &stack_) == 0;
+  DefaultsInEnvironment() {
+    static auto* const copies = new std::list<std::vector<char*>>;
+    std::vector<char*>& copy = copies->emplace_back();
+    for (char** entry = original_; entry != nullptr && *entry != nullptr; ++entry) {
+      copy.push_back(*entry);
+    }
+    for (const Default& setting : kDefaults) {
+      if (std::getenv(setting.name) != nullptr || std::getenv(setting.rival) != nullptr) continue;
+      copy.push_back(const_cast<char*>(setting.assignment));
+      added_.push_back(setting.name);
+    }
+    copy.push_back(nullptr);
+    environ = extended_ = copy.data();
   }
-  SignalHandlersKept(const SignalHandlersKept&) = delete;
-  SignalHandlersKept& operator=(const SignalHandlersKept&) = delete;
-  ~SignalHandlersKept() {
-    for (const auto& [number, action] : actions_) sigaction(number, &action, nullptr);
-    if (keeps_stack_) sigaltstack(&stack_, nullptr);
+  DefaultsInEnvironment(const DefaultsInEnvironment&) = delete;
+  DefaultsInEnvironment& operator=(const DefaultsInEnvironment&) = delete;
+
+  ~DefaultsInEnvironment() {
+    if (environ == extended_) {
+      environ = original_;
+    } else {  // Somebody has called setenv, which may have freed the original.
+      for (const char* name : added_) unsetenv(name);
+    }
   }
 
  private:
-  void keep(int number) {
-    struct sigaction action {};
-    if (sigaction(number, nullptr, &action) == 0) actions_.emplace_back(number, action);
-  }
-
-  std::vector<std::pair<int, struct sigaction>> actions_;
-  stack_t stack_{};
-  bool keeps_stack_ = false;
+  char** original_ = environ;
+  char** extended_;
+  std::vector<const char*> added_;
 };
 
 void* open_library() {
-  const SignalHandlersKept kept;
+  const DefaultsInEnvironment defaults;
   void* handle = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) {
     throw Error(
@@ -64,20 +85,7 @@ void find(void* handle, const char* name, Pointer& pointer) {
   }
 }
 
-// Not through the environment, which other threads may be reading.
-void change_defaults(void* handle) {
-  if (!user_set("UCX_LOG_LEVEL")) {
-    ucs_status_t (*set_option)(const char*, const char*) = nullptr;
-    find(handle, "ucs_global_opts_set_value", set_option);
-    set_option("LOG_LEVEL", "fatal");
-  }
-  // UCX patches mmap and its kin to keep a cache of registrations. The rings hold their own.
-  auto* memory_options = static_cast<ucm_global_config_t*>(dlsym(handle, "ucm_global_opts"));
-  if (memory_options != nullptr && !user_set("UCX_MEM_EVENTS")) memory_options->enable_events = 0;
-}
-
 Library load() {
-  const bool program_uses_ucx = dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD) != nullptr;
   void* handle = open_library();
   Library library{};
 #define CLOSERANKS_FIND(name) find(handle, "ucp_" #name, library.name);
@@ -93,7 +101,6 @@ Library load() {
     throw Error(concat("UCX 1.", minor, " is too old: version 1.", kOldestMinorVersion,
                        " or newer is needed"));
   }
-  if (!program_uses_ucx) change_defaults(handle);
   return library;
 }
 

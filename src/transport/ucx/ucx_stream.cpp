@@ -83,13 +83,11 @@ void refuse_inherited_ucx() {
   }
 }
 
-// UCX's destructors run after this, and must not find the thread at work.
-void stop_thread_at_exit() {
+// UCX's destructors run after this, and must not find a thread at work.
+void shut_down_at_exit() {
   Started& started = per_process<Started>();
   const std::lock_guard guard(started.mutex);
-  if (!started.worker) return;
-  const auto held = started.worker->lock();
-  started.worker->stop_thread();
+  if (started.worker) started.worker->shut_down();
 }
 
 // On a thread that takes no signals, because the threads that UCX starts inherit its mask.
@@ -113,7 +111,7 @@ Worker& started_worker() {
   if (!started.worker) {
     refuse_inherited_ucx();
     started.worker = make_worker();
-    std::atexit(stop_thread_at_exit);
+    std::atexit(shut_down_at_exit);
   }
   return *started.worker;
 }

@@ -13,7 +13,6 @@ namespace {
 
 // How soon the thread notices that polling has stopped without a word.
 constexpr int kStandBackMilliseconds = 1;
-constexpr int kRoundsBeforeHangUp = 16;
 
 ucp_context_h make_context() {
   const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
@@ -63,14 +62,14 @@ Worker::Worker()
       .arg = this};
   ucp().check(ucp().worker_set_am_recv_handler(handle(), &handler), "receive messages");
   ucp().check(ucp().worker_get_efd(handle(), &worker_descriptor_), "offer a descriptor");
-  start_thread("closeranks-ucx", [this] { serve(); }).detach();
+  thread_ = start_thread("closeranks-ucx", [this] { serve(); });
 }
 
 void Worker::poll() {
   // The mutex is unfair: a thread that polls in a loop would keep the others from it.
   if (waiting_for_lock_.load(std::memory_order_relaxed) > 0) return;
   const std::unique_lock held(mutex_, std::try_to_lock);
-  if (!held) return;
+  if (!held || stopped_) return;
   polled_.store(true, std::memory_order_relaxed);
   if (progress()) note_unfinished_work();
 }
@@ -80,9 +79,23 @@ std::unique_lock<std::mutex> Worker::lock() {
   return std::unique_lock(mutex_);
 }
 
+void Worker::shut_down() {
+  auto held = lock();
+  if (std::exchange(stopped_, true)) return;
+  for (const auto& [token, channel] : channels_) channel->close();
+  rouse_thread_.raise();
+  held.unlock();
+  thread_.join();
+  held.lock();
+  for (const auto& [address, endpoint] : std::exchange(endpoints_, {})) close_at_once(endpoint);
+  progress_briefly();
+  worker_.reset();
+}
+
 Channel& Worker::open(Fd socket) {
   const std::uint64_t token = random_word();
   auto channel = std::make_unique<Channel>(*this, std::move(socket), token);
+  if (stopped_) channel->close();
   return *channels_.emplace(token, std::move(channel)).first->second;
 }
 
@@ -115,8 +128,6 @@ void Worker::take_over() {
   if (!armed_) rouse_thread_.raise();
 }
 
-void Worker::stop_thread() { stopped_ = true; }
-
 ucs_status_t Worker::on_message(void* self, const void* header, std::size_t header_bytes,
                                 void* data, std::size_t bytes, const ucp_am_recv_param_t* details) {
   Header aligned{};
@@ -136,6 +147,7 @@ void Worker::on_failure(void* self, ucp_ep_h endpoint, ucs_status_t /*status*/) 
   const auto leads_there = [endpoint](const auto& entry) { return entry.second == endpoint; };
   if (std::erase_if(worker.endpoints_, leads_there) > 0) {
     worker.failed_endpoints_.push_back(endpoint);
+    worker.note_unfinished_work();
   }
 }
 
@@ -156,6 +168,13 @@ bool Worker::progress() {
     if (channel->disposable()) channels_.erase(channel->token());
   }
   return moved;
+}
+
+void Worker::progress_briefly() {
+  constexpr int kMostRounds = 16;
+  for (int round = 0; round < kMostRounds; ++round) {
+    if (!progress()) return;
+  }
 }
 
 // While others poll, the worker is left unarmed, so that messages raise no interrupts and wake no
@@ -186,9 +205,7 @@ void Worker::serve_sockets() {
   std::array<epoll_event, 64> events{};
   const int count = epoll_wait(sockets_.get(), events.data(), events.size(), 0);
   // Bytes that reached this host before a hang-up should still be read.
-  for (int round = 0; round < kRoundsBeforeHangUp; ++round) {
-    if (!progress()) break;
-  }
+  progress_briefly();
   for (int index = 0; index < count; ++index) {
     if (Channel* channel = find(events[index].data.u64)) channel->on_socket_event();
   }

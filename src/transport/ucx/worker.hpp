@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -31,6 +32,8 @@ class Worker {
   /// Makes progress, unless another thread is at the worker.
   void poll();
   std::unique_lock<std::mutex> lock();
+  /// Closes every channel and ends the threads. The streams stay safe to call.
+  void shut_down();
 
   // The rest needs the lock.
   Channel& open(Fd socket);
@@ -43,7 +46,6 @@ class Worker {
   void note_unfinished_work();
   /// A thread that polled is about to stop.
   void take_over();
-  void stop_thread();
 
  private:
   static ucs_status_t on_message(void* self, const void* header, std::size_t header_bytes,
@@ -51,6 +53,7 @@ class Worker {
   static void on_failure(void* self, ucp_ep_h endpoint, ucs_status_t status);
   Channel* find(std::uint64_t token);
   bool progress();
+  void progress_briefly();
   void serve();
   void serve_sockets();
 
@@ -73,6 +76,7 @@ class Worker {
   /// their making, so with one for each channel, closing one could break another channel.
   std::map<std::string, ucp_ep_h> endpoints_;
   std::vector<ucp_ep_h> failed_endpoints_;
+  std::thread thread_;
 };
 
 }  // namespace closeranks::internal::ucx
