@@ -1,5 +1,7 @@
 // The contract of Stream, for every transport that offers one.
 
+#include <sys/syscall.h>
+
 #include <chrono>
 #include <csignal>
 #include <thread>
@@ -52,6 +54,9 @@ class Cue {
  private:
   std::array<int, 2> ends_{};
 };
+
+/// What _exit does, less the second that ThreadSanitizer would wait.
+void exit_at_once() { syscall(SYS_exit_group, 0); }
 
 /// Writes until nothing has been taken for a while.
 void fill(Traffic& traffic) {
@@ -153,7 +158,7 @@ TEST_P(StreamContract, LosesNothingToAnImmediateExit) {
           if (rank == 1) {
             traffic.reach(bytes, 0);
             while (traffic.stream().unsent() > 0) std::this_thread::yield();
-            _exit(0);
+            exit_at_once();
           }
           // Bytes that the peer never reads turn its hang-up into a reset.
           if (round % 5 < 2) traffic.write_some(1000);
@@ -172,7 +177,7 @@ TEST_P(StreamContract, KeepsTheLastBytesForALateReader) {
       traffic.reach(10'000, 1);
       traffic.await_safety();
       leaving.give();
-      _exit(0);
+      exit_at_once();
     }
     leaving.await();
     std::this_thread::sleep_for(30ms);

@@ -117,6 +117,9 @@ TEST_F(Ucx, IsUndisturbedByAForkedChild) {
     run_processes({1}, [&](int /*rank*/) {
       traffic.reset();
       expect_error<Error>("forked", start_ucx);
+#ifdef __SANITIZE_ADDRESS__
+      _exit(HasFailure() ? 1 : 0);  // What only the parent's threads point to looks like a leak.
+#endif
     });
     traffic->reach(200'000, 200'000);
     traffic->await_safety();
