@@ -52,6 +52,19 @@ foreach(layer base numerics platform rendezvous transport collectives communicat
   add_subdirectory(src/${layer})
 endforeach()
 
+# The standard headers take most of the compile time, so each layer is compiled as one unit.
+# Tools that read the compile commands need the files one by one.
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  set_target_properties(closeranks PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources closeranks SOURCES)
+  foreach(source IN LISTS sources)
+    if(source MATCHES "/src/([a-z]+(/ucx)?)/[a-z_/]+\\.cpp$")
+      string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+endif()
+
 if(CLOSERANKS_PYTHON)
   add_subdirectory(python/native)
 else()

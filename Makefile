@@ -2,6 +2,7 @@
 #
 #   make demo      GPT-2 over two ranks, on Gloo and then on closeranks (DEMO_ARGS=--help)
 #   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
+#   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)
 #   make lint      lint-cpp and lint-python
 #   make format    rewrites the sources in the project's style
 #   make clean     removes build/
@@ -107,7 +108,7 @@ test: test-cpp test-newest test-oldest
 test-cpp: $(CPP_VARIANTS:%=test-cpp-%)
 
 test-cpp-%: $(TOOLS)/.cmake FORCE
-	@scripts/require libgtest-dev
+	@scripts/require libgtest-dev libucx-dev
 	cmake -S . -B build/$* -G Ninja --log-level=WARNING \
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_WERROR=ON $(FLAGS_$*)
 	cmake --build build/$*
@@ -130,10 +131,10 @@ lint: lint-python lint-cpp
 lint-python: $(LINTERS)/.ready $(NEWEST)/.closeranks
 	$(LINTERS)/bin/ruff check
 	$(LINTERS)/bin/ruff format --check
-	$(LINTERS)/bin/mypy --python-executable $(NEWEST)/bin/python python/closeranks examples
+	$(LINTERS)/bin/mypy --python-executable $(NEWEST)/bin/python python examples bench
 
 lint-cpp: $(LINTERS)/.ready $(TOOLS)/.cmake
-	@scripts/require git clang-format clang-tidy libgtest-dev
+	@scripts/require git clang-format clang-tidy libgtest-dev libucx-dev
 	clang-format --dry-run -Werror $(CPP_FILES)
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_BENCH=$(if $(wildcard bench),ON,OFF) \

@@ -50,7 +50,7 @@ void set_option(const Fd& socket, int level, int name, int value) {
 }
 
 /// Empty if this host lacks the family.
-Fd open_socket(int family) {
+Fd open_tcp_socket(int family) {
   Fd made(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!made && errno != EAFNOSUPPORT) throw_system_error("open a TCP socket");
   if (made) set_option(made, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -105,12 +105,12 @@ std::vector<IpAddress> resolve(const std::string& name) {
 }
 
 Fd listen_on_port(std::uint16_t port) {
-  Fd listener = open_socket(AF_INET6);
+  Fd listener = open_tcp_socket(AF_INET6);
   const SocketAddress everywhere(listener ? IpAddress() : from_v4({INADDR_ANY}), port);
   if (listener) {
     set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   } else {
-    listener = open_socket(AF_INET);
+    listener = open_tcp_socket(AF_INET);
   }
   if (port != 0) set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);
   if (bind(listener.get(), everywhere.get(), everywhere.length) == 0 &&
@@ -133,7 +133,7 @@ Fd accept_tcp(const Fd& listener) { return accept_anyone(listener); }
 
 Fd start_connecting(const IpAddress& address, std::uint16_t port) {
   const SocketAddress target(address, port);
-  Fd socket = open_socket(target.storage.ss_family);
+  Fd socket = open_tcp_socket(target.storage.ss_family);
   if (!socket || connect(socket.get(), target.get(), target.length) == 0 || errno == EINPROGRESS) {
     return socket;
   }

@@ -5,8 +5,6 @@
 namespace closeranks::internal {
 namespace {
 
-using Kind = Bulletin::Kind;
-
 constexpr std::chrono::seconds kTimeToAnswer{2};
 constexpr std::chrono::seconds kTimeToSeeOff{1};
 
@@ -52,19 +50,20 @@ void Liaison::tend() {
 
 void Liaison::read(int sender, const Bulletin& bulletin) {
   switch (bulletin.kind) {
-    case Kind::fault:
+    case Bulletin::Kind::fault:
       if (!remote_fault_) remote_fault_ = bulletin;
       remote_fault_->call = std::min(remote_fault_->call, bulletin.call);
       break;
-    case Kind::leaving:
+    case Bulletin::Kind::leaving:
       left_[sender] = true;
       Endpoint::get().doorbell().ring(kAllSleepers);
       break;
-    case Kind::inquiry:
+    case Bulletin::Kind::inquiry:
       channels_[sender].send_bulletin(
-          Bulletin{Kind::answer, bulletin.call, {{}, absent_here(bulletin.call)}}.encode());
+          Bulletin{Bulletin::Kind::answer, bulletin.call, {{}, absent_here(bulletin.call)}}
+              .encode());
       break;
-    case Kind::answer:
+    case Bulletin::Kind::answer:
       if (!inquiry_ || inquiry_->call != bulletin.call) break;
       inquiry_->silent.erase(sender);
       inquiry_->absent.insert(bulletin.fault.ranks.begin(), bulletin.fault.ranks.end());
@@ -87,8 +86,9 @@ void Liaison::spread() {
   for (const auto& [process, rank] : rank_of_process_) {
     if (told_[rank] || roster_.links[rank]->state() != Link::State::open) continue;
     told_[rank] = true;
-    const Bulletin news = broken ? Bulletin{Kind::fault, first_unfinished_call(), notices_.fault()}
-                                 : Bulletin{Kind::leaving};
+    const Bulletin news =
+        broken ? Bulletin{Bulletin::Kind::fault, first_unfinished_call(), notices_.fault()}
+               : Bulletin{Bulletin::Kind::leaving};
     channels_[rank].send_bulletin(news.encode());
   }
 }
@@ -129,7 +129,8 @@ std::optional<std::vector<int>> Liaison::find_absent(std::uint64_t call, TimePoi
     for (int host = 0; host < topology_.hosts(); ++host) {
       if (host == topology_.own_host()) continue;
       inquiry_->silent.insert(topology_.leader_of(host));
-      channels_[topology_.leader_of(host)].send_bulletin(Bulletin{Kind::inquiry, call}.encode());
+      channels_[topology_.leader_of(host)].send_bulletin(
+          Bulletin{Bulletin::Kind::inquiry, call}.encode());
     }
   }
   if (!inquiry_->silent.empty() && now < inquiry_->deadline) return std::nullopt;

@@ -4,6 +4,12 @@ include(GoogleTest)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(closeranks_tests ${sources})
 target_link_libraries(closeranks_tests PRIVATE closeranks_internals GTest::gtest_main)
+# Optimising the tests themselves would only cost compile time.
+target_compile_options(closeranks_tests PRIVATE -O1)
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  target_precompile_headers(closeranks_tests PRIVATE <gtest/gtest.h> <algorithm> <chrono> <random>
+                            <thread> <closeranks/closeranks.hpp>)
+endif()
 gtest_discover_tests(closeranks_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
 add_executable(all_reduce_example ${PROJECT_SOURCE_DIR}/examples/all_reduce.cpp)
