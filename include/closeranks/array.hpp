@@ -46,9 +46,13 @@ class Array {
   /// The same elements in row-major order, regarded as having one dimension.
   Array flattened() const;
 
+  /// The same array, with a number that tells its opaque type from others of the same size.
+  Array labelled(std::uint32_t label) const;
+
   const void* data() const { return data_; }
   DType dtype() const { return dtype_; }
   std::size_t item_size() const { return item_size_; }
+  std::uint32_t label() const { return label_; }
   std::size_t count() const { return count_; }
   std::span<const Axis> axes() const {
     return many_axes_.empty() ? std::span(few_axes_.data(), rank_) : std::span(many_axes_);
@@ -65,6 +69,7 @@ class Array {
   std::size_t count_ = 0;
   std::size_t item_size_ = 0;
   std::uint32_t rank_ = 0;
+  std::uint32_t label_ = 0;
   DType dtype_ = DType::opaque;
   bool writable_ = false;
   bool contiguous_ = true;

@@ -271,9 +271,16 @@ def run_flat(
     input_splits: list[int] | None = None,
     output_splits: list[int] | None = None,
 ) -> Work[None] | None: ...
-def reject(
-    communicator: Communicator, collective: Collective, reason: str, async_op: bool, /
-) -> None: ...
+def run_batch(
+    communicator: Communicator,
+    collective: Collective,
+    inputs: list[Any],
+    outputs: list[Any],
+    async_op: bool,
+    op: str = "sum",
+    factor: float | None = None,
+    root: int = 0,
+) -> Work[None] | None: ...
 def set_timeout(communicator: Communicator, timeout: timedelta, /) -> None: ...
 def abort(communicator: Communicator, /) -> None: ...
 def fault(communicator: Communicator, /) -> Error | None: ...

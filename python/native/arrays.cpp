@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/dtype.hpp"
+#include "base/hash.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "dlpack.hpp"
@@ -16,6 +17,7 @@ namespace closeranks::python {
 namespace {
 
 using internal::concat;
+using internal::ItemType;
 using Use = Loans::Use;
 
 /// The head of every NumPy array, which is part of NumPy's stable ABI. Reading it needs no NumPy
@@ -31,11 +33,6 @@ struct NumpyArray {
   PyObject* base;
   PyObject* dtype;
   int flags;
-};
-
-struct ItemType {
-  DType dtype;
-  std::size_t size;
 };
 
 // What these functions cache is never released, since that would happen after Python has gone.
@@ -88,6 +85,7 @@ ItemType numpy_item_type(nb::handle dtype, const char* name) {
     throw TypeError(concat(name, " is not in this machine's byte order"));
   }
   const ItemType type{internal::dtype_named(nb::cast<std::string>(dtype.attr("name"))),
+                      static_cast<std::uint32_t>(internal::hash_text(nb::str(dtype).c_str())),
                       nb::cast<std::size_t>(dtype.attr("itemsize"))};
   if (known.size() < kMostRemembered) known.emplace_back(dtype.inc_ref().ptr(), type);
   return type;
@@ -99,8 +97,10 @@ Array make_array(void* data, bool writable, ItemType type, int ndim, AxisAt&& ax
   if (ndim > std::ssize(axes)) throw std::invalid_argument("an array may have at most 64 dims");
   for (int dim = 0; dim < ndim; ++dim) axes[dim] = axis_at(dim);
   const std::span<const Array::Axis> used(axes.data(), ndim);
-  if (writable) return {data, type.dtype, used, type.size};
-  return {static_cast<const void*>(data), type.dtype, used, type.size};
+  Array array = writable ? Array(data, type.dtype, used, type.size)
+                         : Array(static_cast<const void*>(data), type.dtype, used, type.size);
+  if (type.dtype == DType::opaque) array = array.labelled(type.label);
+  return array;
 }
 
 Array view_numpy(nb::handle object, const char* name) {
@@ -117,7 +117,9 @@ Array view_dlpack(const nb::dlpack::dltensor& tensor, bool writable, const char*
   }
   const int bits = tensor.dtype.bits * tensor.dtype.lanes;
   if (bits % 8 != 0) throw TypeError(concat(name, " has elements that are not whole bytes"));
-  const ItemType type{dtype_from_dlpack(tensor.dtype), static_cast<std::size_t>(bits / 8)};
+  const ItemType type{dtype_from_dlpack(tensor.dtype),
+                      static_cast<std::uint32_t>(tensor.dtype.code << 8 | tensor.dtype.bits),
+                      static_cast<std::size_t>(bits / 8)};
   auto* data = static_cast<std::byte*>(tensor.data);
   return make_array(data == nullptr ? data : data + tensor.byte_offset, writable, type, tensor.ndim,
                     [&](int dim) {

@@ -1,9 +1,10 @@
 // What the torch backend needs beyond the public API. torch compares sizes by count and not by
 // shape, brings its own outputs, and passes pieces as lists.
 
-#include <nanobind/stl/string.h>
+#include <stdexcept>
 
 #include "arguments.hpp"
+#include "base/text.hpp"
 #include "bindings.hpp"
 #include "collectives/validate.hpp"
 #include "work.hpp"
@@ -55,6 +56,27 @@ nb::object run_flat(PyCommunicator& self, Collective collective, handle input, h
   });
 }
 
+nb::object run_batch(PyCommunicator& self, Collective collective, const nb::list& inputs,
+                     const nb::list& outputs, handle async_op, handle op, handle factor,
+                     handle root) {
+  const Mode mode = to_mode(async_op);
+  std::vector<Call> calls;
+  Held held;
+  prepare_in_turn(*self.engine, collective, mode, held, [&] {
+    if (inputs.size() != outputs.size()) {
+      throw std::invalid_argument(
+          internal::concat("got ", inputs.size(), " inputs but ", outputs.size(), " outputs"));
+    }
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      calls.push_back({collective, borrow_side(held.loans, inputs[index], Use::read, nb::none(), 0),
+                       borrow_side(held.loans, outputs[index], Use::write, nb::none(), 0),
+                       to_reduction(op, factor), to_int(root, "the root")});
+    }
+  });
+  Work work = without_gil([&] { return self.engine->run_batch(std::move(calls), mode); });
+  return conclude(std::move(work), std::move(held), mode);
+}
+
 nb::object fault(PyCommunicator& self) {
   if (!self.engine->health().broken()) return nb::none();
   try {
@@ -75,11 +97,9 @@ void bind_torch_calls(nb::module_& module) {
              nb::arg("input").none(), nb::arg("output").none(), nb::arg("async_op"),
              nb::arg("op") = "sum", nb::arg("factor") = nb::none(), nb::arg("root") = 0,
              nb::arg("input_splits") = nb::none(), nb::arg("output_splits") = nb::none());
-  module.def("reject", [](PyCommunicator& self, Collective collective, const std::string& reason,
-                          handle async_op) {
-    const Mode mode = to_mode(async_op);
-    without_gil([&] { self.engine->run_rejected(collective, reason, mode); });
-  });
+  module.def("run_batch", run_batch, nb::arg("communicator"), nb::arg("collective"),
+             nb::arg("inputs"), nb::arg("outputs"), nb::arg("async_op"), nb::arg("op") = "sum",
+             nb::arg("factor") = nb::none(), nb::arg("root") = 0);
   module.def("set_timeout", [](PyCommunicator& self, handle timeout) {
     self.engine->health().set_timeout(to_timeout(timeout).value());
   });

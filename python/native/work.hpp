@@ -48,20 +48,26 @@ nb::object conclude(Work work, Held held, Mode mode);
 /// Takes the turn of the call whose preparation threw the exception that is being handled.
 void reject_current(internal::Engine& engine, internal::Collective collective, Mode mode);
 
-/// Runs the collective that prepare(call, held) describes. The call takes its turn even if that
-/// throws.
+/// Runs prepare(), which borrows into `held`. If that throws, the call still takes its turn.
+template <class Prepare>
+void prepare_in_turn(internal::Engine& engine, internal::Collective collective, Mode mode,
+                     Held& held, Prepare&& prepare) {
+  try {
+    prepare();
+    if (mode == Mode::async) held.loans.hold_storages();
+  } catch (const std::exception&) {
+    reject_current(engine, collective, mode);
+    throw;
+  }
+}
+
+/// Runs the collective that prepare(call, held) describes.
 template <class Prepare>
 nb::object run_collective(PyCommunicator& self, internal::Collective collective, Mode mode,
                           Prepare&& prepare) {
   internal::Call call{collective};
   Held held;
-  try {
-    prepare(call, held);
-    if (mode == Mode::async) held.loans.hold_storages();
-  } catch (const std::exception&) {
-    reject_current(*self.engine, collective, mode);
-    throw;
-  }
+  prepare_in_turn(*self.engine, collective, mode, held, [&] { prepare(call, held); });
   Work work = without_gil([&] { return self.engine->run(std::move(call), mode); });
   return conclude(std::move(work), std::move(held), mode);
 }

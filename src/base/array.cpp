@@ -33,6 +33,12 @@ Array Array::flattened() const {
   return flat;
 }
 
+Array Array::labelled(std::uint32_t label) const {
+  Array array = *this;
+  if (dtype_ == DType::opaque) array.label_ = label;
+  return array;
+}
+
 std::int64_t Array::item_size_of(DType dtype) {
   return static_cast<std::int64_t>(internal::item_size(dtype));
 }

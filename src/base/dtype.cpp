@@ -50,9 +50,9 @@ std::string_view name_of(DType dtype) { return kDTypes.at(static_cast<std::size_
 
 std::string_view name_of(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
 
-std::string dtype_text(DType dtype, std::size_t item_size) {
-  if (dtype == DType::opaque) return concat("opaque ", item_size, "-byte items");
-  return std::string(name_of(dtype));
+std::string ItemType::text() const {
+  if (dtype != DType::opaque) return std::string(name_of(dtype));
+  return concat("opaque ", size, "-byte items", label == 0 ? "" : concat(" of type #", label));
 }
 
 DType dtype_named(std::string_view name) {

@@ -15,11 +15,20 @@ std::size_t item_size(DType dtype);
 /// Dtypes have NumPy's names, operators the ones that the Python API takes.
 std::string_view name_of(DType dtype);
 std::string_view name_of(Op op);
-/// The dtype's name, which for DType::opaque includes the size.
-std::string dtype_text(DType dtype, std::size_t item_size);
-inline std::string dtype_text(const Array& array) {
-  return dtype_text(array.dtype(), array.item_size());
-}
+
+/// All that is known about an array's elements.
+struct ItemType {
+  static ItemType of(const Array& array) {
+    return {array.dtype(), array.label(), array.item_size()};
+  }
+
+  bool operator==(const ItemType&) const = default;
+  std::string text() const;
+
+  DType dtype;
+  std::uint32_t label;
+  std::uint64_t size;
+};
 
 /// DType::opaque for a name that is not listed.
 DType dtype_named(std::string_view name);

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <mutex>
 #include <unordered_set>
 
@@ -96,6 +97,16 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(bytes_, other.bytes_);
   std::swap(birthplace_, other.birthplace_);
   return *this;
+}
+
+void Mapping::detach(std::size_t kept) {
+  constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* copy = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, kPrivate, -1, 0);
+  if (copy == MAP_FAILED) return;
+  std::memcpy(copy, data_, kept);
+  if (mremap(copy, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED) {
+    munmap(copy, bytes_);
+  }
 }
 
 Mapping::~Mapping() {

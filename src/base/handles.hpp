@@ -76,6 +76,8 @@ class Mapping {
   ~Mapping();
 
   std::byte* data() const { return data_; }
+  /// Lets go of the file. The addresses stay valid, and the first `kept` bytes keep their values.
+  void detach(std::size_t kept);
 
  private:
   std::byte* data_ = nullptr;

@@ -3,12 +3,16 @@
 #include <poll.h>
 
 #include <atomic>
+#include <cerrno>
 #include <thread>
+
+#include "base/system.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 std::atomic<void (*)()> interrupt_check{nullptr};
+std::atomic<unsigned> shortages{0};
 
 }  // namespace
 
@@ -18,13 +22,25 @@ void check_interrupt() {
   if (const auto check = interrupt_check.load()) check();
 }
 
+void report_descriptor_shortage() { ++shortages; }
+
+Patience::Patience(std::chrono::duration<double> timeout)
+    : shortages_before_(shortages), timeout_(timeout), deadline_(after(started_, timeout)) {}
+
+void Patience::check() const {
+  check_interrupt();
+  if (shortages == shortages_before_) return;
+  errno = EMFILE;
+  throw_system_error("take a peer's connection");
+}
+
 bool Patience::pause() const {
   const TimePoint now = Clock::now();
   if (now >= deadline_) return false;
   const auto nap = std::clamp<Clock::duration>((now - started_) / 8, std::chrono::microseconds(50),
                                                kInterruptInterval);
   std::this_thread::sleep_for(std::min(nap, deadline_ - now));
-  check_interrupt();
+  check();
   return true;
 }
 
@@ -35,7 +51,7 @@ bool Patience::await(int fd, short events) const {
     pollfd watched{fd, events, 0};
     if (poll(&watched, 1, static_cast<int>(nap.count())) > 0) return true;
     if (nap.count() == 0) return false;
-    check_interrupt();
+    check();
   }
 }
 

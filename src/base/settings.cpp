@@ -43,7 +43,7 @@ std::optional<std::size_t> read_choice(const char* name, const Choices& choices)
 }
 
 void warn_about_unknown_names() {
-  for (char** entry = environ; *entry != nullptr; ++entry) {
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string_view name(*entry);
     name = name.substr(0, name.find('='));
     if (!name.starts_with("CLOSERANKS_")) continue;

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "base/patience.hpp"
 #include "base/system.hpp"
 
 namespace closeranks::internal {
@@ -67,7 +68,10 @@ Fd accept_anyone(const Fd& listener) {
   const int number = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (number >= 0) return Fd(number);
   // The listener stays readable while descriptors are short, and its thread must not spin.
-  if (errno == EMFILE || errno == ENFILE) usleep(10'000);
+  if (errno == EMFILE || errno == ENFILE) {
+    report_descriptor_shortage();
+    usleep(10'000);
+  }
   return {};
 }
 
@@ -103,6 +107,7 @@ Received receive_packet(const Fd& socket, std::span<std::byte> packet,
   if (length < 0) {
     return errno == EAGAIN || errno == EINTR ? Received::nothing_yet : Received::closed;
   }
+  if ((message.header.msg_flags & MSG_CTRUNC) != 0) report_descriptor_shortage();
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     std::vector<int> numbers((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));

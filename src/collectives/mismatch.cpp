@@ -56,8 +56,9 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
   if (!signed_call.rejection.empty() || traits.input == Form::none) return fields;
 
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
-  fields["dtype"] = dtype_text(array);
+  fields["dtype"] = ItemType::of(array).text();
   fields["op"] = name_of(call.reduction.op);
+  fields["further tensors"] = signed_call.batch.empty() ? "none" : signed_call.batch;
   fields["root"] = concat(call.root);
   if (traits.pairwise) {
     if (call.collective == Collective::all_to_all) fields["dim"] = concat(axis_of(call.input));
@@ -144,7 +145,8 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
   if (const auto finding = compare_field(calls, "collective"); !finding.empty()) {
     return {concat("the ranks disagree on the ", finding), {}};
   }
-  for (const char* name : {"dtype", "op", "root", "dim", "count", "splits", "shape"}) {
+  for (const char* name :
+       {"dtype", "op", "root", "dim", "count", "splits", "shape", "further tensors"}) {
     if (auto finding = compare_field(calls, name); !finding.empty()) findings.push_back(finding);
   }
   if (findings.empty()) findings.push_back(compare_transfers(calls));

@@ -51,10 +51,10 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
 
   Signature& signature = signed_call.signature;
-  signature.common =
-      mix(array.item_size(), static_cast<std::uint64_t>(call.collective) << 56 |
-                                 static_cast<std::uint64_t>(array.dtype()) << 48 |
-                                 static_cast<std::uint64_t>(call.reduction.op) << 40);
+  signature.common = mix(array.item_size(),
+                         static_cast<std::uint64_t>(call.collective) << 56 |
+                             static_cast<std::uint64_t>(array.dtype()) << 48 |
+                             static_cast<std::uint64_t>(call.reduction.op) << 40 | array.label());
   signature.common = mix(signature.common, call.root);
   if (traits.pairwise) {
     sign_pairwise(call, rank, size, signature);
@@ -74,9 +74,17 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
   signature.note = std::bit_cast<std::uint64_t>(call.reduction.factor);
   signed_call.kernel = find_reduce_kernel(isa, array.dtype(), call.reduction.op);
   if (signed_call.kernel == nullptr) {
-    throw TypeError(
-        concat("op '", name_of(call.reduction.op), "' is not defined on ", dtype_text(array)));
+    throw TypeError(concat("op '", name_of(call.reduction.op), "' is not defined on ",
+                           ItemType::of(array).text()));
   }
+}
+
+void sign_also(SignedCall& first, const SignedCall& later) {
+  first.signature.common = mix(first.signature.common, later.signature.common);
+  first.signature.balance = first.signature.balance * 3 + later.signature.balance;
+  const Array& array = first_array(later.call.input);
+  first.batch +=
+      concat(first.batch.empty() ? "" : ", ", array.count(), " of ", ItemType::of(array).text());
 }
 
 void reject(SignedCall& signed_call, const std::string& reason) {

@@ -24,11 +24,15 @@ struct SignedCall {
   Call call;
   Signature signature;
   ReduceKernel kernel = nullptr;
+  std::string batch;  ///< If it is the first of several that stand or fall together: what they are.
   std::string rejection;  ///< If not empty: why this rank cannot make the call.
 };
 
 /// Fills in the signature and the kernel. Throws std::invalid_argument for a bad call.
 void sign(SignedCall& signed_call, int rank, int size, Isa isa);
+
+/// Makes the check of `first`, which is signed, cover a later call too.
+void sign_also(SignedCall& first, const SignedCall& later);
 
 /// Makes the call one with which no rank agrees.
 void reject(SignedCall& signed_call, const std::string& reason);

@@ -29,9 +29,9 @@ void validate_side(Form form, const Pieces& pieces, int size, const char* role) 
 void validate_dtypes(const Call& call, Form input, Form output) {
   const Array& first = first_array(input == Form::none ? call.output : call.input);
   const auto compare = [&](const Array& array) {
-    if (array.dtype() == first.dtype() && array.item_size() == first.item_size()) return;
-    throw TypeError(concat("the arrays must have one dtype, but got ", dtype_text(first), " and ",
-                           dtype_text(array)));
+    if (ItemType::of(array) == ItemType::of(first)) return;
+    throw TypeError(concat("the arrays must have one dtype, but got ", ItemType::of(first).text(),
+                           " and ", ItemType::of(array).text()));
   };
   for_each_array(input, call.input, compare);
   for_each_array(output, call.output, compare);

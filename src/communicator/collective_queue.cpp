@@ -23,10 +23,16 @@ CollectiveQueue::CollectiveQueue(const Roster& roster, const Topology& topology,
 
 void CollectiveQueue::submit(CollectiveRequest& request) {
   const std::lock_guard lock(mutex_);
-  admit(request);
-  if (closed_) return finish(request, closed_error());
-  (first_ == nullptr ? first_ : last_->next) = &request;
-  last_ = &request;
+  for (CollectiveRequest* next = &request; next != nullptr;) {
+    CollectiveRequest& added = *std::exchange(next, next->next);
+    admit(added);
+    if (closed_) {
+      finish(added, closed_error());
+      continue;
+    }
+    (first_ == nullptr ? first_ : last_->next) = &added;
+    last_ = &added;
+  }
   if (first_ == &request) advance_locked();
 }
 
@@ -62,7 +68,9 @@ bool CollectiveQueue::advance_locked() {
   exchange_.end(true);
   const std::uint64_t call = exchange_.call_number();
   if (exchange_.spans_hosts()) notices_.post_progress({call, call});
-  finish_first(std::move(mismatch));
+  do {
+    finish_first(mismatch);
+  } while (mismatch && first_ != nullptr && first_->continues_batch);
   return true;
 }
 

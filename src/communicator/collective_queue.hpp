@@ -13,7 +13,8 @@ struct CollectiveRequest : Request {
   explicit CollectiveRequest(Call&& call) : signed_call{std::move(call)} {}
 
   SignedCall signed_call;
-  TimePoint deadline = kNever;  ///< Set if the call has a timeout of its own.
+  TimePoint deadline = kNever;   ///< Set if the call has a timeout of its own.
+  bool continues_batch = false;  ///< If so, a Mismatch in the request before is its own too.
   CollectiveRequest* next = nullptr;
 };
 
@@ -23,7 +24,7 @@ class CollectiveQueue final : public Activity {
   CollectiveQueue(const Roster& roster, const Topology& topology, Segment& segment, Health& health,
                   Isa isa);
 
-  /// Queues the request, and starts it if it is first.
+  /// Queues the request and those chained to it, and starts it if it is first.
   void submit(CollectiveRequest& request);
   /// Refuses further requests.
   void close();

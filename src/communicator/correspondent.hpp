@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "base/dtype.hpp"
 #include "base/region.hpp"
 #include "communicator/activity.hpp"
 
@@ -33,14 +34,14 @@ struct Envelope {
 
   bool describes(std::span<const std::byte> body) const {
     std::uint64_t bytes = 0;
-    if (dtype > DType::opaque || __builtin_mul_overflow(count, item_size, &bytes)) return false;
+    if (type.dtype > DType::opaque || __builtin_mul_overflow(count, type.size, &bytes))
+      return false;
     return kind == Kind::whole ? body.size() == bytes
                                : kind == Kind::data || (kind < Kind::data && body.empty());
   }
 
   Kind kind;
-  DType dtype;
-  std::uint32_t item_size;
+  ItemType type;
   std::uint64_t count;
   std::int64_t tag;
   std::uint64_t id;

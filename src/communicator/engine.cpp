@@ -114,15 +114,41 @@ Work Engine::launch(Mode mode, Start&& start, Arguments&&... arguments) {
   return work;
 }
 
+void Engine::sign_or_reject(SignedCall& signed_call, Mode mode) {
+  try {
+    sign(signed_call, rank(), size(), isa_);
+  } catch (const std::invalid_argument& error) {
+    run_rejected(signed_call.call.collective, error.what(), mode);
+    throw;
+  }
+}
+
+Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
+  require_own_process();
+  std::vector<std::shared_ptr<CollectiveRequest>> requests;
+  for (Call& call : calls) {
+    CollectiveRequest& request =
+        *requests.emplace_back(std::make_shared<CollectiveRequest>(std::move(call)));
+    sign_or_reject(request.signed_call, mode);
+    if (requests.size() == 1) continue;
+    sign_also(requests.front()->signed_call, request.signed_call);
+    request.continues_batch = true;
+    requests[requests.size() - 2]->next = &request;
+  }
+  Work work;
+  if (requests.empty()) return work;
+  for (const auto& request : requests) request->keep_alive = request;
+  collectives_.submit(*requests.front());
+  work.engine_ = shared_from_this();
+  work.request_ = requests.back();
+  mode == Mode::blocking ? work.wait() : hand_over(collectives_);
+  return work;
+}
+
 Work Engine::run(Call&& call, Mode mode) {
   const auto start = [&](CollectiveRequest& request) {
     const Call& own = request.signed_call.call;
-    try {
-      sign(request.signed_call, rank(), size(), isa_);
-    } catch (const std::invalid_argument& error) {
-      run_rejected(own.collective, error.what(), mode);
-      throw;
-    }
+    sign_or_reject(request.signed_call, mode);
     if (own.timeout) request.deadline = after(Clock::now(), *own.timeout);
     collectives_.submit(request);
   };
@@ -185,6 +211,7 @@ void Engine::close() {
     attend(*activity, [&] { return activity->drive_until_idle(); });
   }
   leave();
+  segment_.detach();
 }
 
 }  // namespace closeranks::internal

@@ -36,6 +36,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool inherited() const { return birthplace_.inherited(); }
 
   Work run(Call&& call, Mode mode);
+  /// Calls that are all checked before any of them moves data. The Work is that of the last.
+  Work run_batch(std::vector<Call> calls, Mode mode);
   /// Takes the turn of a call whose arguments are bad, so that the other ranks raise Mismatch. The
   /// caller raises its own error afterwards.
   void run_rejected(Collective collective, const std::string& reason, Mode mode);
@@ -61,6 +63,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Work launch(Mode mode, Start&& start, Arguments&&... arguments);
   template <class Drive>
   bool attend(Activity& activity, Drive&& drive);
+  void sign_or_reject(SignedCall& signed_call, Mode mode);
   void leave();
   void see_off_fault();
   void hand_over(Activity& activity);

@@ -120,7 +120,13 @@ Fd share_segment(const Roster& roster, const Patience& patience) {
 std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Isa isa) {
   const Fd segment = share_segment(roster, patience);
   auto engine = Engine::make(std::move(roster), segment, patience.timeout(), isa);
-  engine->run({Collective::init}, Mode::blocking);
+  const Work barrier = engine->run({Collective::init}, Mode::async);
+  try {
+    while (!barrier.wait(kInterruptInterval)) patience.check();
+  } catch (const std::exception& error) {
+    engine->abort(concat("failed in init: ", error.what()));
+    throw;
+  }
   return engine;
 }
 

@@ -18,27 +18,20 @@ constexpr int kFramesPerTurn = 4;
 constexpr std::chrono::seconds kWaitBeforeLinkingAll{1};
 
 Envelope envelope_for(Kind kind, const Transfer& transfer, std::uint64_t id) {
-  const Array& array = transfer.array;
-  return {kind,          array.dtype(), static_cast<std::uint32_t>(array.item_size()),
-          array.count(), transfer.tag,  id};
+  return {kind, ItemType::of(transfer.array), transfer.array.count(), transfer.tag, id};
 }
 
 bool matches(const Transfer& receive, int source, const Envelope& envelope) {
   return receive.tag == envelope.tag && (receive.peer == source || receive.peer == any_source);
 }
 
-bool same_contents(const Envelope& left, const Envelope& right) {
-  return left.dtype == right.dtype && left.item_size == right.item_size &&
-         left.count == right.count;
-}
-
 std::exception_ptr mismatch(int source, const Envelope& sent, int target,
                             const Envelope& expected) {
-  return std::make_exception_ptr(Mismatch(concat(
-      "send and recv with tag ", sent.tag, " disagree on ",
-      sent.count == expected.count ? "dtype" : "count", ": rank ", source, " sent ", sent.count,
-      " of ", dtype_text(sent.dtype, sent.item_size), ", but rank ", target, " expected ",
-      expected.count, " of ", dtype_text(expected.dtype, expected.item_size))));
+  return std::make_exception_ptr(
+      Mismatch(concat("send and recv with tag ", sent.tag, " disagree on ",
+                      sent.count == expected.count ? "dtype" : "count", ": rank ", source, " sent ",
+                      sent.count, " of ", sent.type.text(), ", but rank ", target, " expected ",
+                      expected.count, " of ", expected.type.text())));
 }
 
 std::list<Transfer*>::iterator find_id(std::list<Transfer*>& transfers, std::uint64_t id) {
@@ -228,7 +221,7 @@ void PostOffice::deliver(Transfer& receive, int source, const Envelope& envelope
   receive.source = receive.peer = source;
   receive.id = envelope.id;
   Envelope answer = envelope_for(Kind::accept, receive, envelope.id);
-  const bool fits = same_contents(envelope, answer);
+  const bool fits = envelope.type == answer.type && envelope.count == answer.count;
   if (!fits) answer.kind = Kind::refuse;
   if (envelope.kind == Kind::offer) peers_[source].answers.push_back(answer);
 

@@ -24,8 +24,11 @@ struct Segment {
         slots(mapping.data() + Notices::bytes(peers.size()), rank, peers),
         rings(mapping.data() + bytes(peers.size()) - Rings::bytes(peers.size()), rank, peers) {}
 
+  /// Frees this rank's hold on the memory. Only the notices, as they stand, can be read afterwards.
+  void detach() { mapping.detach(Notices::bytes(peers.size())); }
+
   const std::vector<std::shared_ptr<Peer>> peers;
-  const Mapping mapping;
+  Mapping mapping;
   Notices notices;
   Slots slots;
   Rings rings;

@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
 from closeranks._errors import RankFailure, Timeout
-from closeranks._native import Collective, run_flat
+from closeranks._native import Collective, run_batch, run_flat
 from closeranks.torch import _barriers
 from closeranks.torch._sparse import all_reduce_sparse
 from closeranks.torch._work import Completer, Work
@@ -119,15 +119,11 @@ class Backend(c10d.Backend):
     def _run(
         self, collective: Collective, inputs: list[Any], outputs: list[Any], opts: Any, *rest: Any
     ) -> list[Any]:
-        """Make one native call for each pair. Only the root of some calls has both sides."""
-        if inputs and outputs and len(inputs) != len(outputs):
-            reason = f"got {len(inputs)} inputs but {len(outputs)} outputs"
-            _native.reject(self.communicator, collective, reason, opts.asyncOp)
-            raise ValueError(reason)
-        pairs = zip(inputs or [None] * len(outputs), outputs or [None] * len(inputs), strict=True)
-        return [
-            run_flat(self.communicator, collective, *pair, opts.asyncOp, *rest) for pair in pairs
-        ]
+        """Make a native call for each pair. Only the root of some calls has both sides."""
+        if max(len(inputs), len(outputs)) != 1:
+            return [run_batch(self.communicator, collective, inputs, outputs, opts.asyncOp, *rest)]
+        pair = (inputs[0] if inputs else None, outputs[0] if outputs else None)
+        return [run_flat(self.communicator, collective, *pair, opts.asyncOp, *rest)]
 
     @_profiled("all_reduce")
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
