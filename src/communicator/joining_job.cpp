@@ -1,7 +1,6 @@
 #include <atomic>
 #include <numeric>
 
-#include "base/patience.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/forming.hpp"
@@ -11,31 +10,26 @@
 namespace closeranks::internal {
 namespace {
 
-/// For a world of one, which has nobody to meet.
-class NoStore final : public Store {
- public:
-  void set(const std::string& /*key*/, const std::string& /*value*/) override {}
-  std::optional<std::string> get(const std::string& /*key*/) override { return std::nullopt; }
-};
+std::shared_ptr<Engine> meet(const Identity& identity, Seconds timeout) {
+  std::vector<int> members(identity.size);
+  std::iota(members.begin(), members.end(), 0);
+  JobStore store(identity, timeout);
+  return join_through(store, identity.rank, std::move(members), timeout);
+}
 
 }  // namespace
 
 std::shared_ptr<Engine> join_job(Seconds timeout) {
-  // Each meeting of the same job has a store of its own.
   static std::atomic<int> meetings{0};
   Identity identity = identity_from_environment();
   validate_timeout(timeout);
-  if (identity.size == 1) {
-    NoStore store;
-    return join_through(store, 0, {0}, timeout);
-  }
-  std::vector<int> members(identity.size);
-  std::iota(members.begin(), members.end(), 0);
-  const Patience patience(timeout);
-  identity.job += concat("/", meetings.load());
-  JobStore store(identity, patience);
-  auto engine = join_through(store, identity.rank, members, timeout);
-  ++meetings;
+  // Each meeting of a job has a store of its own: under a new name, or on the same port in turn.
+  const bool holds_port = identity.place.kind == MeetingPlace::Kind::tcp;
+  if (!holds_port) identity.job += concat("/", meetings.load());
+  auto engine = meet(identity, timeout);
+  // No rank goes on until rank 0 has closed the port, which torch or the next init may want.
+  if (holds_port) engine->run({Collective::init}, Mode::blocking);
+  if (identity.size > 1) ++meetings;
   return engine;
 }
 

@@ -1,1 +1,2 @@
-target_sources(closeranks PRIVATE cgroup.cpp cpus.cpp identity.cpp interfaces.cpp launcher_link.cpp)
+target_sources(closeranks PRIVATE
+  cgroup.cpp cpus.cpp identity.cpp interfaces.cpp launcher_link.cpp launchers.cpp)

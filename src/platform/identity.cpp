@@ -6,69 +6,107 @@
 #include <fstream>
 #include <optional>
 #include <stdexcept>
+#include <string_view>
 
 #include "base/hash.hpp"
 #include "base/settings.hpp"
+#include "base/tcp_socket.hpp"
 #include "base/text.hpp"
+#include "platform/launchers.hpp"
 
 namespace closeranks::internal {
 namespace {
 
-std::optional<int> read_number(const char* name) {
-  const auto text = environment_value(name);
-  if (!text) return std::nullopt;
-  int number = 0;
-  const char* end = text->data() + text->size();
-  const auto [stop, error] = std::from_chars(text->data(), end, number);
-  if (error != std::errc() || stop != end || number < 0) {
-    throw std::invalid_argument(concat(name, " is '", *text, "', which is not a whole number"));
-  }
-  return number;
+using Kind = MeetingPlace::Kind;
+
+constexpr std::uint16_t kTorchDefaultPort = 29500;
+// Below both that port and those that the kernel hands out.
+constexpr std::uint16_t kFirstDerivedPort = 20000;
+constexpr std::uint16_t kDerivedPorts = 9000;
+
+std::optional<std::uint16_t> parse_port(std::string_view text) {
+  std::uint16_t port = 0;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), port);
+  if (error != std::errc() || stop != text.data() + text.size() || port == 0) return std::nullopt;
+  return port;
 }
 
-// Running such a job as many worlds of one would give wrong numbers without a word.
-void refuse_other_launchers() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (read_number(name).value_or(1) > 1) {
-      throw std::invalid_argument(
-          concat(name, " shows a job of several ranks, but RANK and WORLD_SIZE are not set"));
-    }
-  }
+std::string without_brackets(const std::string& host) {
+  return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
 }
 
-std::string read_job() {
-  std::string job = read_settings().job;
-  if (job.empty() && !environment_value("MASTER_PORT")) {
+MeetingPlace parse_store(const std::string& url) {
+  constexpr std::string_view kFile = "file://";
+  constexpr std::string_view kTcp = "tcp://";
+  if (url.starts_with("file:///")) return {Kind::directory, "", 0, url.substr(kFile.size())};
+  if (const auto colon = url.rfind(':'); url.starts_with(kTcp) && colon > kTcp.size()) {
+    const std::string written = url.substr(kTcp.size(), colon - kTcp.size());
+    const std::string host = without_brackets(written);
+    const bool valid = host == written ? host.find_first_of(":/[]") == std::string::npos
+                                       : IpAddress::parse(host).has_value();
+    const auto port = parse_port(url.substr(colon + 1));
+    if (valid && port) return {Kind::tcp, host, *port};
+  }
+  throw std::invalid_argument(
+      concat("CLOSERANKS_STORE is '", url,
+             "'; write tcp://host:port, tcp://[IPv6 address]:port or file:///shared/directory"));
+}
+
+bool names_loopback(const std::string& host) {
+  const auto address = IpAddress::parse(host);
+  return address ? address->loopback() : host == "localhost";
+}
+
+std::uint16_t choose_port(const Launch& launch) {
+  if (const auto text = environment_value("MASTER_PORT")) {
+    if (const auto port = parse_port(*text)) return *port;
+    throw std::invalid_argument(concat("MASTER_PORT is '", *text, "', which is not a port"));
+  }
+  if (launch.id.empty()) return kTorchDefaultPort;
+  return kFirstDerivedPort + hash_text(launch.id) % kDerivedPorts;
+}
+
+MeetingPlace choose_place(const Launch& launch) {
+  const std::string master = without_brackets(environment_value("MASTER_ADDR").value_or(""));
+  const bool master_is_here = master.empty() || names_loopback(master);
+  if (launch.hosts == Launch::Hosts::one) return {};
+  if (launch.hosts == Launch::Hosts::unknown && master_is_here) return {};
+  if (master_is_here && !launch.host_list.empty()) {
+    if (const auto host = first_host(launch.host_list))
+      return {Kind::tcp, *host, choose_port(launch)};
     throw std::invalid_argument(
-        "the ranks cannot find each other: set MASTER_PORT or CLOSERANKS_JOB to the same value on "
-        "all of them, or start them with `closeranks run`");
+        concat("SLURM_STEP_NODELIST is '", launch.host_list, "', which is not a list of hosts"));
   }
-  for (const char* name : {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}) {
-    job = concat(job, "/", environment_value(name).value_or(""));
+  if (master.empty()) {
+    throw std::invalid_argument(
+        "the ranks are on more than one host and cannot find each other: set MASTER_ADDR to rank "
+        "0's host, or set CLOSERANKS_STORE, on all of them");
   }
-  return job;
+  const bool agent = environment_value("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  return {agent ? Kind::agent : Kind::tcp, master, choose_port(launch)};
 }
 
 }  // namespace
 
 Identity identity_from_environment() {
-  const auto rank = read_number("RANK");
-  const auto size = read_number("WORLD_SIZE");
-  if (!rank && !size) {
-    refuse_other_launchers();
-    return {};
-  }
-  if (!rank && size == 1) return {};
-  if (!rank) throw std::invalid_argument("WORLD_SIZE is set but RANK is not");
-  if (!size) throw std::invalid_argument("RANK is set but WORLD_SIZE is not");
-  if (*rank >= *size) {
-    throw std::invalid_argument(concat("RANK is ", *rank, ", but WORLD_SIZE is only ", *size));
-  }
-  if (read_number("LOCAL_WORLD_SIZE").value_or(*size) < *size) {
+  const Launch launch = read_launch();
+  const Settings settings = read_settings();
+  Identity identity{launch.rank, launch.size};
+  if (!settings.store.empty()) identity.place = parse_store(settings.store);
+  if (launch.size == 1) return {};
+  if (settings.store.empty()) identity.place = choose_place(launch);
+
+  const std::string port = environment_value("MASTER_PORT").value_or("");
+  identity.job = concat(settings.job, "/", port, "/", launch.id);
+  if (identity.place.kind != Kind::this_host) return identity;
+  if (settings.job.empty() && port.empty() && launch.id.empty()) {
     throw std::invalid_argument(
-        "LOCAL_WORLD_SIZE is below WORLD_SIZE, but all ranks must be on one host");
+        "the ranks cannot find each other: set MASTER_PORT or CLOSERANKS_JOB to the same value on "
+        "all of them, or start them with `closeranks run`");
   }
-  return {*rank, *size, *size == 1 ? "" : read_job()};
+  // Each of torchrun's agents counts for itself, so the count can differ between hosts.
+  identity.job += concat("/", environment_value("TORCHELASTIC_RESTART_COUNT").value_or(""));
+  return identity;
 }
 
 std::uint64_t host_id() {

@@ -5,14 +5,32 @@
 
 namespace closeranks::internal {
 
+/// Where the ranks of a job first find each other.
+struct MeetingPlace {
+  enum class Kind : std::uint8_t {
+    this_host,  ///< Rank 0 serves a Unix socket.
+    tcp,        ///< Rank 0 serves host:port.
+    agent,      ///< torchrun's agent serves host:port.
+    directory,
+  };
+
+  Kind kind = Kind::this_host;
+  std::string host;
+  std::uint16_t port = 0;
+  std::string directory;
+};
+
 /// This process's place in its job, as its launcher describes it.
 struct Identity {
   int rank = 0;
   int size = 1;
-  std::string job;  ///< The same on all ranks, and different for jobs that run side by side.
+  /// The same on all ranks, and different for jobs that run side by side. It holds CLOSERANKS_JOB,
+  /// so it is a secret.
+  std::string job;
+  MeetingPlace place;
 };
 
-/// Reads torchrun's variables. Throws std::invalid_argument if they are malformed or incomplete.
+/// Throws std::invalid_argument if the variables are malformed, incomplete or in conflict.
 Identity identity_from_environment();
 
 /// Equal for processes that can reach each other's Unix sockets.

@@ -1,9 +1,5 @@
 #include "rendezvous/entries.hpp"
 
-#include <sys/socket.h>
-
-#include <array>
-#include <cerrno>
 #include <stdexcept>
 
 #include "base/text.hpp"
@@ -32,27 +28,34 @@ std::string encode(const Entry& entry) {
   return bytes + entry.key + entry.value;
 }
 
-bool EntryReader::pull(const Fd& socket) {
-  if (ended_) return false;
-  std::array<char, 8192> bytes{};
-  const ssize_t length = recv(socket.get(), bytes.data(), bytes.size(), 0);
-  if (length > 0) feed({bytes.data(), static_cast<std::size_t>(length)});
-  ended_ = length == 0 || (length < 0 && errno != EAGAIN && errno != EINTR);
-  return length > 0;
-}
-
 std::optional<Entry> EntryReader::next() {
   if (buffer_.size() < kLengthsBytes) return std::nullopt;
   const std::size_t key = length_at(buffer_, 0);
   const std::size_t value = length_at(buffer_, 2);
   if (key > kLongestKey || value > kLongestValue) {
-    ended_ = true;
+    broken_ = true;
     return std::nullopt;
   }
   if (buffer_.size() < kLengthsBytes + key + value) return std::nullopt;
   Entry entry{buffer_.substr(kLengthsBytes, key), buffer_.substr(kLengthsBytes + key, value)};
   buffer_.erase(0, kLengthsBytes + key + value);
   return entry;
+}
+
+bool EntryLog::add(const Entry& entry) {
+  if (values_.contains(entry.key)) return true;
+  const std::string bytes = encode(entry);
+  if (values_.size() == kMostKeys || encoded_.size() + bytes.size() > kMostStoredBytes)
+    return false;
+  encoded_ += bytes;
+  values_[entry.key] = {encoded_.size() - entry.value.size(), entry.value.size()};
+  return true;
+}
+
+std::optional<std::string> EntryLog::find(const std::string& key) const {
+  const auto found = values_.find(key);
+  if (found == values_.end()) return std::nullopt;
+  return encoded_.substr(found->second.offset, found->second.length);
 }
 
 }  // namespace closeranks::internal

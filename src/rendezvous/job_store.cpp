@@ -1,54 +1,78 @@
 #include "rendezvous/job_store.hpp"
 
-#include <poll.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include "base/hash.hpp"
 #include "base/text.hpp"
-#include "base/unix_socket.hpp"
 #include "closeranks/errors.hpp"
+#include "rendezvous/agent_board.hpp"
+#include "rendezvous/board_store.hpp"
+#include "rendezvous/directory_board.hpp"
+#include "rendezvous/served_store.hpp"
 
 namespace closeranks::internal {
+namespace {
 
-JobStore::JobStore(const Identity& identity, const Patience& patience) : patience_(patience) {
-  const std::string name = concat("closeranks/job/", geteuid(), "/", hash_text(identity.job));
-  if (identity.rank == 0) {
-    Fd listener = listen_on(name, SOCK_STREAM);
-    if (!listener) {
-      throw Error(
-          "init: another process is rank 0 of a job with this MASTER_PORT and CLOSERANKS_JOB");
-    }
-    server_.emplace(std::move(listener), identity.job);
+const char* const kSize = "job-size";
+const char* const kObjection = "objection";
+
+std::unique_ptr<Store> open_store(const Identity& identity, const Patience& patience) {
+  std::unique_ptr<Board> board;
+  switch (identity.place.kind) {
+    case MeetingPlace::Kind::this_host:
+    case MeetingPlace::Kind::tcp:
+      return std::make_unique<ServedStore>(identity, patience);
+    case MeetingPlace::Kind::agent:
+      board = std::make_unique<AgentBoard>(identity, patience);
+      break;
+    case MeetingPlace::Kind::directory:
+      board = std::make_unique<DirectoryBoard>(identity.place.directory, identity.job);
+      break;
   }
-  while (!(socket_ = dial(name, SOCK_STREAM).socket)) {
-    if (!patience.pause()) {
-      throw Timeout(
-          concat("init timed out after ", patience.timeout().count(), " s waiting for rank 0"),
-          {0});
-    }
-  }
-  set("", identity.job);
+  return std::make_unique<BoardStore>(std::move(board), identity, patience);
 }
 
-void JobStore::set(const std::string& key, const std::string& value) {
-  const std::string bytes = encode({key, value});
-  for (std::string_view rest = bytes; !rest.empty();) {
-    const ssize_t sent = send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (sent >= 0) {
-      rest.remove_prefix(static_cast<std::size_t>(sent));
-    } else if (errno != EAGAIN || !patience_.await(socket_.get(), POLLOUT)) {
-      return;  // The entry never shows up, and the caller sees the loss or the deadline.
-    }
-  }
+}  // namespace
+
+JobStore::JobStore(Identity identity, std::chrono::duration<double> timeout)
+    : identity_(std::move(identity)), patience_(timeout) {}
+
+void JobStore::set(const std::string& key, const std::string& value) { opened().set(key, value); }
+
+std::optional<std::string> JobStore::get(const std::string& key) { return opened().get(key); }
+
+bool JobStore::lost() const {
+  if (!store_) return false;
+  const bool lost = store_->lost();
+  if (const auto objection = store_->get(kObjection)) throw Error(*objection);
+  return lost;
 }
 
-std::optional<std::string> JobStore::get(const std::string& key) {
-  while (reader_.pull(socket_)) {
-    while (auto entry = reader_.next()) entries_.emplace(entry->key, entry->value);
+Store& JobStore::opened() {
+  if (!store_) {
+    store_ = open_store(identity_, patience_);
+    compare_sizes();
   }
-  const auto found = entries_.find(key);
-  return found == entries_.end() ? std::nullopt : std::optional(found->second);
+  return *store_;
+}
+
+// Ranks that disagree would wait in the roll call for ranks that do not exist.
+void JobStore::compare_sizes() {
+  const std::string mine = concat(identity_.size);
+  if (identity_.rank == 0) return store_->set(kSize, mine);
+  const std::string theirs = await(kSize).value_or(mine);
+  if (theirs == mine) return;
+  const std::string objection =
+      concat("init: rank ", identity_.rank, " expects ", mine, " ranks, but rank 0 expects ",
+             theirs, "; WORLD_SIZE, or -n and --nnodes, must be the same everywhere");
+  store_->set(kObjection, objection);
+  await(kObjection);
+  throw Error(objection);
+}
+
+std::optional<std::string> JobStore::await(const std::string& key) {
+  while (true) {
+    const bool lost = store_->lost();
+    auto value = store_->get(key);
+    if (value || lost || !patience_.pause()) return value;
+  }
 }
 
 }  // namespace closeranks::internal

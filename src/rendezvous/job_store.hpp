@@ -1,33 +1,34 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 
-#include "base/handles.hpp"
 #include "base/patience.hpp"
 #include "platform/identity.hpp"
-#include "rendezvous/entries.hpp"
 #include "rendezvous/store.hpp"
-#include "rendezvous/store_server.hpp"
 
 namespace closeranks::internal {
 
-/// The store of a job that brings none of its own. Rank 0 serves it while this object lives.
+/// The store at a job's meeting place. It opens at its first use, so that the wait for rank 0 and
+/// the roll call share one deadline.
 class JobStore final : public Store {
  public:
-  JobStore(const Identity& identity, const Patience& patience);
+  JobStore(Identity identity, std::chrono::duration<double> timeout);
 
   void set(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key) override;
-  bool lost() const override { return reader_.ended(); }
+  /// Throws Error if the ranks disagree on the size of the job.
+  bool lost() const override;
 
  private:
-  const Patience& patience_;
-  std::optional<StoreServer> server_;
-  Fd socket_;
-  EntryReader reader_;
-  std::unordered_map<std::string, std::string> entries_;
+  Store& opened();
+  void compare_sizes();
+  std::optional<std::string> await(const std::string& key);
+
+  Identity identity_;
+  Patience patience_;
+  std::unique_ptr<Store> store_;
 };
 
 }  // namespace closeranks::internal

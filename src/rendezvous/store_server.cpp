@@ -7,21 +7,27 @@
 #include <vector>
 
 #include "base/system.hpp"
-#include "base/unix_socket.hpp"
+#include "rendezvous/connecting.hpp"
 
 namespace closeranks::internal {
 namespace {
 
-constexpr std::chrono::seconds kTimeToShowSecret{30};
+constexpr std::chrono::seconds kTimeToProve{30};
 constexpr int kSweepMilliseconds = 1000;
+// Few enough that a crowd cannot push a client out before it has been heard.
+constexpr int kAcceptsPerRound = 16;
+constexpr int kReadsPerRound = 32;
 
 }  // namespace
 
-StoreServer::StoreServer(Fd listener, std::string secret)
+StoreServer::StoreServer(Fd listener, Accept accept, Fd first_client, std::string job)
     : listener_(std::move(listener)),
+      accept_(accept),
       stop_(eventfd(0, EFD_CLOEXEC), "create an event"),
-      secret_(std::move(secret)),
-      thread_(start_thread("cr-store", [this] { serve(); })) {}
+      job_(std::move(job)) {
+  add_client(std::move(first_client));
+  thread_ = start_thread("cr-store", [this] { serve(); });
+}
 
 StoreServer::~StoreServer() {
   eventfd_write(stop_.get(), 1);
@@ -31,10 +37,8 @@ StoreServer::~StoreServer() {
 void StoreServer::serve() {
   for (bool running = true; running;) {
     running = sleep_until_needed();
-    while (Fd socket = accept_from(listener_)) {
-      clients_.push_back({std::move(socket), Clock::now() + kTimeToShowSecret});
-    }
-    clients_.remove_if([this](Client& client) { return !take_entries(client); });
+    accept_clients();
+    clients_.remove_if([this](Client& client) { return !listen_to(client); });
     for (Client& client : clients_) send_log(client);
   }
 }
@@ -42,31 +46,57 @@ void StoreServer::serve() {
 bool StoreServer::sleep_until_needed() {
   std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
   for (const Client& client : clients_) {
-    const bool behind = client.admitted && client.log_sent < log_.size();
+    const bool behind = client.conversation.open() && client.log_sent < log_.encoded().size();
     watched.push_back(
         {client.socket.get(), static_cast<short>(POLLIN | (behind ? POLLOUT : 0)), 0});
   }
   poll(watched.data(), watched.size(), kSweepMilliseconds);
-  return watched[0].revents == 0;
+  const bool stopping = watched[0].revents != 0;
+  auto polled = watched.begin() + 2;
+  for (Client& client : clients_) client.readable = (polled++)->revents != 0 || stopping;
+  return !stopping;
 }
 
-bool StoreServer::take_entries(Client& client) {
-  client.reader.pull(client.socket);
-  while (const auto entry = client.reader.next()) {
-    if (!client.admitted) {
-      if (entry->value != secret_) return false;
-      client.admitted = true;
-    } else if (keys_.insert(entry->key).second) {
-      log_ += encode(*entry);
+void StoreServer::add_client(Fd socket) {
+  clients_.push_back(
+      {std::move(socket), Clock::now() + kTimeToProve, {Conversation::Role::server, job_}});
+}
+
+void StoreServer::accept_clients() {
+  for (int accepted = 0; accepted < kAcceptsPerRound; ++accepted) {
+    Fd socket = accept_(listener_);
+    if (!socket) break;
+    add_client(std::move(socket));
+  }
+  // The oldest go, so that silent connections cannot lock the job out. A rank just dials again.
+  std::size_t unproven = 0;
+  for (auto client = clients_.end(); client != clients_.begin();) {
+    --client;
+    if (!client->conversation.open() && ++unproven > kMostUnprovenClients) {
+      client = clients_.erase(client);
     }
   }
-  return !client.reader.ended() && (client.admitted || Clock::now() < client.admit_by);
+}
+
+bool StoreServer::listen_to(Client& client) {
+  Conversation& conversation = client.conversation;
+  for (int reads = 0; client.readable && reads < kReadsPerRound; ++reads) {
+    const auto bytes = receive_some(client.socket);
+    if (!bytes) return false;
+    if (bytes->empty()) break;
+    conversation.hear(*bytes, log_);
+    // The handshake's few bytes always fit a new socket's buffer.
+    const std::string reply = conversation.take_reply();
+    if (!reply.empty()) send(client.socket.get(), reply.data(), reply.size(), MSG_NOSIGNAL);
+    if (conversation.failed()) return false;
+  }
+  return conversation.open() || Clock::now() < client.prove_by;
 }
 
 void StoreServer::send_log(Client& client) {
-  if (!client.admitted || client.log_sent == log_.size()) return;
-  const ssize_t sent = send(client.socket.get(), log_.data() + client.log_sent,
-                            log_.size() - client.log_sent, MSG_NOSIGNAL);
+  const std::string_view unsent = log_.encoded().substr(client.log_sent);
+  if (!client.conversation.open() || unsent.empty()) return;
+  const ssize_t sent = send(client.socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
   if (sent > 0) client.log_sent += static_cast<std::size_t>(sent);
 }
 

@@ -3,20 +3,24 @@
 #include <list>
 #include <string>
 #include <thread>
-#include <unordered_set>
 
 #include "base/handles.hpp"
 #include "base/time.hpp"
+#include "rendezvous/conversation.hpp"
 #include "rendezvous/entries.hpp"
 
 namespace closeranks::internal {
 
-/// Keeps a log of entries and streams all of it to every client, so that a client still knows who
-/// had arrived after the server has gone. A key's first value stands. A client's first entry must
-/// have the job's secret as its value.
+inline constexpr std::size_t kMostUnprovenClients = 256;
+
+/// Keeps a log of entries and streams all of it to every client that has proved itself, so that a
+/// client still knows who had arrived after the server has gone.
 class StoreServer {
  public:
-  StoreServer(Fd listener, std::string secret);
+  using Accept = Fd (*)(const Fd& listener);
+
+  /// `first_client` is already connected, and must prove itself like any other.
+  StoreServer(Fd listener, Accept accept, Fd first_client, std::string job);
   StoreServer(const StoreServer&) = delete;
   StoreServer& operator=(const StoreServer&) = delete;
   ~StoreServer();
@@ -24,23 +28,25 @@ class StoreServer {
  private:
   struct Client {
     Fd socket;
-    TimePoint admit_by;
-    EntryReader reader;
-    bool admitted = false;
+    TimePoint prove_by;
+    Conversation conversation;
+    bool readable = true;
     std::size_t log_sent = 0;
   };
 
   void serve();
   bool sleep_until_needed();
-  bool take_entries(Client& client);
+  void add_client(Fd socket);
+  void accept_clients();
+  bool listen_to(Client& client);
   void send_log(Client& client);
 
   Fd listener_;
+  Accept accept_;
   Fd stop_;
-  std::string secret_;
+  std::string job_;
   std::list<Client> clients_;
-  std::unordered_set<std::string> keys_;
-  std::string log_;
+  EntryLog log_;
   std::thread thread_;
 };
 

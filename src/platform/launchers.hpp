@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace closeranks::internal {
+
+/// What a launcher's variables say about this process.
+struct Launch {
+  enum class Hosts : std::uint8_t { unknown, one, several };
+
+  int rank = 0;
+  int size = 1;
+  Hosts hosts = Hosts::unknown;
+  std::string id;         ///< Tells this launch from others. Empty if the launcher has none.
+  std::string host_list;  ///< In Slurm's notation, and only under Slurm.
+};
+
+/// The innermost launcher: torchrun or the like, then mpirun, then srun. A world of one without.
+Launch read_launch();
+
+/// Throws std::invalid_argument if the variable holds anything but a whole number.
+std::optional<int> read_number(const char* name);
+
+/// The first name in a Slurm host list, such as node01 in "node[01-03,7],gpu[1-2]x[3-4]". Nothing
+/// if the list is malformed.
+std::optional<std::string> first_host(const std::string& host_list);
+
+}  // namespace closeranks::internal

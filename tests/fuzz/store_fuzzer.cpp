@@ -1,0 +1,62 @@
+// Feeds arbitrary bytes to everything that parses what a store's sockets deliver.
+
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+
+#include "rendezvous/agent_protocol.hpp"
+#include "rendezvous/conversation.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+void require(bool condition) {
+  if (!condition) std::abort();
+}
+
+/// An honest peer takes the handshake so many `steps` along, and then `bytes` arrive in its place.
+void fuzz_conversation(bool to_server, int steps, std::string_view bytes, std::size_t piece) {
+  constexpr int kWholeHandshake = 4;
+  Conversation client(Conversation::Role::client, "job");
+  Conversation server(Conversation::Role::server, "job");
+  EntryLog log;
+  for (int step = 0; step < steps && step < kWholeHandshake; ++step) {
+    (step % 2 == 0 ? server : client).hear((step % 2 == 0 ? client : server).take_reply(), log);
+  }
+  Conversation& target = to_server ? server : client;
+  const bool proven = target.open();
+  require(proven || steps < kWholeHandshake);
+  for (std::size_t at = 0; at < bytes.size(); at += piece)
+    target.hear(bytes.substr(at, piece), log);
+  require(proven || (!target.open() && log.encoded().empty()));
+  require(log.encoded().size() <= bytes.size());
+
+  EntryReader reader;
+  reader.feed(log.encoded());
+  while (const auto entry = reader.next()) require(log.find(entry->key) == entry->value);
+  require(!reader.broken());
+}
+
+void fuzz_agent_replies(unsigned kinds, std::string_view bytes, std::size_t piece) {
+  AgentReplyReader reader;
+  for (std::size_t at = 0; at < bytes.size(); at += piece) {
+    reader.feed(bytes.substr(at, piece));
+    while (const auto reply = reader.next(static_cast<AgentRequest::Reply>(kinds % 4))) {
+      require(reply->size() <= kLongestValue);
+      ++kinds;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace closeranks::internal
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  if (size < 2) return 0;
+  const std::size_t piece = 1 + data[1] * data[1];
+  const std::string_view bytes(reinterpret_cast<const char*>(data) + 2, size - 2);
+  closeranks::internal::fuzz_conversation(data[0] % 2 == 0, data[0] / 2 % 8, bytes, piece);
+  closeranks::internal::fuzz_agent_replies(data[0] / 16, bytes, piece);
+  return 0;
+}
