@@ -16,18 +16,20 @@ from typing import NoReturn
 
 from closeranks.cli import processes, verdict
 from closeranks.cli.losses import LossReports
-from closeranks.cli.plan import RankPlan, plan_ranks, reserve_port
+from closeranks.cli.plan import Nodes, RankPlan, plan_ranks, reserve_port
 from closeranks.cli.ranks import Ranks
 from closeranks.cli.supervisor import TERMINATING_SIGNALS, USER_SIGNALS, Patience, Supervisor
 
 _RELAYED_SIGNALS = (*TERMINATING_SIGNALS, *USER_SIGNALS, signal.SIGTSTP, signal.SIGWINCH)
 _DEFAULT_PATIENCE = Patience()
+_ONE_NODE = Nodes()
 
 
 def run_job(
     command: Sequence[str],
     ranks: int,
     *,
+    nodes: Nodes = _ONE_NODE,
     bind: bool = True,
     environment: Mapping[str, str] | None = None,
     patience: Patience = _DEFAULT_PATIENCE,
@@ -38,9 +40,10 @@ def run_job(
     signal handlers and other children as they were.
     """
     inherited = {**os.environ, **(environment or {})}
-    with reserve_port() as reservation:
-        port = reservation.getsockname()[1]
-        plans = plan_ranks(command, ranks, port=port, bind=bind, inherited=inherited)
+    with contextlib.ExitStack() as held:
+        if nodes.master_port is None:
+            nodes = nodes._replace(master_port=held.enter_context(reserve_port()).getsockname()[1])
+        plans = plan_ranks(command, ranks, nodes=nodes, bind=bind, inherited=inherited)
         return _run_plans(plans, patience)
 
 

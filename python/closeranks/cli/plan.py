@@ -16,6 +16,15 @@ class RankPlan(NamedTuple):
     cpus: Sequence[int]  # empty: not pinned
 
 
+class Nodes(NamedTuple):
+    """The hosts of a job, each with a launcher of its own and as many ranks."""
+
+    total: int = 1
+    this: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int | None = None  # None: any free port
+
+
 def reserve_port() -> socket.socket:
     """Holds a free port, on every address as torch's store will want it.
 
@@ -32,38 +41,45 @@ def reserve_port() -> socket.socket:
 
 
 def plan_ranks(
-    command: Sequence[str], ranks: int, *, port: int, bind: bool, inherited: Mapping[str, str]
+    command: Sequence[str], ranks: int, *, nodes: Nodes, bind: bool, inherited: Mapping[str, str]
 ) -> list[RankPlan]:
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    shared = {**defaults, **inherited, **_job_variables(ranks, port)}
+    shared = {**defaults, **inherited, **_job_variables(ranks, nodes), **_job_names(nodes)}
     pin = bind and not _names_cpus_for_openmp(inherited)
     plans = []
-    for rank, (cpus, threads) in enumerate(_native.share_cpus(ranks)):
-        environment = shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+    for local_rank, (cpus, threads) in enumerate(_native.share_cpus(ranks)):
+        rank = nodes.this * ranks + local_rank
+        environment = shared | dict.fromkeys(("RANK", "ROLE_RANK"), str(rank))
+        environment["LOCAL_RANK"] = str(local_rank)
         if not environment.get("OMP_NUM_THREADS", "").strip():
             environment["OMP_NUM_THREADS"] = str(threads)
         plans.append(RankPlan(rank, command, environment, cpus if pin else []))
     return plans
 
 
-def _job_variables(ranks: int, port: int) -> dict[str, str]:
+def _job_variables(ranks: int, nodes: Nodes) -> dict[str, str]:
     return {
-        "WORLD_SIZE": str(ranks),
+        "WORLD_SIZE": str(nodes.total * ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
-        "ROLE_WORLD_SIZE": str(ranks),
+        "ROLE_WORLD_SIZE": str(nodes.total * ranks),
         "ROLE_NAME": "default",
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "CLOSERANKS_JOB": os.urandom(16).hex(),
-        # Programs log the run id, so it must not be the secret.
-        "TORCHELASTIC_RUN_ID": os.urandom(8).hex(),
+        "GROUP_RANK": str(nodes.this),
+        "GROUP_WORLD_SIZE": str(nodes.total),
+        "MASTER_ADDR": nodes.master_addr,
+        "MASTER_PORT": str(nodes.master_port),
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         # There is no agent: rank 0 hosts torch's store.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
+
+
+def _job_names(nodes: Nodes) -> dict[str, str]:
+    if nodes.total > 1:
+        # The launchers never talk, so only the user can give them a common secret.
+        return {"TORCHELASTIC_RUN_ID": f"closeranks-{nodes.master_port}"}
+    # Programs log the run id, so it must not be the secret.
+    return {"CLOSERANKS_JOB": os.urandom(16).hex(), "TORCHELASTIC_RUN_ID": os.urandom(8).hex()}
 
 
 def _names_cpus_for_openmp(environment: Mapping[str, str]) -> bool:

@@ -9,9 +9,11 @@ import shutil
 import sys
 
 from closeranks.cli.job import run_job
+from closeranks.cli.plan import Nodes
 
 # Far beyond any host's CPUs: a larger number is a slip that would swamp the machine.
 _MAX_RANKS = 4096
+_TORCH_DEFAULT_PORT = 29500
 
 _DESCRIPTION = """\
 Start N ranks of a program on this host, each on its own share of the cores, with
@@ -19,6 +21,9 @@ torchrun's environment variables. Everything after the program goes to it untouc
 
 If a rank fails, the rest are stopped and the exit status is that of the first to fail.
 Signals are passed on to every rank; a second Ctrl-C kills them. Rank 0 reads stdin.
+
+For a job on several hosts, run it on each with the same N. Set CLOSERANKS_JOB to one
+secret on all of them, or anyone who can reach the master's port can join the job.
 """
 
 _EXAMPLES = """\
@@ -26,6 +31,7 @@ examples:
   closeranks run -n 4 train.py --steps 100
   closeranks run -n 4 -m package.module
   closeranks run -n 2 ./build/program
+  closeranks run -n 4 --nnodes 2 --node-rank 0 --master-addr host0 train.py
   OMP_NUM_THREADS=2 taskset -c 0-7 closeranks run -n 4 train.py
 """
 
@@ -34,21 +40,49 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser = subparsers.add_parser(
         "run",
         help="start the ranks of a job on this host",
-        usage="%(prog)s -n N [--no-bind] (SCRIPT.py | -m MODULE | PROGRAM) [ARGS ...]",
+        usage="%(prog)s -n N [OPTIONS] (SCRIPT.py | -m MODULE | PROGRAM) [ARGS ...]",
         description=_DESCRIPTION,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-n", dest="ranks", metavar="N", type=rank_count, required=True, help="number of ranks"
+        "-n", dest="ranks", metavar="N", type=rank_count, required=True, help="ranks on this host"
     )
     parser.add_argument("--no-bind", action="store_true", help="do not pin the ranks to cores")
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a Python module, as python -m does"
     )
+    _add_node_flags(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(handler=functools.partial(_run, parser))
+
+
+def _add_node_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts")
+    group.add_argument("--nnodes", metavar="M", type=int, default=1, help="number of hosts")
+    for flag, metavar, kind, text in (
+        ("node-rank", "I", int, "this host's number, from 0; its ranks start at I*N"),
+        ("master-addr", "HOST", str, "name or address of host 0"),
+        ("master-port", "P", int, f"a free port on host 0 (default: {_TORCH_DEFAULT_PORT})"),
+    ):
+        group.add_argument(f"--{flag}", metavar=metavar, type=kind, help=text)
+        group.add_argument(f"--{flag.replace('-', '_')}", type=kind, help=argparse.SUPPRESS)
+
+
+def _nodes(arguments: argparse.Namespace) -> Nodes:
+    total, this, port = arguments.nnodes, arguments.node_rank, arguments.master_port
+    if total < 1:
+        raise ValueError(f"--nnodes must be at least 1, not {total}")
+    if total > 1 and (this is None or not arguments.master_addr):
+        raise ValueError("several hosts need --node-rank and --master-addr")
+    if not 0 <= (this or 0) < total:
+        raise ValueError(f"--node-rank must be from 0 to {total - 1}, not {this}")
+    if port is not None and not 0 < port < 1 << 16:
+        raise ValueError(f"--master-port must be from 1 to 65535, not {port}")
+    if port is None and total > 1:
+        port = _TORCH_DEFAULT_PORT
+    return Nodes(total, this or 0, arguments.master_addr or Nodes().master_addr, port)
 
 
 def rank_count(text: str) -> int:
@@ -63,10 +97,11 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if not words:
         parser.error("name a script, a module or a program to run")
     try:
+        nodes = _nodes(arguments)
         program = _module_command(words[0]) if arguments.is_module else _file_command(words[0])
     except ValueError as error:
         parser.error(str(error))
-    return run_job([*program, *words[1:]], arguments.ranks, bind=not arguments.no_bind)
+    return run_job([*program, *words[1:]], arguments.ranks, nodes=nodes, bind=not arguments.no_bind)
 
 
 def _module_command(name: str) -> list[str]:
