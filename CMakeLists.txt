@@ -56,6 +56,8 @@ endforeach()
 # Tools that read the compile commands need the files one by one.
 if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
   set_target_properties(closeranks PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes the included sources for headers, in which local types would be a mistake.
+  target_compile_options(closeranks PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   get_target_property(sources closeranks SOURCES)
   foreach(source IN LISTS sources)
     if(source MATCHES "/src/([a-z]+(/ucx)?)/[a-z_/]+\\.cpp$")
