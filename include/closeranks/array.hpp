@@ -31,8 +31,13 @@ class Array {
 
   template <class T>
   requires std::is_trivially_copyable_v<T> Array(T* data, std::size_t count)
-      : Array(data, dtype_of<std::remove_const_t<T>>(),
-              {{{static_cast<std::int64_t>(count), sizeof(T)}}}, sizeof(T)) {}
+      : data_(data),
+        count_(count),
+        item_size_(sizeof(T)),
+        rank_(1),
+        dtype_(dtype_of<std::remove_const_t<T>>()),
+        writable_(!std::is_const_v<T>),
+        few_axes_{{{static_cast<std::int64_t>(count), sizeof(T)}}} {}
 
   /// The elements of a std::vector, std::array or std::span.
   template <std::ranges::contiguous_range Range>

@@ -22,6 +22,11 @@ Task deal_pieces(Exchange& exchange);
 /// Tells all ranks how they disagree, and throws Mismatch.
 Task report_mismatch(Exchange& exchange);
 
+/// Up to this many bytes every rank reduces the whole array, which takes one step instead of two.
+inline std::size_t one_step_limit(int ranks) {
+  return ranks == 2 ? 2 << 10 : (16 << 10) / ranks + 256;
+}
+
 /// A slot that holds something for each rank is cut into equal lanes. This is their width when no
 /// piece exceeds `largest` bytes. It is a whole number of elements of any dtype that can be
 /// reduced.

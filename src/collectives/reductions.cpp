@@ -6,8 +6,7 @@
 namespace closeranks::internal {
 namespace {
 
-// Up to this size every rank reduces the whole array, which takes one step instead of two.
-std::size_t one_step_limit(int ranks) { return ranks == 2 ? 8 << 10 : (16 << 10) / ranks + 256; }
+constexpr std::size_t kLargestHalf = 64 << 10;
 
 /// A range of the arrays that this rank reduces.
 struct Share {
@@ -18,9 +17,9 @@ struct Share {
 };
 
 /// The other ranks' parts lie `position` bytes into their payloads of `payload_bytes`. `spare` is
-/// free room for the share, and holds the result afterwards if `keep_in_spare`.
+/// free room for the share. If `copy` is not null it gets the result too; it may be `spare`.
 void reduce_share(Exchange& exchange, const Share& share, std::size_t payload_bytes,
-                  std::size_t position, std::byte* spare, bool keep_in_spare) {
+                  std::size_t position, std::byte* spare, std::byte* copy) {
   if (share.bytes == 0) return;
   const std::byte** sources = exchange.sources();
   for (int rank = 0; rank < exchange.size(); ++rank) {
@@ -31,11 +30,12 @@ void reduce_share(Exchange& exchange, const Share& share, std::size_t payload_by
   sources[exchange.rank()] = share.input.contiguous() ? share.input.at(share.offset) : spare;
 
   const bool direct = share.output != nullptr && share.output->contiguous();
-  exchange.kernel()({sources, exchange.size(),
-                     share.bytes / first_array(exchange.call().input).item_size(),
-                     direct ? share.output->at(share.offset) : spare,
-                     direct && keep_in_spare ? spare : nullptr, exchange.factors()});
-  if (share.output != nullptr && !direct) share.output->write(share.offset, share.bytes, spare);
+  std::byte* packed = copy != nullptr ? copy : spare;
+  const std::size_t count = share.bytes / first_array(exchange.call().input).item_size();
+  exchange.kernel()({sources, exchange.size(), count,
+                     direct ? share.output->at(share.offset) : packed, direct ? copy : nullptr,
+                     exchange.factors()});
+  if (share.output != nullptr && !direct) share.output->write(share.offset, share.bytes, packed);
 }
 
 const Region* output_if_any(const Exchange& exchange) {
@@ -49,7 +49,7 @@ Task reduce_in_one_step(Exchange& exchange) {
   co_await exchange.step();
   if (const Region* output = output_if_any(exchange)) {
     reduce_share(exchange, {input, output, 0, input.bytes()}, input.bytes(), 0,
-                 slots.outbox(slots.capacity()), false);
+                 slots.outbox(slots.capacity()), nullptr);
   }
 }
 
@@ -74,7 +74,7 @@ Task reduce_in_pipeline(Exchange& exchange) {
     co_await exchange.step();
     const std::size_t own = start + me * lane;
     reduce_share(exchange, {input, output, own, input.clip(own, lane)}, chunk, me * lane,
-                 slots.outbox(chunk) + me * lane, true);
+                 slots.outbox(chunk) + me * lane, slots.outbox(chunk) + me * lane);
     if (start == 0 || output == nullptr) continue;
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       if (rank == me) continue;
@@ -85,11 +85,37 @@ Task reduce_in_pipeline(Exchange& exchange) {
   }
 }
 
+// Two ranks halve each chunk. A rank overwrites the peer's raw half, in the peer's slot, with the
+// result: a cache line then crosses between the cores twice, and not four times.
+Task reduce_in_pair(Exchange& exchange) {
+  Slots& slots = exchange.slots();
+  const Region& input = exchange.inputs()[0];
+  const Region* output = output_if_any(exchange);
+  const int peer = 1 - exchange.rank();
+  const std::size_t room = slots.capacity();
+  const std::size_t half = std::min(round_up((input.bytes() + 1) / 2, kCacheLine), kLargestHalf);
+  const std::size_t own = exchange.rank() * half;
+  const std::size_t theirs = peer * half;
+
+  for (std::size_t start = 0; start < input.bytes() + 2 * half; start += 2 * half) {
+    input.read(start + theirs, input.clip(start + theirs, half), slots.outbox(room));
+    co_await exchange.step();
+    // The next outbox is the slot of the step before, which the peer has now finished with.
+    if (start != 0 && output != nullptr) {
+      const std::size_t offset = start - 2 * half + theirs;
+      output->write(offset, output->clip(offset, half), slots.outbox(room));
+    }
+    reduce_share(exchange, {input, output, start + own, input.clip(start + own, half)}, room, 0,
+                 slots.outbox(room), const_cast<std::byte*>(slots.inbox(peer, room)));
+  }
+}
+
 }  // namespace
 
 Task reduce_array(Exchange& exchange) {
-  const bool small = exchange.inputs()[0].bytes() <= one_step_limit(exchange.size());
-  return small ? reduce_in_one_step(exchange) : reduce_in_pipeline(exchange);
+  if (exchange.inputs()[0].bytes() <= one_step_limit(exchange.size()))
+    return reduce_in_one_step(exchange);
+  return exchange.size() == 2 ? reduce_in_pair(exchange) : reduce_in_pipeline(exchange);
 }
 
 Task reduce_pieces(Exchange& exchange) {
@@ -111,7 +137,7 @@ Task reduce_pieces(Exchange& exchange) {
     co_await exchange.step();
     reduce_share(exchange,
                  {pieces[me], output_if_any(exchange), offset, pieces[me].clip(offset, lane)},
-                 payload, me * lane, slots.outbox(slots.capacity()), false);
+                 payload, me * lane, slots.outbox(slots.capacity()), nullptr);
     offset += lane;
   } while (offset < largest);
 }

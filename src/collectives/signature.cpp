@@ -51,11 +51,7 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
 
   Signature& signature = signed_call.signature;
-  signature.common = mix(array.item_size(),
-                         static_cast<std::uint64_t>(call.collective) << 56 |
-                             static_cast<std::uint64_t>(array.dtype()) << 48 |
-                             static_cast<std::uint64_t>(call.reduction.op) << 40 | array.label());
-  signature.common = mix(signature.common, call.root);
+  signature.common = digest_of(call.collective, array, call.reduction.op, call.root);
   if (traits.pairwise) {
     sign_pairwise(call, rank, size, signature);
   } else if (traits.input == Form::pieces || traits.output == Form::pieces) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "base/hash.hpp"
 #include "base/settings.hpp"
 #include "collectives/call.hpp"
 #include "numerics/reduce.hpp"
@@ -18,6 +19,14 @@ struct Signature {
   /// Not compared. For a reduction, the bits of this rank's factor; else its largest piece's bytes.
   std::uint64_t note = 0;
 };
+
+/// The part of Signature::common that does not depend on sizes.
+inline std::uint64_t digest_of(Collective collective, const Array& array, Op op, int root) {
+  const std::uint64_t kinds = static_cast<std::uint64_t>(collective) << 56 |
+                              static_cast<std::uint64_t>(array.dtype()) << 48 |
+                              static_cast<std::uint64_t>(op) << 40 | array.label();
+  return mix(mix(array.item_size(), kinds), root);
+}
 
 /// A call that is ready to take its turn.
 struct SignedCall {

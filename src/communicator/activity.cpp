@@ -11,8 +11,6 @@
 namespace closeranks::internal {
 namespace {
 
-// A peer on another core usually answers within these polls, a microsecond or two in all.
-constexpr int kPollsBeforeYielding = 64;
 // Yielding lets a peer that shares this core run, and costs far less than a sleep and a wake-up.
 constexpr std::chrono::microseconds kYieldFor{1000};
 

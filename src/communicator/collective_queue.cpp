@@ -19,10 +19,23 @@ CollectiveQueue::CollectiveQueue(const Roster& roster, const Topology& topology,
       notices_(segment.notices),
       health_(health),
       courier_(roster.links, roster.id),
-      exchange_(segment.slots, courier_, topology, roster.members, isa) {}
+      exchange_(segment.slots, courier_, topology, roster.members, isa),
+      shortcut_(segment.slots, isa, topology.hosts() == 1) {}
 
-void CollectiveQueue::submit(CollectiveRequest& request) {
-  const std::lock_guard lock(mutex_);
+bool CollectiveQueue::try_shortcut(const Array& input, const Array& output, Reduction reduction,
+                                   std::unique_lock<std::mutex>& turn) {
+  turn = std::unique_lock(mutex_);
+  if (first_ == nullptr && !closed_ && !health_.broken() &&
+      shortcut_.applies(input, output, reduction.op)) {
+    retaking_ = !shortcut_.attempt(input, output, reduction);
+    return !retaking_;
+  }
+  turn.unlock();
+  return false;
+}
+
+void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::mutex> turn) {
+  if (!turn) turn = std::unique_lock(mutex_);
   for (CollectiveRequest* next = &request; next != nullptr;) {
     CollectiveRequest& added = *std::exchange(next, next->next);
     admit(added);
@@ -79,7 +92,9 @@ bool CollectiveQueue::run_first() {
   health_.refresh();
   const std::uint64_t call = exchange_.call_number();
   const Liaison* liaison = health_.liaison();
-  if (exchange_.running() ? liaison != nullptr && liaison->doomed(call) : health_.broken()) {
+  // After the shortcut, peers may have finished this very call, and the fault be about their next.
+  const bool refused = !std::exchange(retaking_, false) && health_.broken();
+  if (exchange_.running() ? liaison != nullptr && liaison->doomed(call) : refused) {
     fail_all_locked();
     return false;
   }

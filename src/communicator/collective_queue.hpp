@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "collectives/exchange.hpp"
+#include "collectives/shortcut.hpp"
 #include "communicator/activity.hpp"
 #include "communicator/health.hpp"
 
@@ -25,7 +26,10 @@ class CollectiveQueue final : public Activity {
                   Isa isa);
 
   /// Queues the request and those chained to it, and starts it if it is first.
-  void submit(CollectiveRequest& request);
+  void submit(CollectiveRequest& request, std::unique_lock<std::mutex> turn = {});
+  /// True if the call is done. If not, it must be submitted with `turn`, which keeps its place.
+  bool try_shortcut(const Array& input, const Array& output, Reduction reduction,
+                    std::unique_lock<std::mutex>& turn);
   /// Refuses further requests.
   void close();
 
@@ -48,9 +52,11 @@ class CollectiveQueue final : public Activity {
   std::mutex mutex_;
   Courier courier_;
   Exchange exchange_;
+  Shortcut shortcut_;
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* last_ = nullptr;
   TimePoint stalled_since_ = kNever;
+  bool retaking_ = false;
   bool closed_ = false;
 };
 

@@ -65,7 +65,7 @@ int Communicator::nodes() const { return engine().machines().hosts(); }
 
 Work Communicator::all_reduce(const Array& input, const Array& output, Reduction reduction,
                               Mode mode) {
-  return engine().run({Collective::all_reduce, input, output, reduction}, mode);
+  return engine().all_reduce(input, output, reduction, mode);
 }
 
 Work Communicator::reduce(const Array& input, const Array& output, int root, Reduction reduction,

@@ -145,12 +145,25 @@ Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
   return work;
 }
 
+Work Engine::all_reduce(const Array& input, const Array& output, Reduction reduction, Mode mode) {
+  require_own_process();
+  std::unique_lock<std::mutex> turn;
+  if (mode == Mode::blocking && collectives_.try_shortcut(input, output, reduction, turn))
+    return {};
+  return run({Collective::all_reduce, input, output, reduction}, mode, std::move(turn));
+}
+
 Work Engine::run(Call&& call, Mode mode) {
+  if (call.collective != Collective::all_reduce) return run(std::move(call), mode, {});
+  return all_reduce(call.input.whole(), call.output.whole(), call.reduction, mode);
+}
+
+Work Engine::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {
   const auto start = [&](CollectiveRequest& request) {
     const Call& own = request.signed_call.call;
     sign_or_reject(request.signed_call, mode);
     if (own.timeout) request.deadline = after(Clock::now(), *own.timeout);
-    collectives_.submit(request);
+    collectives_.submit(request, std::move(turn));
   };
   return launch<CollectiveRequest>(mode, start, std::move(call));
 }

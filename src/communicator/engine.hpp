@@ -36,6 +36,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool inherited() const { return birthplace_.inherited(); }
 
   Work run(Call&& call, Mode mode);
+  /// As run(), but makes no Call unless it has to.
+  Work all_reduce(const Array& input, const Array& output, Reduction reduction, Mode mode);
   /// Calls that are all checked before any of them moves data. The Work is that of the last.
   Work run_batch(std::vector<Call> calls, Mode mode);
   /// Takes the turn of a call whose arguments are bad, so that the other ranks raise Mismatch. The
@@ -63,6 +65,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Work launch(Mode mode, Start&& start, Arguments&&... arguments);
   template <class Drive>
   bool attend(Activity& activity, Drive&& drive);
+  Work run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn);
   void sign_or_reject(SignedCall& signed_call, Mode mode);
   void leave();
   void see_off_fault();

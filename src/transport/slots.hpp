@@ -46,6 +46,9 @@ class Slots {
     }
   }
 
+  /// Goes back to before publish(), for a caller that will publish the very same bytes again.
+  void rewind() { --step_; }
+
   bool all_arrived() {
     while (awaited_ < size_ && arrived(awaited_)) ++awaited_;
     return awaited_ == size_;
