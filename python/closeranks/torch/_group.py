@@ -1,7 +1,10 @@
-"""The ProcessGroup: torch's own, with a short cut past the dispatcher for the commonest calls."""
+"""The ProcessGroup: torch's own, but it skips the dispatcher when nothing is watching.
+
+The dispatcher and its hooks cost ten times as much as a small collective.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,26 +16,70 @@ from closeranks.torch._backend import Backend, reduction_of
 from closeranks.torch._version import TORCH_VERSION
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_ALL_REDUCE = Collective.all_reduce
 _profiling = torch._C._autograd._profiler_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_graph_may_wait = c10d._allow_inflight_collective_as_graph_input
 
 # Settings with which torch attaches hooks that must see every call.
 _HOOK_SETTINGS = ("TORCH_DIST_NAN_CHECK", "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
+# For each method, how many arguments the backend's form of it takes, and the type of the last.
+_FORMS: dict[str, tuple[int, type]] = {
+    "allreduce": (2, c10d.AllreduceOptions),
+    "allreduce_coalesced": (2, c10d.AllreduceCoalescedOptions),
+    "reduce": (2, c10d.ReduceOptions),
+    "broadcast": (2, c10d.BroadcastOptions),
+    "allgather": (3, c10d.AllgatherOptions),
+    "allgather_coalesced": (3, c10d.AllgatherOptions),
+    "all_gather_single": (3, c10d.AllgatherOptions),
+    "all_gather_single_coalesced": (3, c10d.AllgatherOptions),
+    "gather": (3, c10d.GatherOptions),
+    "gather_single": (3, c10d.GatherOptions),
+    "scatter": (3, c10d.ScatterOptions),
+    "reduce_scatter": (3, c10d.ReduceScatterOptions),
+    "reduce_scatter_single": (3, c10d.ReduceScatterOptions),
+    "reduce_scatter_single_coalesced": (3, c10d.ReduceScatterOptions),
+    "alltoall": (3, c10d.AllToAllOptions),
+    "all_to_all_single": (5, c10d.AllToAllOptions),
+    "barrier": (1, c10d.BarrierOptions),
+    "send": (3, int),
+    "recv": (3, int),
+    "recv_anysource": (2, int),
+}
 
-def _through_dispatcher(name: str, shortcut: Callable[..., bool] | None = None) -> Any:
-    """Make the method `name`: try `shortcut`, else call torch's own and return the backend's Work.
 
-    The wrapper that torch puts round a Work forwards only wait and get_future before torch 2.16.
-    """
+def _plain(arguments: Iterable[Any]) -> bool:
+    """Whether there is nothing here but ordinary CPU tensors and integers, in lists or not."""
+    for argument in arguments:
+        kind = type(argument)
+        if kind is list:
+            if not _plain(argument):
+                return False
+        elif kind is not int and not (kind in _PLAIN and argument.is_cpu):
+            return False
+    return True
+
+
+def _method(name: str) -> Callable[..., Any]:
+    count, last_type = _FORMS[name]
     inherited = getattr(dist.ProcessGroup, name)
+    direct = getattr(Backend, name)
+    # Before 2.16 the dispatcher does not pass this one to a backend that is written in Python.
+    always_direct = name == "gather_single" and TORCH_VERSION < (2, 16)
 
     def method(self: "Group", *args: Any, **kwargs: Any) -> Any:
-        if shortcut and not kwargs and self._unobserved() and shortcut(self, args):
-            self._backend.calls_made += 1
-            return None
+        if "opts" in kwargs and len(args) == count - 1:
+            args = (*args, kwargs.pop("opts"))
+        if len(args) == count and type(args[-1]) is last_type and not kwargs:
+            if name == "allreduce" and _all_reduce_at_once(self, *args):
+                return None
+            watched = self._observed() or _graph_may_wait()
+            if always_direct or (not watched and _plain(args[:-1])):
+                return direct(self._backend, *args)
         if TORCH_VERSION >= (2, 16):
             return inherited(self, *args, **kwargs)
+        # Before 2.16, torch wraps a Work in one that forwards only wait and get_future.
         latest = self._backend.latest
         latest.work = None
         try:
@@ -46,38 +93,17 @@ def _through_dispatcher(name: str, shortcut: Callable[..., bool] | None = None) 
     return method
 
 
-def _all_reduce(group: "Group", args: tuple[Any, ...]) -> bool:
-    match args:
-        case (list([tensor]), c10d.AllreduceOptions(asyncOp=False) as opts) if _dense(tensor):
-            reduction = reduction_of(opts)
-            run_flat(group._communicator, Collective.all_reduce, tensor, tensor, False, *reduction)
-            return True
-    return False
-
-
-def _all_gather(group: "Group", args: tuple[Any, ...]) -> bool:
-    match args:
-        case (output, tensor, c10d.AllgatherOptions(asyncOp=False)) if _dense(output, tensor):
-            run_flat(group._communicator, Collective.all_gather, tensor, output, False)
-            return True
-    return False
-
-
-def _reduce_scatter(group: "Group", args: tuple[Any, ...]) -> bool:
-    match args:
-        case (output, tensor, c10d.ReduceScatterOptions(asyncOp=False) as opts) if _dense(
-            output, tensor
-        ):
-            collective = Collective.reduce_scatter
-            run_flat(group._communicator, collective, tensor, output, False, *reduction_of(opts))
-            return True
-    return False
-
-
-def _dense(*tensors: Any) -> bool:
-    for tensor in tensors:  # A generator would double the cost.
-        if type(tensor) not in _PLAIN or tensor.is_sparse or not tensor.is_cpu:
-            return False
+def _all_reduce_at_once(group: "Group", tensors: Any, opts: Any) -> bool:
+    """The commonest call of all needs no Work either."""
+    if opts.asyncOp or type(tensors) is not list or len(tensors) != 1 or group._observed():
+        return False
+    tensor = tensors[0]
+    if type(tensor) not in _PLAIN or tensor.is_sparse or not tensor.is_cpu:
+        return False
+    backend = group._backend
+    backend.calls_made += 1
+    op, factor = reduction_of(opts)
+    run_flat(backend.communicator, _ALL_REDUCE, tensor, tensor, False, op, factor)
     return True
 
 
@@ -85,7 +111,6 @@ class Group(dist.ProcessGroup):
     def __init__(self, store: c10d.Store, backend: Backend) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
-        self._communicator = backend.communicator
         self._hooked = any(os.environ.get(name, "0") != "0" for name in _HOOK_SETTINGS)
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
@@ -101,25 +126,9 @@ class Group(dist.ProcessGroup):
         self._hooked = True
         super().register_post_hook(*args, **kwargs)
 
-    def _unobserved(self) -> bool:
-        return not (self._hooked or _profiling() or _dispatch_modes())
-
-    allreduce = _through_dispatcher("allreduce", _all_reduce)
-    all_gather_single = _through_dispatcher("all_gather_single", _all_gather)
-    reduce_scatter_single = _through_dispatcher("reduce_scatter_single", _reduce_scatter)
+    def _observed(self) -> bool:
+        return self._hooked or _profiling() or _dispatch_modes() != 0
 
 
-if TORCH_VERSION < (2, 16):
-    for _name in (
-        *("all_gather_single_coalesced", "all_to_all_single", "allgather", "allgather_coalesced"),
-        *("allreduce_coalesced", "alltoall", "barrier", "broadcast", "gather"),
-        *("recv", "recv_anysource", "reduce", "reduce_scatter", "reduce_scatter_single_coalesced"),
-        *("scatter", "send"),
-    ):
-        setattr(Group, _name, _through_dispatcher(_name))
-
-    # Here the dispatcher does not pass this call to a backend that is written in Python.
-    def _gather_single(self: Group, output: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Any:
-        return self._backend.gather_single(output, tensor, opts)
-
-    Group.gather_single = _gather_single  # type: ignore[assignment]
+for _name in _FORMS:
+    setattr(Group, _name, _method(_name))
