@@ -15,7 +15,7 @@ constexpr std::size_t kMostAxes = 64;
 
 template <bool Reading>
 void move_bytes(std::byte* strided, std::byte* packed, std::size_t bytes) {
-  std::memcpy(Reading ? packed : strided, Reading ? strided : packed, bytes);
+  copy_bytes(Reading ? packed : strided, Reading ? strided : packed, bytes);
 }
 
 template <bool Reading>

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <vector>
 
+#include "base/copy.hpp"
 #include "closeranks/array.hpp"
 
 namespace closeranks::internal {
@@ -42,12 +42,12 @@ class Region {
   void read(std::size_t offset, std::size_t bytes, std::byte* to) const {
     if (bytes == 0) return;
     if (!contiguous_) return walk<true>(offset, bytes, to);
-    std::memcpy(to, at(offset), bytes);
+    copy_bytes(to, at(offset), bytes);
   }
   void write(std::size_t offset, std::size_t bytes, const std::byte* from) const {
     if (bytes == 0) return;
     if (!contiguous_) return walk<false>(offset, bytes, const_cast<std::byte*>(from));
-    std::memcpy(at(offset), from, bytes);
+    copy_bytes(at(offset), from, bytes);
   }
 
   /// Whether both are the same bytes in the same order.

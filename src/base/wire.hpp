@@ -8,6 +8,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/copy.hpp"
+#include "base/recycling.hpp"
 #include "closeranks/errors.hpp"
 
 // Values cross between hosts as they lie in memory.
@@ -15,17 +17,17 @@ static_assert(std::endian::native == std::endian::little);
 
 namespace closeranks::internal {
 
-using Bytes = std::vector<std::byte>;
+using Bytes = std::vector<std::byte, Recycling<std::byte>>;
 using ByteSpan = std::span<const std::byte>;
 
-inline void append(Bytes& bytes, ByteSpan more) {
-  bytes.insert(bytes.end(), more.begin(), more.end());
-}
-
-/// Returns where the new bytes start.
+/// Returns where the new bytes start. They have no defined value.
 inline std::byte* extend(Bytes& bytes, std::size_t more) {
   bytes.resize(bytes.size() + more);
   return bytes.data() + bytes.size() - more;
+}
+
+inline void append(Bytes& bytes, ByteSpan more) {
+  if (!more.empty()) copy_bytes(extend(bytes, more.size()), more.data(), more.size());
 }
 
 template <class T>

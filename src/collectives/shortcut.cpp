@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cstdlib>
-#include <cstring>
 
 #include "collectives/algorithms.hpp"
 #include "collectives/signature.hpp"
@@ -38,7 +37,7 @@ bool Shortcut::attempt(const Array& input, const Array& output, Reduction reduct
   const std::size_t bytes = input.count() * input.item_size();
   const std::uint64_t common =
       mix(digest_of(Collective::all_reduce, input, reduction.op, 0), input.count());
-  std::memcpy(slots_.outbox(bytes), input.data(), bytes);
+  copy_bytes(slots_.outbox(bytes), input.data(), bytes);
   slots_.publish({common, 0, std::bit_cast<std::uint64_t>(reduction.factor)});
 
   bool agreed = false;

@@ -5,56 +5,67 @@
 namespace closeranks::internal {
 namespace {
 
-ByteSpan first_blobs(ByteSpan blobs, int count) {
-  Reader reader(blobs);
-  while (count-- > 0) reader.take_list();
-  return blobs.first(blobs.size() - reader.rest().size());
+Bytes pack(std::uint64_t call, std::span<const ByteSpan> blobs) {
+  std::size_t total = sizeof call;
+  for (const ByteSpan blob : blobs) total += sizeof(std::uint64_t) + blob.size();
+  Bytes message;
+  message.reserve(total);
+  put(message, call);
+  for (const ByteSpan blob : blobs) put_list(message, blob);
+  return message;
+}
+
+void unpack(Bytes message, std::uint64_t call, int count, HostBlobs& all) {
+  Reader reader(all.storage.emplace_back(std::move(message)));
+  if (reader.get<std::uint64_t>() != call) throw Error("a peer is out of step");
+  while (count-- > 0) all.by_host.push_back(reader.take_list());
+}
+
+// Bruck's all-gather: a leader holds the blobs of a run of hosts that starts with its own, and each
+// exchange doubles the run.
+Task gather_among_leaders(Exchange& exchange, HostBlobs& all) {
+  const Topology& topology = exchange.topology();
+  const int hosts = topology.hosts();
+  const int here = topology.own_host();
+  Courier& courier = exchange.courier();
+  for (int held = 1; held < hosts; held *= 2) {
+    const int count = std::min(held, hosts - held);
+    const int source = topology.leader_of((here + held) % hosts);
+    courier.send_message(topology.leader_of((here + hosts - held) % hosts),
+                         pack(exchange.call_number(), std::span(all.by_host).first(count)));
+    courier.need_message(source);
+    if (held + count == hosts) courier.need_everything();
+    co_await courier.arrival();
+    unpack(courier.take_message(source), exchange.call_number(), count, all);
+  }
+  std::ranges::rotate(all.by_host, all.by_host.end() - here);
+}
+
+Task share_with_neighbours(Exchange& exchange, HostBlobs& all) {
+  Slots& slots = exchange.slots();
+  const bool leads = slots.rank() == 0;
+  const std::size_t room = slots.capacity();
+  Bytes message = leads ? pack(exchange.call_number(), all.by_host) : Bytes();
+  std::size_t total = message.size();
+  std::size_t offset = 0;
+  do {
+    if (leads) copy_bytes(slots.outbox(room), &message[offset], std::min(room, total - offset));
+    co_await exchange.step_with(total);
+    total = slots.stamp(0)[0];
+    if (!leads) append(message, {slots.inbox(0, room), std::min(room, total - offset)});
+    offset += room;
+  } while (offset < total);
+  if (!leads) unpack(std::move(message), exchange.call_number(), exchange.topology().hosts(), all);
 }
 
 }  // namespace
 
-// Bruck's all-gather: a leader holds the blobs of a run of hosts that starts with its own, and each
-// exchange doubles the run.
 Task gather_from_hosts(Exchange& exchange, ByteSpan own, HostBlobs& all) {
-  const Topology& topology = exchange.topology();
-  const int hosts = topology.hosts();
-  const int here = topology.own_host();
-  const bool leads = topology.own_place() == 0;
-  Courier& courier = exchange.courier();
-  Slots& slots = exchange.slots();
-
-  all.storage.clear();
-  if (leads) put_list(all.storage, own);
-  for (int held = 1; leads && held < hosts; held *= 2) {
-    const int source = topology.leader_of((here + held) % hosts);
-    Bytes message;
-    put(message, exchange.call_number());
-    append(message, first_blobs(all.storage, std::min(held, hosts - held)));
-    courier.send_message(topology.leader_of((here + hosts - held) % hosts), std::move(message));
-    courier.need_message(source);
-    if (2 * held >= hosts) courier.need_everything();
-    co_await courier.arrival();
-    message = courier.take_message(source);
-    Reader reader(message);
-    if (reader.get<std::uint64_t>() != exchange.call_number()) throw Error("a peer is out of step");
-    append(all.storage, reader.rest());
+  if (exchange.slots().rank() == 0) {
+    all.by_host.push_back(own);
+    co_await gather_among_leaders(exchange, all);
   }
-
-  const std::size_t room = slots.capacity();
-  std::size_t total = all.storage.size();
-  for (std::size_t offset = 0; slots.size() > 1 && (offset == 0 || offset < total);
-       offset += room) {
-    if (leads)
-      Region(all.storage.data(), total)
-          .read(offset, std::min(room, total - offset), slots.outbox(room));
-    co_await exchange.step_with(total);
-    total = slots.stamp(0)[0];
-    if (!leads) append(all.storage, {slots.inbox(0, room), std::min(room, total - offset)});
-  }
-
-  all.by_host.resize(hosts);
-  Reader reader(all.storage);
-  for (int turn = 0; turn < hosts; ++turn) all.by_host[(here + turn) % hosts] = reader.take_list();
+  if (exchange.slots().size() > 1) co_await share_with_neighbours(exchange, all);
 }
 
 }  // namespace closeranks::internal

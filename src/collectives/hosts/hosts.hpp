@@ -15,12 +15,12 @@ Task run_across_hosts(Exchange& exchange);
 
 /// What each host contributed to gather_from_hosts(), by host.
 struct HostBlobs {
-  Bytes storage;
+  std::vector<Bytes> storage;
   std::vector<ByteSpan> by_host;
 };
 
 /// Gives every rank the `own` blob of every host's leader, in a logarithmic number of exchanges.
-/// It leaves nothing in flight.
+/// It leaves nothing in flight. `all` starts empty, and may refer to `own`.
 Task gather_from_hosts(Exchange& exchange, ByteSpan own, HostBlobs& all);
 
 /// Reduces `pieces[r]` of all ranks into the `output` of rank r.

@@ -1,7 +1,6 @@
 #include "collectives/hosts/partials.hpp"
 
 #include <bit>
-#include <cstring>
 
 namespace closeranks::internal {
 
@@ -36,7 +35,7 @@ void Partials::make(std::size_t position, std::size_t count, std::byte* partials
     }
     std::byte* target = partials + first * width(block);
     if (raw(block)) {
-      std::memcpy(target, parts_[0].data, count * item_size_);
+      copy_bytes(target, parts_[0].data, count * item_size_);
     } else {
       reducer_.accumulate(parts_, count, target);
     }

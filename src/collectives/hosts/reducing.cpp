@@ -36,7 +36,7 @@ struct Job {
 /// Every host must come to the same answer, so it goes by the host that needs the most room.
 std::size_t elements_per_chunk(const Topology& topology, const Partials& partials) {
   constexpr std::size_t kBufferBytes = 2 << 20;
-  constexpr std::size_t kLongestChunk = 256 << 10;
+  constexpr std::size_t kLongestChunk = 512 << 10;
   std::size_t widest = partials.total_width();
   for (int host = 0; host < topology.hosts(); ++host) {
     const std::size_t most_carried = topology.size() / topology.ranks_on(host).size() + 2;

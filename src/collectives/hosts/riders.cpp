@@ -9,8 +9,8 @@ namespace {
 // In a slot, a rider follows its length. Unless it is to be reduced, so does each of its pieces.
 using Length = std::uint64_t;
 
-constexpr std::size_t kLongestRider = 64 << 10;
-constexpr std::size_t kAllRidersTogether = 128 << 10;
+constexpr std::size_t kLongestRider = 120 << 10;
+constexpr std::size_t kAllRidersTogether = 240 << 10;
 
 std::size_t input_bytes(const Exchange& exchange) {
   std::size_t bytes = 0;
@@ -18,13 +18,28 @@ std::size_t input_bytes(const Exchange& exchange) {
   return bytes;
 }
 
-bool fits(Exchange& exchange, std::size_t bytes) {
-  const Traits& traits = exchange.call().traits();
-  if (bytes > kLongestRider) return false;
-  if (traits.root_side == RootSide::input) return true;
-  if (!traits.reduces) return bytes * exchange.size() <= kAllRidersTogether;
+bool fits(const Exchange& exchange, std::size_t bytes) {
+  return bytes <= kLongestRider && (exchange.call().traits().root_side == RootSide::input ||
+                                    bytes * exchange.size() <= kAllRidersTogether);
+}
+
+void read_inputs(const Exchange& exchange, std::byte* to) {
+  for (const Region& input : exchange.inputs()) {
+    input.read(0, input.bytes(), to);
+    to += input.bytes();
+  }
+}
+
+bool load_reduction(Exchange& exchange, std::byte* slot) {
+  const Length length = input_bytes(exchange);
   const Partials partials(exchange);
-  return bytes / partials.item_size() * partials.total_width() <= kAllRidersTogether;
+  if (length > kLongestRider ||
+      length / partials.item_size() * partials.total_width() > kAllRidersTogether) {
+    return false;
+  }
+  std::memcpy(slot, &length, sizeof length);
+  if (!partials.same_as_input()) read_inputs(exchange, slot + sizeof length);
+  return true;
 }
 
 void unload_reduction(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
@@ -64,18 +79,17 @@ void unload_pieces(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
 }  // namespace
 
 bool load_rider(Exchange& exchange) {
-  const bool reduces = exchange.call().traits().reduces;
-  const Length length =
-      input_bytes(exchange) + (reduces ? 0 : exchange.inputs().size() * sizeof(Length));
-  if (!fits(exchange, length)) return false;
   std::byte* next = exchange.slots().outbox(exchange.slots().capacity());
+  if (exchange.call().traits().reduces) return load_reduction(exchange, next);
+  const Length length = input_bytes(exchange) + exchange.inputs().size() * sizeof(Length);
+  if (!fits(exchange, length)) return false;
   const auto put_length = [&](Length value) {
     std::memcpy(next, &value, sizeof value);
     next += sizeof value;
   };
   put_length(length);
   for (const Region& input : exchange.inputs()) {
-    if (!reduces) put_length(input.bytes());
+    put_length(input.bytes());
     input.read(0, input.bytes(), next);
     next += input.bytes();
   }
@@ -88,8 +102,9 @@ void pack_riders(Exchange& exchange, Bytes& blob) {
     Partials partials(exchange);
     const std::size_t count = input_bytes(exchange) / partials.item_size();
     const std::size_t width = partials.width(exchange.topology().own_host());
-    partials.make(sizeof(Length), count, extend(blob, count * width), 0, count);
-    return;
+    std::byte* room = extend(blob, count * width);
+    return partials.same_as_input() ? read_inputs(exchange, room)
+                                    : partials.make(sizeof(Length), count, room, 0, count);
   }
   for (int place = 0; place < slots.size(); ++place) {
     put_list(blob, Reader({slots.inbox(place, slots.capacity()), slots.capacity()}).take_list());

@@ -30,7 +30,7 @@ struct Flow {
   /// Counts bytes that were put straight into next_room().
   void filled(std::size_t bytes);
 
-  bool owes_grant() const { return granted < expected + kBulkWindow / 2; }
+  bool owes_grant() const { return granted < expected; }
   bool can_send_bulk() const { return !sending.empty() && framed < allowed; }
 
   const GroupId group;

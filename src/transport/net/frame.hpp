@@ -29,6 +29,6 @@ inline constexpr std::size_t kLongestMessage = 32 << 20;
 inline constexpr std::size_t kLongestBulkFrame = 1 << 20;
 /// How far a sender may run ahead of what the receiver expects. A link never stops reading, so that
 /// no call can block another, and this bounds what it has to buffer.
-inline constexpr std::size_t kBulkWindow = 256 << 10;
+inline constexpr std::size_t kBulkWindow = 512 << 10;
 
 }  // namespace closeranks::internal

@@ -11,31 +11,38 @@ namespace {
 using Kind = FrameHeader::Kind;
 
 // A small call's message fits, so it takes one read.
-constexpr std::size_t kBufferBytes = 36 << 10;
+constexpr std::size_t kBufferBytes = 20 << 10;
+constexpr std::size_t kPeekBytes = 1 << 10;
 
 }  // namespace
 
 bool FrameReader::read_from(Stream& stream) {
   buffer_.resize(kBufferBytes);
-  std::span<std::byte> room;
-  if (in_body() && header_.kind == Kind::bulk && flow_) room = flow_->next_room();
+  std::span<std::byte> room = in_body() ? room_for_body() : std::span<std::byte>();
   if (room.empty()) {
-    const std::size_t got = stream.read(std::array{iovec{buffer_.data(), buffer_.size()}});
+    // A large frame is likely to be followed by another, whose body should not pass through here.
+    const bool after_large = !in_body() && header_.length > buffer_.size();
+    const std::size_t got =
+        stream.read(std::array{iovec{buffer_.data(), after_large ? kPeekBytes : buffer_.size()}});
     consume({buffer_.data(), got});
     return got != 0;
   }
-  // Bulk bytes go straight to their place. Only the next header comes along, so that the frame
-  // after it can do the same.
+  // The body goes straight to its place, and only the next header comes along.
   room = room.first(std::min(room.size(), body_left_));
   const std::size_t got = stream.read(
       std::array{iovec{room.data(), room.size()}, iovec{buffer_.data(), sizeof header_}});
   if (got == 0) return false;
   const std::size_t placed = std::min(got, room.size());
-  flow_->filled(placed);
+  if (header_.kind == Kind::bulk) flow_->filled(placed);
   body_left_ -= placed;
   if (body_left_ == 0) end_frame();
   consume({buffer_.data(), got - placed});
   return true;
+}
+
+std::span<std::byte> FrameReader::room_for_body() {
+  if (header_.kind != Kind::bulk) return std::span(message_).last(body_left_);
+  return flow_ ? flow_->next_room() : std::span<std::byte>();
 }
 
 void FrameReader::consume(ByteSpan bytes) {
@@ -44,8 +51,8 @@ void FrameReader::consume(ByteSpan bytes) {
     const ByteSpan part = bytes.first(std::min(bytes.size(), wanted));
     bytes = bytes.subspan(part.size());
     if (in_body()) {
+      if (header_.kind != Kind::bulk) copy_bytes(room_for_body().data(), part.data(), part.size());
       body_left_ -= part.size();
-      if (header_.kind != Kind::bulk) append(message_, part);
       if (header_.kind == Kind::bulk && flow_) flow_->accept(part);
     } else {
       std::memcpy(reinterpret_cast<std::byte*>(&header_) + header_bytes_, part.data(), part.size());
@@ -64,7 +71,7 @@ void FrameReader::begin_frame() {
     throw Error("it sent a malformed frame");
   }
   body_left_ = header_.length;
-  if (!bulk) message_.reserve(std::min(body_left_, kLongestBulkFrame));
+  if (!bulk) message_.resize(body_left_);
   flow_ = recipient_.flow_for(header_);
   if (bulk && flow_ && !flow_->abandoned &&
       flow_->received + flow_->early.size() + body_left_ > flow_->granted) {

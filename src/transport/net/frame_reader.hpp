@@ -29,6 +29,7 @@ class FrameReader {
   bool read_from(Stream& stream);
 
  private:
+  std::span<std::byte> room_for_body();
   void consume(ByteSpan bytes);
   void begin_frame();
   void end_frame();

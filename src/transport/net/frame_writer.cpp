@@ -79,7 +79,10 @@ bool FrameWriter::write_to(Stream& stream) {
 }
 
 void FrameWriter::let_go(const Flow& flow) {
-  if (busy_with(flow)) body_left_ = owned_body_ = Bytes(body_left_.begin(), body_left_.end());
+  if (!busy_with(flow)) return;
+  Bytes rest;
+  append(rest, body_left_);
+  body_left_ = owned_body_ = std::move(rest);
 }
 
 }  // namespace closeranks::internal

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace closeranks::internal {
+
+void copy_in_vectors(void* to, const void* from, std::size_t bytes);
+
+/// memcpy for data. Above 2 KiB glibc uses `rep movsb`, which on AMD's Zen 3 is twenty times slower
+/// when the target lies just past the source within a page.
+inline void copy_bytes(void* to, const void* from, std::size_t bytes) {
+  const auto lead =
+      (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % 4096;
+  if (bytes > 2048 && lead != 0 && lead < 32) return copy_in_vectors(to, from, bytes);
+  std::memcpy(to, from, bytes);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,34 @@
+#include "base/recycling.hpp"
+
+#include <array>
+#include <atomic>
+
+namespace closeranks::internal {
+namespace {
+
+constexpr std::size_t kSmallestRecycled = 16 << 10;
+constexpr std::size_t kRecycledBytes = 272 << 10;
+
+std::array<std::atomic<void*>, 8> spare_blocks{};
+
+bool recycled(std::size_t bytes) { return bytes >= kSmallestRecycled && bytes <= kRecycledBytes; }
+
+}  // namespace
+
+void* allocate_recycled(std::size_t bytes) {
+  if (!recycled(bytes)) return ::operator new(bytes);
+  for (std::atomic<void*>& spare : spare_blocks) {
+    if (void* block = spare.exchange(nullptr)) return block;
+  }
+  return ::operator new(kRecycledBytes);
+}
+
+void free_recycled(void* block, std::size_t bytes) {
+  for (std::size_t index = 0; recycled(bytes) && index < spare_blocks.size(); ++index) {
+    void* vacant = nullptr;
+    if (spare_blocks[index].compare_exchange_strong(vacant, block)) return;
+  }
+  ::operator delete(block);
+}
+
+}  // namespace closeranks::internal
