@@ -62,7 +62,7 @@ endif
 	@touch $@
 
 $(NEWEST)/.ready: requirements/newest.txt requirements/pytest.txt | $(UV)
-	$(call install,newest,the newest torch with its CUDA libraries and transformers (3 GB))
+	$(call install,newest,the newest torch with its CUDA libraries and transformers and Ray (3 GB))
 
 $(OLDEST)/.ready: requirements/oldest.txt requirements/pytest.txt | $(UV)
 	$(call install,oldest,the oldest supported torch with its CUDA libraries (3 GB))
@@ -115,7 +115,7 @@ test-cpp-%: $(TOOLS)/.cmake FORCE
 	$(if $(filter-out plain,$*),$(FIXED_ADDRESSES)) \
 		ctest --test-dir build/$* --output-on-failure --no-tests=error
 
-test-newest: $(NEWEST)/.closeranks
+test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.ready
 	@echo "==> The first run downloads GPT-2 from Hugging Face (550 MB)"
 	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" pytest $(PYTEST_ARGS)
 

@@ -38,6 +38,13 @@ def _mount(source: str, target: str, flags: int, kind: str = "") -> None:
     _check(_LIBC.mount(source.encode(), target.encode(), kind.encode(), flags, None))
 
 
+def _cover(path: str, text: str) -> None:
+    if os.path.exists(path):
+        with tempfile.NamedTemporaryFile("w") as cover:
+            print(text, file=cover, flush=True)
+            _mount(cover.name, path, _BIND)
+
+
 def _join_network(path: str) -> None:
     with open(path, "rb") as namespace:
         _check(_LIBC.setns(namespace.fileno(), _NEW_NETWORK))
@@ -52,10 +59,9 @@ def _enter(path: str) -> None:
     _mount("sysfs", "/sys", 0, "sysfs")
     _mount(f"/proc/self/fd/{cgroups}", "/sys/fs/cgroup", _BIND | _RECURSIVE)
     os.close(cgroups)
-    # No name server is in reach, so none is asked.
-    with tempfile.NamedTemporaryFile("w") as sources:
-        print("passwd: files\ngroup: files\nhosts: files", file=sources, flush=True)
-        _mount(sources.name, "/etc/nsswitch.conf", _BIND)
+    # No name server is in reach, so none is asked. Some resolvers read only the second file.
+    _cover("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files")
+    _cover("/etc/resolv.conf", "nameserver 127.0.0.1")
 
 
 class Host:

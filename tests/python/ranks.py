@@ -1,6 +1,7 @@
 """Runs a function as the ranks of a job, each in a forked process."""
 
 import contextlib
+import contextvars
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,6 +20,7 @@ import closeranks as cr
 FORK = multiprocessing.get_context("fork")
 # Far above any test's limit, so that an error which needs a timeout fails the test.
 FOREVER = 3600
+_placement = contextvars.ContextVar("placement", default=((), {}))
 
 
 class Died:
@@ -46,11 +48,40 @@ def job_environment(size):
         }
 
 
-def _run_rank(body, rank, environment, results):
+@contextlib.contextmanager
+def placed_on(hosts, **variables):
+    """Jobs started inside get `variables`, and run rank i on hosts[i], going round if need be."""
+    token = _placement.set((hosts, variables))
+    try:
+        yield
+    finally:
+        _placement.reset(token)
+
+
+def _take_place(rank, size):
+    hosts, variables = _placement.get()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    if hosts:
+        own = hosts[rank % len(hosts)]
+        own.enter()
+        neighbours = [other for other in range(size) if hosts[other % len(hosts)] is own]
+        os.environ.update(
+            LOCAL_RANK=str(neighbours.index(rank)),
+            LOCAL_WORLD_SIZE=str(len(neighbours)),
+            MASTER_ADDR=hosts[0].ipv4 or hosts[0].ipv6,
+            # No reservation holds there, so this is below the ports that the kernel hands out.
+            MASTER_PORT="29500",
+        )
+    os.environ.update(variables)
+
+
+def _run_rank(body, rank, size, environment, overrides, results):
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     try:
+        os.environ.update(environment)
+        _take_place(rank, size)
+        os.environ.update(overrides)
         results.send((True, body(rank)))
     except BaseException:
         results.send((False, traceback.format_exc()))
@@ -69,7 +100,7 @@ def run_ranks(size, body, *, timeout=60, env=None, may_die=()):
         try:
             for rank in range(size):
                 reader, writer = FORK.Pipe(duplex=False)
-                arguments = (body, rank, environment | (env or {}), writer)
+                arguments = (body, rank, size, environment, env or {}, writer)
                 process = FORK.Process(target=_run_rank, args=arguments)
                 process.start()
                 writer.close()

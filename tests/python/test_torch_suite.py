@@ -16,10 +16,16 @@ RUNNER = Path(__file__).parents[1] / "torch_suite" / "run_torch_suite.py"
 # From `run_torch_suite.py gloo`. Gloo fails four more tests, of all_to_all on uneven lists.
 PASSED_BY_GLOO = {"2.14.1": 120, "2.16.0": 120}
 FAILED_BY_GLOO = 4
+OLDEST_TORCH = next(iter(PASSED_BY_GLOO))
 
 
 @pytest.mark.timeout(460)
-def test_passes_all_that_gloo_passes_and_more():
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_passes_all_that_gloo_passes_and_more(transport, monkeypatch):
+    version = importlib.metadata.version("torch").partition("+")[0]
+    if transport != "auto" and version == OLDEST_TORCH:
+        pytest.skip("the transport does not depend on torch's version")
+    monkeypatch.setenv("CLOSERANKS_TRANSPORT", transport)
     command = [sys.executable, RUNNER, "closeranks", "--world-size=3", "--timeout=30"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as runner:
         try:
@@ -32,7 +38,6 @@ def test_passes_all_that_gloo_passes_and_more():
     passed, failed = map(int, re.search(r"^(\d+) passed, (\d+) failed", output, re.M).groups())
     assert failed == 0, output
 
-    version = importlib.metadata.version("torch").partition("+")[0]
     if version not in PASSED_BY_GLOO:
         pytest.skip(f"{passed} passed and none failed, but Gloo's count on {version} is unknown")
     assert passed >= PASSED_BY_GLOO[version] + FAILED_BY_GLOO, output
