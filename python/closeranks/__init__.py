@@ -38,7 +38,7 @@ def init(timeout: float = 600) -> Communicator:
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        # Importing torch takes seconds, so its adapter loads on first use.
-        if name == "torch":
-            return _importlib.import_module("closeranks.torch")
+        # The frameworks are optional and slow to import, so their adapters load on first use.
+        if name in ("ray", "torch"):
+            return _importlib.import_module(f"closeranks.{name}")
         raise AttributeError(f"module 'closeranks' has no attribute {name!r}")

@@ -1,0 +1,11 @@
+"""Communicators over Ray actors, with no address to configure.
+
+closeranks.ray.join(actors)            # in the driver
+comm = closeranks.ray.communicator()   # then in any method of those actors
+"""
+
+from closeranks.ray._actor import communicator
+from closeranks.ray._driver import join, spawn
+from closeranks.ray._nodes import count_nodes
+
+__all__ = ["communicator", "count_nodes", "join", "spawn"]

@@ -1,0 +1,124 @@
+"""Makes actors into ranks, and reports what kept them from joining."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from closeranks._errors import Error, RankFailure, Timeout
+from closeranks.ray._actor import join_here
+from closeranks.ray._store import ask, start_store
+
+# The ranks know best who is at fault, so the driver's deadline comes after theirs.
+_SECONDS_TO_REPORT = 3
+
+
+def join(actors: Sequence[Any], *, name: str = "default", timeout: float = 600) -> None:
+    """Form a communicator in which `actors[i]` is rank i. Each gets it from `communicator(name)`.
+
+    The actors need no method for this, and join once they have finished the calls made so far.
+    `timeout` is as in `closeranks.init`. Raises `RankFailure` if an actor dies, `Timeout` if one
+    stays busy or unscheduled, and `Error` otherwise; `members` holds indices into `actors`.
+    """
+    _check_timeout(timeout)
+    if not all(isinstance(actor, ActorHandle) for actor in actors):
+        raise TypeError("actors must hold Ray actor handles, as returned by Class.remote()")
+    if not actors or len(set(actors)) != len(actors):
+        raise ValueError("actors must hold at least one actor, and none twice")
+
+    store = start_store()
+    pending: dict[Any, int] = {}
+    try:
+        for rank, actor in enumerate(actors):
+            # An actor that Ray has restarted is not the process that the others met.
+            call = actor.__ray_call__.options(max_task_retries=0)
+            pending[call.remote(join_here, store, rank, len(actors), name, timeout)] = rank
+        _await_ranks(pending, store, timeout)
+    finally:
+        _dismiss(pending, store)
+
+
+def spawn(
+    actor_class: Any,
+    group: PlacementGroup,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    name: str = "default",
+    timeout: float = 600,
+) -> list[Any]:
+    """Start an actor in each bundle of `group`, `join` them, and return them in that order.
+
+    `actor_class` is a class under `@ray.remote`, whose constructor gets `args` and `kwargs`. Each
+    actor takes all the resources of its bundle. If they cannot join, they are killed.
+    """
+    _check_timeout(timeout)
+    actors = []
+    try:
+        for index, bundle in enumerate(group.bundle_specs):
+            custom = dict(bundle)
+            placed = actor_class.options(
+                num_cpus=custom.pop("CPU", 0),
+                num_gpus=custom.pop("GPU", 0),
+                memory=custom.pop("memory", None),
+                resources=custom,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+            )
+            actors.append(placed.remote(*args, **(kwargs or {})))
+        join(actors, name=name, timeout=timeout)
+    except BaseException:
+        for actor in actors:
+            ray.kill(actor)
+        raise
+    return actors
+
+
+def _check_timeout(timeout: float) -> None:
+    if not timeout > 0:
+        raise ValueError(f"timeout is {timeout}, but must be a positive number of seconds")
+
+
+def _await_ranks(pending: dict[Any, int], store: ActorHandle[Any], timeout: float) -> None:
+    deadline = time.monotonic() + timeout + _SECONDS_TO_REPORT
+    while pending and time.monotonic() < deadline:
+        for call in ray.wait(list(pending), timeout=1)[0]:
+            _check_outcome(call, pending.pop(call))
+    if pending:
+        waiting = set(pending.values())
+        late = sorted(waiting - ask(store, "seal") or waiting)
+        raise Timeout(
+            f"init timed out after {timeout:g} s waiting for rank{'s' * (len(late) > 1)} "
+            f"{', '.join(map(str, late))}: an actor cannot join while it is busy or unscheduled",
+            late,
+        )
+
+
+def _check_outcome(call: Any, rank: int) -> None:
+    try:
+        failure = ray.get(call)
+    except RayActorError as error:
+        raise RankFailure(f"init failed: the actor of rank {rank} died: {error}", [rank]) from error
+    except RayError as error:
+        reason = error.cause if isinstance(error, RayTaskError) else error
+        raise Error(f"init failed on rank {rank}: {reason}", [rank]) from error
+    if failure is not None:
+        raise failure
+
+
+def _dismiss(pending: dict[Any, int], store: ActorHandle[Any]) -> None:
+    """Frees the actors that are still waiting for the others, and ends the store."""
+    try:
+        if pending:
+            with contextlib.suppress(Error):
+                came = ask(store, "seal")
+                calls = [call for call, rank in pending.items() if rank in came]
+                if calls:
+                    ray.wait(calls, num_returns=len(calls), timeout=_SECONDS_TO_REPORT)
+    finally:
+        ray.kill(store)
