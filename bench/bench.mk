@@ -1,20 +1,26 @@
-#   make bench             all three below, with their defaults
+#   make bench             the next three, with their defaults
 #   make bench-native      C++ beside Open MPI, MPICH and a bare loop (BENCH_ARGS=--help)
 #   make bench-torch       torch.distributed beside Gloo (BENCH_ARGS='--max-size 1M')
 #   make bench-resources   CPU used in a wait, and staging memory (BENCH_ARGS='-n 4')
+#   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
+#   make bench-shaped      two hosts on a 1 Gbit/s link, beside plain TCP; needs root
+#   make bench-scale       start-up, sockets and memory from 2 to 128 ranks; needs root
 
 BENCH_BUILD := build/bench
 BENCH_LOOP := bench/loop.cpp bench/options.cpp bench/trial.cpp
 
-.PHONY: bench bench-native bench-torch bench-resources
+.PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-shaped bench-scale \
+	bench-programs
 
 # The three take different flags.
 bench: override BENCH_ARGS :=
 bench: bench-native bench-torch bench-resources
 
-bench-native: $(NEWEST)/.closeranks $(TOOLS)/.cmake
+bench-programs: $(TOOLS)/.cmake
 	cmake -S . -B $(BENCH_BUILD) -G Ninja --log-level=WARNING -DCLOSERANKS_BENCH=ON $(FLAGS_plain)
 	cmake --build $(BENCH_BUILD)
+
+bench-native: $(NEWEST)/.closeranks bench-programs
 	@$(MAKE) --silent --keep-going $(BENCH_BUILD)/bench/bench_openmpi \
 		$(BENCH_BUILD)/bench/bench_mpich || echo "==> Going on without an MPI that failed above"
 	$(NEWEST)/bin/python bench/compare.py $(BENCH_ARGS)
@@ -24,6 +30,15 @@ bench-torch: $(NEWEST)/.closeranks
 
 bench-resources: $(NEWEST)/.closeranks
 	$(NEWEST)/bin/python bench/resources.py $(BENCH_ARGS)
+
+bench-tcp: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_openmpi
+	$(NEWEST)/bin/python bench/compare.py --tcp $(BENCH_ARGS)
+	CLOSERANKS_TRANSPORT=tcp $(NEWEST)/bin/closeranks bench --compare gloo \
+		--collective all_reduce --dtype float32
+
+bench-shaped bench-scale: bench-%: $(NEWEST)/.closeranks
+	@scripts/require iproute2
+	PYTHONPATH=tests/python $(NEWEST)/bin/python bench/$*.py $(BENCH_ARGS)
 
 build/venv/openmpi/.ready: requirements/openmpi.txt | $(UV)
 	$(call install,openmpi,Open MPI (7 MB))

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from peers import Peer, peers_for
+from peers import Peer, peers_for, tcp_peers_for
 
 from closeranks.cli.bench_cases import format_size, parse_size
 from closeranks.cli.bench_report import format_number
@@ -37,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
         default=[parse_size(size) for size in DEFAULT_SIZES.split()],
         help=f"of a rank's larger buffer (default: {DEFAULT_SIZES})",
     )
+    parser.add_argument("--tcp", action="store_true", help="over loopback TCP, not shared memory")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each peer (default: 5)")
     parser.add_argument("--seconds", type=float, default=0.1, help="per size and turn (0.1)")
     arguments = parser.parse_args()
@@ -115,11 +116,13 @@ def print_table(
 
 def main() -> int:
     arguments = parse_arguments()
+    ranks = arguments.ranks
+    over = " over loopback TCP" if arguments.tcp else ""
     status = 0
     for collective in arguments.collective:
-        peers = peers_for(collective, arguments.ranks)
+        peers = tcp_peers_for(ranks) if arguments.tcp else peers_for(collective, ranks)
         medians, reasons = measure(peers, collective, arguments)
-        print(f"\n### {collective}, float32, {arguments.ranks} ranks: microseconds per call\n")
+        print(f"\n### {collective}, float32, {ranks} ranks{over}: microseconds per call\n")
         print_table(peers, arguments.sizes, medians)
         for name, reason in reasons.items():
             print(f"\nNot measured: {name} ({reason})")

@@ -21,21 +21,7 @@ class Peer(NamedTuple):
 def peers_for(collective: str, ranks: int) -> list[Peer]:
     """closeranks comes first."""
     binding = _binding(ranks)
-    ours = [sys.executable, "-m", "closeranks", "run", "-n", str(ranks)]
-    open_mpi = [
-        *(_mpirun("openmpi"), "-n", str(ranks), "--host", f"localhost:{ranks}"),
-        *("--bind-to", binding, "--map-by", "slot:oversubscribe" if binding == "none" else binding),
-        _executable("openmpi"),
-    ]
-    # Its launcher cannot be told to use loopback alone, but on one host it connects nowhere else.
-    open_mpi_shm = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_mpi_yield_when_idle": "1" if binding == "none" else "0",
-        "OMPI_MCA_pml": "ob1",
-        "OMPI_MCA_btl": "self,sm",
-    }
-    default_open_mpi = Peer("Open MPI", open_mpi, open_mpi_shm, is_mpi=True)
+    default_open_mpi = _open_mpi(ranks, btl="self,sm")
     mpich = [
         *(_mpirun("mpich"), "-n", str(ranks), "-launcher", "fork", "-bind-to", binding),
         *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1", _executable("mpich")),
@@ -45,13 +31,43 @@ def peers_for(collective: str, ranks: int) -> list[Peer]:
     floor_fits = collective == "all_reduce" and ranks == 2 and binding != "none"
     no_floor = "" if floor_fits else "it is an all_reduce for 2 ranks with a CPU each"
     return [
-        Peer("closeranks", [*ours, _executable("closeranks")], {}),
+        Peer("closeranks", _under_our_launcher(ranks, "closeranks"), {}),
         default_open_mpi,
         _with_component(default_open_mpi, "sm"),
         _with_component(default_open_mpi, "xhc"),
         Peer("MPICH", mpich, mpich_shm, is_mpi=True),
-        Peer("floor", [*ours, _executable("floor")], {}, unfit=no_floor),
+        Peer("floor", _under_our_launcher(ranks, "floor"), {}, unfit=no_floor),
     ]
+
+
+def tcp_peers_for(ranks: int) -> list[Peer]:
+    """The same over loopback TCP."""
+    ours = _under_our_launcher(ranks, "closeranks")
+    # Those collectives components would go round TCP, through shared memory of their own.
+    open_mpi = _open_mpi(ranks, btl="self,tcp", btl_tcp_if_include="lo", coll="^sm,xhc,han")
+    return [Peer("closeranks", ours, {"CLOSERANKS_TRANSPORT": "tcp"}), open_mpi]
+
+
+def _under_our_launcher(ranks: int, backend: str) -> list[str]:
+    return [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), _executable(backend)]
+
+
+def _open_mpi(ranks: int, **parameters: str) -> Peer:
+    binding = _binding(ranks)
+    command = [
+        *(_mpirun("openmpi"), "-n", str(ranks), "--host", f"localhost:{ranks}"),
+        *("--bind-to", binding, "--map-by", "slot:oversubscribe" if binding == "none" else binding),
+        _executable("openmpi"),
+    ]
+    # Its launcher cannot be told to use loopback alone, but on one host it connects nowhere else.
+    environment = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_mpi_yield_when_idle": "1" if binding == "none" else "0",
+        "OMPI_MCA_pml": "ob1",
+        **{f"OMPI_MCA_{name}": value for name, value in parameters.items()},
+    }
+    return Peer("Open MPI", command, environment, is_mpi=True)
 
 
 def _with_component(open_mpi: Peer, component: str) -> Peer:
