@@ -1,18 +1,14 @@
 // Feeds arbitrary bytes to everything that parses what a store's sockets deliver.
 
 #include <cstdint>
-#include <cstdlib>
 #include <string_view>
 
+#include "fuzzing.hpp"
 #include "rendezvous/agent_protocol.hpp"
 #include "rendezvous/conversation.hpp"
 
 namespace closeranks::internal {
 namespace {
-
-void require(bool condition) {
-  if (!condition) std::abort();
-}
 
 /// An honest peer takes the handshake so many `steps` along, and then `bytes` arrive in its place.
 void fuzz_conversation(bool to_server, int steps, std::string_view bytes, std::size_t piece) {

@@ -1,0 +1,54 @@
+#   make fuzz   runs each libFuzzer target for FUZZ_SECONDS; findings and corpora stay in build/fuzz
+
+FUZZ_SECONDS ?= 600
+FUZZ_BUILD := build/fuzz
+FUZZ_CXX := clang++ -std=c++20 -O1 -gline-tables-only -fno-omit-frame-pointer -Iinclude -Isrc
+
+# Each of these is compiled as one unit, as the library's layers are.
+FUZZ_UNIT_base := $(wildcard src/base/*.cpp)
+FUZZ_UNIT_kernels := src/numerics/kernels.cpp
+FUZZ_UNIT_numerics := $(patsubst %,src/numerics/%.cpp,reduce stages subtrees)
+FUZZ_UNIT_transport := $(patsubst %,src/transport/%.cpp,doorbell notices rings slots ucx/greeter \
+	$(addprefix net/,channel flow frame_reader frame_writer handshake link))
+FUZZ_UNIT_collectives := $(wildcard src/collectives/*.cpp src/collectives/hosts/*.cpp)
+FUZZ_UNIT_communicator := $(patsubst %,src/communicator/%.cpp, \
+	activity bulletin card collective_queue health liaison post_office)
+FUZZ_UNIT_link := $(wildcard tests/fuzz/link_*.cpp)
+FUZZ_UNIT_store := tests/fuzz/store_fuzzer.cpp \
+	$(patsubst %,src/rendezvous/%.cpp,agent_protocol conversation entries)
+
+FUZZ_FLAGS := -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
+# Clang 14 cannot compile coroutines with this check.
+FUZZ_FLAGS += -fno-sanitize=function
+# The kernels parse nothing, so only their bounds matter. The rest would take minutes to compile.
+$(FUZZ_BUILD)/kernels.o: FUZZ_FLAGS := -fsanitize=address -O0 -DCLOSERANKS_KERNELS=portable \
+	-DCLOSERANKS_KERNELS_PORTABLE -DCLOSERANKS_VECTOR_BYTES=16
+
+.PHONY: fuzz fuzz-tools
+
+fuzz: fuzz-store fuzz-link
+
+fuzz-tools:
+	@scripts/require clang libclang-rt-dev
+
+# Its scripts are short, but not as short as libFuzzer's first inputs.
+fuzz-link: FUZZ_ARGS := -len_control=0 -max_len=256
+
+fuzz-%: $(FUZZ_BUILD)/%_fuzzer FORCE
+	@mkdir -p $(FUZZ_BUILD)/$*_corpus
+	$(FIXED_ADDRESSES) $< -max_total_time=$(FUZZ_SECONDS) -timeout=20 -print_final_stats=1 \
+		-artifact_prefix=$(FUZZ_BUILD)/$*- $(FUZZ_ARGS) $(FUZZ_BUILD)/$*_corpus
+
+$(FUZZ_BUILD)/%.o: tests/fuzz/fuzz.mk | fuzz-tools
+	@echo "==> Compiling $* for fuzzing"
+	@mkdir -p $(@D)
+	@printf '#include "%s"\n' $(FUZZ_UNIT_$*) > $(@:.o=.cpp)
+	@$(FUZZ_CXX) $(FUZZ_FLAGS) -I. -MMD -MP -c $(@:.o=.cpp) -o $@
+
+$(FUZZ_BUILD)/store_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o,store base)
+$(FUZZ_BUILD)/link_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o, \
+	link base kernels numerics transport collectives communicator)
+$(FUZZ_BUILD)/store_fuzzer $(FUZZ_BUILD)/link_fuzzer:
+	$(FUZZ_CXX) -fsanitize=fuzzer,address,undefined $^ -o $@
+
+-include $(wildcard $(FUZZ_BUILD)/*.d)

@@ -1,0 +1,126 @@
+// Feeds everything that parses what a peer sends. The first byte of an input says which part.
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <string>
+
+#include "communicator/bulletin.hpp"
+#include "communicator/card.hpp"
+#include "fuzzing.hpp"
+#include "transport/net/handshake.hpp"
+#include "transport/ucx/greeter.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// An honest exchange, in which the script may change or replace any message.
+void fuzz_handshake(Script& script) {
+  using State = Handshake::State;
+  const Digest key{1};
+  const bool same_key = script.flip();
+  std::array sides{Handshake::of_dialler(key, 1, 2, script.flip() ? Fabric::tcp : Fabric::ucx),
+                   Handshake::of_listener(same_key ? key : Digest{2}, 2)};
+  std::array<std::string, 2> said;
+  std::array<std::string, 2> heard;
+  for (int turn = 0; turn < 4; ++turn) {
+    const int speaker = turn % 2;
+    const int hearer = 1 - speaker;
+    std::string message = sides[speaker].take_output();
+    said[speaker] += message;
+    const int meddling = script.below(8);
+    if (meddling == 1) message = as_text(script.take(script.get()));
+    if (meddling == 2) message = said[hearer].substr(script.get() % (said[hearer].size() + 1));
+    if (meddling == 3 && !message.empty()) message[script.get() % message.size()] ^= script.get();
+    const std::size_t piece = 1 + script.get();
+    for (std::size_t at = 0; at < message.size() && sides[hearer].wanted() != 0;) {
+      require(sides[hearer].wanted() <= 64);
+      const std::string part = message.substr(at, std::min(piece, sides[hearer].wanted()));
+      sides[hearer].feed(part);
+      heard[hearer] += part;
+      at += part.size();
+    }
+    if (sides[hearer].state() == State::proved) {
+      require(same_key && heard[hearer] == said[speaker]);
+      sides[hearer].answer();
+    }
+    if (same_key && heard[0] == said[1] && heard[1] == said[0]) {
+      require(sides[hearer].state() != State::failed);
+    }
+  }
+}
+
+void fuzz_bulletin(Script& script) {
+  const int size = 1 + script.get();
+  const ByteSpan bytes = script.rest();
+  const Bulletin bulletin = Bulletin::decode(bytes, size);
+  for (const int rank : bulletin.fault.ranks) require(rank >= 0 && rank < size);
+  require(as_text(bytes).starts_with(as_text(bulletin.encode())));
+}
+
+void fuzz_card(Script& script) {
+  std::string text(script.flip() ? Card{}.encode().substr(0, sizeof kProtocolVersion) : "");
+  text += as_text(script.rest());
+  require(text.starts_with(Card::decode(text).encode()));
+}
+
+void fuzz_network_card(Script& script) {
+  const std::string text(as_text(script.rest()));
+  const NetworkCard card = NetworkCard::decode(text);
+  require(card.addresses.size() * sizeof(IpAddress) < text.size());
+  for (const IpAddress& address : card.addresses) {
+    require(IpAddress::parse(address.text()) == address);
+  }
+}
+
+void fuzz_ucx_greeting(Script& script) {
+  std::array<int, 2> ends{};
+  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  const Fd peer(ends[1]);
+  const Fd watcher(epoll_create1(0), "create an epoll set");
+  ucx::Greeter greeter(Fd(ends[0]), watcher, {1, "address"});
+  greeter.advance();
+  // The peer starts with some of the greeting that it got, which has the right magic number.
+  std::string bytes(script.below(32), '\0');
+  bytes.resize(std::max<ssize_t>(0, recv(peer.get(), bytes.data(), bytes.size(), 0)));
+  const std::size_t piece = 1 + script.size();
+  bytes += as_text(script.rest());
+  bool greeted = false;
+  for (std::size_t at = 0; at < bytes.size() && !greeter.peer_gone(); at += piece) {
+    const std::size_t count = std::min(piece, bytes.size() - at);
+    send(peer.get(), bytes.data() + at, count, MSG_NOSIGNAL);
+    if (const auto greeting = greeter.advance()) {
+      require(!std::exchange(greeted, true) && !greeting->worker_address.empty());
+      require(bytes.substr(0, at + count).ends_with(greeting->worker_address));
+    }
+  }
+}
+
+template <void (*Decode)(Script&)>
+void or_refusal(Script& script) {
+  try {
+    Decode(script);
+  } catch (const Error&) {
+    return;
+  }
+}
+
+constexpr std::array<void (*)(Script&), 7> kParts{fuzz_handshake,
+                                                  fuzz_frames,
+                                                  fuzz_ranks,
+                                                  or_refusal<fuzz_bulletin>,
+                                                  or_refusal<fuzz_card>,
+                                                  or_refusal<fuzz_network_card>,
+                                                  fuzz_ucx_greeting};
+
+}  // namespace
+}  // namespace closeranks::internal
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using closeranks::internal::kParts;
+  closeranks::internal::Script script(std::as_bytes(std::span(data, size)));
+  kParts[script.below(kParts.size())](script);
+  return 0;
+}
