@@ -37,11 +37,11 @@ class Script {
   int below(int limit) { return get() % limit; }
   bool flip() { return below(2) != 0; }
 
-  /// Up to 510 KiB, which is beyond a link's window, but seldom: large sizes are slow.
+  /// Up to 1020 KiB, which is beyond a link's window, but seldom: large sizes are slow.
   std::size_t size() {
     const std::size_t base = get();
     const int scale = get();
-    return base << (scale < 240 ? scale % 4 : scale % 8 + 4);
+    return base << (scale < 240 ? scale % 4 : scale % 8 + 5);
   }
 
  private:

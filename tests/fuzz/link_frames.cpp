@@ -13,6 +13,9 @@
 namespace closeranks::internal {
 namespace {
 
+// Zeroed, and straight from the allocator that the sanitizer watches.
+using Memory = std::vector<std::byte>;
+
 constexpr int kChannels = 3;
 constexpr std::size_t kMostBulk = 2 << 20;
 constexpr std::size_t kLargeRegion = 1 << 12;
@@ -46,12 +49,12 @@ struct Buffer {
     Bytes packed(region.bytes());
     region.read(0, packed.size(), packed.data());
     require(!intact || as_text(packed) == as_text(pattern(position, packed.size())));
-    region.write(0, packed.size(), Bytes(packed.size()).data());
-    require(memory == Bytes(memory.size()));
+    region.write(0, packed.size(), Memory(packed.size()).data());
+    require(memory == Memory(memory.size()));
   }
 
   std::size_t position;
-  Bytes memory;
+  Memory memory;
   Array array;
   Region region;
 };
