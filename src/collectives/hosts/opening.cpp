@@ -98,11 +98,11 @@ Task run_across_hosts(Exchange& exchange) {
   }
   co_await exchange.step();
 
+  const Summary here = summarise_host(slots);
   Bytes blob;
   if (slots.rank() == 0) {
-    const Summary summary = summarise_host(slots);
-    put(blob, summary);
-    if (summary.differences == 0 && summary.riderless == 0) pack_riders(exchange, blob);
+    put(blob, here);
+    if (here.differences == 0 && here.riderless == 0) pack_riders(exchange, blob);
   }
   HostBlobs blobs;
   co_await gather_from_hosts(exchange, blob, blobs);
@@ -113,12 +113,12 @@ Task run_across_hosts(Exchange& exchange) {
     all.add(reader.get<Summary>());
     of_host = reader.rest();
   }
-  if (all.differences != 0 || all.balance != 0) {
+  if (exchange.rejected() || all.differences != 0 || all.balance != 0) {
     co_await report_mismatch(exchange);
-  } else if (all.riderless == 0) {
+  } else if (all.riderless == 0 || exchange.call().traits().input == Form::none) {
     unload_riders(exchange, blobs.by_host);
   } else {
-    co_await run_large(exchange, all.largest);
+    co_await run_large(exchange, here.largest);
   }
 }
 
