@@ -137,10 +137,11 @@ lint-cpp: $(LINTERS)/.ready $(TOOLS)/.cmake
 	@scripts/require git clang-format clang-tidy libgtest-dev libucx-dev
 	clang-format --dry-run -Werror $(CPP_FILES)
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_BENCH=$(if $(wildcard bench),ON,OFF) \
+		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_BENCH=ON \
 		-DCLOSERANKS_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(TOOLS)/bin/python"
 	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet \
 		-p build/tidy --extra-arg=-isystem"$(CURDIR)/$(LINTERS)/include" \
+		--extra-arg=-I"$(CURDIR)/src" --extra-arg=-I"$(CURDIR)/include" \
 		--extra-arg=-fno-caret-diagnostics
 
 format: $(LINTERS)/.ready
@@ -149,4 +150,5 @@ format: $(LINTERS)/.ready
 	$(LINTERS)/bin/ruff check --select I --fix
 	$(LINTERS)/bin/ruff format
 
--include bench/bench.mk
+include bench/bench.mk
+include tests/fuzz/fuzz.mk

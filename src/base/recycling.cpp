@@ -11,7 +11,16 @@ constexpr std::size_t kRecycledBytes = 272 << 10;
 
 std::array<std::atomic<void*>, 8> spare_blocks{};
 
-bool recycled(std::size_t bytes) { return bytes >= kSmallestRecycled && bytes <= kRecycledBytes; }
+// Reuse would hide overruns from the address sanitizer.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kRecycling = false;
+#else
+constexpr bool kRecycling = true;
+#endif
+
+bool recycled(std::size_t bytes) {
+  return kRecycling && bytes >= kSmallestRecycled && bytes <= kRecycledBytes;
+}
 
 }  // namespace
 

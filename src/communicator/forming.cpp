@@ -32,8 +32,8 @@ namespace {
 }
 
 template <class Kind>
-std::vector<Kind> swap_cards(Store& store, const char* round, const Roster& roster,
-                             const Kind& mine, const Patience& patience) {
+std::vector<Kind> swap_cards(Store& store, int round, const Roster& roster, const Kind& mine,
+                             const Patience& patience) {
   if (roster.size() == 1) return {mine};
   std::vector<Kind> cards;
   for (const std::string& text :
@@ -75,7 +75,7 @@ void link_remote_ranks(Roster& roster, const std::vector<Card>& cards, Store& st
   Network& network = Network::get();
   const NetworkCard mine{network.port(), has_rdma,
                          addresses_to_offer(interfaces, settings.interface)};
-  const std::vector<NetworkCard> theirs = swap_cards(store, "network", roster, mine, patience);
+  const std::vector<NetworkCard> theirs = swap_cards(store, 1, roster, mine, patience);
   // Without RDMA, UCX is slower than plain TCP.
   const bool use_ucx =
       settings.fabric == Fabric::ucx || std::ranges::all_of(theirs, &NetworkCard::has_rdma);
@@ -145,7 +145,7 @@ std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> me
   Roster roster{{}, rank, std::move(members)};
   const Card mine{roster.members.size(), random_word(), settings.shared_memory, settings.fabric,
                   endpoint.address()};
-  const std::vector<Card> cards = swap_cards(store, "card", roster, mine, patience);
+  const std::vector<Card> cards = swap_cards(store, 0, roster, mine, patience);
   roster.id = {cards[0].communicator, 0};
   locate_ranks(roster, cards);
   roster.peers.resize(cards.size());

@@ -42,7 +42,9 @@ void Conversation::hear(std::string_view bytes, EntryLog& log) {
       state_ = on_greeting(*entry);
     } else if (state_ == State::proving) {
       state_ = on_proof(*entry);
-    } else if (!log.add(*entry)) {
+    } else if (log.add(*entry)) {
+      last_key_ = entry->key;
+    } else {
       state_ = State::broken;
     }
   }

@@ -24,6 +24,7 @@ class Conversation {
   /// What the handshake has to say next.
   std::string take_reply() { return std::exchange(reply_, {}); }
 
+  const std::string& last_key() const { return last_key_; }
   State state() const { return state_; }
   bool open() const { return state_ == State::open; }
   bool failed() const { return state_ == State::wrong_key || state_ == State::broken; }
@@ -38,6 +39,7 @@ class Conversation {
   State state_ = State::greeting;
   EntryReader reader_;
   std::string reply_;
+  std::string last_key_;
 };
 
 /// A name for the job that others may see.

@@ -11,13 +11,14 @@ namespace {
 // Rank 0 may take the store with it, so it first tells the others that time has run out.
 const char* const kGaveUp = "gave-up";
 
+std::string card_key(int round, int rank) { return concat("card/", round, "/", rank); }
+
 }  // namespace
 
-std::vector<std::string> call_the_roll(Store& store, const std::string& round, int rank,
+std::vector<std::string> call_the_roll(Store& store, int round, int rank,
                                        const std::vector<int>& members, const std::string& card,
                                        const Patience& patience) {
-  const auto card_key = [&](int owner) { return concat(round, "/", owner); };
-  store.set(card_key(rank), card);
+  store.set(card_key(round, rank), card);
   std::vector<std::string> cards(members.size());
   std::vector<int> absent(members.size());
   std::iota(absent.begin(), absent.end(), 0);
@@ -25,13 +26,17 @@ std::vector<std::string> call_the_roll(Store& store, const std::string& round, i
     const bool lost = store.lost();
     const bool gave_up = store.get(kGaveUp).has_value();
     std::erase_if(absent, [&](int other) {
-      if (auto found = store.get(card_key(other))) cards[other] = std::move(*found);
+      if (auto found = store.get(card_key(round, other))) cards[other] = std::move(*found);
       return !cards[other].empty();
     });
     if (!cards[rank].empty() && cards[rank] != card) {
       throw Error(concat("init: two processes claim to be rank ", rank), {members[rank]});
     }
     if (absent.empty()) return cards;
+    for (const int other : absent) {
+      if (round == 0 || !store.get(gone_after(card_key(round - 1, other)))) continue;
+      throw RankFailure(concat("init failed: rank ", other, " died or exited"), {members[other]});
+    }
     if (gave_up) break;
     if (lost) throw RankFailure("rank 0 died or left during init", {members[0]});
   } while (patience.pause());

@@ -9,8 +9,8 @@
 namespace closeranks::internal {
 
 /// Leaves this rank's card in the store and returns the cards of all ranks. `members` holds their
-/// ids. Throws Timeout naming those who did not come. Each `round` needs a name of its own.
-std::vector<std::string> call_the_roll(Store& store, const std::string& round, int rank,
+/// ids. Throws Timeout naming those who did not come. Rounds count from 0.
+std::vector<std::string> call_the_roll(Store& store, int round, int rank,
                                        const std::vector<int>& members, const std::string& card,
                                        const Patience& patience);
 

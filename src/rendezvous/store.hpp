@@ -5,6 +5,9 @@
 
 namespace closeranks::internal {
 
+/// A store that can tell sets this key when the rank whose last key was `key` has gone.
+inline std::string gone_after(const std::string& key) { return "gone/" + key; }
+
 /// Where the ranks of a new communicator leave word for each other. It is needed only to join.
 class Store {
  public:

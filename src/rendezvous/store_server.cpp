@@ -8,6 +8,7 @@
 
 #include "base/system.hpp"
 #include "rendezvous/connecting.hpp"
+#include "rendezvous/store.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -82,7 +83,11 @@ bool StoreServer::listen_to(Client& client) {
   Conversation& conversation = client.conversation;
   for (int reads = 0; client.readable && reads < kReadsPerRound; ++reads) {
     const auto bytes = receive_some(client.socket);
-    if (!bytes) return false;
+    if (!bytes) {
+      const std::string key = gone_after(conversation.last_key());
+      if (conversation.open() && key.size() <= kLongestKey) log_.add({key, "1"});
+      return false;
+    }
     if (bytes->empty()) break;
     conversation.hear(*bytes, log_);
     // The handshake's few bytes always fit a new socket's buffer.

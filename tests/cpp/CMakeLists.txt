@@ -21,3 +21,17 @@ if(NOT CLOSERANKS_SANITIZE AND NOT CLOSERANKS_PYTHON)
                    ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
   set_tests_properties(Package.IsFoundAndLinks PROPERTIES TIMEOUT 240)
 endif()
+
+# The suites that use a communicator are the transports' conformance suite.
+set(conformance "*/Collectives.*:Reproducibility.*:Progress.*:Split.*:Threads.*:Messages.*")
+string(APPEND conformance ":Mismatches.*:Faults.*")
+set(transports tcp)
+get_target_property(definitions closeranks_internals INTERFACE_COMPILE_DEFINITIONS)
+if(CLOSERANKS_HAS_UCX IN_LIST definitions)
+  list(APPEND transports ucx)
+endif()
+foreach(transport IN LISTS transports)
+  add_test(NAME Conformance.${transport} COMMAND closeranks_tests --gtest_filter=${conformance})
+  set_tests_properties(Conformance.${transport} PROPERTIES TIMEOUT 400
+    ENVIRONMENT "CLOSERANKS_TRANSPORT=${transport};UCX_TLS=tcp;UCX_NET_DEVICES=lo")
+endforeach()

@@ -18,6 +18,8 @@ FUZZ_UNIT_store := tests/fuzz/store_fuzzer.cpp \
 	$(patsubst %,src/rendezvous/%.cpp,agent_protocol conversation entries)
 
 FUZZ_FLAGS := -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
+# GCC defines this by itself.
+FUZZ_FLAGS += -D__SANITIZE_ADDRESS__
 # Clang 14 cannot compile coroutines with this check.
 FUZZ_FLAGS += -fno-sanitize=function
 # The kernels parse nothing, so only their bounds matter. The rest would take minutes to compile.

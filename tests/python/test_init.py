@@ -49,7 +49,7 @@ UNSUPPORTED_ISA = "avx2" if "neon" in _native.supported_isas() else "neon"
         ({"RANK": "0"}, "WORLD_SIZE is not"),
         ({"WORLD_SIZE": "2"}, "RANK is not"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "MASTER_PORT or CLOSERANKS_JOB"),
-        ({"RANK": "0", "WORLD_SIZE": "100000", "CLOSERANKS_JOB": "j"}, "at most"),
+        ({"RANK": "0", "WORLD_SIZE": "2000000", "CLOSERANKS_JOB": "j"}, "at most"),
         ({"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}, "one host"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_SIZE"),
         ({"CLOSERANKS_ISA": "mmx"}, "CLOSERANKS_ISA is 'mmx'.*portable"),
@@ -119,7 +119,7 @@ def test_ranks_that_disagree_on_the_size():
 def test_two_jobs_side_by_side_do_not_mix(differing):
     def body(process):
         job, rank = divmod(process, 2)
-        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
         os.environ[differing] += str(job)
         return cr.init().all_gather(np.array([process])).tolist()
 

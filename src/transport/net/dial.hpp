@@ -32,6 +32,8 @@ class Dial {
 
   /// The socket, once the peer has taken it.
   Fd take_socket() { return std::move(won_); }
+  /// Whether the peer has our proof, and so may have taken the connection.
+  bool committed() const { return chosen_.has_value(); }
   bool hopeless() const { return attempts_.empty() && untried_.empty(); }
   /// What has become of each address.
   std::string account() const;

@@ -123,11 +123,13 @@ void Network::take_callers(bool waiting, const std::vector<pollfd>& polled, Time
   }
 }
 
-// When two processes dial each other at once, the dial of the one with the lower id stands.
+// When two processes dial each other at once, the one with the lower id keeps its dial if that has
+// got far enough to have been taken.
 void Network::decide_on(Greeting& caller) {
   const std::uint64_t process = caller.handshake.dialler();
   const std::shared_ptr<Link> link = find_link(process);
-  const bool outranked = dials_.contains(process) && process_ < process;
+  const auto own = dials_.find(process);
+  const bool outranked = own != dials_.end() && own->second.committed() && process_ < process;
   const bool take = link->state() < Link::State::open && !outranked;
   caller.answer(take);
   if (!take || caller.failed()) return;
