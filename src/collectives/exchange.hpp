@@ -34,7 +34,7 @@ class Exchange {
   void end(bool sound);
 
   bool spans_hosts() const { return spans_hosts_; }
-  /// Counts from 1.
+  /// Counts from 1. On one host it differs among ranks, as the Shortcut does not count.
   std::uint64_t call_number() const { return call_number_; }
   /// The ranks for which the call is waiting.
   std::vector<int> awaited() const;

@@ -45,7 +45,7 @@ Task share_with_neighbours(Exchange& exchange, HostBlobs& all) {
   Slots& slots = exchange.slots();
   const bool leads = slots.rank() == 0;
   const std::size_t room = slots.capacity();
-  Bytes message = leads ? pack(exchange.call_number(), all.by_host) : Bytes();
+  Bytes message = leads ? pack(0, all.by_host) : Bytes();
   std::size_t total = message.size();
   std::size_t offset = 0;
   do {
@@ -55,7 +55,7 @@ Task share_with_neighbours(Exchange& exchange, HostBlobs& all) {
     if (!leads) append(message, {slots.inbox(0, room), std::min(room, total - offset)});
     offset += room;
   } while (offset < total);
-  if (!leads) unpack(std::move(message), exchange.call_number(), exchange.topology().hosts(), all);
+  if (!leads) unpack(std::move(message), 0, exchange.topology().hosts(), all);
 }
 
 }  // namespace
