@@ -103,6 +103,9 @@ FLAGS_tsan := $(FLAGS_sanitized) -DCLOSERANKS_SANITIZE=thread
 # Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
+# Their leak checker misreads the thread-local storage of a library that is loaded late, as UCX is.
+test-cpp-asan: export ASAN_OPTIONS := intercept_tls_get_addr=0
+
 test: test-cpp test-newest test-oldest
 
 test-cpp: $(CPP_VARIANTS:%=test-cpp-%)
