@@ -106,6 +106,9 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 # Their leak checker misreads the thread-local storage of a library that is loaded late, as UCX is.
 test-cpp-asan: export ASAN_OPTIONS := intercept_tls_get_addr=0
 
+# ThreadSanitizer would hold up every rank's exit for a second.
+test-cpp-tsan: export TSAN_OPTIONS := atexit_sleep_ms=0
+
 test: test-cpp test-newest test-oldest
 
 test-cpp: $(CPP_VARIANTS:%=test-cpp-%)

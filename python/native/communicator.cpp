@@ -230,6 +230,24 @@ void close(PyCommunicator& self) {
   without_gil([&] { self.engine->close(); });
 }
 
+/// A last overload, so that a call whose arguments fit no signature still takes its turn.
+auto unfit_call(Collective collective) {
+  return [collective](PyCommunicator& self, const nb::args& args, const nb::kwargs& keywords) {
+    const Mode mode =
+        keywords.contains("async_op") ? to_mode(keywords["async_op"]) : Mode::blocking;
+    return run_collective(self, collective, mode, [&](Call& /*call*/, Held& /*held*/) {
+      throw TypeError(concat(internal::traits_of(collective).name, "() cannot be called with ",
+                             args.size(), " positional arguments and the keywords ",
+                             nb::str(keywords.keys()).c_str()));
+    });
+  };
+}
+
+void leave_block(PyCommunicator& self, const nb::args& exception) {
+  const bool failing = exception.size() != 0 && !exception[0].is_none();
+  without_gil([&] { self.engine->close(failing); });
+}
+
 auto required(const char* name) { return nb::arg(name).none(); }
 
 template <class Value = nb::object>
@@ -252,9 +270,9 @@ void bind_communicator(nb::module_& module) {
   const auto async_op = optional("async_op", false);
   const nb::kw_only keywords;
 
-  nb::class_<Self>(module, "Communicator", "A group of ranks, from init() or split().",
-                   nb::is_weak_referenceable())
-      .def_prop_ro("rank", [](const Self& self) { return self.engine->rank(); })
+  nb::class_<Self> type(module, "Communicator", "A group of ranks, from init() or split().",
+                        nb::is_weak_referenceable());
+  type.def_prop_ro("rank", [](const Self& self) { return self.engine->rank(); })
       .def_prop_ro("size", [](const Self& self) { return self.engine->size(); })
       .def_prop_ro(
           "members", [](const Self& self) { return self.engine->roster().members; },
@@ -304,13 +322,18 @@ void bind_communicator(nb::module_& module) {
            "color is None gets None.")
       .def("close", close, "Finish pending collectives and sends, cancel receives, and leave.")
       .def("__enter__", [](nb::handle_t<Self> self) { return nb::borrow(self); })
-      .def("__exit__", [](Self& self, const nb::args& /*exception*/) { close(self); })
+      .def("__exit__", leave_block)
       .def("__repr__",
            [](const Self& self) {
              return concat("<closeranks.Communicator rank ", self.engine->rank(), " of ",
                            self.engine->size(), ">");
            })
       .attr("__module__") = "closeranks";
+  for (std::size_t index = 0; index < internal::kTraits.size(); ++index) {
+    const auto collective = static_cast<Collective>(index);
+    if (collective != Collective::init)
+      type.def(internal::kTraits[index].name, unfit_call(collective));
+  }
 }
 
 }  // namespace closeranks::python

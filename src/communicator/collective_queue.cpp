@@ -63,6 +63,7 @@ bool CollectiveQueue::advance_locked() {
   if (first_ == nullptr) return false;
   if (exchange_.running() && !exchange_.can_resume()) {
     if (!exchange_.spans_hosts() || !courier_.poll()) return false;
+    notices_.post_traffic();
     stalled_since_ = kNever;
     if (!exchange_.can_resume()) return true;
   }
@@ -144,7 +145,10 @@ void CollectiveQueue::arm(Sleepers kind) {
 
 /// Returns the next deadline, or kNever after reporting a timeout.
 TimePoint CollectiveQueue::check_deadlines(TimePoint now) {
-  stalled_since_ = std::min(stalled_since_, now);
+  // This rank may be waiting for a neighbour whose transfer is long but moving.
+  const std::uint64_t traffic = notices_.traffic();
+  stalled_since_ =
+      std::exchange(traffic_seen_, traffic) == traffic ? std::min(stalled_since_, now) : now;
   const CollectiveRequest* earliest = first_;
   TimePoint deadline = first_->deadline;
   if (deadline == kNever) deadline = after(stalled_since_, health_.timeout());

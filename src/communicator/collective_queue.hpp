@@ -56,6 +56,7 @@ class CollectiveQueue final : public Activity {
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* last_ = nullptr;
   TimePoint stalled_since_ = kNever;
+  std::uint64_t traffic_seen_ = 0;
   bool retaking_ = false;
   bool closed_ = false;
 };

@@ -34,7 +34,7 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 
 Communicator::~Communicator() {
   try {
-    close();
+    if (engine_) engine_->close(std::uncaught_exceptions() > 0);
   } catch (...) {
     // An interrupted close has already broken the communicator, which tells the other ranks.
   }

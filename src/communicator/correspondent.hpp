@@ -63,6 +63,7 @@ struct Correspondent {
   std::list<Transfer*> receiving;
   std::list<Envelope> answers;
   std::uint64_t offers_made = 0;
+  bool moved = false;  ///< Since the last look at the deadlines.
 
   bool busy() const {
     return !(unannounced.empty() && offered.empty() && sending.empty() && leaving.empty() &&

@@ -216,8 +216,9 @@ void Engine::see_off_fault() {
   if (health_.broken() && health_.liaison() != nullptr) health_.liaison()->see_off();
 }
 
-void Engine::close() {
+void Engine::close(bool failing) {
   if (inherited() || segment_.notices.has_left(topology_.own_place())) return;
+  if (failing && !(collectives_.idle() && post_.idle())) abort("left with an exception");
   collectives_.close();
   post_.close();
   for (Activity* activity : std::initializer_list<Activity*>{&collectives_, &post_}) {

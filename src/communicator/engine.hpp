@@ -55,7 +55,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Breaks the communicator for everyone. No pending request touches its arrays afterwards.
   /// `what` completes "rank N ...".
   void abort(const std::string& what);
-  void close();
+  /// A caller that is `failing` has its pending calls aborted, since peers may never match them.
+  void close(bool failing = false);
 
  private:
   Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa);

@@ -94,10 +94,12 @@ bool PostOffice::advance_locked() {
   bool advanced = false;
   for (int turn = 0; turn < size; ++turn) {
     const int peer = (first_served_ + turn) % size;
-    if (routes_.remote(peer) && listening_to(peer)) advanced |= poll_link(peer);
-    advanced |= read_frames(peer);
-    advanced |= write_frames(peer);
-    advanced |= follow_link(peer);
+    bool moved = routes_.remote(peer) && listening_to(peer) && routes_.channel(peer).poll();
+    moved |= read_frames(peer);
+    moved |= write_frames(peer);
+    moved |= follow_link(peer);
+    peers_[peer].moved |= moved;
+    advanced |= moved;
   }
   // Otherwise a talkative low rank would win every receive from any source.
   if (advanced) first_served_ = (first_served_ + 1) % size;
@@ -109,14 +111,6 @@ bool PostOffice::listening_to(int peer) const {
   return peers_[peer].busy() || std::ranges::any_of(unmatched_, [&](const Transfer* receive) {
            return receive->peer == peer || receive->peer == any_source;
          });
-}
-
-bool PostOffice::poll_link(int peer) {
-  if (!routes_.channel(peer).poll()) return false;
-  for (const auto* transfers : {&peers_[peer].leaving, &peers_[peer].receiving}) {
-    for (Transfer* transfer : *transfers) transfer->stalled_since = kNever;
-  }
-  return true;
 }
 
 /// Finishes the transfers that the link has finished.
@@ -171,7 +165,6 @@ bool PostOffice::write_frames(int peer) {
         return written > 0;
       }
       send.moved += bytes;
-      send.stalled_since = kNever;
       if (send.moved < send.region.bytes()) continue;
       with.sending.pop_front();
       finish(send);
@@ -260,7 +253,6 @@ void PostOffice::take_data(int source, const Envelope& envelope, std::span<const
   Transfer& receive = **found;
   receive.region.write(receive.moved, body.size(), body.data());
   receive.moved += body.size();
-  receive.stalled_since = kNever;
   if (receive.moved < receive.region.bytes()) return;
   receiving.erase(found);
   finish(receive);
@@ -294,6 +286,14 @@ TimePoint PostOffice::supervise(TimePoint now) {
   bool failed = health_.broken();
   if (advance_locked()) return now;
 
+  // A transfer that is queued behind one that moves has not stalled.
+  for (Correspondent& with : peers_) {
+    if (!std::exchange(with.moved, false)) continue;
+    for (const auto* transfers :
+         {&with.unannounced, &with.offered, &with.sending, &with.leaving, &with.receiving}) {
+      for (Transfer* transfer : *transfers) transfer->stalled_since = kNever;
+    }
+  }
   TimePoint next = kNever;
   for_each_list([&](const std::list<Transfer*>& transfers, const char* name) {
     for (Transfer* transfer : transfers) {

@@ -40,7 +40,6 @@ class PostOffice final : public Activity {
   bool advance_locked();
   bool listening_to(int peer) const;
 
-  bool poll_link(int peer);
   bool follow_link(int peer);
   void hand_off(int peer, Transfer& send);
   bool write_frames(int peer);

@@ -10,7 +10,7 @@ std::size_t flags_bytes(std::size_t ranks) { return round_up(sizeof(int) + ranks
 }  // namespace
 
 std::size_t Notices::bytes(std::size_t ranks) {
-  return round_up(flags_bytes(ranks) + ranks * (sizeof(std::uint64_t) + sizeof(Report)),
+  return round_up(flags_bytes(ranks) + (ranks + 1) * sizeof(std::uint64_t) + ranks * sizeof(Report),
                   2 * kCacheLine);
 }
 
@@ -18,7 +18,7 @@ Notices::Notices(std::byte* memory, int rank, Peers peers)
     : first_reporter_(reinterpret_cast<std::atomic<int>*>(memory)),
       left_(reinterpret_cast<std::atomic<bool>*>(memory + sizeof(int))),
       progress_(reinterpret_cast<std::atomic<std::uint64_t>*>(memory + flags_bytes(peers.size()))),
-      reports_(reinterpret_cast<Report*>(progress_ + peers.size())),
+      reports_(reinterpret_cast<Report*>(progress_ + peers.size() + 1)),
       rank_(rank),
       peers_(peers) {}
 

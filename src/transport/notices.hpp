@@ -53,6 +53,10 @@ class Notices {
     progress_[rank_].store(progress.entered + progress.finished, std::memory_order_release);
   }
 
+  /// Grows whenever a rank of this host moves a collective's bytes over the network.
+  std::uint64_t traffic() const { return progress_[peers_.size()].load(std::memory_order_relaxed); }
+  void post_traffic() { progress_[peers_.size()].fetch_add(1, std::memory_order_relaxed); }
+
  private:
   /// Each rank has its own, so a rank that dies while writing one blocks nobody.
   struct Report {

@@ -203,3 +203,18 @@ def test_errors_survive_pickling(kind):
     error = pickle.loads(pickle.dumps(kind("why", [2, 5])))
     assert (type(error), str(error), error.members) == (kind, "why", [2, 5])
     assert isinstance(error, cr.Error) and isinstance(error, RuntimeError)
+
+
+def test_a_call_that_fits_no_signature_takes_its_turn():
+    def body(comm):
+        x = np.ones(2)
+        for args, keywords in (((x, "sum", None), {}), ((x,), {"oops": 1}), ((), {})):
+            if comm.rank == 1:
+                with pytest.raises(TypeError, match="cannot be called"):
+                    comm.all_reduce(*args, **keywords)
+            else:
+                with pytest.raises(cr.Mismatch, match="rank 1 passed a bad argument"):
+                    comm.all_reduce(x)
+        assert comm.all_reduce(x).tolist() == [2, 2]
+
+    run_joined(2, body)

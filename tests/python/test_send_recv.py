@@ -203,3 +203,30 @@ def test_close_finishes_sends_and_cancels_receives():
             assert_same_bits(inbox, message(1, LARGE))
 
     run_joined(2, body)
+
+
+def test_an_exception_in_a_with_block_does_not_wait_for_a_pending_send():
+    def body(comm):
+        if comm.rank == 1:
+            with pytest.raises(cr.Error, match="rank 0 left with an exception"):
+                comm.barrier()
+            return
+        with pytest.raises(KeyError), comm:
+            comm.send(np.ones(1 << 20), 1, async_op=True)
+            raise KeyError
+
+    run_joined(2, body)
+
+
+def test_a_send_behind_others_that_move_does_not_time_out():
+    def body(comm):
+        x = np.ones(1 << 14)
+        if comm.rank == 0:
+            works = [comm.send(x, 1, async_op=True) for _ in range(30)]
+            return works[-1].wait()
+        for _ in range(30):
+            time.sleep(0.1)
+            comm.recv(x, 0)
+        return None
+
+    run_joined(2, body, patience=2)
