@@ -119,7 +119,7 @@ test-cpp-%: $(TOOLS)/.cmake FORCE
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_WERROR=ON $(FLAGS_$*)
 	cmake --build build/$*
 	$(if $(filter-out plain,$*),$(FIXED_ADDRESSES)) \
-		ctest --test-dir build/$* --output-on-failure --no-tests=error
+		ctest --test-dir build/$* --parallel $(JOBS) --output-on-failure --no-tests=error
 
 test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.ready
 	@echo "==> The first run downloads GPT-2 from Hugging Face (550 MB)"
