@@ -63,7 +63,7 @@ std::vector<IpAddress> addresses_to_try(const std::vector<Interface>& own,
   std::erase_if(offered, [&](const IpAddress& address) {
     return address.loopback() || std::ranges::find(own, address, &Interface::address) != own.end();
   });
-  std::ranges::stable_partition(offered, [&](const IpAddress& address) {
+  std::stable_partition(offered.begin(), offered.end(), [&](const IpAddress& address) {
     return std::ranges::any_of(own,
                                [&](const auto& each) { return each.shares_subnet_with(address); });
   });

@@ -38,7 +38,7 @@ Task gather_among_leaders(Exchange& exchange, HostBlobs& all) {
     co_await courier.arrival();
     unpack(courier.take_message(source), exchange.call_number(), count, all);
   }
-  std::ranges::rotate(all.by_host, all.by_host.end() - here);
+  std::rotate(all.by_host.begin(), all.by_host.end() - here, all.by_host.end());
 }
 
 Task share_with_neighbours(Exchange& exchange, HostBlobs& all) {
