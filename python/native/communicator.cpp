@@ -244,7 +244,7 @@ auto unfit_call(Collective collective) {
 }
 
 void leave_block(PyCommunicator& self, const nb::args& exception) {
-  const bool failing = exception.size() != 0 && !exception[0].is_none();
+  const bool failing = !exception.empty() && !exception[0].is_none();
   without_gil([&] { self.engine->close(failing); });
 }
 

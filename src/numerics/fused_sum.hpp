@@ -58,10 +58,11 @@ class FusedSum {
                                                  : 8;
 
   static constexpr std::size_t in_output(std::size_t source_bytes) {
-    if constexpr (sizeof(Result) >= sizeof(Packed)) {
-      return source_bytes * (sizeof(Result) / sizeof(Packed));
+    constexpr std::size_t kPackedBytes = sizeof(Packed);
+    if constexpr (sizeof(Result) >= kPackedBytes) {
+      return source_bytes * (sizeof(Result) / kPackedBytes);
     } else {
-      return source_bytes / (sizeof(Packed) / sizeof(Result));
+      return source_bytes / (kPackedBytes / sizeof(Result));
     }
   }
 

@@ -63,10 +63,11 @@ constexpr Stages make_stages() {
   using Wide = typename Format::Wide;
   static_assert(sizeof(Wide) <= kMaxGroupBytes);
 
+  constexpr std::size_t kPackedBytes = sizeof(Packed);
   Stages stages{.item_bytes = kItemBytes<Format, kParts>,
-                .packed_group_bytes = sizeof(Packed),
+                .packed_group_bytes = kPackedBytes,
                 .wide_group_bytes = sizeof(Wide),
-                .widening = sizeof(Wide) / sizeof(Packed),
+                .widening = sizeof(Wide) / kPackedBytes,
                 .combine = combine_groups<Wide, Operator>,
                 .narrow = narrow_groups<Format>};
   if constexpr (!std::is_same_v<Format, Native<Element>>) stages.widen = widen_groups<Format>;

@@ -193,6 +193,7 @@ TEST(Split, OrdersByKeyAndKeepsMemberIds) {
 TEST(Threads, EachUsesItsOwnCommunicatorAtOnce) {
   run_ranks({3}, [](Communicator& comm) {
     std::vector<std::jthread> threads;
+    threads.reserve(3);
     for (int index = 0; index < 3; ++index) {
       threads.emplace_back([index, own = std::move(*comm.split(0))]() mutable {
         for (int round = 0; round < 50; ++round) {

@@ -32,8 +32,8 @@ TEST(Messages, GoRoundARingAtEverySize) {
 TEST(Messages, AreMatchedByTagInAnyOrder) {
   run_ranks({2}, [](Communicator& comm) {
     const auto count_for = [](int tag) -> std::size_t { return tag % 2 == 0 ? 3 : 90'000; };
-    std::vector<std::vector<int>> buffers;
-    for (int tag = 0; tag < 6; ++tag) buffers.push_back(message(tag * 100'000, count_for(tag)));
+    std::vector<std::vector<int>> buffers(6);
+    for (int tag = 0; tag < 6; ++tag) buffers[tag] = message(tag * 100'000, count_for(tag));
     if (comm.rank() == 0) {
       for (int tag = 0; tag < 6; ++tag) comm.send(buffers[tag], 1, tag, Mode::async);
       return comm.close();
