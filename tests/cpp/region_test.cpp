@@ -29,10 +29,10 @@ TEST(Region, ReadsAndWritesAnyRangeOfAnyLayout) {
     const std::size_t item_size = std::array{1, 2, 3, 4, 8, 12}[below(6)];
     Axes axes(1 + below(5));
     auto span = static_cast<std::int64_t>(item_size);
-    for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    for (std::size_t inner = axes.size(); inner-- > 0;) {
       span *= below(3) == 0 ? 2 : 1;
-      *axis = {1 + below(4), below(4) == 0 ? -span : span};
-      span *= axis->extent;
+      axes[inner] = {1 + below(4), below(4) == 0 ? -span : span};
+      span *= axes[inner].extent;
     }
     if (below(3) == 0) std::shuffle(axes.begin(), axes.end(), random);
     std::vector<std::byte> memory(2 * span);
