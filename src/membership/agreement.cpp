@@ -1,0 +1,240 @@
+#include "membership/agreement.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace closeranks::internal {
+namespace {
+
+// Telling everyone of each rank that becomes ready would take a quadratic number of notes.
+constexpr std::chrono::milliseconds kBetweenPolls{20};
+
+}  // namespace
+
+Agreement::Agreement(const Electorate& electorate, Detector& detector,
+                     const std::vector<int>& voters)
+    : electorate_(electorate),
+      detector_(detector),
+      rank_(electorate.rank),
+      view_(electorate.size(), Standing::departed),
+      view_size_(static_cast<int>(voters.size())),
+      voters_(electorate.size()) {
+  for (const int rank : voters) view_[rank] = Standing::in;
+}
+
+void Agreement::report(Report report) {
+  status_due_ |= report != report_;
+  report_ = std::move(report);
+}
+
+int Agreement::chair() const {
+  return static_cast<int>(std::ranges::find(view_, Standing::in) - view_.begin());
+}
+
+void Agreement::demote(int rank, Standing standing) {
+  if (rank == rank_ || standing <= view_[rank]) return;
+  const ProcessId process = electorate_.processes[rank];
+  Voter& voter = voters_[rank];
+  voter.lease_ends = {};
+  if (in(rank)) {
+    --view_size_;
+    voter.witnessed = standing == Standing::dead && detector_.witnessed(process);
+  }
+  if (standing == Standing::shunned) {
+    // Any later lease reaches it after this note, and so is of no use to it here.
+    send(rank, {Note::Kind::shun});
+    voter.lease_ends = detector_.granted_until(process);
+  }
+  view_[rank] = standing;
+  status_due_ = true;
+}
+
+void Agreement::consult_detector() {
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    const ProcessId process = electorate_.processes[rank];
+    if (detector_.dead(process)) {
+      demote(rank, Standing::dead);
+    } else if (detector_.silent(process)) {
+      demote(rank, Standing::shunned);
+    }
+  }
+}
+
+void Agreement::receive(int sender, const Note& note, TimePoint now) {
+  using Kind = Note::Kind;
+  if (over()) {
+    if (note.has_view()) send(sender, {decided_ ? Kind::decide : Kind::shun, {}, decided_});
+    return;
+  }
+  if (note.kind == Kind::decide) return decide(note.outcome.value(), chair() == rank_);
+  if (note.kind == Kind::departed) return demote(sender, Standing::departed);
+  if (note.kind == Kind::shun) {
+    // It will never claim to have witnessed our death, so its lease no longer binds us.
+    demote(sender, Standing::shunned);
+    voters_[sender].lease_ends = {};
+    return;
+  }
+  if (!in(sender)) return;
+  if (note.kind == Kind::defeat) {
+    defeated_ = true;
+    return;
+  }
+
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    if (note.view[rank] != Standing::dead || rank == rank_) continue;
+    detector_.learn_of_death(electorate_.processes[rank], now);
+  }
+  for (int rank = 0; rank < electorate_.size(); ++rank) demote(rank, note.view[rank]);
+  const auto their_view = static_cast<int>(std::ranges::count(note.view, Standing::in));
+  if (note.kind == Kind::status) {
+    voters_[sender].status = note;
+    voters_[sender].status_view = their_view;
+  } else if (note.kind == Kind::poll) {
+    awaited_ = note.ranks;
+  } else if (note.kind == Kind::accept) {
+    voters_[sender].accepted_view = their_view;
+  } else if (their_view == view_size_) {
+    accepted_ = note.outcome;
+    send(sender, {Kind::accept, view_});
+  }
+}
+
+void Agreement::decide(const Outcome& outcome, bool tell_all) {
+  decided_ = outcome;
+  for (int rank = 0; tell_all && rank < electorate_.size(); ++rank) {
+    if (rank != rank_ && view_[rank] <= Standing::shunned) {
+      send(rank, {Note::Kind::decide, {}, decided_});
+    }
+  }
+}
+
+Note Agreement::status(TimePoint now) const {
+  Note note{Note::Kind::status, view_, accepted_, {}, report_, true};
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    if (voters_[rank].witnessed) note.ranks.push_back(rank);
+    if (now < voters_[rank].lease_ends) note.may_vote = false;
+  }
+  return note;
+}
+
+TimePoint Agreement::advance(TimePoint now) {
+  if (over()) return kNever;
+  consult_detector();
+  Note mine = status(now);
+  TimePoint next = kNever;
+  if (!mine.may_vote) next = std::ranges::max(voters_, {}, &Voter::lease_ends).lease_ends;
+  status_due_ |= std::exchange(said_may_vote_, mine.may_vote) != mine.may_vote;
+  if (chair() != rank_) {
+    if (std::exchange(status_due_, false)) send(chair(), std::move(mine));
+    return next;
+  }
+  voters_[rank_].status = std::move(mine);
+  voters_[rank_].status_view = view_size_;
+  return std::min(next, preside(now));
+}
+
+template <class Test>
+bool Agreement::whole_view(Test&& test) const {
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    if (in(rank) && !test(voters_[rank])) return false;
+  }
+  return true;
+}
+
+TimePoint Agreement::preside(TimePoint now) {
+  TimePoint next = kNever;
+  std::vector<int> unready = find_unready();
+  const bool all_ready = unready.empty();
+  if (polled_view_ != view_size_ || (!all_ready && unready != awaited_ && now >= next_poll_)) {
+    polled_view_ = view_size_;
+    next_poll_ = now + kBetweenPolls;
+    awaited_ = std::move(unready);
+    send_to_view({Note::Kind::poll, view_, {}, awaited_});
+  } else if (!all_ready && unready != awaited_) {
+    next = next_poll_;
+  }
+
+  if (proposed_view_ != view_size_) {
+    if (!whole_view([this](const Voter& voter) { return voter.status_view == view_size_; })) {
+      return next;
+    }
+    if (!is_quorum()) {
+      defeated_ = true;
+      send_to_view({Note::Kind::defeat});
+      return kNever;
+    }
+    if (!all_ready || !whole_view([](const Voter& voter) { return voter.status->may_vote; })) {
+      return next;
+    }
+    accepted_ = choose();
+    proposed_view_ = voters_[rank_].accepted_view = view_size_;
+    send_to_view({Note::Kind::propose, view_, accepted_});
+  }
+  if (whole_view([this](const Voter& voter) { return voter.accepted_view == view_size_; })) {
+    decide(accepted_.value(), true);
+  }
+  return kNever;
+}
+
+std::vector<bool> Agreement::find_excluded() const {
+  std::vector<bool> excluded(electorate_.size());
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    const std::optional<Note>& status = voters_[rank].status;
+    if (!in(rank) || !status) continue;
+    for (const int other : status->report.excluded) excluded[other] = true;
+    if (status->report.leaving) excluded[rank] = true;
+  }
+  return excluded;
+}
+
+std::vector<int> Agreement::find_unready() const {
+  const std::vector<bool> excluded = find_excluded();
+  std::vector<int> unready;
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    const std::optional<Note>& status = voters_[rank].status;
+    if (in(rank) && !excluded[rank] && !(status && status->report.ready)) unready.push_back(rank);
+  }
+  return unready;
+}
+
+// A rank counts against this side unless it is known not to have voted for another.
+bool Agreement::is_quorum() const {
+  std::vector<bool> witnessed(electorate_.size());
+  whole_view([&](const Voter& voter) {
+    for (const int rank : voter.status->ranks) witnessed[rank] = true;
+    return true;
+  });
+  int against = 0;
+  int senior = rank_;
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    if (!in(rank) && (witnessed[rank] || view_[rank] == Standing::departed)) continue;
+    against += in(rank) ? 0 : 1;
+    if (electorate_.ids[rank] < electorate_.ids[senior]) senior = rank;
+  }
+  return view_size_ > against || (view_size_ == against && in(senior));
+}
+
+Outcome Agreement::choose() const {
+  // If an earlier view decided, all of it had accepted, and this view is a part of it.
+  if (accepted_ &&
+      whole_view([this](const Voter& voter) { return voter.status->outcome == accepted_; })) {
+    return *accepted_;
+  }
+  const std::vector<bool> excluded = find_excluded();
+  Outcome outcome{{}, std::numeric_limits<std::uint64_t>::max()};
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    const std::optional<Note>& status = voters_[rank].status;
+    if (!in(rank) || excluded[rank] || !status) continue;
+    outcome.members.push_back(rank);
+    outcome.committed = std::min(outcome.committed, status->report.prepared);
+  }
+  return outcome;
+}
+
+void Agreement::send_to_view(const Note& note) {
+  for (int rank = 0; rank < electorate_.size(); ++rank) {
+    if (rank != rank_ && in(rank)) send(rank, note);
+  }
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "membership/detector.hpp"
+#include "membership/note.hpp"
+
+namespace closeranks::internal {
+
+/// Who takes part in a communicator's agreements in one epoch. The lists are by rank.
+struct Electorate {
+  int size() const { return static_cast<int>(processes.size()); }
+
+  std::vector<ProcessId> processes;
+  std::vector<int> ids;  ///< The lowest breaks a tie.
+  int rank;
+};
+
+/// One rank's part in agreeing on one Outcome; docs/recovery.md says why it is safe.
+///
+/// Its *view* holds the ranks that are still in, and only shrinks. The lowest of them is the chair.
+/// The chair proposes once per view, if that view is a quorum, and an outcome is decided once the
+/// whole view has accepted it.
+class Agreement {
+ public:
+  struct Addressed {
+    int rank;
+    Note note;
+  };
+
+  /// Ranks that are not among the `voters` count as departed.
+  Agreement(const Electorate& electorate, Detector& detector, const std::vector<int>& voters);
+
+  /// A report may be replaced by one that is ready, or leaving, or excludes more.
+  void report(Report report);
+  /// `note` must fit the electorate.
+  void receive(int sender, const Note& note, TimePoint now);
+  /// Acts on what it and the detector now know. Returns when to call it again at the latest.
+  TimePoint advance(TimePoint now);
+  std::vector<Addressed> take_notes() { return std::exchange(outbox_, {}); }
+
+  const std::optional<Outcome>& decided() const { return decided_; }
+  /// Whether it has ended for this rank. Without an outcome, its side was no quorum.
+  bool over() const { return decided_ || defeated_; }
+  /// The ranks that were not ready when the chair last said so.
+  const std::vector<int>& awaited() const { return awaited_; }
+
+ private:
+  struct Voter {
+    TimePoint lease_ends;  ///< While it is shunned and has not acknowledged that.
+    bool witnessed = false;
+    // For the chair.
+    std::optional<Note> status;
+    int status_view = 0;  ///< A view is known by its size, since one rank's views are nested.
+    int accepted_view = 0;
+  };
+
+  int chair() const;
+  bool in(int rank) const { return view_[rank] == Standing::in; }
+  void demote(int rank, Standing standing);
+  void consult_detector();
+  void decide(const Outcome& outcome, bool tell_all);
+
+  Note status(TimePoint now) const;
+  TimePoint preside(TimePoint now);
+  std::vector<int> find_unready() const;
+  std::vector<bool> find_excluded() const;
+  template <class Test>
+  bool whole_view(Test&& test) const;
+  bool is_quorum() const;
+  Outcome choose() const;
+
+  void send(int rank, Note note) { outbox_.push_back({rank, std::move(note)}); }
+  void send_to_view(const Note& note);
+
+  const Electorate& electorate_;
+  Detector& detector_;
+  const int rank_;
+  std::vector<Standing> view_;
+  int view_size_;
+  std::vector<Voter> voters_;
+  Report report_;
+  std::optional<Outcome> accepted_;
+  std::optional<Outcome> decided_;
+  bool defeated_ = false;
+  std::vector<int> awaited_;
+  std::vector<Addressed> outbox_;
+
+  bool status_due_ = true;
+  bool said_may_vote_ = false;
+  int polled_view_ = 0;
+  int proposed_view_ = 0;
+  TimePoint next_poll_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "base/time.hpp"
+
+namespace closeranks::internal {
+
+using ProcessId = std::uint64_t;
+
+/// Tells which processes are dead or silent, from pings and their answers.
+///
+/// An answer is also a lease: a promise not to vote against the asker for the heartbeat limit. To
+/// learn of a death while holding the dead process's lease is to *witness* it. The witness knows
+/// that the process never voted against it.
+class Detector {
+ public:
+  explicit Detector(Clock::duration limit) : limit_(limit) {}
+
+  Clock::duration limit() const { return limit_; }
+
+  /// Only a watched process is pinged, and can fall silent.
+  void watch(ProcessId process, TimePoint now);
+  void unwatch(ProcessId process);
+  void forget(ProcessId process) { records_.erase(process); }
+
+  /// `now` must have been read after the event.
+  void hear(ProcessId process, TimePoint now);
+  void grant_lease(ProcessId process, TimePoint now);
+  /// The answer to the ping that was sent at `asked`. `span` is the other process's limit.
+  void take_lease(ProcessId process, TimePoint asked, Clock::duration span);
+  void learn_of_death(ProcessId process, TimePoint now);
+  /// It may be alive, but no letter will get through again.
+  void lose_touch(ProcessId process);
+
+  struct Beat {
+    std::vector<ProcessId> to_ping;
+    std::vector<ProcessId> changed;  ///< Those that fell silent, or spoke again.
+    TimePoint next;
+  };
+  Beat advance(TimePoint now);
+
+  bool dead(ProcessId process) const { return find(process).dead; }
+  bool witnessed(ProcessId process) const { return find(process).witnessed; }
+  bool silent(ProcessId process) const { return find(process).silent; }
+  bool has_answered(ProcessId process) const { return find(process).leased_until != TimePoint(); }
+  /// When the last lease that this process gave runs out.
+  TimePoint granted_until(ProcessId process) const { return find(process).granted_until; }
+
+ private:
+  struct Record {
+    bool watched = false;
+    bool dead = false;
+    bool witnessed = false;
+    bool out_of_touch = false;
+    bool silent = false;
+    bool awaiting_answer = false;
+    TimePoint quiet_since;  ///< The later of its last letter and our unanswered ping.
+    TimePoint ping_due;
+    TimePoint leased_until;
+    TimePoint granted_until;
+  };
+
+  const Record& find(ProcessId process) const;
+  void excuse_own_freeze(TimePoint now);
+
+  Clock::duration limit_;
+  TimePoint expected_by_ = kNever;
+  std::map<ProcessId, Record> records_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+// What the ranks of one agreement tell each other. Ranks are numbered as in the communicator.
+namespace closeranks::internal {
+
+/// What one rank believes of another. It only ever moves down this list.
+enum class Standing : std::uint8_t {
+  in,
+  shunned,  ///< Silent or out of reach. It may be alive, and voting on the other side.
+  dead,
+  departed,  ///< It has never voted in this agreement, and never will.
+};
+
+/// What a rank brings to an agreement.
+struct Report {
+  bool operator==(const Report&) const = default;
+
+  bool ready = false;
+  bool leaving = false;        ///< It votes, but is to be no member afterwards.
+  std::uint64_t prepared = 0;  ///< How many collectives it has the result of.
+  std::vector<int> excluded;
+};
+
+struct Outcome {
+  bool operator==(const Outcome&) const = default;
+
+  std::vector<int> members;     ///< In ascending order.
+  std::uint64_t committed = 0;  ///< This many collectives succeeded, and no later one did.
+};
+
+struct Note {
+  enum class Kind : std::uint8_t {
+    status,    ///< To the chair: all that the sender knows.
+    poll,      ///< From the chair: its view, and in `ranks` those who are not ready.
+    propose,   ///< From the chair.
+    accept,    ///< To the chair.
+    decide,    ///< From anyone who knows the outcome.
+    defeat,    ///< From the chair: this side is no quorum.
+    shun,      ///< The sender goes on without the receiver.
+    departed,  ///< The sender has Standing::departed.
+  };
+
+  bool has_view() const { return kind <= Kind::accept; }
+
+  Kind kind;
+  std::vector<Standing> view;
+  std::optional<Outcome> outcome;  ///< In a status, the last one that the sender accepted.
+  std::vector<int> ranks;          ///< In a status, those whose death the sender witnessed.
+  Report report;
+  bool may_vote = false;  ///< Whether those it shuns can no longer hold a lease from it.
+};
+
+}  // namespace closeranks::internal
