@@ -86,6 +86,27 @@ MeetingPlace choose_place(const Launch& launch) {
   return {agent ? Kind::agent : Kind::tcp, master, choose_port(launch)};
 }
 
+JobAddress job_address(Launch launch, const Settings& settings) {
+  // Only without a secret does the launch count: a newcomer may come from another.
+  if (!settings.job.empty()) launch.id.clear();
+  const std::string port = environment_value("MASTER_PORT").value_or("");
+  const MeetingPlace place =
+      settings.store.empty() ? choose_place(launch) : parse_store(settings.store);
+  if (place.kind == Kind::this_host && settings.job.empty() && port.empty() && launch.id.empty()) {
+    throw std::invalid_argument(
+        "newcomers cannot find this job: set CLOSERANKS_JOB or MASTER_PORT to the same value on "
+        "its members and on them, or start it with `closeranks run`");
+  }
+  // The store's host is left out, because a newcomer may name any host that has a member.
+  const int store_port = settings.store.empty() ? 0 : place.port;
+  return {concat(settings.job, "/", port, "/", launch.id, "/", store_port), place};
+}
+
+Launch with_run_id(Launch launch) {
+  launch.id = environment_value("TORCHELASTIC_RUN_ID").value_or(launch.id);
+  return launch;
+}
+
 }  // namespace
 
 Identity identity_from_environment() {
@@ -107,6 +128,29 @@ Identity identity_from_environment() {
   // Each of torchrun's agents counts for itself, so the count can differ between hosts.
   identity.job += concat("/", environment_value("TORCHELASTIC_RESTART_COUNT").value_or(""));
   return identity;
+}
+
+JobAddress job_address_for_member() {
+  Launch launch = with_run_id(read_launch());
+  const Settings settings = read_settings();
+  // A job on one host opens itself to the network only if it has a secret.
+  if (launch.size == 1) launch.hosts = Launch::Hosts::one;
+  if (launch.hosts == Launch::Hosts::one && !settings.job.empty()) {
+    launch.hosts = Launch::Hosts::unknown;
+  }
+  return job_address(launch, settings);
+}
+
+JobAddress job_address_for_newcomer() {
+  Launch launch;
+  try {
+    launch = read_launch();
+  } catch (const std::invalid_argument&) {
+    launch = {};  // Whatever is wrong with its rank, it gets a new one.
+  }
+  // That its own launch is all on this host says nothing about the job.
+  if (launch.hosts == Launch::Hosts::one) launch.hosts = Launch::Hosts::unknown;
+  return job_address(with_run_id(launch), read_settings());
 }
 
 std::uint64_t host_id() {

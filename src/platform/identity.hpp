@@ -33,6 +33,17 @@ struct Identity {
 /// Throws std::invalid_argument if the variables are malformed, incomplete or in conflict.
 Identity identity_from_environment();
 
+/// Where a running job can be found by a process that was not launched with it.
+struct JobAddress {
+  /// It holds CLOSERANKS_JOB, so it is a secret.
+  std::string key;
+  MeetingPlace place;
+};
+
+/// Both throw std::invalid_argument if the variables name no job. A newcomer needs no rank.
+JobAddress job_address_for_member();
+JobAddress job_address_for_newcomer();
+
 /// Equal for processes that can reach each other's Unix sockets.
 std::uint64_t host_id();
 
