@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "closeranks/array.hpp"
@@ -50,7 +51,9 @@ class Work {
 /// are independent of that order. Any thread may call. An input and an output may share memory.
 ///
 /// After RankFailure or Timeout the outputs of the failed call hold no defined values, and every
-/// later call throws. After Mismatch or std::invalid_argument nothing has changed.
+/// later call throws until shrink(). After Mismatch or std::invalid_argument nothing has changed.
+/// On an elastic communicator a collective fails on all survivors or on none, and if it fails, an
+/// input that it was to overwrite is as it was.
 class Communicator {
  public:
   explicit Communicator(std::shared_ptr<internal::Engine> engine);
@@ -60,10 +63,11 @@ class Communicator {
 
   int rank() const;
   int size() const;
-  /// Each rank's id for life, which is its rank at launch.
+  /// Each rank's id for life, which is its rank at launch, or a new number for a newcomer.
   const std::vector<int>& members() const;
   /// How many times the membership has changed.
   std::uint64_t epoch() const;
+  bool elastic() const;
 
   /// This rank's index among the ranks of this communicator on its host, and their number.
   int local_rank() const;
@@ -89,6 +93,16 @@ class Communicator {
   Work all_to_all(const Pieces& input, const Pieces& output, Mode mode = Mode::blocking);
   /// `timeout` replaces the communicator's for this call.
   Work barrier(std::optional<Seconds> timeout = {}, Mode mode = Mode::blocking);
+  /// A collective: whether `flag` is true on all ranks.
+  bool agree(bool flag);
+
+  /// Ascend's elastic table for the current members, less those whose ids are in `exclude`.
+  std::vector<std::int32_t> elastic_info(int num_experts = 0, int shared_expert_ranks = 0,
+                                         const std::vector<int>& exclude = {}) const;
+  /// Meets only the ranks in the table, apart from all other calls, and also on a communicator that
+  /// is broken. A failure breaks only that table. The first call with a table always blocks.
+  Work elastic_barrier(std::span<const std::int32_t> elastic_info,
+                       std::optional<Seconds> timeout = {}, Mode mode = Mode::blocking);
 
   /// Messages with the same source and tag arrive in order. A send may wait for its recv.
   Work send(const Array& input, int destination, std::int64_t tag = 0, Mode mode = Mode::blocking);
@@ -99,6 +113,16 @@ class Communicator {
   /// A collective. Ranks with the same color form a communicator, ordered by key and then by
   /// rank. A rank without a color joins none.
   std::optional<Communicator> split(std::optional<std::int64_t> color, std::int64_t key = 0);
+
+  /// Breaks this communicator if it is not broken, waits until all survivors have called too, and
+  /// closes it. Returns theirs, in their old order, without any id that one of them excludes.
+  Communicator shrink(const std::vector<int>& exclude = {});
+  /// A collective. Admits the newcomers that are waiting, once there are at least `count`, and
+  /// closes this communicator. Returns nothing, and changes nothing, if there are none.
+  std::optional<Communicator> grow(int count = 0, std::optional<Seconds> timeout = {});
+  /// Breaks, on all ranks, every communicator that descends from the same init() as this one. It is
+  /// not a collective.
+  void interrupt();
 
   /// Finishes this rank's pending collectives and sends, cancels its pending receives, and
   /// leaves. It is not a collective. The destructor does the same.
@@ -113,9 +137,12 @@ class Communicator {
 struct Options {
   /// How long a call, or joining, may wait without progress.
   Seconds timeout{600};
+  /// By default, as CLOSERANKS_ELASTIC says.
+  std::optional<bool> elastic{};
 };
 
 /// Joins all ranks of the job that the environment describes. Without one, the job is this process.
+/// With CLOSERANKS_JOIN it waits instead until the running job admits it in grow().
 Communicator init(const Options& options = {});
 
 }  // namespace closeranks

@@ -20,7 +20,7 @@ class Error : public std::runtime_error {
   std::vector<int> members_;
 };
 
-/// Members died, or closed the communicator, while the call needed them.
+/// Members died, fell silent or closed the communicator, while the call needed them.
 class RankFailure : public Error {
  public:
   using Error::Error;
@@ -34,6 +34,12 @@ class Timeout : public Error {
 
 /// Ranks passed arguments that disagree. No buffer has changed and the communicator still works.
 class Mismatch : public Error {
+ public:
+  using Error::Error;
+};
+
+/// This rank is a member no more: the others went on without it, or it is cut off from a quorum.
+class Evicted : public Error {
  public:
   using Error::Error;
 };

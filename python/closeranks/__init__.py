@@ -5,12 +5,13 @@ import sys as _sys
 import typing as _typing
 
 from closeranks import _native
-from closeranks._errors import Error, Mismatch, RankFailure, Timeout
+from closeranks._errors import Error, Evicted, Mismatch, RankFailure, Timeout
 from closeranks._native import Communicator, Work, __version__
 
 __all__ = [
     "Communicator",
     "Error",
+    "Evicted",
     "Mismatch",
     "RankFailure",
     "Timeout",
@@ -20,19 +21,21 @@ __all__ = [
 ]
 
 
-def init(timeout: float = 600) -> Communicator:
+def init(timeout: float = 600, elastic: bool | None = None) -> Communicator:
     """Join all ranks of the job, and return a new communicator over them.
 
     The job is torch.distributed's if that is initialised, else the one that the launcher's
     variables describe, else this process alone. `timeout` is how many seconds any call,
-    this one included, may wait without progress.
+    this one included, may wait without progress. If `elastic`, each collective succeeds on all
+    survivors or on none; the default is CLOSERANKS_ELASTIC. With CLOSERANKS_JOIN=1 this process is
+    a newcomer, and waits until the running job admits it in `grow()`.
     """
     distributed = _sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         from closeranks import _torch_store
 
-        return _torch_store.join_default_group(timeout)
-    return _native.join_job(timeout)
+        return _torch_store.join_default_group(timeout, elastic)
+    return _native.join_job(timeout, elastic)
 
 
 if not _typing.TYPE_CHECKING:

@@ -14,13 +14,19 @@ class Error(RuntimeError):
 
 
 class RankFailure(Error):
-    """Members died, or closed the communicator, while the call needed them."""
+    """Members died, fell silent or closed the communicator while the call needed them."""
 
     __module__ = "closeranks"
 
 
 class Timeout(Error):
     """Members did not arrive in time."""
+
+    __module__ = "closeranks"
+
+
+class Evicted(Error):
+    """This rank is a member no more: the others went on without it, or it lost the quorum."""
 
     __module__ = "closeranks"
 

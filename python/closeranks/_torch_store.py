@@ -32,12 +32,16 @@ class _Meeting:
 
 
 def join(
-    store: Store, rank: int, members: list[int], timeout: float | timedelta
+    store: Store,
+    rank: int,
+    members: list[int],
+    timeout: float | timedelta,
+    elastic: bool | None = None,
 ) -> _native.Communicator:
     meeting = None
     try:
         meeting = _Meeting(store, rank)
-        return _native.join_through(meeting, rank, members, timeout)
+        return _native.join_through(meeting, rank, members, timeout, elastic)
     except dist.DistNetworkError as error:
         raise _store_lost() from error
     except RankFailure:
@@ -51,6 +55,6 @@ def _store_lost() -> RankFailure:
     return RankFailure("init failed: torch's store went away with rank 0 of the job", [0])
 
 
-def join_default_group(timeout: float) -> _native.Communicator:
+def join_default_group(timeout: float, elastic: bool | None) -> _native.Communicator:
     store = PrefixStore("closeranks-init", dist.distributed_c10d._get_default_store())
-    return join(store, dist.get_rank(), list(range(dist.get_world_size())), timeout)
+    return join(store, dist.get_rank(), list(range(dist.get_world_size())), timeout, elastic)

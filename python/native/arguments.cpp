@@ -44,6 +44,24 @@ int to_int(nb::handle object, const char* name) {
   return static_cast<int>(number);
 }
 
+bool to_flag(nb::handle object, const char* name) {
+  const int truth = nb::isinstance<nb::str>(object) ? -1 : PyObject_IsTrue(object.ptr());
+  if (truth < 0) throw_wrong_type(name, "true or false", object);
+  return truth != 0;
+}
+
+std::vector<int> to_ints(nb::handle object, const char* name) {
+  std::vector<int> numbers;
+  if (object.is_none()) return numbers;
+  // The elements of an array are slow to get one by one.
+  const nb::object items =
+      nb::hasattr(object, "tolist") ? object.attr("tolist")() : nb::borrow(object);
+  if (!nb::isinstance<nb::iterable>(items)) throw_wrong_type(name, "a list of integers", object);
+  const std::string each = std::string("each entry of ") + name;
+  for (const nb::handle item : items) numbers.push_back(to_int(item, each.c_str()));
+  return numbers;
+}
+
 std::vector<std::int64_t> to_splits(nb::handle object, int size, const char* name) {
   std::vector<std::int64_t> splits;
   if (object.is_none()) return splits;

@@ -16,8 +16,11 @@ namespace nb = nanobind;
 
 std::int64_t to_integer(nb::handle object, const char* name);
 int to_int(nb::handle object, const char* name);
+bool to_flag(nb::handle object, const char* name);
 /// Empty for None.
 std::vector<std::int64_t> to_splits(nb::handle object, int size, const char* name);
+/// From any iterable. Empty for None.
+std::vector<int> to_ints(nb::handle object, const char* name);
 /// From a number of seconds or a timedelta.
 std::optional<Seconds> to_timeout(nb::handle object);
 Reduction to_reduction(nb::handle op, nb::handle factor);

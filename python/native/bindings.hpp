@@ -12,14 +12,25 @@ namespace nb = nanobind;
 
 /// closeranks.Communicator. Dropping it never blocks: pending calls keep the engine alive.
 struct PyCommunicator {
+  /// What all epochs of a communicator share.
+  struct Lineage {
+    nb::object lobby;
+    std::shared_ptr<internal::Engine> latest;
+  };
+
   std::shared_ptr<internal::Engine> engine;
+  std::shared_ptr<Lineage> lineage = std::make_shared<Lineage>();
 };
 
 void bind_communicator(nb::module_& module);
 void bind_cpus(nb::module_& module);
 void bind_joining(nb::module_& module);
+void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type);
 void bind_torch_calls(nb::module_& module);
 void bind_work(nb::module_& module);
+
+/// As Communicator::elastic_barrier.
+Work elastic_barrier(PyCommunicator& self, nb::handle table, nb::handle timeout, Mode mode);
 
 /// The closeranks.Error of the matching class.
 nb::object to_python(const Error& error);

@@ -183,9 +183,17 @@ nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_sp
       });
 }
 
-nb::object barrier(PyCommunicator& self, handle timeout, handle async_op) {
-  return run_collective(self, Collective::barrier, to_mode(async_op),
-                        [&](Call& call, Held& /*held*/) { call.timeout = to_timeout(timeout); });
+nb::object barrier(PyCommunicator& self, handle timeout, handle elastic_info, handle through,
+                   handle async_op) {
+  const Mode mode = to_mode(async_op);
+  if (!elastic_info.is_none()) {
+    return conclude(elastic_barrier(self, elastic_info, timeout, mode), {{}, {nb::borrow(through)}},
+                    mode);
+  }
+  return run_collective(self, Collective::barrier, mode, [&](Call& call, Held& held) {
+    call.timeout = to_timeout(timeout);
+    held.output = {nb::borrow(through)};
+  });
 }
 
 nb::object send(PyCommunicator& self, handle x, handle destination, handle tag, handle async_op) {
@@ -276,7 +284,7 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("size", [](const Self& self) { return self.engine->size(); })
       .def_prop_ro(
           "members", [](const Self& self) { return self.engine->roster().members; },
-          "Each rank's id for life, which is its rank at launch.")
+          "Each rank's id for life, which is its rank at launch or a newcomer's number.")
       .def_prop_ro(
           "epoch", [](const Self& self) { return self.engine->roster().id.epoch; },
           "How many times the membership has changed.")
@@ -311,8 +319,10 @@ void bind_communicator(nb::module_& module) {
       .def("all_to_all", all_to_all, x, dim, keywords, optional("send_splits"),
            optional("recv_splits"), out, async_op,
            "Cut x along dim, send piece r to rank r, and join what arrives along dim.")
-      .def("barrier", barrier, optional("timeout"), keywords, async_op,
-           "Wait for all ranks, for `timeout` seconds if that is given.")
+      .def("barrier", barrier, optional("timeout"), keywords, optional("elastic_info"),
+           optional("through"), async_op,
+           "Wait for all ranks, or for those in the table `elastic_info`, for `timeout` seconds "
+           "if that is given. Return `through` as it is.")
       .def("send", send, x, required("destination"), tag, keywords, async_op,
            "Send x. A large message waits for its recv.")
       .def("recv", recv, required("out"), optional("source"), tag, keywords, async_op,
@@ -329,6 +339,7 @@ void bind_communicator(nb::module_& module) {
                            self.engine->size(), ">");
            })
       .attr("__module__") = "closeranks";
+  bind_recovery(module, type);
   for (std::size_t index = 0; index < internal::kTraits.size(); ++index) {
     const auto collective = static_cast<Collective>(index);
     if (collective != Collective::init)

@@ -4,7 +4,8 @@
 #include "arguments.hpp"
 #include "base/settings.hpp"
 #include "bindings.hpp"
-#include "communicator/forming.hpp"
+#include "communicator/growing.hpp"
+#include "communicator/joining.hpp"
 #include "gil.hpp"
 
 namespace closeranks::python {
@@ -37,28 +38,59 @@ class PythonStore final : public internal::Store {
   nb::handle store_;
 };
 
-Seconds timeout_or_default(nb::handle timeout) {
-  return to_timeout(timeout).value_or(Options().timeout);
+Options to_options(nb::handle timeout, nb::handle elastic) {
+  Options options{to_timeout(timeout).value_or(Options().timeout)};
+  if (!elastic.is_none()) options.elastic = to_flag(elastic, "elastic");
+  return options;
 }
 
-PyCommunicator join_job(nb::handle timeout) {
-  const Seconds limit = timeout_or_default(timeout);
-  return {without_gil([&] { return internal::join_job(limit); })};
+PyCommunicator join_job(nb::handle timeout, nb::handle elastic) {
+  const Options options = to_options(timeout, elastic);
+  return {without_gil([&] { return internal::join_job(options); })};
 }
 
 PyCommunicator join_through(nb::handle store, int rank, const std::vector<int>& members,
-                            nb::handle timeout) {
-  const Seconds limit = timeout_or_default(timeout);
+                            nb::handle timeout, nb::handle elastic) {
+  const Options options = to_options(timeout, elastic);
   PythonStore adapter(store);
-  return {without_gil([&] { return internal::join_through(adapter, rank, members, limit); })};
+  return {without_gil([&] { return internal::join_through(adapter, rank, members, options); })};
+}
+
+PyCommunicator join_by_cards(const std::vector<nb::bytes>& cards, const std::vector<int>& members,
+                             std::uint64_t name, nb::handle timeout, nb::handle elastic) {
+  const Options options = to_options(timeout, elastic);
+  std::vector<std::string> texts;
+  texts.reserve(cards.size());
+  for (const nb::bytes& card : cards) texts.emplace_back(card.c_str(), card.size());
+  return {without_gil([&] { return internal::join_by_cards(texts, members, name, options); })};
+}
+
+PyCommunicator join_as_newcomer(nb::handle knock, nb::handle timeout) {
+  const Options options = to_options(timeout, nb::none());
+  const auto knock_with_gil = [knock](const std::string& card) {
+    const nb::gil_scoped_acquire gil;
+    knock(nb::bytes(card.data(), card.size()));
+  };
+  return {without_gil(
+      [&] { return internal::join_as_newcomer(knock_with_gil, true, options.timeout); })};
 }
 
 }  // namespace
 
 void bind_joining(nb::module_& module) {
-  module.def("join_job", join_job, nb::arg("timeout").none());
+  const auto timeout = nb::arg("timeout").none();
+  const auto elastic = nb::arg("elastic").none() = nb::none();
+  module.def("join_job", join_job, timeout, elastic);
   module.def("join_through", join_through, nb::arg("store"), nb::arg("rank"), nb::arg("members"),
-             nb::arg("timeout").none());
+             timeout, elastic);
+  module.def("join_by_cards", join_by_cards, nb::arg("cards"), nb::arg("members"), nb::arg("name"),
+             timeout, elastic);
+  module.def("join_as_newcomer", join_as_newcomer, nb::arg("knock"), timeout);
+  module.def("own_card", [] {
+    const std::string card = internal::own_card_text();
+    return nb::bytes(card.data(), card.size());
+  });
+  module.def("join_requested", [] { return internal::read_settings().join; });
   module.def("replace_gloo_requested", [] { return internal::read_settings().replace_gloo; });
   module.def("supported_isas", [] {
     std::vector<std::string> names;

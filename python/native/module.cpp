@@ -34,6 +34,7 @@ const char* class_name(const Error& error) {
   if (dynamic_cast<const RankFailure*>(&error) != nullptr) return "RankFailure";
   if (dynamic_cast<const Timeout*>(&error) != nullptr) return "Timeout";
   if (dynamic_cast<const Mismatch*>(&error) != nullptr) return "Mismatch";
+  if (dynamic_cast<const Evicted*>(&error) != nullptr) return "Evicted";
   return "Error";
 }
 

@@ -30,6 +30,7 @@ class Patience {
   void check() const;
 
   std::chrono::duration<double> timeout() const { return timeout_; }
+  TimePoint deadline() const { return deadline_; }
 
  private:
   unsigned shortages_before_;

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <cctype>
+#include <charconv>
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
@@ -22,8 +23,11 @@ constexpr const char* kReplaceGloo = "CLOSERANKS_REPLACE_GLOO";
 constexpr const char* kTransport = "CLOSERANKS_TRANSPORT";
 constexpr const char* kInterface = "CLOSERANKS_INTERFACE";
 constexpr const char* kStore = "CLOSERANKS_STORE";
-constexpr auto kKnownNames =
-    std::to_array<std::string_view>({kInterface, kIsa, kJob, kReplaceGloo, kStore, kTransport});
+constexpr const char* kElastic = "CLOSERANKS_ELASTIC";
+constexpr const char* kHeartbeat = "CLOSERANKS_HEARTBEAT";
+constexpr const char* kJoin = "CLOSERANKS_JOIN";
+constexpr auto kKnownNames = std::to_array<std::string_view>(
+    {kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin, kReplaceGloo, kStore, kTransport});
 
 constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
 constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"};
@@ -40,6 +44,24 @@ std::optional<std::size_t> read_choice(const char* name, const Choices& choices)
     throw std::invalid_argument(concat(name, " is '", *value, "'; choose from ", join(choices)));
   }
   return found - choices.begin();
+}
+
+bool read_switch(const char* name) { return read_choice(name, kSwitchNames).value_or(0) % 2 == 1; }
+
+std::optional<std::chrono::duration<double>> read_heartbeat_limit() {
+  constexpr double kShortest = 0.2;
+  constexpr double kLongest = 86400;
+  const auto text = environment_value(kHeartbeat);
+  if (!text) return std::nullopt;
+  double seconds = 0;
+  const char* end = text->data() + text->size();
+  if (std::from_chars(text->data(), end, seconds).ptr == end && seconds >= kShortest &&
+      seconds <= kLongest) {
+    return std::chrono::duration<double>(seconds);
+  }
+  throw std::invalid_argument(concat(kHeartbeat, " is '", *text,
+                                     "'; give a number of seconds from ", kShortest, " to ",
+                                     kLongest));
 }
 
 void warn_about_unknown_names() {
@@ -73,7 +95,7 @@ Settings read_settings() {
   Settings settings;
   if (const auto isa = read_choice(kIsa, kIsaNames)) settings.isa = static_cast<Isa>(*isa);
   settings.job = environment_value(kJob).value_or("");
-  settings.replace_gloo = read_choice(kReplaceGloo, kSwitchNames).value_or(0) % 2 == 1;
+  settings.replace_gloo = read_switch(kReplaceGloo);
   const std::string_view transport =
       kTransportNames.at(read_choice(kTransport, kTransportNames).value_or(0));
   settings.shared_memory = transport == "auto" || transport.starts_with("shm");
@@ -81,6 +103,9 @@ Settings read_settings() {
   if (transport.ends_with("ucx")) settings.fabric = Fabric::ucx;
   settings.interface = environment_value(kInterface).value_or("");
   settings.store = environment_value(kStore).value_or("");
+  settings.elastic = read_switch(kElastic);
+  settings.join = read_switch(kJoin);
+  settings.heartbeat_limit = read_heartbeat_limit().value_or(settings.heartbeat_limit);
   return settings;
 }
 

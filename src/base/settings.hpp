@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 
@@ -21,6 +22,9 @@ struct Settings {
   Fabric fabric = Fabric::automatic;
   std::string interface;
   std::string store;
+  bool elastic = false;
+  bool join = false;
+  std::chrono::duration<double> heartbeat_limit{10};
 };
 
 /// Warns about unknown names and throws std::invalid_argument for a bad value.

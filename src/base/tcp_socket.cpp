@@ -12,7 +12,6 @@
 
 #include "base/system.hpp"
 #include "base/text.hpp"
-#include "base/unix_socket.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -128,8 +127,12 @@ std::uint16_t port_of(const Fd& socket) {
   return ntohs(address.sin6_port);
 }
 
-// An accepted socket inherits TCP_NODELAY from the listener.
-Fd accept_tcp(const Fd& listener) { return accept_anyone(listener); }
+std::optional<IpAddress> peer_address_of(const Fd& socket) {
+  sockaddr_storage address{};
+  socklen_t length = sizeof address;
+  if (getpeername(socket.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) return {};
+  return IpAddress::from_sockaddr(&address);
+}
 
 Fd start_connecting(const IpAddress& address, std::uint16_t port) {
   const SocketAddress target(address, port);

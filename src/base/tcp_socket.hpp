@@ -8,7 +8,7 @@
 
 #include "base/handles.hpp"
 
-// All sockets made here are non-blocking and send without delay.
+// All sockets made here are non-blocking and send without delay, as do those accepted from them.
 namespace closeranks::internal {
 
 /// IPv4 addresses are kept in their IPv6-mapped form.
@@ -34,8 +34,8 @@ std::vector<IpAddress> resolve(const std::string& name);
 Fd listen_on_port(std::uint16_t port);
 std::uint16_t port_of(const Fd& socket);
 
-/// Empty if nobody is waiting.
-Fd accept_tcp(const Fd& listener);
+/// Nothing if the socket is not connected.
+std::optional<IpAddress> peer_address_of(const Fd& socket);
 
 /// The socket becomes writable when the attempt has ended. Empty, with errno set, if it fails at
 /// once.

@@ -100,7 +100,7 @@ bool send_packet(const Fd& socket, std::span<const std::byte> packet,
   return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) >= 0;
 }
 
-Received receive_packet(const Fd& socket, std::span<std::byte> packet,
+Received receive_packet(const Fd& socket, std::span<std::byte>& packet,
                         std::vector<Fd>& descriptors) {
   Message message(packet);
   const ssize_t length = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC | MSG_TRUNC);
@@ -115,7 +115,9 @@ Received receive_packet(const Fd& socket, std::span<std::byte> packet,
                 reinterpret_cast<unsigned char*>(numbers.data()));
     for (const int number : numbers) descriptors.emplace_back(number);
   }
-  return static_cast<std::size_t>(length) == packet.size() ? Received::packet : Received::closed;
+  if (length == 0 || length > std::ssize(packet)) return Received::closed;
+  packet = packet.first(length);
+  return Received::packet;
 }
 
 }  // namespace closeranks::internal

@@ -33,8 +33,8 @@ bool send_packet(const Fd& socket, std::span<const std::byte> packet,
 
 enum class Received { packet, nothing_yet, closed };
 
-/// A packet of any other size than `packet`'s counts as a closed socket.
-Received receive_packet(const Fd& socket, std::span<std::byte> packet,
+/// Narrows `packet` to what has come. A packet that is too long for it counts as a closed socket.
+Received receive_packet(const Fd& socket, std::span<std::byte>& packet,
                         std::vector<Fd>& descriptors);
 
 }  // namespace closeranks::internal

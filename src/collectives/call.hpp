@@ -23,6 +23,8 @@ enum class Collective : std::uint8_t {
   barrier,
   init,
   split,
+  agree,
+  grow,
 };
 
 /// What one side of a collective, its input or its output, consists of.
@@ -52,6 +54,8 @@ inline constexpr auto kTraits = std::to_array<Traits>({
     {"barrier", Form::none, Form::none, RootSide::neither, false, false},
     {"init", Form::none, Form::none, RootSide::neither, false, false},
     {"split", Form::array, Form::pieces, RootSide::neither, false, false},
+    {"agree", Form::array, Form::pieces, RootSide::neither, false, false},
+    {"grow", Form::array, Form::pieces, RootSide::neither, false, false},
 });
 
 constexpr const Traits& traits_of(Collective collective) {

@@ -23,6 +23,8 @@ Task choose_algorithm(Exchange& exchange) {
     case Collective::all_gather:
     case Collective::gather:
     case Collective::split:
+    case Collective::agree:
+    case Collective::grow:
       return share_array(exchange);
     case Collective::scatter:
     case Collective::all_to_all:
@@ -84,7 +86,7 @@ Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
   outputs_.reserve(members.size());
 }
 
-bool Exchange::begin(const SignedCall& signed_call) {
+bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
   signed_call_ = &signed_call;
   ++call_number_;
   checked_ = spans_hosts_;
@@ -92,12 +94,30 @@ bool Exchange::begin(const SignedCall& signed_call) {
   if (!rejected()) {
     collect(call().input_form(rank_), call().input, size_, inputs_);
     collect(call().output_form(rank_), call().output, size_, outputs_);
+    if (undo != nullptr) save_inputs_at_risk(*undo);
     // Algorithms read a range of every input before they write that range of any output.
     copy_inputs_unless(
         [](const Region& input, const Region& output) { return input.same_as(output); });
   }
   task_ = choose_algorithm(*this);
   return task_.resume();
+}
+
+void Exchange::begin_vote() { task_ = meet_across_hosts(*this); }
+
+// What is put back is the output, since an input may not be written.
+void Exchange::save_inputs_at_risk(Undo& undo) const {
+  const Call& own = call();
+  // Away from the root a broadcast has no input, yet one that is in place has something to lose.
+  const bool in_place_broadcast = own.collective == Collective::broadcast &&
+                                  own.input.whole().data() == own.output.whole().data();
+  for (const Region& output : outputs_) {
+    const auto overlaps = [&](const Region& input) { return input.may_overlap(output); };
+    if (inputs_.empty() ? !in_place_broadcast : std::ranges::none_of(inputs_, overlaps)) continue;
+    const bool stays = !own.traits().reduces && output.same_as(piece_from(*this, rank_)) &&
+                       output.same_as(piece_for(*this, rank_));
+    if (!stays) undo.save(output);
+  }
 }
 
 bool Exchange::resume() {

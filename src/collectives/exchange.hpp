@@ -10,6 +10,7 @@
 #include "collectives/signature.hpp"
 #include "collectives/task.hpp"
 #include "collectives/topology.hpp"
+#include "collectives/undo.hpp"
 #include "transport/slots.hpp"
 
 namespace closeranks::internal {
@@ -26,7 +27,11 @@ class Exchange {
 
   /// Runs the call up to its first wait. `signed_call` must stay in place until the call ends.
   /// This and resume() return true if the call has finished instead, and may throw Mismatch.
-  bool begin(const SignedCall& signed_call);
+  /// `undo`, if not null, gets what the call may overwrite of its inputs.
+  bool begin(const SignedCall& signed_call, Undo* undo);
+  /// Sets up a barrier that belongs to the call that has just ended, for resume(). Only across
+  /// hosts.
+  void begin_vote();
   bool running() const { return static_cast<bool>(task_); }
   bool can_resume() { return slots_.all_arrived() && (!spans_hosts_ || courier_.satisfied()); }
   bool resume();
@@ -82,6 +87,7 @@ class Exchange {
   friend struct Task::promise_type;
 
   bool all_agree();
+  void save_inputs_at_risk(Undo& undo) const;
   template <class Harmless>
   void copy_inputs_unless(Harmless&& harmless);
 

@@ -8,8 +8,9 @@
 
 namespace closeranks::internal {
 
-Shortcut::Shortcut(Slots& slots, Isa isa, bool one_host)
+Shortcut::Shortcut(Slots& slots, const Notices& notices, Isa isa, bool one_host)
     : slots_(slots),
+      notices_(notices),
       isa_(isa),
       limit_(one_host ? one_step_limit(slots.size()) : 0),
       sources_(slots.size()) {}
@@ -49,7 +50,8 @@ bool Shortcut::attempt(const Array& input, const Array& output, Reduction reduct
     agreed = own || slots_.stamp(rank)[0] == common;
     sources_[rank] = own ? static_cast<const std::byte*>(input.data()) : slots_.inbox(rank, bytes);
   }
-  if (!agreed) {
+  // After a fault, a rank that gave up before the last one came may have failed this call.
+  if (!agreed || notices_.has_fault()) {
     slots_.rewind();
     return false;
   }

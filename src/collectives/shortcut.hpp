@@ -5,6 +5,7 @@
 
 #include "closeranks/array.hpp"
 #include "numerics/reduce.hpp"
+#include "transport/notices.hpp"
 #include "transport/slots.hpp"
 
 namespace closeranks::internal {
@@ -14,7 +15,7 @@ namespace closeranks::internal {
 /// general way takes, so if they are late or disagree, the general way takes that step again.
 class Shortcut {
  public:
-  Shortcut(Slots& slots, Isa isa, bool one_host);
+  Shortcut(Slots& slots, const Notices& notices, Isa isa, bool one_host);
 
   /// If so, the arguments are valid.
   bool applies(const Array& input, const Array& output, Op op);
@@ -24,6 +25,7 @@ class Shortcut {
 
  private:
   Slots& slots_;
+  const Notices& notices_;
   Isa isa_;
   std::size_t limit_;
   std::vector<const std::byte*> sources_;

@@ -1,3 +1,5 @@
 target_sources(closeranks PRIVATE
-  activity.cpp bulletin.cpp card.cpp liaison.cpp collective_queue.cpp communicator.cpp engine.cpp forming.cpp health.cpp
-  joining_job.cpp post_office.cpp progress_thread.cpp)
+  activity.cpp bulletin.cpp card.cpp collective_queue.cpp communicator.cpp elastic_table.cpp
+  engine.cpp envoy.cpp family.cpp forming.cpp growing.cpp health.cpp invitation.cpp joining.cpp
+  liaison.cpp locating.cpp newcomer.cpp post_office.cpp progress_thread.cpp roster.cpp seat.cpp
+  shrinking.cpp table_groups.cpp)

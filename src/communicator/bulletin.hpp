@@ -1,11 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "base/wire.hpp"
 #include "transport/notices.hpp"
 
 namespace closeranks::internal {
+
+Bytes encode_fault(const Fault& fault);
+/// Throws closeranks::Error for malformed bytes.
+Fault decode_fault(ByteSpan bytes);
 
 /// What ranks on different hosts tell each other about a communicator.
 struct Bulletin {
@@ -13,7 +18,7 @@ struct Bulletin {
     fault,    ///< The sender fails every collective from `call` on.
     leaving,  ///< The sender has closed the communicator.
     inquiry,  ///< Who on your host has not entered `call`?
-    answer,   ///< These, in `fault.ranks`.
+    answer,   ///< These.
   };
 
   Bytes encode() const;
@@ -23,6 +28,8 @@ struct Bulletin {
   Kind kind;
   std::uint64_t call = 0;
   Fault fault{};
+  std::vector<int> late;    ///< In an answer: the ranks that are in no call.
+  std::vector<int> behind;  ///< And those that are still in an earlier one.
 };
 
 }  // namespace closeranks::internal

@@ -44,4 +44,13 @@ NetworkCard NetworkCard::decode(const std::string& text) {
           reader.get_list<IpAddress>()};
 }
 
+std::string FullCard::encode() const { return card.encode() + (network ? network->encode() : ""); }
+
+FullCard FullCard::decode(const std::string& text) {
+  FullCard full{Card::decode(text)};
+  const std::size_t first_part = full.card.encode().size();
+  if (text.size() > first_part) full.network = NetworkCard::decode(text.substr(first_part));
+  return full;
+}
+
 }  // namespace closeranks::internal

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,7 @@ struct Card {
   std::uint64_t communicator;  ///< Rank 0's names the new communicator.
   std::uint32_t shared_memory;
   Fabric fabric;
+  std::uint64_t elastic;
   Address address;
 };
 
@@ -31,6 +33,15 @@ struct NetworkCard {
   std::uint16_t port;
   bool has_rdma;
   std::vector<IpAddress> addresses;
+};
+
+/// Both cards, for ranks that get no second chance to ask.
+struct FullCard {
+  std::string encode() const;
+  static FullCard decode(const std::string& text);
+
+  Card card;
+  std::optional<NetworkCard> network;
 };
 
 }  // namespace closeranks::internal

@@ -1,6 +1,7 @@
 #include "communicator/collective_queue.hpp"
 
 #include <algorithm>
+#include <thread>
 
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
@@ -10,17 +11,19 @@ namespace closeranks::internal {
 namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{1};
+constexpr std::chrono::seconds kVerdictAfterAbort{1};
 
 }  // namespace
 
 CollectiveQueue::CollectiveQueue(const Roster& roster, const Topology& topology, Segment& segment,
                                  Health& health, Isa isa)
     : Activity(Endpoint::get().doorbell()),
+      elastic_(roster.elastic),
       notices_(segment.notices),
       health_(health),
       courier_(roster.links, roster.id),
       exchange_(segment.slots, courier_, topology, roster.members, isa),
-      shortcut_(segment.slots, isa, topology.hosts() == 1) {}
+      shortcut_(segment.slots, segment.notices, isa, topology.hosts() == 1) {}
 
 bool CollectiveQueue::try_shortcut(const Array& input, const Array& output, Reduction reduction,
                                    std::unique_lock<std::mutex>& turn) {
@@ -28,6 +31,7 @@ bool CollectiveQueue::try_shortcut(const Array& input, const Array& output, Redu
   if (first_ == nullptr && !closed_ && !health_.broken() &&
       shortcut_.applies(input, output, reduction.op)) {
     retaking_ = !shortcut_.attempt(input, output, reduction);
+    if (!retaking_) ledger_.conclude();
     return !retaking_;
   }
   turn.unlock();
@@ -46,7 +50,9 @@ void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::m
     (first_ == nullptr ? first_ : last_->next) = &added;
     last_ = &added;
   }
-  if (first_ == &request) advance_locked();
+  if (first_ != &request) return;
+  current_ = first_;
+  advance_locked();
 }
 
 void CollectiveQueue::close() {
@@ -61,6 +67,7 @@ bool CollectiveQueue::advance() {
 
 bool CollectiveQueue::advance_locked() {
   if (first_ == nullptr) return false;
+  if (ledger_.sealed()) return settle(false);
   if (exchange_.running() && !exchange_.can_resume()) {
     if (!exchange_.spans_hosts() || !courier_.poll()) return false;
     notices_.post_traffic();
@@ -68,40 +75,70 @@ bool CollectiveQueue::advance_locked() {
     if (!exchange_.can_resume()) return true;
   }
   stalled_since_ = kNever;
-  std::exception_ptr mismatch;
-  try {
-    if (!run_first()) return true;
-  } catch (const Mismatch&) {
-    mismatch = std::current_exception();
-  } catch (const std::exception& error) {
-    health_.report_own(
-        concat("failed in ", first_->signed_call.call.traits().name, ": ", error.what()));
-    fail_all_locked();
-    return true;
+  if (must_stop()) {
+    stop();
+  } else if (run_current() && commit()) {
+    conclude();
   }
-  exchange_.end(true);
-  const std::uint64_t call = exchange_.call_number();
-  if (exchange_.spans_hosts()) notices_.post_progress({call, call});
-  do {
-    finish_first(mismatch);
-  } while (mismatch && first_ != nullptr && first_->continues_batch);
   return true;
 }
 
-/// True if the first request's call has finished.
-bool CollectiveQueue::run_first() {
+bool CollectiveQueue::must_stop() {
   health_.refresh();
-  const std::uint64_t call = exchange_.call_number();
-  const Liaison* liaison = health_.liaison();
   // After the shortcut, peers may have finished this very call, and the fault be about their next.
   const bool refused = !std::exchange(retaking_, false) && health_.broken();
-  if (exchange_.running() ? liaison != nullptr && liaison->doomed(call) : refused) {
-    fail_all_locked();
+  if (!exchange_.running()) return refused;
+  return exchange_.spans_hosts() && health_.liaison()->doomed(exchange_.call_number());
+}
+
+/// True if the first request, with all its batch, has its result; or if the vote has ended.
+bool CollectiveQueue::run_current() {
+  const bool resuming = exchange_.running();
+  const std::uint64_t call = exchange_.call_number() + (resuming ? 0 : 1);
+  try {
+    if (!resuming && exchange_.spans_hosts()) notices_.post_progress({call, call - 1});
+    if (!(resuming ? exchange_.resume()
+                   : exchange_.begin(current_->signed_call, elastic_ ? &undo_ : nullptr))) {
+      return false;
+    }
+  } catch (const Mismatch&) {
+    mismatch_ = std::current_exception();
+  } catch (const std::exception& error) {
+    health_.report_own(
+        concat("failed in ", current_->signed_call.call.traits().name, ": ", error.what()));
+    exchange_.end(false);
+    // On one host the others may have concluded the call already.
+    if (elastic_ && resuming && !exchange_.spans_hosts()) health_.seat().resign();
     return false;
   }
-  if (exchange_.running()) return exchange_.resume();
-  if (liaison != nullptr) notices_.post_progress({call + 1, call});
-  return exchange_.begin(first_->signed_call);
+  exchange_.end(true);
+  if (mismatch_ || current_->next == nullptr || !current_->next->continues_batch) return true;
+  current_ = current_->next;
+  return false;
+}
+
+/// True if the call may end now.
+bool CollectiveQueue::commit() {
+  if (!elastic_ || ledger_.in_doubt()) return true;
+  ledger_.prepare();
+  if (exchange_.spans_hosts()) {
+    exchange_.begin_vote();
+    return false;
+  }
+  if (!health_.broken()) return true;
+  stop();
+  return false;
+}
+
+void CollectiveQueue::conclude() {
+  ledger_.conclude();
+  undo_.forget();
+  const std::uint64_t call = exchange_.call_number();
+  if (exchange_.spans_hosts()) notices_.post_progress({call, call});
+  do {
+    finish_first(mismatch_);
+  } while (first_ != nullptr && first_->continues_batch);
+  mismatch_ = nullptr;
 }
 
 // A neighbour that has gone had not finished the call, if this rank is still waiting. A remote
@@ -119,6 +156,7 @@ std::vector<int> CollectiveQueue::still_needed(std::vector<int> gone) const {
 TimePoint CollectiveQueue::supervise(TimePoint now) {
   const std::lock_guard lock(mutex_);
   if (first_ == nullptr) return kNever;
+  if (ledger_.sealed()) return await_verdict(now);
   // Bad news is read before the flags and the links. A rank that finished this call and then left
   // had done its part, so we see that too, and its leaving fails nothing.
   health_.refresh();
@@ -133,8 +171,8 @@ TimePoint CollectiveQueue::supervise(TimePoint now) {
     if (deadline != kNever)
       return courier_.must_be_polled() ? std::min(deadline, now + kPollInterval) : deadline;
   }
-  fail_all_locked();
-  return kNever;
+  stop();
+  return first_ == nullptr ? kNever : now;
 }
 
 void CollectiveQueue::arm(Sleepers kind) {
@@ -177,17 +215,65 @@ std::vector<int> CollectiveQueue::awaited_ranks(const Request& /*request*/) {
 }
 
 void CollectiveQueue::fail_all() {
-  const std::lock_guard lock(mutex_);
-  fail_all_locked();
+  const TimePoint give_up = Clock::now() + kVerdictAfterAbort;
+  std::unique_lock lock(mutex_);
+  seal();
+  while (!settle(true)) {
+    if (Clock::now() > give_up) health_.seat().resign();
+    lock.unlock();
+    std::this_thread::sleep_for(kPollInterval);
+    lock.lock();
+  }
 }
 
-void CollectiveQueue::fail_all_locked() {
+std::optional<std::uint64_t> CollectiveQueue::try_seal() {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) seal();
+  const std::int64_t prepared = sealed_with_.load();
+  return prepared < 0 ? std::nullopt : std::optional<std::uint64_t>(prepared);
+}
+
+void CollectiveQueue::stop() {
+  seal();
+  settle(false);
+}
+
+// The fault has been posted, so a last step that is not complete now was complete for nobody.
+void CollectiveQueue::seal() {
+  if (ledger_.sealed()) return;
+  if (elastic_ && !exchange_.spans_hosts() && exchange_.running() && exchange_.can_resume() &&
+      run_current()) {
+    ledger_.prepare();
+  }
   exchange_.end(false);
+  ranks_lost_ = elastic_ && health_.fault().kind == Fault::Kind::lost;
+  sealed_with_ = static_cast<std::int64_t>(ledger_.seal());
+}
+
+/// Ends all requests, unless they must wait for the verdict. A call that is sure to fail waits too
+/// if ranks are lost, to learn which; this one may be among them.
+bool CollectiveQueue::settle(bool waited_enough) {
+  if (first_ == nullptr) return true;
+  Seat& seat = health_.seat();
+  if (!seat.settled() && (ledger_.in_doubt() || (ranks_lost_ && !waited_enough))) {
+    if (!std::exchange(convened_, true)) seat.convene(health_.fault());
+    return false;
+  }
+  const std::optional<Outcome> verdict = seat.proceedings().verdict;
+  if (verdict && !seat.evicted() && ledger_.upheld_by(*verdict)) conclude();
+  undo_.restore();
   while (first_ != nullptr) finish_first(health_.error());
+  return true;
+}
+
+TimePoint CollectiveQueue::await_verdict(TimePoint now) {
+  stalled_since_ = std::min(stalled_since_, now);
+  const TimePoint deadline = std::min(first_->deadline, after(stalled_since_, health_.timeout()));
+  return settle(now >= deadline) || now >= deadline ? kNever : deadline;
 }
 
 void CollectiveQueue::finish_first(std::exception_ptr error) {
   CollectiveRequest& request = *std::exchange(first_, first_->next);
+  current_ = first_;
   finish(request, std::move(error));
 }
 

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "collectives/exchange.hpp"
 #include "collectives/shortcut.hpp"
 #include "communicator/activity.hpp"
 #include "communicator/health.hpp"
+#include "membership/ledger.hpp"
 
 namespace closeranks::internal {
 
@@ -15,11 +18,15 @@ struct CollectiveRequest : Request {
 
   SignedCall signed_call;
   TimePoint deadline = kNever;   ///< Set if the call has a timeout of its own.
-  bool continues_batch = false;  ///< If so, a Mismatch in the request before is its own too.
+  bool continues_batch = false;  ///< If so, it stands or falls with the request before.
   CollectiveRequest* next = nullptr;
 };
 
 /// Runs a communicator's collectives in the order in which they were called.
+///
+/// If the communicator is elastic, a call ends only once all ranks are sure of its result, or the
+/// survivors have given their verdict. Across hosts that takes a vote. On one host the last step is
+/// the vote: if all have published it before any fault is posted, each will find it there.
 class CollectiveQueue final : public Activity {
  public:
   CollectiveQueue(const Roster& roster, const Topology& topology, Segment& segment, Health& health,
@@ -32,6 +39,8 @@ class CollectiveQueue final : public Activity {
                     std::unique_lock<std::mutex>& turn);
   /// Refuses further requests.
   void close();
+  /// As Envoy::Client's. The communicator must be broken.
+  std::optional<std::uint64_t> try_seal();
 
   bool advance() override;
   TimePoint supervise(TimePoint now) override;
@@ -41,12 +50,20 @@ class CollectiveQueue final : public Activity {
 
  private:
   bool advance_locked();
-  bool run_first();
+  bool must_stop();
+  bool run_current();
+  bool commit();
   std::vector<int> still_needed(std::vector<int> gone) const;
   TimePoint check_deadlines(TimePoint now);
-  void finish_first(std::exception_ptr error = nullptr);
-  void fail_all_locked();
+  void conclude();
+  void finish_first(std::exception_ptr error);
 
+  void stop();
+  void seal();
+  bool settle(bool waited_enough);
+  TimePoint await_verdict(TimePoint now);
+
+  const bool elastic_;
   Notices& notices_;
   Health& health_;
   std::mutex mutex_;
@@ -54,9 +71,16 @@ class CollectiveQueue final : public Activity {
   Exchange exchange_;
   Shortcut shortcut_;
   CollectiveRequest* first_ = nullptr;
+  CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;
   TimePoint stalled_since_ = kNever;
   std::uint64_t traffic_seen_ = 0;
+  std::exception_ptr mismatch_;
+  Ledger ledger_;
+  Undo undo_;
+  std::atomic<std::int64_t> sealed_with_{-1};
+  bool ranks_lost_ = false;  ///< Whether that is the fault for which it was sealed.
+  bool convened_ = false;
   bool retaking_ = false;
   bool closed_ = false;
 };

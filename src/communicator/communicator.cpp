@@ -2,8 +2,12 @@
 
 #include "closeranks/errors.hpp"
 #include "collectives/validate.hpp"
+#include "communicator/elastic_table.hpp"
 #include "communicator/engine.hpp"
 #include "communicator/forming.hpp"
+#include "communicator/growing.hpp"
+#include "communicator/joining.hpp"
+#include "communicator/shrinking.hpp"
 
 namespace closeranks {
 
@@ -52,6 +56,8 @@ int Communicator::size() const { return engine().size(); }
 const std::vector<int>& Communicator::members() const { return engine().roster().members; }
 
 std::uint64_t Communicator::epoch() const { return engine().roster().id.epoch; }
+
+bool Communicator::elastic() const { return engine().roster().elastic; }
 
 int Communicator::local_rank() const { return engine().machines().own_place(); }
 
@@ -102,6 +108,19 @@ Work Communicator::barrier(std::optional<Seconds> timeout, Mode mode) {
   return engine().run({.collective = Collective::barrier, .timeout = timeout}, mode);
 }
 
+bool Communicator::agree(bool flag) { return internal::agree(engine(), flag); }
+
+std::vector<std::int32_t> Communicator::elastic_info(int num_experts, int shared_expert_ranks,
+                                                     const std::vector<int>& exclude) const {
+  return internal::ElasticTable::of(engine().roster(), num_experts, shared_expert_ranks, exclude)
+      .encode();
+}
+
+Work Communicator::elastic_barrier(std::span<const std::int32_t> elastic_info,
+                                   std::optional<Seconds> timeout, Mode mode) {
+  return engine().tables().barrier(elastic_info, timeout, mode);
+}
+
 Work Communicator::send(const Array& input, int destination, std::int64_t tag, Mode mode) {
   return engine().send(input, destination, tag, mode);
 }
@@ -117,12 +136,22 @@ std::optional<Communicator> Communicator::split(std::optional<std::int64_t> colo
   return Communicator(std::move(child));
 }
 
+Communicator Communicator::shrink(const std::vector<int>& exclude) {
+  return Communicator(internal::shrink(engine(), exclude));
+}
+
+std::optional<Communicator> Communicator::grow(int count, std::optional<Seconds> timeout) {
+  auto grown = internal::grow(engine(), count, timeout, {});
+  if (!grown) return std::nullopt;
+  return Communicator(std::move(grown));
+}
+
+void Communicator::interrupt() { internal::interrupt(engine()); }
+
 void Communicator::close() {
   if (engine_) engine_->close();
 }
 
-Communicator init(const Options& options) {
-  return Communicator(internal::join_job(options.timeout));
-}
+Communicator init(const Options& options) { return Communicator(internal::join_job(options)); }
 
 }  // namespace closeranks

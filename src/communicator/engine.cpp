@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/validate.hpp"
+#include "communicator/family.hpp"
 #include "communicator/progress_thread.hpp"
 
 namespace closeranks::internal {
@@ -25,6 +26,9 @@ std::shared_ptr<Engine> Engine::make(Roster roster, const Fd& segment, Seconds t
                                  });
   if (Liaison* liaison = engine->health_.liaison())
     Network::get().adopt(std::shared_ptr<Tended>(engine, liaison));
+  Envoy::Client* client = engine.get();
+  Envoy::get().open(engine->roster_, std::shared_ptr<Envoy::Client>(engine, client));
+  engine->roster_.family->adopt(engine);
   return engine;
 }
 
@@ -36,7 +40,8 @@ Engine::Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa)
       segment_(segment, topology_.own_place(), neighbours_of(roster_)),
       health_(roster_, topology_, segment_, timeout),
       collectives_(roster_, topology_, segment_, health_, isa),
-      post_(roster_, topology_, segment_, health_) {}
+      post_(roster_, topology_, segment_, health_),
+      tables_(*this) {}
 
 Engine::~Engine() {
   leave();
@@ -44,8 +49,41 @@ Engine::~Engine() {
 }
 
 void Engine::leave() {
-  if (!segment_.notices.has_left(topology_.own_place())) segment_.notices.post_leaving();
+  if (!closed()) segment_.notices.post_leaving();
   if (Liaison* liaison = health_.liaison()) liaison->tend();
+  health_.seat().close();
+}
+
+void Engine::take_news(const Proceedings& proceedings) {
+  health_.seat().take_news(proceedings);
+  if (health_.broken() || !(proceedings.convened || proceedings.evicted)) return;
+  Fault cause{Fault::Kind::other, {}, "the other ranks have given up this epoch"};
+  try {
+    cause = decode_fault(std::as_bytes(std::span(proceedings.cause)));
+  } catch (const Error&) {
+    // The members round gives no cause.
+  }
+  health_.report(cause);
+}
+
+void Engine::take_interruption(const Fault& fault) {
+  health_.report(fault);
+  interrupted_ = true;
+  Endpoint::get().doorbell().ring(kAllSleepers);
+}
+
+void Engine::claim_succession() {
+  if (succeeded_.exchange(true)) throw Error("another call is replacing this communicator");
+}
+
+void Engine::require_open() const {
+  require_own_process();
+  if (closed()) throw Error("the communicator is closed");
+}
+
+TableGroups& Engine::tables() {
+  require_open();
+  return tables_;
 }
 
 void Engine::require_own_process() const {
@@ -206,6 +244,10 @@ Timeout Engine::still_waiting(const Work& work, Seconds waited) {
 void Engine::abort(const std::string& what) {
   if (inherited()) return;
   health_.report_own(what);
+  fail_all();
+}
+
+void Engine::fail_all() {
   collectives_.fail_all();
   post_.fail_all();
   see_off_fault();
@@ -217,8 +259,9 @@ void Engine::see_off_fault() {
 }
 
 void Engine::close(bool failing) {
-  if (inherited() || segment_.notices.has_left(topology_.own_place())) return;
+  if (inherited() || closed()) return;
   if (failing && !(collectives_.idle() && post_.idle())) abort("left with an exception");
+  tables_.close(failing);
   collectives_.close();
   post_.close();
   for (Activity* activity : std::initializer_list<Activity*>{&collectives_, &post_}) {

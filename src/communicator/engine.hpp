@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -11,15 +12,17 @@
 #include "closeranks/errors.hpp"
 #include "collectives/call.hpp"
 #include "communicator/collective_queue.hpp"
+#include "communicator/envoy.hpp"
 #include "communicator/health.hpp"
 #include "communicator/post_office.hpp"
 #include "communicator/roster.hpp"
+#include "communicator/table_groups.hpp"
 #include "transport/segment.hpp"
 
 namespace closeranks::internal {
 
 /// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
-class Engine : public std::enable_shared_from_this<Engine> {
+class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client {
  public:
   /// `segment` is the memory of this rank's host.
   static std::shared_ptr<Engine> make(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
@@ -32,6 +35,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const Topology& machines() const { return machines_; }
   Isa isa() const { return isa_; }
   Health& health();
+  TableGroups& tables();
+  bool closed() const { return segment_.notices.has_left(topology_.own_place()); }
+  /// Throws unless this process may still call it.
+  void require_open() const;
   /// Whether this is a forked child's copy, which is of no use.
   bool inherited() const { return birthplace_.inherited(); }
 
@@ -55,11 +62,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Breaks the communicator for everyone. No pending request touches its arrays afterwards.
   /// `what` completes "rank N ...".
   void abort(const std::string& what);
+  /// Has every pending request end, once the communicator is broken.
+  void fail_all();
+  /// The family has been interrupted. It does not wait.
+  void take_interruption(const Fault& fault);
+  bool interrupted() const { return interrupted_.load(); }
+  /// Only one call may form the next epoch; any other throws.
+  void claim_succession();
   /// A caller that is `failing` has its pending calls aborted, since peers may never match them.
   void close(bool failing = false);
 
  private:
   Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
+
+  void take_news(const Proceedings& proceedings) override;
+  std::optional<std::uint64_t> try_seal() override { return collectives_.try_seal(); }
 
   void require_own_process() const;
   template <class Kind, class Start, class... Arguments>
@@ -81,6 +98,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Health health_;
   CollectiveQueue collectives_;
   PostOffice post_;
+  TableGroups tables_;
+  std::atomic<bool> interrupted_{false};
+  std::atomic<bool> succeeded_{false};
 };
 
 }  // namespace closeranks::internal

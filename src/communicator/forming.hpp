@@ -3,20 +3,20 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <vector>
 
+#include "base/patience.hpp"
 #include "communicator/engine.hpp"
-#include "rendezvous/store.hpp"
 
-// The ways in which a communicator comes to be. Each ends with a barrier.
+// From a roster to a communicator.
 namespace closeranks::internal {
 
-/// All ranks of the job that the environment describes.
-std::shared_ptr<Engine> join_job(Seconds timeout);
+/// Waits for this host's memory and for the first heartbeats, but not for the other hosts. If a
+/// rank is lost or late meanwhile, the communicator is broken from the start, in the call `during`.
+std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds timeout, Isa isa,
+                             const char* during);
 
-/// The ranks that share `store`, which must hold nothing of an earlier meeting.
-std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> members,
-                                     Seconds timeout);
+/// Waits until all ranks have formed it.
+void meet_first(Engine& engine, const Patience& patience);
 
 /// As Communicator::split; null for a rank without a color.
 std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color, std::int64_t key);

@@ -1,5 +1,7 @@
 #include "communicator/health.hpp"
 
+#include <algorithm>
+
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "platform/launcher_link.hpp"
@@ -8,29 +10,48 @@ namespace closeranks::internal {
 
 Health::Health(const Roster& roster, const Topology& topology, Segment& segment,
                std::chrono::duration<double> timeout)
-    : segment_(segment), roster_(roster), topology_(topology), timeout_(timeout) {
+    : segment_(segment), roster_(roster), topology_(topology), timeout_(timeout), seat_(roster.id) {
   if (topology.hosts() > 1) liaison_.emplace(roster, topology, segment.notices);
 }
 
-std::exception_ptr Health::error() const {
-  const Fault fault = segment_.notices.fault();
-  const std::string message = concat(fault.message, "; the communicator is broken");
+std::exception_ptr error_for(const Fault& fault, const std::string& consequence) {
+  const std::string message = concat(fault.message, "; ", consequence);
   switch (fault.kind) {
     case Fault::Kind::lost:
-      return std::make_exception_ptr(RankFailure(message, ids_of(fault.ranks)));
+      return std::make_exception_ptr(RankFailure(message, fault.members));
     case Fault::Kind::timeout:
-      return std::make_exception_ptr(Timeout(message, ids_of(fault.ranks)));
+      return std::make_exception_ptr(Timeout(message, fault.members));
     case Fault::Kind::other:
       break;
   }
-  return std::make_exception_ptr(Error(message, ids_of(fault.ranks)));
+  return std::make_exception_ptr(Error(message, fault.members));
 }
 
-bool Health::gone(int rank) const {
-  const auto& link = roster_.links[rank];
-  return (link ? link->state() == Link::State::ended : roster_.peers[rank]->dead()) ||
-         has_left(rank);
+std::exception_ptr Health::error() const {
+  Fault cause = fault();
+  const Proceedings proceedings = seat_.proceedings();
+  if (seat_.evicted()) {
+    const auto& outcome = proceedings.successor ? proceedings.successor : proceedings.verdict;
+    const bool outvoted = outcome && !std::ranges::binary_search(outcome->members, roster_.rank);
+    return std::make_exception_ptr(
+        Evicted(concat(name({roster_.rank}), " is evicted: ",
+                       outvoted ? "the others go on without it"
+                                : "it lost touch with a quorum of the members",
+                       " (", cause.message, ")"),
+                ids_of({roster_.rank})));
+  }
+  std::vector<int> lost;
+  for (int rank = 0; proceedings.verdict && rank < roster_.size(); ++rank) {
+    if (!std::ranges::binary_search(proceedings.verdict->members, rank)) lost.push_back(rank);
+  }
+  if (cause.kind == Fault::Kind::lost && !lost.empty() && ids_of(lost) != cause.members) {
+    cause.members = ids_of(lost);
+    cause.message += concat("; the survivors have lost ", name(lost));
+  }
+  return error_for(cause, "the communicator is broken");
 }
+
+bool Health::gone(int rank) const { return roster_.lost(rank) || has_left(rank); }
 
 bool Health::has_left(int rank) const {
   return roster_.links[rank] ? liaison_->has_left(rank)
@@ -59,23 +80,30 @@ void Health::report_gone(const std::vector<int>& ranks, const char* during) {
   if (const auto earlier = liaison_ ? liaison_->catch_up() : std::nullopt) return report(*earlier);
   std::vector<int> died;
   std::vector<int> left;
-  for (const int rank : ranks) (has_left(rank) ? left : died).push_back(rank);
+  std::vector<int> silent;
+  for (const int rank : ranks) {
+    (has_left(rank) ? left : roster_.ended(rank) ? died : silent).push_back(rank);
+  }
   std::vector<std::string> causes;
   if (!died.empty()) causes.push_back(concat(name(died), " died or exited", link_trouble(died)));
   if (!left.empty()) causes.push_back(concat(name(left), " closed the communicator"));
-  report({Fault::Kind::lost, ranks, concat(during, " failed: ", join(causes, " and "))});
+  if (!silent.empty()) {
+    causes.push_back(concat(name(silent), " gave no sign of life within CLOSERANKS_HEARTBEAT",
+                            link_trouble(silent)));
+  }
+  report({Fault::Kind::lost, ids_of(ranks), concat(during, " failed: ", join(causes, " and "))});
 }
 
 void Health::report_timeout(const std::vector<int>& absent, const char* during,
                             std::chrono::duration<double> waited) {
-  report({Fault::Kind::timeout, absent,
+  report({Fault::Kind::timeout, ids_of(absent),
           concat(during, " timed out after ", waited.count(), " s waiting for ", name(absent),
                  link_trouble(absent))});
 }
 
 void Health::report_own(const std::string& what) {
   const std::vector<int> self{roster_.rank};
-  report({Fault::Kind::other, self, concat(name(self), " ", what)});
+  report({Fault::Kind::other, ids_of(self), concat(name(self), " ", what)});
 }
 
 std::string Health::name(const std::vector<int>& ranks) const {

@@ -9,9 +9,13 @@
 
 #include "communicator/liaison.hpp"
 #include "communicator/roster.hpp"
+#include "communicator/seat.hpp"
 #include "transport/segment.hpp"
 
 namespace closeranks::internal {
+
+/// The error that `fault` causes; `consequence` ends its message.
+std::exception_ptr error_for(const Fault& fault, const std::string& consequence);
 
 /// Whether a communicator is broken, and why. The first fault that any rank reports stands for
 /// all, so every rank names the same culprits even when the failure makes others exit.
@@ -20,6 +24,7 @@ class Health {
   Health(const Roster& roster, const Topology& topology, Segment& segment,
          std::chrono::duration<double> timeout);
 
+  Seat& seat() { return seat_; }
   /// Null on one host.
   Liaison* liaison() { return liaison_ ? &*liaison_ : nullptr; }
   /// Takes in what remote ranks have said.
@@ -28,13 +33,16 @@ class Health {
   }
 
   bool broken() const { return segment_.notices.has_fault(); }
-  /// What calls raise once it is broken.
+  /// These two are for when it is broken: why, and what calls raise.
+  Fault fault() const { return segment_.notices.fault(); }
   std::exception_ptr error() const;
 
-  /// Whether the rank has died or closed the communicator.
+  /// Whether the rank has died, fallen silent or closed the communicator.
   bool gone(int rank) const;
   std::vector<int> all_gone() const;
 
+  /// Only the first fault stands.
+  void report(const Fault& fault);
   void report_gone(const std::vector<int>& ranks, const char* during);
   void report_timeout(const std::vector<int>& absent, const char* during,
                       std::chrono::duration<double> waited);
@@ -51,13 +59,13 @@ class Health {
  private:
   bool has_left(int rank) const;
   std::string link_trouble(const std::vector<int>& ranks) const;
-  void report(const Fault& fault);
 
   Segment& segment_;
   const Roster& roster_;
   const Topology& topology_;
   std::atomic<std::chrono::duration<double>> timeout_;
   std::optional<Liaison> liaison_;
+  Seat seat_;
 };
 
 }  // namespace closeranks::internal

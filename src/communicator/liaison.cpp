@@ -36,7 +36,7 @@ void Liaison::tend() {
     try {
       read(sender->second, Bulletin::decode(text, roster_.size()));
     } catch (const Error& error) {
-      notices_.post_fault({Fault::Kind::other, {sender->second}, error.what()});
+      notices_.post_fault({Fault::Kind::other, {roster_.members[sender->second]}, error.what()});
     }
   }
   // A fault spares the calls that its sender had finished, since all can still finish those.
@@ -59,14 +59,13 @@ void Liaison::read(int sender, const Bulletin& bulletin) {
       Endpoint::get().doorbell().ring(kAllSleepers);
       break;
     case Bulletin::Kind::inquiry:
-      channels_[sender].send_bulletin(
-          Bulletin{Bulletin::Kind::answer, bulletin.call, {{}, absent_here(bulletin.call)}}
-              .encode());
+      channels_[sender].send_bulletin(answer_for_this_host(bulletin.call).encode());
       break;
     case Bulletin::Kind::answer:
       if (!inquiry_ || inquiry_->call != bulletin.call) break;
       inquiry_->silent.erase(sender);
-      inquiry_->absent.insert(bulletin.fault.ranks.begin(), bulletin.fault.ranks.end());
+      inquiry_->late.insert(bulletin.late.begin(), bulletin.late.end());
+      inquiry_->behind.insert(bulletin.behind.begin(), bulletin.behind.end());
       break;
   }
 }
@@ -112,20 +111,21 @@ void Liaison::see_off() {
   }
 }
 
-std::vector<int> Liaison::absent_here(std::uint64_t call) const {
-  std::vector<int> absent;
+Bulletin Liaison::answer_for_this_host(std::uint64_t call) const {
+  Bulletin answer{Bulletin::Kind::answer, call};
   for (const int rank : topology_.neighbours()) {
-    if (notices_.progress(topology_.place_of(rank)).entered < call) absent.push_back(rank);
+    const auto [entered, finished] = notices_.progress(topology_.place_of(rank));
+    if (entered < call) (entered == finished ? answer.late : answer.behind).push_back(rank);
   }
-  return absent;
+  return answer;
 }
 
 std::optional<std::vector<int>> Liaison::find_absent(std::uint64_t call, TimePoint now) {
   catch_up();
   const std::lock_guard lock(mutex_);
   if (!inquiry_ || inquiry_->call != call || now > inquiry_->deadline + kTimeToAnswer) {
-    const std::vector<int> here = absent_here(call);
-    inquiry_ = {call, now + kTimeToAnswer, {}, {here.begin(), here.end()}};
+    inquiry_ = {call, now + kTimeToAnswer};
+    read(roster_.rank, answer_for_this_host(call));
     for (int host = 0; host < topology_.hosts(); ++host) {
       if (host == topology_.own_host()) continue;
       inquiry_->silent.insert(topology_.leader_of(host));
@@ -133,8 +133,10 @@ std::optional<std::vector<int>> Liaison::find_absent(std::uint64_t call, TimePoi
           Bulletin{Bulletin::Kind::inquiry, call}.encode());
     }
   }
-  if (!inquiry_->silent.empty() && now < inquiry_->deadline) return std::nullopt;
-  const std::set<int>& ranks = inquiry_->absent.empty() ? inquiry_->silent : inquiry_->absent;
+  // A rank that is behind waits for another, and its own timeout is about to say for whom.
+  const auto& [asked, deadline, silent, late, behind] = *inquiry_;
+  if (now < deadline && (!silent.empty() || (late.empty() && !behind.empty()))) return std::nullopt;
+  const std::set<int>& ranks = !late.empty() ? late : !silent.empty() ? silent : behind;
   return std::vector<int>(ranks.begin(), ranks.end());
 }
 

@@ -40,8 +40,8 @@ class Liaison final : public Tended {
   bool doomed(std::uint64_t call) const { return call >= doomed_from_.load(); }
   bool has_left(int rank) const { return left_[rank].load(); }
 
-  /// Asks every host who has not entered `call`; call again for the answer. If a host's leader
-  /// stays silent and nobody is absent, the answer is that leader.
+  /// Asks every host who has not entered `call`; call again for the answer. If nobody is
+  /// late, it is the leaders that stay silent, or else the ranks that stay in an earlier call.
   std::optional<std::vector<int>> find_absent(std::uint64_t call, TimePoint now);
 
  private:
@@ -49,13 +49,14 @@ class Liaison final : public Tended {
     std::uint64_t call;
     TimePoint deadline;
     std::set<int> silent;
-    std::set<int> absent;
+    std::set<int> late;
+    std::set<int> behind;
   };
 
   void read(int sender, const Bulletin& bulletin);
   std::uint64_t first_unfinished_call() const;
   void spread();
-  std::vector<int> absent_here(std::uint64_t call) const;
+  Bulletin answer_for_this_host(std::uint64_t call) const;
 
   const Roster& roster_;
   const Topology& topology_;

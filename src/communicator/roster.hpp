@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -8,13 +9,40 @@
 
 namespace closeranks::internal {
 
+class Family;
+
+/// What the heartbeats say of a process. The doorbell rings when it changes.
+struct Contact {
+  explicit Contact(std::uint64_t process) : process(process) {}
+
+  const std::uint64_t process;
+  std::atomic<bool> has_answered{false};
+  std::atomic<bool> silent{false};
+};
+
 /// Who belongs to a communicator in one epoch, and the way to each. All lists are by rank.
 struct Roster {
   int size() const { return static_cast<int>(members.size()); }
+  /// Whether the rank's process, or the link to it, has ended.
+  bool ended(int rank) const {
+    return links[rank] ? links[rank]->state() == Link::State::ended : peers[rank]->dead();
+  }
+  bool lost(int rank) const { return ended(rank) || contacts[rank]->silent.load(); }
+  /// Throws std::invalid_argument for an id that is not a member's.
+  int rank_of(int member) const;
+
+  /// The given ranks, this one among them, in the given order.
+  Roster part(GroupId part_id, const std::vector<int>& ranks) const;
+  /// Makes the present ranks the original ones.
+  void start_afresh();
 
   GroupId id;
   int rank;
   std::vector<int> members;
+  bool elastic = false;
+  /// Each rank's number among all that the communicator has ever had, and how many those are.
+  std::vector<int> origins;
+  int ever = 0;
   /// Equal for ranks on one machine, whatever the transport between them.
   std::vector<int> machines;
   /// Equal for ranks that share memory.
@@ -22,6 +50,8 @@ struct Roster {
   /// Each rank has either a peer, if it shares memory with this one, or a link.
   std::vector<std::shared_ptr<Peer>> peers;
   Links links;
+  std::vector<std::shared_ptr<Contact>> contacts;
+  std::shared_ptr<Family> family;
 };
 
 }  // namespace closeranks::internal

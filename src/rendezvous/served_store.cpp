@@ -55,7 +55,7 @@ Fd ServedStore::serve(const MeetingPlace& place) {
     throw_system_error("open a pair of sockets");
   }
   Fd client(ends[0]);
-  server_.emplace(std::move(listener), tcp ? accept_tcp : accept_from, Fd(ends[1]), job_);
+  server_.emplace(std::move(listener), tcp ? accept_anyone : accept_from, Fd(ends[1]), job_);
   return client;
 }
 

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "base/settings.hpp"
@@ -13,6 +14,7 @@
 #include "base/text.hpp"
 #include "base/unix_socket.hpp"
 #include "platform/identity.hpp"
+#include "transport/mailbox.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -23,18 +25,33 @@ constexpr std::chrono::seconds kTimeToShowSecret{30};
 // An epoll key is a descriptor, or the id of a watched process, which has this bit set.
 constexpr std::uint64_t kProcessBit = std::uint64_t{1} << 63;
 
+constexpr std::size_t kLongestBody = 16 << 10;
+
 struct Packet {
-  enum class Kind : std::uint64_t { hello, welcome, segment } kind;
+  enum class Kind : std::uint64_t { hello, welcome, segment, letter, part_of_letter } kind;
   Digest proof;
   GroupId group;
+  std::uint64_t process;
 };
 
-bool send(const Fd& socket, const Packet& packet, const std::vector<int>& descriptors = {}) {
-  return send_packet(socket, std::as_bytes(std::span(&packet, 1)), descriptors);
+bool send(const Fd& socket, const Packet& packet, const std::vector<int>& descriptors = {},
+          ByteSpan body = {}) {
+  Bytes bytes;
+  put(bytes, packet);
+  append(bytes, body);
+  return send_packet(socket, bytes, descriptors);
 }
 
-Received receive(const Fd& socket, Packet& packet, std::vector<Fd>& descriptors) {
-  return receive_packet(socket, std::as_writable_bytes(std::span(&packet, 1)), descriptors);
+Received receive(const Fd& socket, Packet& packet, std::vector<Fd>& descriptors, Bytes& body) {
+  std::array<std::byte, sizeof packet + kLongestBody> room;
+  std::span<std::byte> bytes = room;
+  const Received received = receive_packet(socket, bytes, descriptors);
+  if (received != Received::packet) return received;
+  if (bytes.size() < sizeof packet) return Received::closed;
+  Reader reader(bytes);
+  packet = reader.get<Packet>();
+  append(body, reader.rest());
+  return received;
 }
 
 std::string listener_name(std::uint64_t process) { return concat("closeranks/rank/", process); }
@@ -79,24 +96,32 @@ void Endpoint::watch(const Fd& fd, std::uint64_t process) const {
   }
 }
 
-Endpoint::Reached Endpoint::reach(const Address& address, const Patience& patience,
-                                  std::shared_ptr<Peer>& peer) {
+std::shared_ptr<Peer> Endpoint::stand_in_for_the_dead(std::uint64_t process) const {
+  auto peer = std::make_shared<Peer>();
+  peer->doorbell_page_ = Mapping(doorbell_file_, kDoorbellBytes);
+  peer->dead_ = true;
+  Mailbox::get().drop({Mailbox::Item::Kind::died, process});
+  return peer;
+}
+
+std::shared_ptr<Peer> Endpoint::reach(const Address& address, const Patience& patience) {
   if (const std::lock_guard lock(mutex_); peers_.contains(address.process)) {
-    peer = peers_[address.process];
-    return Reached::yes;
+    return peers_[address.process];
   }
   Dialled dialled;
   while ((dialled = dial(listener_name(address.process), SOCK_SEQPACKET)).busy) {
-    if (!patience.pause()) return Reached::timed_out;
+    if (!patience.pause()) return nullptr;
   }
-  if (!dialled.socket ||
-      !send(dialled.socket, {Packet::Kind::hello, local_proof(key_of(address))})) {
-    return Reached::dead;
+  const Packet hello{Packet::Kind::hello, local_proof(key_of(address)), {}, address_.process};
+  if (!dialled.socket || !send(dialled.socket, hello)) {
+    return stand_in_for_the_dead(address.process);
   }
-  if (!patience.await(dialled.socket.get(), POLLIN)) return Reached::timed_out;
+  if (!patience.await(dialled.socket.get(), POLLIN)) return nullptr;
   Packet welcome{};
   std::vector<Fd> descriptors;
-  if (receive(dialled.socket, welcome, descriptors) != Received::packet) return Reached::dead;
+  if (Bytes body; receive(dialled.socket, welcome, descriptors, body) != Received::packet) {
+    return stand_in_for_the_dead(address.process);
+  }
   if (descriptors.empty()) {
     errno = EMFILE;  // The kernel drops what the receiver has no room for.
     throw_system_error("receive a descriptor");
@@ -113,8 +138,18 @@ Endpoint::Reached Endpoint::reach(const Address& address, const Patience& patien
     watch(fresh->socket_, address.process);
     if (fresh->pidfd_) watch(fresh->pidfd_, address.process);
   }
-  peer = known->second;
-  return Reached::yes;
+  return known->second;
+}
+
+ByteSpan Endpoint::send_letter(const Peer& peer, ByteSpan letter) {
+  while (!letter.empty()) {
+    const ByteSpan body = letter.first(std::min(letter.size(), kLongestBody));
+    const bool last = body.size() == letter.size();
+    if (!send(peer.socket_, {last ? Packet::Kind::letter : Packet::Kind::part_of_letter}, {}, body))
+      break;
+    letter = letter.subspan(body.size());
+  }
+  return letter;
 }
 
 bool Endpoint::send_segment(const Peer& peer, GroupId group, const Fd& segment) const {
@@ -127,11 +162,19 @@ Fd Endpoint::take_segment(GroupId group) {
   return found ? std::move(found.mapped()) : Fd();
 }
 
+void Endpoint::refuse_segment(GroupId group) {
+  const std::lock_guard lock(mutex_);
+  if (segments_.erase(group) == 0) refused_segments_.insert(group);
+}
+
 void Endpoint::serve() {
   constexpr int kSweepMilliseconds = 5000;
   std::array<epoll_event, 64> events{};
   while (true) {
     const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), kSweepMilliseconds);
+    // What a process sent comes before its death.
+    std::partition(events.begin(), events.begin() + std::max(ready, 0),
+                   [](const epoll_event& event) { return (event.data.u64 & kProcessBit) == 0; });
     for (int index = 0; index < ready; ++index) {
       const std::uint64_t key = events[index].data.u64;
       const auto number = static_cast<int>(key);
@@ -150,25 +193,33 @@ void Endpoint::serve() {
   }
 }
 
+/// Reads all that has come. False if the caller is to be dropped.
 bool Endpoint::hear(Caller& caller) {
-  Packet packet{};
-  std::vector<Fd> descriptors;
-  const Received received = receive(caller.socket, packet, descriptors);
-  if (received != Received::packet) return received == Received::nothing_yet;
-  if (caller.admit_by != kNever) {
-    if (packet.kind != Packet::Kind::hello ||
-        !same_digest(packet.proof, local_proof(key_of(address_))))
-      return false;
-    caller.admit_by = kNever;
-    std::vector<int> mine{doorbell_file_.get()};
-    if (self_->pidfd_) mine.push_back(self_->pidfd_.get());
-    return send(caller.socket, {Packet::Kind::welcome}, mine);
+  while (true) {
+    Packet packet{};
+    std::vector<Fd> descriptors;
+    const Received received = receive(caller.socket, packet, descriptors, caller.letter);
+    if (received != Received::packet) return received == Received::nothing_yet;
+    if (caller.admit_by != kNever) {
+      if (packet.kind != Packet::Kind::hello ||
+          !same_digest(packet.proof, local_proof(key_of(address_))))
+        return false;
+      caller.admit_by = kNever;
+      caller.process = packet.process;
+      std::vector<int> mine{doorbell_file_.get()};
+      if (self_->pidfd_) mine.push_back(self_->pidfd_.get());
+      return send(caller.socket, {Packet::Kind::welcome}, mine);
+    }
+    if (packet.kind == Packet::Kind::letter) {
+      Mailbox::get().drop(
+          {Mailbox::Item::Kind::letter, caller.process, std::exchange(caller.letter, {})});
+    } else if (packet.kind == Packet::Kind::segment && !descriptors.empty()) {
+      const std::lock_guard lock(mutex_);
+      if (refused_segments_.erase(packet.group) != 0) continue;
+      segments_[packet.group] = std::move(descriptors[0]);
+      doorbell().ring(kCallers);
+    }
   }
-  if (packet.kind == Packet::Kind::segment && !descriptors.empty()) {
-    const std::lock_guard lock(mutex_);
-    segments_[packet.group] = std::move(descriptors[0]);
-  }
-  return true;
 }
 
 void Endpoint::bury(std::uint64_t process) {
@@ -179,6 +230,7 @@ void Endpoint::bury(std::uint64_t process) {
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, peer.socket_.get(), nullptr);
   if (peer.pidfd_) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, peer.pidfd_.get(), nullptr);
   peer.dead_ = true;
+  Mailbox::get().drop({Mailbox::Item::Kind::died, process});
   doorbell().ring(kAllSleepers);
 }
 

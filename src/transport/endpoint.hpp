@@ -6,11 +6,13 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "base/handles.hpp"
 #include "base/hmac.hpp"
 #include "base/patience.hpp"
+#include "base/wire.hpp"
 #include "transport/doorbell.hpp"
 #include "transport/group_id.hpp"
 
@@ -40,7 +42,7 @@ class Peer {
 };
 
 /// This process as its peers see it: a listener that it keeps for life, and the links that all its
-/// communicators share. A thread answers callers and watches for deaths; it never touches data.
+/// communicators share. A thread answers callers, and puts their letters and deaths in the Mailbox.
 class Endpoint {
  public:
   static Endpoint& get();
@@ -52,25 +54,32 @@ class Endpoint {
   /// sees.
   Digest key_of(const Address& address) const;
 
-  enum class Reached { yes, dead, timed_out };
-  /// Sets `peer` to the link to a process on this host, making it if need be.
-  Reached reach(const Address& address, const Patience& patience, std::shared_ptr<Peer>& peer);
+  /// The link to a process on this host, made if need be. It may be dead. Null if time runs out.
+  std::shared_ptr<Peer> reach(const Address& address, const Patience& patience);
+
+  /// Sends as much of the start of a letter as the peer has room for, and returns the rest.
+  static ByteSpan send_letter(const Peer& peer, ByteSpan letter);
 
   /// False if the peer has died or is not reading.
   bool send_segment(const Peer& peer, GroupId group, const Fd& segment) const;
-  /// Empty until a peer has sent it.
+  /// Empty until a peer has sent it. The doorbell rings when it comes.
   Fd take_segment(GroupId group);
+  /// Drops the segment, now or whenever it comes.
+  void refuse_segment(GroupId group);
 
  private:
   struct Caller {
     Fd socket;
     TimePoint admit_by;  ///< kNever once it has shown the secret.
+    std::uint64_t process = 0;
+    Bytes letter;  ///< What has come of the next one.
   };
 
   void start();
   void watch(const Fd& fd, std::uint64_t process = 0) const;
   [[noreturn]] void serve();
   bool hear(Caller& caller);
+  std::shared_ptr<Peer> stand_in_for_the_dead(std::uint64_t process) const;
   void bury(std::uint64_t process);
 
   std::once_flag started_;
@@ -85,6 +94,7 @@ class Endpoint {
   std::mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<Peer>> peers_;
   std::map<GroupId, Fd> segments_;
+  std::set<GroupId> refused_segments_;
 };
 
 }  // namespace closeranks::internal

@@ -6,13 +6,14 @@
 namespace closeranks::internal {
 
 /// Raised whenever what ranks say to each other, or the layout of their shared memory, changes.
-inline constexpr std::uint64_t kProtocolVersion = 1;
+inline constexpr std::uint64_t kProtocolVersion = 2;
 
 /// One membership of one communicator.
 struct GroupId {
   std::uint64_t communicator;
   std::uint64_t epoch;
 
+  bool operator==(const GroupId&) const = default;
   bool operator<(const GroupId& other) const {
     return std::pair(communicator, epoch) < std::pair(other.communicator, other.epoch);
   }

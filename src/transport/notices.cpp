@@ -25,7 +25,7 @@ Notices::Notices(std::byte* memory, int rank, Peers peers)
 Fault Notices::fault() const {
   const Report& report = reports_[first_reporter_->load() - 1];
   return {report.kind,
-          {report.ranks.begin(), report.ranks.begin() + report.count},
+          {report.members.begin(), report.members.begin() + report.count},
           report.message.data()};
 }
 
@@ -34,8 +34,8 @@ void Notices::post_fault(const Fault& fault) {
   if (has_fault()) return;
   Report& report = reports_[rank_];
   report.kind = fault.kind;
-  report.count = static_cast<std::uint32_t>(std::min(fault.ranks.size(), report.ranks.size()));
-  std::copy_n(fault.ranks.begin(), report.count, report.ranks.begin());
+  report.count = static_cast<std::uint32_t>(std::min(fault.members.size(), report.members.size()));
+  std::copy_n(fault.members.begin(), report.count, report.members.begin());
   fault.message.copy(report.message.data(), report.message.size() - 1);
   int nobody = 0;
   if (first_reporter_->compare_exchange_strong(nobody, rank_ + 1)) wake_all();

@@ -19,7 +19,7 @@ struct Fault {
   enum class Kind : std::uint32_t { lost, timeout, other };
 
   Kind kind;
-  std::vector<int> ranks;  ///< Those at fault, numbered as in the communicator.
+  std::vector<int> members;  ///< The ids of those at fault.
   std::string message;
 };
 
@@ -62,7 +62,7 @@ class Notices {
   struct Report {
     Fault::Kind kind;
     std::uint32_t count;
-    std::array<int, 1024> ranks;
+    std::array<int, 1024> members;
     std::array<char, 2040> message;
   };
 

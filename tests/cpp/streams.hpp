@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base/tcp_socket.hpp"
+#include "base/unix_socket.hpp"
 #include "ranks.hpp"
 #include "transport/stream.hpp"
 #include "transport/ucx/ucx.hpp"
@@ -57,7 +58,7 @@ class MeetingPoint {
   internal::Fd connect(int rank) const {
     if (rank == 0) {
       await_events(listener_, POLLIN);
-      return internal::accept_tcp(internal::Fd(dup(listener_)));
+      return internal::accept_anyone(internal::Fd(dup(listener_)));
     }
     internal::Fd socket = internal::start_connecting(internal::resolve("127.0.0.1").at(0), port_);
     await_events(socket.get(), POLLOUT);

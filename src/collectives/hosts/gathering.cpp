@@ -68,4 +68,10 @@ Task gather_from_hosts(Exchange& exchange, ByteSpan own, HostBlobs& all) {
   if (exchange.slots().size() > 1) co_await share_with_neighbours(exchange, all);
 }
 
+Task meet_across_hosts(Exchange& exchange) {
+  co_await exchange.step();
+  HostBlobs nothing;
+  co_await gather_from_hosts(exchange, {}, nothing);
+}
+
 }  // namespace closeranks::internal

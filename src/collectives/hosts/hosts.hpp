@@ -23,6 +23,9 @@ struct HostBlobs {
 /// It leaves nothing in flight. `all` starts empty, and may refer to `own`.
 Task gather_from_hosts(Exchange& exchange, ByteSpan own, HostBlobs& all);
 
+/// A barrier without a check.
+Task meet_across_hosts(Exchange& exchange);
+
 /// Reduces `pieces[r]` of all ranks into the `output` of rank r.
 Task reduce_to_owners(Exchange& exchange, std::span<const Region> pieces, Region output);
 

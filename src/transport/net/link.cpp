@@ -5,6 +5,12 @@
 #include "closeranks/errors.hpp"
 
 namespace closeranks::internal {
+namespace {
+
+// Letters travel as the bulletins of this group.
+constexpr GroupId kWholeProcess{0, 0};
+
+}  // namespace
 
 std::string Link::trouble() const {
   const std::lock_guard lock(mutex_);
@@ -14,7 +20,8 @@ std::string Link::trouble() const {
 void Link::want() {
   State unused = State::unused;
   if (state() == unused && state_.compare_exchange_strong(unused, State::dialling)) {
-    services_.dial(process_);
+    services_.mailbox.drop({Mailbox::Item::Kind::linked, process_});
+    services_.call_network(process_);
   }
 }
 
@@ -29,11 +36,26 @@ void Link::forget(GroupId group) {
                flows_.upper_bound({group, Lane::bulletins}));
 }
 
+void Link::send_letter(Bytes letter) {
+  want();
+  const std::lock_guard lock(mutex_);
+  if (state() == State::ended) return;
+  const std::shared_ptr<Flow> flow = find_flow(kWholeProcess, Lane::bulletins);
+  flow->outbox.push_back({FrameHeader::Kind::bulletin, std::move(letter)});
+  writer_.offer(flow);
+  move_bytes(false);
+  // The answer must not wait for a tick to show that the last waiter has gone.
+  attended_ = false;
+  if (stream_) watch();
+}
+
 void Link::attach(std::unique_ptr<Stream> stream) {
   const std::lock_guard lock(mutex_);
   stream_ = std::move(stream);
   trouble_.clear();
-  state_ = State::open;
+  if (state_.exchange(State::open) == State::unused) {
+    services_.mailbox.drop({Mailbox::Item::Kind::linked, process_});
+  }
   set_events(0, EPOLL_CTL_ADD);
   move_bytes(true);
   wake_sleepers();
@@ -103,7 +125,7 @@ void Link::end() {
     set_events(0, EPOLL_CTL_DEL);
     stream_.reset();
   }
-  state_ = State::ended;
+  if (state_.exchange(State::ended) != State::ended) services_.call_network(process_);
   services_.doorbell.ring(kAllSleepers);
 }
 
@@ -139,6 +161,9 @@ std::shared_ptr<Flow> Link::flow_for(const FrameHeader& header) {
 }
 
 void Link::take_bulletin(GroupId group, Bytes text) {
+  if (group == kWholeProcess) {
+    return services_.mailbox.drop({Mailbox::Item::Kind::letter, process_, std::move(text)});
+  }
   const auto box = services_.groups.box(group);
   if (!box) return;
   box->drop({process_, std::move(text)});

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "transport/doorbell.hpp"
+#include "transport/mailbox.hpp"
 #include "transport/net/bulletins.hpp"
 #include "transport/net/frame_reader.hpp"
 #include "transport/net/frame_writer.hpp"
@@ -17,9 +18,11 @@ namespace closeranks::internal {
 /// What the links of a process share.
 struct LinkServices {
   Doorbell& doorbell;
+  Mailbox& mailbox;
   Groups& groups;
   int epoll;
-  std::function<void(std::uint64_t process)> dial;
+  /// Called when a link is first wanted, and when it has ended.
+  std::function<void(std::uint64_t process)> call_network;
 };
 
 /// The connection to one remote process, which all communicators share through Channels. Whoever
@@ -42,6 +45,8 @@ class Link final : FrameReader::Recipient {
   /// Moves what can be moved without waiting.
   void pump();
   void forget(GroupId group);
+  /// To the other process's Mailbox.
+  void send_letter(Bytes letter);
 
   // For the network's thread.
   void attach(std::unique_ptr<Stream> stream);

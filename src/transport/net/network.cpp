@@ -7,6 +7,7 @@
 #include <array>
 
 #include "base/system.hpp"
+#include "base/unix_socket.hpp"
 #include "transport/endpoint.hpp"
 #include "transport/ucx/ucx.hpp"
 
@@ -20,17 +21,6 @@ constexpr std::chrono::milliseconds kTick{20};
 constexpr std::size_t kMostCallers = 128;
 constexpr std::chrono::seconds kTimeToProve{30};
 constexpr std::chrono::milliseconds kTimeToProveInACrowd{500};
-
-void connect_link(Link& link, Fd socket, Fabric fabric) {
-  try {
-    if (fabric == Fabric::ucx) start_ucx();
-    link.attach(fabric == Fabric::ucx ? make_ucx_stream(std::move(socket))
-                                      : make_tcp_stream(std::move(socket)));
-  } catch (const Error& error) {
-    link.set_trouble(error.what());
-    link.give_up();
-  }
-}
 
 }  // namespace
 
@@ -47,9 +37,9 @@ void Network::start() {
   listener_ = listen_on_port(0);
   port_ = port_of(listener_);
   epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
-  dial_requested_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event");
-  services_.emplace(LinkServices{endpoint.doorbell(), groups_, epoll_.get(),
-                                 [this](std::uint64_t process) { request_dial(process); }});
+  called_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event");
+  services_.emplace(LinkServices{endpoint.doorbell(), Mailbox::get(), groups_, epoll_.get(),
+                                 [this](std::uint64_t process) { take_call(process); }});
   start_thread("cr-network", [this] { serve(); }).detach();
 }
 
@@ -72,10 +62,22 @@ void Network::adopt(std::weak_ptr<Tended> tended) {
   tended_.push_back(std::move(tended));
 }
 
-void Network::request_dial(std::uint64_t process) {
+void Network::take_call(std::uint64_t process) {
   const std::lock_guard lock(mutex_);
-  to_dial_.push_back(process);
-  eventfd_write(dial_requested_.get(), 1);
+  calls_.push_back(process);
+  eventfd_write(called_.get(), 1);
+}
+
+void Network::connect(Link& link, Fd socket, Fabric fabric) {
+  if (const auto address = peer_address_of(socket)) connected_to_[link.process()] = *address;
+  try {
+    if (fabric == Fabric::ucx) start_ucx();
+    link.attach(fabric == Fabric::ucx ? make_ucx_stream(std::move(socket))
+                                      : make_tcp_stream(std::move(socket)));
+  } catch (const Error& error) {
+    link.set_trouble(error.what());
+    link.give_up();
+  }
 }
 
 void Network::serve() {
@@ -85,16 +87,19 @@ void Network::serve() {
     const bool room = callers_.size() < kMostCallers;
     std::vector<pollfd> polled{{epoll_.get(), POLLIN, 0},
                                {room ? listener_.get() : -1, POLLIN, 0},
-                               {dial_requested_.get(), POLLIN, 0}};
+                               {called_.get(), POLLIN, 0}};
     for (const Greeting& caller : callers_) polled.push_back(caller.interest());
     for (const auto& [process, dial] : dials_) dial.add_interests(polled);
+    for (const Inquest& inquest : inquests_) polled.push_back(inquest.interest());
     poll(polled.data(), polled.size(), kTick.count());
 
     const TimePoint now = Clock::now();
     if (eventfd_t count = 0; polled[kRequests].revents != 0) {
-      eventfd_read(dial_requested_.get(), &count);
+      eventfd_read(called_.get(), &count);
     }
     if (polled[kLinks].revents != 0) answer_alerts();
+    answer_calls(now);
+    advance_inquests(polled, now);
     advance_dials(polled, now);
     take_callers(polled[kListener].revents != 0, polled, now);
     if (now >= next_tick) {
@@ -117,7 +122,7 @@ void Network::take_callers(bool waiting, const std::vector<pollfd>& polled, Time
     return true;
   });
   while (waiting && callers_.size() < kMostCallers) {
-    Fd socket = accept_tcp(listener_);
+    Fd socket = accept_anyone(listener_);
     if (!socket) break;
     callers_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true});
   }
@@ -134,24 +139,48 @@ void Network::decide_on(Greeting& caller) {
   caller.answer(take);
   if (!take || caller.failed()) return;
   dials_.erase(process);
-  connect_link(*link, std::move(caller.socket), caller.handshake.fabric());
+  connect(*link, std::move(caller.socket), caller.handshake.fabric());
+}
+
+void Network::answer_calls(TimePoint now) {
+  const std::lock_guard lock(mutex_);
+  for (const std::uint64_t process : std::exchange(calls_, {})) {
+    const auto link = links_.find(process);
+    const Link::State state = link == links_.end() ? Link::State::ended : link->second->state();
+    if (state == Link::State::dialling) dials_.try_emplace(process, routes_.at(process), process_);
+    if (state != Link::State::ended ||
+        std::ranges::count(inquests_, process, &Inquest::process) != 0)
+      continue;
+    // A refusal from any address but one that the process offered and has used proves nothing.
+    const auto address = connected_to_.extract(process);
+    const auto route = routes_.find(process);
+    if (address && route != routes_.end() &&
+        std::ranges::count(route->second.addresses, address.mapped()) != 0) {
+      inquests_.emplace_back(process, address.mapped(), route->second.port, now);
+    } else {
+      Mailbox::get().drop({Mailbox::Item::Kind::lost_touch, process});
+    }
+  }
+}
+
+void Network::advance_inquests(const std::vector<pollfd>& polled, TimePoint now) {
+  using Kind = Mailbox::Item::Kind;
+  inquests_.remove_if([&](Inquest& inquest) {
+    const auto finding = inquest.advance(polled, now);
+    if (!finding) return false;
+    Mailbox::get().drop(
+        {finding == Inquest::Finding::dead ? Kind::died : Kind::lost_touch, inquest.process()});
+    return true;
+  });
 }
 
 void Network::advance_dials(const std::vector<pollfd>& polled, TimePoint now) {
-  {
-    const std::lock_guard lock(mutex_);
-    for (const std::uint64_t process : std::exchange(to_dial_, {})) {
-      const auto link = links_.find(process);
-      if (link == links_.end() || link->second->state() != Link::State::dialling) continue;
-      dials_.try_emplace(process, routes_.at(process), process_);
-    }
-  }
   for (auto entry = dials_.begin(); entry != dials_.end();) {
     Dial& dial = entry->second;
     const std::shared_ptr<Link> link = find_link(entry->first);
     dial.advance(polled, now);
     if (Fd socket = dial.take_socket()) {
-      connect_link(*link, std::move(socket), dial.route().fabric);
+      connect(*link, std::move(socket), dial.route().fabric);
     } else {
       link->set_trouble(dial.account());
       if (dial.hopeless()) link->give_up();
@@ -174,7 +203,7 @@ void Network::tick() {
       const bool spent =
           entry.second->state() == Link::State::ended && entry.second.use_count() == 1;
       // A process may have ended before this one got to see its route; what it said is still due.
-      return spent && routes_.erase(entry.first) != 0;
+      return spent && !connected_to_.contains(entry.first) && routes_.erase(entry.first) != 0;
     });
     for (const auto& [process, link] : links_) {
       if (link->state() == Link::State::open) open.push_back(link);

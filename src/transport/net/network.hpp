@@ -10,6 +10,7 @@
 
 #include "base/handles.hpp"
 #include "transport/net/dial.hpp"
+#include "transport/net/inquest.hpp"
 #include "transport/net/link.hpp"
 
 namespace closeranks::internal {
@@ -40,11 +41,14 @@ class Network {
  private:
   void start();
   std::shared_ptr<Link> find_link(std::uint64_t process);
-  void request_dial(std::uint64_t process);
+  void take_call(std::uint64_t process);
 
   [[noreturn]] void serve();
   void take_callers(bool waiting, const std::vector<pollfd>& polled, TimePoint now);
   void decide_on(Greeting& caller);
+  void connect(Link& link, Fd socket, Fabric fabric);
+  void answer_calls(TimePoint now);
+  void advance_inquests(const std::vector<pollfd>& polled, TimePoint now);
   void advance_dials(const std::vector<pollfd>& polled, TimePoint now);
   void answer_alerts();
   void tick();
@@ -56,18 +60,20 @@ class Network {
   Fd listener_;
   std::uint16_t port_ = 0;
   Fd epoll_;
-  Fd dial_requested_;
+  Fd called_;
   Groups groups_;
   std::optional<LinkServices> services_;
 
-  // Only the thread uses these two.
+  // Only the thread uses these four.
   std::list<Greeting> callers_;
   std::map<std::uint64_t, Dial> dials_;
+  std::map<std::uint64_t, IpAddress> connected_to_;
+  std::list<Inquest> inquests_;
 
   std::mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<Link>> links_;
   std::map<std::uint64_t, Route> routes_;
-  std::vector<std::uint64_t> to_dial_;
+  std::vector<std::uint64_t> calls_;  ///< From links that are wanted, or have ended.
   std::vector<std::weak_ptr<Tended>> tended_;
 };
 

@@ -1,0 +1,236 @@
+#include "communicator/envoy.hpp"
+
+#include <algorithm>
+
+#include "base/settings.hpp"
+#include "base/system.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+using News = Mailbox::Item::Kind;
+
+enum class Content : std::uint8_t { for_council, parcel };
+
+constexpr std::chrono::microseconds kRetrySealing{200};
+constexpr std::chrono::milliseconds kRetrySending{10};
+
+Bytes wrap(Content content, ByteSpan bytes) {
+  Bytes letter;
+  put(letter, content);
+  append(letter, bytes);
+  return letter;
+}
+
+}  // namespace
+
+Envoy& Envoy::get() {
+  auto& envoy = per_process<Envoy>();
+  std::call_once(envoy.started_, [&] {
+    envoy.heartbeat_limit_ = read_settings().heartbeat_limit;
+    envoy.self_ = Endpoint::get().address().process;
+    envoy.council_.emplace(std::chrono::duration_cast<Clock::duration>(envoy.heartbeat_limit_));
+    start_thread("cr-envoy", [&envoy] { envoy.run(); }).detach();
+  });
+  return envoy;
+}
+
+void Envoy::post(std::function<void()> errand) {
+  {
+    const std::lock_guard lock(mutex_);
+    errands_.push_back(std::move(errand));
+  }
+  Mailbox::get().doorbell().ring(kAllSleepers);
+}
+
+void Envoy::tell_council(std::function<void(Council&)> errand) {
+  post([this, errand = std::move(errand)] { errand(*council_); });
+}
+
+std::shared_ptr<Contact> Envoy::introduce(ProcessId process, std::shared_ptr<Peer> peer,
+                                          std::shared_ptr<Link> link) {
+  std::unique_lock lock(mutex_);
+  if (const auto known = ways_.find(process); known != ways_.end()) return known->second.contact;
+  auto contact = std::make_shared<Contact>(process);
+  ways_[process] = {contact, std::move(peer), std::move(link)};
+  lock.unlock();
+  post([this, process] {
+    if (const auto end = ended_.find(process); end != ended_.end()) {
+      take_end(process, end->second, Clock::now());
+    }
+  });
+  return contact;
+}
+
+std::optional<Envoy::Way> Envoy::way_to(ProcessId process) {
+  const std::lock_guard lock(mutex_);
+  const auto found = ways_.find(process);
+  return found == ways_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Envoy::watch(ProcessId process) {
+  tell_council([process](Council& council) { council.detector().watch(process, Clock::now()); });
+}
+
+void Envoy::open(const Roster& roster, std::weak_ptr<Client> client) {
+  Electorate electorate{{}, roster.members, roster.rank};
+  std::vector<ProcessId> watched;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    const ProcessId process = electorate.processes.emplace_back(roster.contacts[rank]->process);
+    const auto& link = roster.links[rank];
+    if (rank != roster.rank && (roster.elastic || !link || link->state() != Link::State::unused)) {
+      watched.push_back(process);
+    }
+  }
+  post([=, this, group = roster.id, elastic = roster.elastic] {
+    council_->open(group, electorate, elastic);
+    clients_[group] = client;
+    for (const ProcessId process : watched) council_->detector().watch(process, Clock::now());
+  });
+}
+
+void Envoy::close(GroupId group) {
+  post([this, group] {
+    council_->close(group);
+    clients_.erase(group);
+    sealed_.erase(group);
+  });
+}
+
+void Envoy::subscribe(GroupId topic, std::weak_ptr<Addressee> addressee) {
+  post([this, topic, addressee = std::move(addressee)] {
+    topics_[topic].subscribed = true;
+    topics_[topic].addressee = addressee;
+    deliver(topics_[topic]);
+  });
+}
+
+void Envoy::send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan parcel) {
+  Bytes letter = wrap(Content::parcel, std::as_bytes(std::span(&topic, 1)));
+  append(letter, parcel);
+  post([this, receivers = std::move(receivers), letter = std::move(letter)] {
+    for (const ProcessId process : receivers) {
+      if (process != self_) unsent_[process].push_back(letter);
+    }
+  });
+}
+
+void Envoy::run() {
+  Mailbox& mailbox = Mailbox::get();
+  while (true) {
+    const std::uint32_t ticket = mailbox.doorbell().ticket();
+    std::unique_lock lock(mutex_);
+    const auto errands = std::exchange(errands_, {});
+    lock.unlock();
+    for (const auto& errand : errands) errand();
+    const std::vector<Mailbox::Item> items = mailbox.take_all();
+    const TimePoint now = Clock::now();
+    for (const Mailbox::Item& item : items) take(item, now);
+
+    const bool all_sealed = seal_all();
+    const Council::Progress progress = council_->advance(now);
+    for (const auto& [process, letter] : progress.mail) {
+      unsent_[process].push_back(wrap(Content::for_council, letter));
+    }
+    // The letters go first, since the program may exit on the news.
+    const bool all_sent = flush();
+    pass_on(progress);
+    if (!progress.news.empty()) continue;
+    mailbox.doorbell().sleep(ticket, kAllSleepers,
+                             std::min({progress.next, all_sealed ? kNever : now + kRetrySealing,
+                                       all_sent ? kNever : now + kRetrySending}));
+  }
+}
+
+void Envoy::take(const Mailbox::Item& item, TimePoint now) {
+  if (item.kind == News::linked) return council_->detector().watch(item.process, now);
+  if (item.kind != News::letter) return take_end(item.process, item.kind, now);
+  try {
+    take_letter(item.process, item.letter, now);
+  } catch (const Error&) {
+    take_end(item.process, News::lost_touch, now);
+  }
+}
+
+void Envoy::take_letter(ProcessId sender, ByteSpan letter, TimePoint now) {
+  Reader reader(letter);
+  if (reader.get<Content>() == Content::parcel) {
+    Topic& topic = topics_[reader.get<GroupId>()];
+    append(topic.waiting.emplace_back(sender, Bytes()).second, reader.rest());
+    return deliver(topic);
+  }
+  council_->receive(sender, reader.rest(), now);
+  const auto way = council_->detector().has_answered(sender) ? way_to(sender) : std::nullopt;
+  if (way && !way->contact->has_answered.exchange(true)) Endpoint::get().doorbell().ring(kCallers);
+}
+
+void Envoy::take_end(ProcessId process, News kind, TimePoint now) {
+  Detector& detector = council_->detector();
+  kind == News::died ? detector.learn_of_death(process, now) : detector.lose_touch(process);
+  ended_.emplace(process, kind);
+  const std::lock_guard lock(mutex_);
+  ways_.erase(process);
+}
+
+void Envoy::deliver(Topic& topic) {
+  if (!topic.subscribed) return;
+  const auto addressee = topic.addressee.lock();
+  for (const auto& [sender, parcel] : std::exchange(topic.waiting, {})) {
+    try {
+      if (addressee) addressee->take_parcel(sender, parcel);
+    } catch (const Error&) {
+      take_end(sender, News::lost_touch, Clock::now());
+    }
+  }
+}
+
+void Envoy::pass_on(const Council::Progress& progress) {
+  for (const ProcessId process : progress.silence_changed) {
+    if (const auto way = way_to(process))
+      way->contact->silent = council_->detector().silent(process);
+  }
+  for (const auto& [group, proceedings] : progress.news) {
+    const auto client = clients_[group].lock();
+    if (!client) continue;
+    client->take_news(proceedings);
+    if (proceedings.convened) sealed_.emplace(group, false);
+  }
+  if (!progress.news.empty() || !progress.silence_changed.empty()) {
+    Endpoint::get().doorbell().ring(kAllSleepers);
+  }
+}
+
+bool Envoy::seal_all() {
+  bool all = true;
+  for (auto& [group, sealed] : sealed_) {
+    const auto client = sealed ? nullptr : clients_[group].lock();
+    if (!client) continue;
+    const auto prepared = client->try_seal();
+    if (prepared) council_->seal(group, prepared);
+    sealed = prepared.has_value();
+    all &= sealed;
+  }
+  return all;
+}
+
+/// False if a peer had no room. Letters to a process that is not yet introduced just wait.
+bool Envoy::flush() {
+  bool all = true;
+  for (auto entry = unsent_.begin(); entry != unsent_.end();) {
+    auto& [process, letters] = *entry;
+    const auto way = way_to(process);
+    for (; way && !letters.empty(); letters.pop_front()) {
+      Bytes& letter = letters.front();
+      const ByteSpan rest = way->peer ? Endpoint::send_letter(*way->peer, letter) : ByteSpan();
+      if (!way->peer) way->link->send_letter(std::move(letter));
+      if (rest.empty()) continue;
+      letter.erase(letter.begin(), letter.end() - std::ssize(rest));
+      all = false;
+      break;
+    }
+    entry = letters.empty() || ended_.contains(process) ? unsent_.erase(entry) : std::next(entry);
+  }
+  return all;
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "communicator/roster.hpp"
+#include "membership/council.hpp"
+#include "transport/mailbox.hpp"
+
+namespace closeranks::internal {
+
+/// The thread that runs this process's Council, and so answers for it while the program is busy.
+/// It also carries *parcels*: other word between processes, which needs no working communicator.
+/// No method waits for the thread, and the thread waits for nothing that a call may hold.
+class Envoy {
+ public:
+  /// A communicator, as the thread sees it.
+  class Client {
+   public:
+    virtual void take_news(const Proceedings& proceedings) = 0;
+    /// Stops its collectives and says how many it has prepared, unless it would have to wait.
+    virtual std::optional<std::uint64_t> try_seal() = 0;
+
+   protected:
+    ~Client() = default;
+  };
+
+  class Addressee {
+   public:
+    virtual void take_parcel(ProcessId sender, ByteSpan parcel) = 0;
+
+   protected:
+    ~Addressee() = default;
+  };
+
+  static Envoy& get();
+
+  std::chrono::duration<double> heartbeat_limit() const { return heartbeat_limit_; }
+
+  /// Gives the way to a process: a peer or a link. The first way that is given stays.
+  std::shared_ptr<Contact> introduce(ProcessId process, std::shared_ptr<Peer> peer,
+                                     std::shared_ptr<Link> link);
+  /// Starts the heartbeats, and so connects.
+  void watch(ProcessId process);
+
+  /// Watches the ranks on this host, and those whose link is in use; if elastic, all.
+  void open(const Roster& roster, std::weak_ptr<Client> client);
+  void close(GroupId group);
+  /// Runs `errand` on the thread.
+  void tell_council(std::function<void(Council&)> errand);
+
+  /// Parcels wait for a topic's first addressee, and are dropped once that has gone.
+  void subscribe(GroupId topic, std::weak_ptr<Addressee> addressee);
+  void send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan parcel);
+
+ private:
+  struct Way {
+    std::shared_ptr<Contact> contact;
+    std::shared_ptr<Peer> peer;
+    std::shared_ptr<Link> link;
+  };
+
+  struct Topic {
+    bool subscribed = false;
+    std::weak_ptr<Addressee> addressee;
+    std::vector<std::pair<ProcessId, Bytes>> waiting;
+  };
+
+  void post(std::function<void()> errand);
+  [[noreturn]] void run();
+  void take(const Mailbox::Item& item, TimePoint now);
+  void take_letter(ProcessId sender, ByteSpan letter, TimePoint now);
+  void take_end(ProcessId process, Mailbox::Item::Kind kind, TimePoint now);
+  void deliver(Topic& topic);
+  void pass_on(const Council::Progress& progress);
+  bool seal_all();
+  bool flush();
+  std::optional<Way> way_to(ProcessId process);
+
+  std::once_flag started_;
+  std::chrono::duration<double> heartbeat_limit_{};
+  ProcessId self_ = 0;
+
+  std::mutex mutex_;
+  std::vector<std::function<void()>> errands_;
+  std::map<ProcessId, Way> ways_;
+
+  // Only the thread uses the rest.
+  std::optional<Council> council_;
+  std::map<GroupId, std::weak_ptr<Client>> clients_;
+  std::map<GroupId, bool> sealed_;  ///< Of the groups that are convened.
+  std::map<GroupId, Topic> topics_;
+  std::map<ProcessId, std::deque<Bytes>> unsent_;
+  std::map<ProcessId, Mailbox::Item::Kind> ended_;
+};
+
+}  // namespace closeranks::internal

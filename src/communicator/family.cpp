@@ -1,0 +1,75 @@
+#include "communicator/family.hpp"
+
+#include "communicator/bulletin.hpp"
+#include "communicator/engine.hpp"
+
+namespace closeranks::internal {
+
+std::shared_ptr<Family> Family::found(std::uint64_t root) {
+  // Made apart from its count, which the envoy's weak pointer keeps.
+  std::shared_ptr<Family> family = std::make_unique<Family>();
+  family->root_ = root;
+  Envoy::get().subscribe(family->topic(), family);
+  return family;
+}
+
+void Family::adopt(const std::shared_ptr<Engine>& engine) {
+  const Roster& roster = engine->roster();
+  const std::lock_guard lock(mutex_);
+  if (is_root(roster)) {
+    generation_ = roster.id.epoch;
+    processes_.clear();
+    for (const auto& contact : roster.contacts) processes_.push_back(contact->process);
+  }
+  std::erase_if(children_, [](const Child& child) { return child.engine.expired(); });
+  children_.push_back({engine, generation_});
+}
+
+std::vector<std::shared_ptr<Engine>> Family::living(std::uint64_t oldest, std::uint64_t youngest) {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Engine>> engines;
+  for (const Child& child : children_) {
+    if (child.generation < oldest || child.generation > youngest) continue;
+    if (auto engine = child.engine.lock()) engines.push_back(std::move(engine));
+  }
+  return engines;
+}
+
+std::optional<Fault> Family::first_fault() {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t generation = generation_;
+  lock.unlock();
+  for (const auto& engine : living(generation, generation)) {
+    if (!engine->closed() && engine->health().broken()) return engine->health().fault();
+  }
+  return std::nullopt;
+}
+
+bool Family::break_up(std::uint64_t generation, const Fault& fault) {
+  std::unique_lock lock(mutex_);
+  if (generation < first_uninterrupted_) return false;
+  first_uninterrupted_ = generation + 1;
+  lock.unlock();
+  for (const auto& engine : living(0, generation)) engine->take_interruption(fault);
+  return true;
+}
+
+void Family::interrupt(const Fault& fault) {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t generation = generation_;
+  const std::vector<ProcessId> processes = processes_;
+  lock.unlock();
+  if (!break_up(generation, fault)) return;
+  Bytes parcel;
+  put(parcel, generation);
+  append(parcel, encode_fault(fault));
+  Envoy::get().send(processes, topic(), parcel);
+}
+
+void Family::take_parcel(ProcessId /*sender*/, ByteSpan parcel) {
+  Reader reader(parcel);
+  const auto generation = reader.get<std::uint64_t>();
+  break_up(generation, decode_fault(reader.rest()));
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "communicator/envoy.hpp"
+#include "communicator/roster.hpp"
+#include "transport/notices.hpp"
+
+namespace closeranks::internal {
+
+class Engine;
+
+/// This process's communicators that descend from one init(). The one that init() made, in any of
+/// its epochs, is the *root*.
+class Family final : public Envoy::Addressee {
+ public:
+  static std::shared_ptr<Family> found(std::uint64_t root);
+
+  bool is_root(const Roster& roster) const { return roster.id.communicator == root_; }
+  void adopt(const std::shared_ptr<Engine>& engine);
+
+  /// A fault that has broken one of the communicators since the root's epoch began, if any has.
+  std::optional<Fault> first_fault();
+  /// Breaks them all, on every member of the root. It acts once in each epoch of the root, so that
+  /// ranks which call late do not break what the others have repaired.
+  void interrupt(const Fault& fault);
+
+  void take_parcel(ProcessId sender, ByteSpan parcel) override;
+
+ private:
+  struct Child {
+    std::weak_ptr<Engine> engine;
+    std::uint64_t generation;  ///< The root's epoch when it was made.
+  };
+
+  GroupId topic() const { return {root_, UINT64_MAX}; }
+  std::vector<std::shared_ptr<Engine>> living(std::uint64_t oldest, std::uint64_t youngest);
+  bool break_up(std::uint64_t generation, const Fault& fault);
+
+  std::uint64_t root_ = 0;
+  std::mutex mutex_;
+  std::uint64_t generation_ = 0;
+  std::uint64_t first_uninterrupted_ = 0;
+  std::vector<ProcessId> processes_;
+  std::vector<Child> children_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,227 @@
+#include "communicator/growing.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/text.hpp"
+#include "collectives/validate.hpp"
+#include "communicator/family.hpp"
+#include "communicator/forming.hpp"
+#include "communicator/inbox.hpp"
+#include "communicator/invitation.hpp"
+#include "communicator/locating.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr std::chrono::seconds kTimeToAnswerMembers{3};
+
+ProcessId process_of(const FullCard& full) { return full.card.address.process; }
+
+template <class Item>
+std::vector<Item> gather_from_all(Engine& engine, const Item& mine) {
+  std::vector<Item> all(engine.size());
+  engine.run({Collective::grow, Array(&mine, 1), all}, Mode::blocking);
+  return all;
+}
+
+/// `mine` was written by put_list(). A card that does not decode is another version's.
+std::vector<FullCard> gather_cards(Engine& engine, const Bytes& mine,
+                                   const std::vector<std::int64_t>& sizes) {
+  Bytes all(std::reduce(sizes.begin(), sizes.end()));
+  engine.run({Collective::grow, Array(mine.data(), mine.size()),
+              Pieces(Array(all.data(), all.size()), 0, sizes)},
+             Mode::blocking);
+  std::vector<FullCard> cards;
+  for (Reader reader(all); !reader.empty();) {
+    const std::string text(as_text(reader.take_list()));
+    try {
+      cards.push_back(FullCard::decode(text));
+    } catch (const Error&) {
+      continue;
+    }
+  }
+  return cards;
+}
+
+/// One call of grow(). All members take the same steps, since they act only on what they gathered.
+class Admission {
+ public:
+  Admission(Engine& old, int count, Seconds timeout, const TakeKnocks& lobby)
+      : old_(old), count_(count), patience_(timeout), lobby_(lobby) {
+    for (const auto& contact : old.roster().contacts) seen_.insert(contact->process);
+  }
+
+  /// Null if nobody came.
+  std::shared_ptr<Engine> run() {
+    while (true) {
+      const bool expired = hear_knocks();
+      if (std::ssize(admitted_) >= count_) return admitted_.empty() ? nullptr : invite();
+      if (expired) {
+        throw Timeout(concat("grow timed out after ", patience_.timeout().count(), " s with ",
+                             admitted_.size(), " of ", count_, " newcomers; nothing has changed"));
+      }
+      try {
+        patience_.pause();
+      } catch (...) {
+        old_.abort("was interrupted");
+        throw;
+      }
+    }
+  }
+
+ private:
+  Bytes own_knocks() const {
+    Bytes knocks;
+    try {
+      if (lobby_ ? old_.rank() != 0 : old_.machines().own_place() != 0) return knocks;
+      for (const std::string& card : lobby_ ? lobby_() : take_knocks_at_job())
+        put_list(knocks, card);
+    } catch (const std::exception& error) {
+      old_.run_rejected(Collective::grow, error.what(), Mode::blocking);
+      throw;
+    }
+    return knocks;
+  }
+
+  /// True if some member's time has run out.
+  bool hear_knocks() {
+    struct Hearing {
+      std::int64_t bytes;
+      std::int32_t count;
+      std::int32_t expired;
+    };
+    const Bytes knocks = own_knocks();
+    const Hearing mine{std::ssize(knocks), count_, Clock::now() >= patience_.deadline()};
+    std::vector<std::int64_t> sizes;
+    bool expired = false;
+    for (const Hearing& hearing : gather_from_all(old_, mine)) {
+      if (hearing.count != count_) {
+        throw Mismatch(concat("grow: the ranks disagree on count: rank ", old_.rank(), " passed ",
+                              count_, "; rank ", sizes.size(), " passed ", hearing.count));
+      }
+      sizes.push_back(hearing.bytes);
+      expired |= hearing.expired != 0;
+    }
+    if (std::ranges::max(sizes) == 0) return expired;
+    std::vector<FullCard> candidates = gather_cards(old_, knocks, sizes);
+    std::erase_if(candidates,
+                  [&](const auto& card) { return !seen_.insert(process_of(card)).second; });
+    if (!candidates.empty()) vet(candidates);
+    return expired;
+  }
+
+  FullCard own_card_for(const std::vector<FullCard>& newcomers) const {
+    const Settings settings = read_settings();
+    FullCard mine{own_card(settings)};
+    const auto remote = [&](const FullCard& other) {
+      return other.network && !are_neighbours(mine.card, other.card);
+    };
+    if (old_.machines().hosts() > 1 || std::ranges::any_of(newcomers, remote)) {
+      mine.network = own_network_card(settings);
+    }
+    return mine;
+  }
+
+  /// A knock may be stale, and a newcomer out of some member's reach.
+  void vet(const std::vector<FullCard>& candidates) {
+    const GroupId topic{old_.roster().id.communicator, UINT64_MAX - 1};
+    const auto inbox = Inbox::open(topic);
+    const Patience patience(kTimeToAnswerMembers);
+    const FullCard mine = own_card_for(candidates);
+    Bytes introduction;
+    put(introduction, ToNewcomer::introduction);
+    put(introduction, topic);
+    append(introduction, std::as_bytes(std::span<const char>(mine.encode())));
+
+    std::vector<Roster> pairs(candidates.size());
+    for (std::size_t index = 0; index < candidates.size(); ++index) {
+      try {
+        pairs[index] = pair_with(mine, candidates[index], patience);
+      } catch (const Error&) {
+        continue;
+      }
+      Envoy::get().watch(process_of(candidates[index]));
+      Envoy::get().send({process_of(candidates[index])}, kToNewcomers, introduction);
+    }
+
+    std::set<ProcessId> answered;
+    const auto out = [](const Roster& pair) { return pair.size() == 0 || pair.ended(1); };
+    const auto fit = [&](const Roster& pair) {
+      return !out(pair) && answered.contains(pair.contacts[1]->process) &&
+             pair.contacts[1]->has_answered.load();
+    };
+    sleep_until(patience, [&] {
+      for (const auto& [sender, parcel] : inbox->take_all()) answered.insert(sender);
+      return std::ranges::all_of(pairs, [&](const Roster& pair) { return out(pair) || fit(pair); });
+    });
+    std::vector<std::uint8_t> verdicts(pairs.size());
+    std::ranges::transform(pairs, verdicts.begin(), fit);
+    old_.all_reduce(verdicts, verdicts, {Op::min}, Mode::blocking);
+    for (std::size_t index = 0; index < candidates.size(); ++index) {
+      if (verdicts[index] != 0) admitted_.push_back(candidates[index]);
+    }
+  }
+
+  std::shared_ptr<Engine> invite() {
+    const Roster& before = old_.roster();
+    Bytes mine;
+    put_list(mine, own_card_for(admitted_).encode());
+    Invitation invitation{{before.id.communicator, before.id.epoch + 1},
+                          before.elastic,
+                          before.ever,
+                          before.members,
+                          gather_cards(old_, mine, gather_from_all(old_, std::ssize(mine)))};
+    old_.claim_succession();
+    std::vector<ProcessId> newcomers;
+    for (const FullCard& card : admitted_) {
+      invitation.members.push_back(invitation.ever++);
+      invitation.cards.push_back(card);
+      newcomers.push_back(process_of(card));
+    }
+    Bytes parcel;
+    put(parcel, ToNewcomer::invitation);
+    append(parcel, invitation.encode());
+    Envoy::get().send(newcomers, kToNewcomers, parcel);
+
+    const Seconds timeout = old_.health().timeout();
+    const Patience patience(timeout);
+    Roster roster = invitation.roster();
+    locate(roster, invitation.cards, patience);
+    roster.family = before.family;
+    auto engine = form(std::move(roster), patience, timeout, old_.isa(), "grow");
+    old_.close();
+    return engine;
+  }
+
+  Engine& old_;
+  const int count_;
+  const Patience patience_;
+  const TakeKnocks& lobby_;
+  std::set<ProcessId> seen_;
+  std::vector<FullCard> admitted_;
+};
+
+}  // namespace
+
+std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> timeout,
+                             const TakeKnocks& lobby) {
+  old.require_open();
+  const Roster& roster = old.roster();
+  try {
+    if (timeout) validate_timeout(*timeout);
+    if (count < 0) throw std::invalid_argument(concat("count is ", count, ", which is negative"));
+    // A part of a job would give out ids that others have.
+    if (!roster.family->is_root(roster) || roster.members != roster.origins) {
+      throw std::invalid_argument(
+          "only the communicator of a whole job can grow, not a part of it");
+    }
+  } catch (const std::invalid_argument& error) {
+    old.run_rejected(Collective::grow, error.what(), Mode::blocking);
+    throw;
+  }
+  return Admission(old, count, timeout.value_or(old.health().timeout()), lobby).run();
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "communicator/engine.hpp"
+#include "rendezvous/door.hpp"
+
+// A newcomer knocks with its card. In grow() every member introduces itself, and if the newcomer
+// answers them all, each invites it to the next epoch. So no one member has to stay alive for it.
+namespace closeranks::internal {
+
+/// As Communicator::grow; null if nobody came. Rank 0 asks `lobby`, if that is given; else each
+/// machine's first rank looks at the job's door.
+std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> timeout,
+                             const TakeKnocks& lobby);
+
+/// Unless it is `networked`, only a job that is all on this host can admit it.
+std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Seconds timeout);
+
+}  // namespace closeranks::internal

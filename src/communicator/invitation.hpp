@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/wire.hpp"
+#include "communicator/card.hpp"
+#include "communicator/roster.hpp"
+
+// What members and newcomers say to each other in grow().
+namespace closeranks::internal {
+
+inline constexpr GroupId kToNewcomers{0, 1};
+/// A newcomer's answer goes to the topic that the introduction names.
+enum class ToNewcomer : std::uint8_t { introduction, invitation };
+
+/// All that a rank needs to form the epoch after grow().
+struct Invitation {
+  Bytes encode() const;
+  /// Throws closeranks::Error for malformed bytes.
+  static Invitation decode(ByteSpan bytes);
+
+  /// Without ways or family. Throws closeranks::Error unless this process is invited.
+  Roster roster() const;
+
+  GroupId id;
+  bool elastic;
+  int ever;
+  std::vector<int> members;
+  std::vector<FullCard> cards;
+};
+
+/// The way to one process, as rank 1 of a roster in which this one is rank 0. Throws
+/// closeranks::Error if there is none.
+Roster pair_with(const FullCard& mine, const FullCard& other, const Patience& patience);
+
+}  // namespace closeranks::internal

@@ -1,0 +1,146 @@
+#include "communicator/joining.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <set>
+
+#include "base/hash.hpp"
+#include "base/text.hpp"
+#include "collectives/validate.hpp"
+#include "communicator/family.hpp"
+#include "communicator/forming.hpp"
+#include "communicator/growing.hpp"
+#include "communicator/locating.hpp"
+#include "platform/identity.hpp"
+#include "rendezvous/job_store.hpp"
+#include "rendezvous/roll_call.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+template <class Kind>
+std::vector<Kind> decode_cards(const Roster& roster, const std::vector<std::string>& texts) {
+  std::vector<Kind> cards;
+  for (const std::string& text : texts) {
+    try {
+      cards.push_back(Kind::decode(text));
+    } catch (const Error& error) {
+      throw_unfit(roster, static_cast<int>(cards.size()), error.what());
+    }
+  }
+  return cards;
+}
+
+template <class Kind>
+std::vector<Kind> swap_cards(Store& store, int round, const Roster& roster, const Kind& mine,
+                             const Patience& patience) {
+  if (roster.size() == 1) return {mine};
+  return decode_cards<Kind>(
+      roster, call_the_roll(store, round, roster.rank, roster.members, mine.encode(), patience));
+}
+
+void compare_expectations(const Roster& roster, const std::vector<Card>& cards) {
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    if (cards[rank].size != roster.members.size()) {
+      throw_unfit(roster, rank,
+                  concat("expects ", cards[rank].size, " ranks, not ", roster.size()));
+    }
+    if ((cards[rank].elastic != 0) != roster.elastic) {
+      throw_unfit(
+          roster, rank,
+          roster.elastic ? "is not elastic, but this rank is" : "is elastic, but this rank is not");
+    }
+  }
+}
+
+std::shared_ptr<Engine> found_family(Roster roster, const Patience& patience, Isa isa) {
+  roster.start_afresh();
+  roster.family = Family::found(roster.id.communicator);
+  auto engine = form(std::move(roster), patience, patience.timeout(), isa, "init");
+  meet_first(*engine, patience);
+  return engine;
+}
+
+std::shared_ptr<Engine> meet_in_job_store(const Identity& identity, const Options& options) {
+  std::vector<int> members(identity.size);
+  std::iota(members.begin(), members.end(), 0);
+  JobStore store(identity, options.timeout);
+  return join_through(store, identity.rank, std::move(members), options);
+}
+
+}  // namespace
+
+std::shared_ptr<Engine> join_job(const Options& options) {
+  static std::atomic<int> meetings{0};
+  if (read_settings().join) {
+    const bool networked = job_address_for_newcomer().place.kind != MeetingPlace::Kind::this_host;
+    return join_as_newcomer(knock_at_job(), networked, options.timeout);
+  }
+  Identity identity = identity_from_environment();
+  validate_timeout(options.timeout);
+  // Each meeting of a job has a store of its own: under a new name, or on the same port in turn.
+  const bool holds_port = identity.place.kind == MeetingPlace::Kind::tcp;
+  if (!holds_port) identity.job += concat("/", meetings.load());
+  auto engine = meet_in_job_store(identity, options);
+  // No rank goes on until rank 0 has closed the port, which torch or the next init may want.
+  if (holds_port) engine->run({Collective::init}, Mode::blocking);
+  if (identity.size > 1) ++meetings;
+  return engine;
+}
+
+std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> members,
+                                     const Options& options) {
+  validate_timeout(options.timeout);
+  validate_rank(rank, static_cast<int>(members.size()), "rank");
+  const Settings settings = read_settings();
+  const Isa isa = choose_isa(settings.isa);
+  Card mine = own_card(settings);
+  const Patience patience(options.timeout);
+
+  Roster roster{{}, rank, std::move(members), options.elastic.value_or(settings.elastic)};
+  mine.size = roster.members.size();
+  mine.elastic = roster.elastic ? 1 : 0;
+  const std::vector<Card> cards = swap_cards(store, 0, roster, mine, patience);
+  compare_expectations(roster, cards);
+  roster.id = {cards[0].communicator, 0};
+  const auto network_cards = [&] {
+    return swap_cards(store, 1, roster, own_network_card(settings), patience);
+  };
+  locate(roster, cards, network_cards, patience);
+  return found_family(std::move(roster), patience, isa);
+}
+
+std::string own_card_text() {
+  const Settings settings = read_settings();
+  Card card = own_card(settings);
+  card.communicator = 0;  // So that the text is the same each time.
+  return FullCard{card, own_network_card(settings)}.encode();
+}
+
+std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
+                                      std::vector<int> members, std::uint64_t name,
+                                      const Options& options) {
+  validate_timeout(options.timeout);
+  if (cards.size() != members.size()) {
+    throw std::invalid_argument(
+        concat("got ", cards.size(), " cards for ", members.size(), " ranks"));
+  }
+  const Settings settings = read_settings();
+  Roster roster{{}, -1, std::move(members), options.elastic.value_or(settings.elastic)};
+  const std::vector<FullCard> decoded = decode_cards<FullCard>(roster, cards);
+  roster.id.communicator = mix(name, roster.elastic ? 1 : 0);
+  std::set<ProcessId> processes;
+  for (int rank = 0; rank < roster.size(); ++rank) {
+    const ProcessId process = decoded[rank].card.address.process;
+    if (!processes.insert(process).second) throw_unfit(roster, rank, "is listed twice");
+    if (process == Endpoint::get().address().process) roster.rank = rank;
+    roster.id.communicator = mix(roster.id.communicator, process);
+  }
+  if (roster.rank < 0) throw std::invalid_argument("this process is not among the ranks to join");
+  const Patience patience(options.timeout);
+  locate(roster, decoded, patience);
+  return found_family(std::move(roster), patience, choose_isa(settings.isa));
+}
+
+}  // namespace closeranks::internal

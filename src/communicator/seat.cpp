@@ -1,0 +1,28 @@
+#include "communicator/seat.hpp"
+
+#include "communicator/bulletin.hpp"
+#include "communicator/envoy.hpp"
+
+namespace closeranks::internal {
+
+void Seat::convene(const Fault& cause) {
+  if (convened_.exchange(true)) return;
+  Envoy::get().tell_council([group = group_, text = std::string(as_text(encode_fault(cause)))](
+                                Council& council) { council.convene(group, text); });
+}
+
+void Seat::resign() {
+  evicted_ = true;
+  Envoy::get().tell_council([group = group_](Council& council) { council.seal(group, {}); });
+}
+
+void Seat::ask_to_shrink(const std::vector<int>& excluded) {
+  Envoy::get().tell_council(
+      [group = group_, excluded](Council& council) { council.ask_to_shrink(group, excluded); });
+}
+
+void Seat::close() {
+  if (!closed_.exchange(true)) Envoy::get().close(group_);
+}
+
+}  // namespace closeranks::internal

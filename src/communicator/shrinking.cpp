@@ -1,0 +1,97 @@
+#include "communicator/shrinking.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "communicator/family.hpp"
+#include "communicator/forming.hpp"
+#include "communicator/inbox.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// Breaks the communicator, for the best reason known. `what` completes "rank N ...".
+void give_up_epoch(Engine& engine, const std::vector<int>& excluded, const char* what) {
+  Health& health = engine.health();
+  health.refresh();
+  if (health.broken()) return;
+  const std::string caller = concat(health.name({engine.rank()}), " ", what);
+  if (const std::vector<int> gone = health.all_gone(); !gone.empty()) {
+    health.report({Fault::Kind::lost, health.ids_of(gone),
+                   concat(caller, " after losing ", health.name(gone))});
+  } else if (!excluded.empty()) {
+    health.report({Fault::Kind::lost, health.ids_of(excluded),
+                   concat(caller, " to exclude ", health.name(excluded))});
+  } else {
+    health.report_own(what);
+  }
+}
+
+std::vector<int> ranks_to_exclude(const Roster& roster, const std::vector<int>& ids) {
+  std::vector<int> ranks;
+  for (const int id : ids) {
+    if (id < 0) throw std::invalid_argument(concat("cannot exclude ", id, ", which is no id"));
+    // An error may name a member of another communicator, or of an earlier epoch.
+    if (std::ranges::count(roster.members, id) != 0) {
+      ranks.push_back(roster.rank_of(id));
+    } else if (roster.family->is_root(roster) && id >= roster.ever &&
+               id > std::ranges::max(roster.members)) {
+      throw std::invalid_argument(concat("cannot exclude ", id, ", which never was a member"));
+    }
+  }
+  return ranks;
+}
+
+Timeout shrink_timed_out(const Health& health, const std::vector<int>& awaited, Seconds waited) {
+  return Timeout(concat("shrink timed out after ", waited.count(), " s",
+                        awaited.empty() ? "" : " waiting for " + health.name(awaited),
+                        "; call it again to go on waiting, or with exclude"),
+                 health.ids_of(awaited));
+}
+
+}  // namespace
+
+std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
+  old.require_open();
+  const Roster& roster = old.roster();
+  Health& health = old.health();
+  Seat& seat = health.seat();
+  const std::vector<int> excluded = ranks_to_exclude(roster, exclude);
+  give_up_epoch(old, excluded, "called shrink");
+  if (roster.elastic) seat.convene(health.fault());
+  seat.ask_to_shrink(excluded);
+
+  const Patience patience(health.timeout());
+  Proceedings proceedings;
+  const bool in_time = sleep_until(patience, [&] {
+    proceedings = seat.proceedings();
+    return proceedings.successor || seat.evicted();
+  });
+  if (!in_time) throw shrink_timed_out(health, proceedings.awaited, patience.timeout());
+  old.fail_all();
+  if (seat.evicted() || !proceedings.successor) std::rethrow_exception(health.error());
+
+  old.claim_succession();
+  const GroupId next{roster.id.communicator, roster.id.epoch + 1};
+  auto engine = form(roster.part(next, proceedings.successor->members), Patience(health.timeout()),
+                     health.timeout(), old.isa(), "shrink");
+  old.close(true);
+  return engine;
+}
+
+void interrupt(Engine& engine) {
+  engine.require_open();
+  Family& family = *engine.roster().family;
+  const std::optional<Fault> cause = family.first_fault();
+  if (!cause) give_up_epoch(engine, {}, "called interrupt");
+  family.interrupt(cause ? *cause : engine.health().fault());
+}
+
+bool agree(Engine& engine, bool flag) {
+  const std::uint8_t mine = flag ? 1 : 0;
+  std::vector<std::uint8_t> flags(engine.size());
+  engine.run({Collective::agree, Array(&mine, 1), flags}, Mode::blocking);
+  return std::ranges::count(flags, 0) == 0;
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "base/handles.hpp"
+#include "base/wire.hpp"
+#include "transport/doorbell.hpp"
+
+namespace closeranks::internal {
+
+/// What the transports have for the process as a whole: letters, and news of other processes.
+/// Any thread drops items; one takes them.
+class Mailbox {
+ public:
+  struct Item {
+    enum class Kind {
+      letter,
+      linked,      ///< Its link has come into use.
+      died,        ///< The kernel of its host says so.
+      lost_touch,  ///< Its link has ended, but it may be alive.
+    };
+
+    Kind kind;
+    std::uint64_t process;
+    Bytes letter;
+  };
+
+  static Mailbox& get() { return per_process<Mailbox>(); }
+
+  void drop(Item item) {
+    {
+      const std::lock_guard lock(mutex_);
+      items_.push_back(std::move(item));
+    }
+    doorbell_.ring(kAllSleepers);
+  }
+
+  std::vector<Item> take_all() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(items_, {});
+  }
+
+  /// It rings for each item.
+  Doorbell& doorbell() { return doorbell_; }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Item> items_;
+  Doorbell doorbell_;
+};
+
+}  // namespace closeranks::internal

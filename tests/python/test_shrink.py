@@ -1,0 +1,362 @@
+"""Going on without some ranks: shrink, exclusion, eviction and interruption."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import closeranks as cr
+from clusters import layout
+from ranks import FORK, Died, run_joined, run_ranks, signal_self_soon
+
+ELASTIC = {"CLOSERANKS_ELASTIC": "1"}
+QUICK_HEARTBEAT = {"CLOSERANKS_HEARTBEAT": "0.5"}
+PLACES = ["shm", "tcp", "aabbb"]
+
+
+def placed(place):
+    return (
+        contextlib.nullcontext()
+        if place == "shm"
+        else (layout("a", "tcp") if place == "tcp" else layout(place))
+    )
+
+
+def own_id(comm):
+    return comm.members[comm.rank]
+
+
+def values(member, count=5):
+    return np.arange(count) * 7.0 + 100 * 2**member
+
+
+def check_sum(comm, count=5):
+    total = comm.all_reduce(values(own_id(comm), count))
+    assert np.array_equal(total, sum(values(member, count) for member in comm.members))
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def survivors(results):
+    return [result for result in results if not isinstance(result, Died)]
+
+
+def recover(comm):
+    while True:
+        comm = comm.shrink()
+        with contextlib.suppress(cr.RankFailure):
+            check_sum(comm)
+            return comm
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("elastic", ["0", "1"])
+@pytest.mark.parametrize("victim", [0, 2])
+def test_survivors_go_on_in_their_old_order(place, elastic, victim):
+    def body(comm):
+        assert comm.elastic == (elastic == "1")
+        check_sum(comm)
+        if comm.rank == victim:
+            die()
+        with pytest.raises(cr.RankFailure) as caught:
+            check_sum(comm)
+        new = comm.shrink()
+        check_sum(new, 100_000)
+        with pytest.raises(cr.Error, match="closed"):
+            comm.barrier()
+        return caught.value.members, new.members, new.epoch, own_id(new) == comm.rank
+
+    with placed(place):
+        results = run_joined(5, body, env={"CLOSERANKS_ELASTIC": elastic}, may_die=[victim])
+    left = [rank for rank in range(5) if rank != victim]
+    assert survivors(results) == [([victim], left, 1, True)] * 4
+
+
+@pytest.mark.parametrize("place", [*PLACES, "ucx"])
+def test_the_last_rank_outlives_all_the_others(place):
+    def body(comm):
+        comm.barrier()
+        if comm.rank != 4:
+            die()
+        with pytest.raises(cr.RankFailure):
+            comm.barrier()
+        return recover(comm).members
+
+    with layout("a", "ucx") if place == "ucx" else placed(place):
+        assert run_joined(5, body, env=ELASTIC, may_die=range(4))[4] == [4]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_ranks_die_while_the_others_shrink(place):
+    def body(comm):
+        comm.barrier()
+        if comm.rank == 3:
+            die()
+        with pytest.raises(cr.RankFailure):
+            comm.barrier()
+        if comm.rank == 0:
+            time.sleep(0.1)
+            die()
+        new = comm.shrink()
+        if comm.rank == 1:
+            die()
+        with pytest.raises(cr.RankFailure):
+            new.barrier()
+        return recover(new).members
+
+    with placed(place):
+        assert survivors(run_joined(5, body, env=ELASTIC, may_die=[0, 1, 3])) == [[2, 4]] * 2
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("elastic", ["0", "1"])
+def test_a_late_rank_is_named_and_may_be_excluded(place, elastic):
+    def body(comm):
+        if comm.rank == 0:
+            # A call to C that keeps the GIL, for twice the heartbeat limit.
+            ctypes.PyDLL(None).usleep(1_000_000)
+            assert gone_on.wait(20)
+            with pytest.raises(cr.Evicted):
+                comm.barrier()
+            with pytest.raises(cr.Evicted, match="the others go on without it"):
+                comm.shrink()
+            return None
+        with pytest.raises(cr.Timeout) as caught:
+            comm.barrier(timeout=0.8)
+        new = comm.shrink(exclude=caught.value.members)
+        check_sum(new)
+        gone_on.set()
+        return new.members
+
+    gone_on = FORK.Event()
+    with placed(place):
+        results = run_joined(5, body, env={"CLOSERANKS_ELASTIC": elastic, **QUICK_HEARTBEAT})
+    assert results[1:] == [[1, 2, 3, 4]] * 4
+
+
+def test_shrink_names_who_has_not_called_it_and_can_be_called_again():
+    def body(comm):
+        if comm.rank == 1:
+            assert gone_on.wait(20)
+            return None
+        with pytest.raises(cr.Timeout, match="shrink timed out .* waiting for rank 1") as caught:
+            comm.shrink()
+        both_timed_out.wait()
+        new = comm.shrink(caught.value.members)
+        gone_on.set()
+        return new.members
+
+    gone_on, both_timed_out = FORK.Event(), FORK.Barrier(2)
+    assert run_joined(3, body, env=ELASTIC, patience=1) == [[0, 2], None, [0, 2]]
+
+
+@pytest.mark.parametrize("elastic", ["0", "1"])
+def test_shrink_after_ctrl_c_removes_nobody(elastic):
+    def body(comm):
+        x = values(comm.rank, 300_000)
+        if comm.rank == 0:
+            signal_self_soon(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                comm.all_reduce(x, out=x)
+            interrupted.set()
+        else:
+            assert interrupted.wait(20)
+            with pytest.raises(cr.Error, match="rank 0 was interrupted"):
+                comm.all_reduce(x, out=x)
+        assert np.array_equal(x, values(comm.rank, 300_000))
+        new = comm.shrink()
+        check_sum(new)
+        return new.members, new.epoch
+
+    interrupted = FORK.Event()
+    assert run_joined(3, body, env={"CLOSERANKS_ELASTIC": elastic}) == [([0, 1, 2], 1)] * 3
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("elastic", ["0", "1"])
+def test_a_healthy_shrink_spares_the_call_before_it(place, elastic):
+    def body(comm):
+        for _ in range(30):
+            check_sum(comm)
+            comm = comm.shrink()
+        return comm.epoch, comm.size
+
+    with placed(place):
+        assert run_joined(5, body, env={"CLOSERANKS_ELASTIC": elastic}) == [(30, 5)] * 5
+
+
+def test_ranks_that_exclude_each_other_never_both_go_on():
+    def body(comm):
+        with contextlib.suppress(cr.Evicted):
+            return comm.shrink(exclude=[1 - comm.rank]).members
+
+    for _ in range(5):
+        assert run_joined(2, body, env=ELASTIC) in ([None, None], [[0], None], [None, [1]])
+
+
+def test_a_rank_that_closes_is_left_behind():
+    def body(comm):
+        if comm.rank != 2:
+            comm.close()
+            assert gone_on.wait(20)
+            return None
+        with pytest.raises(cr.RankFailure, match="closed"):
+            comm.barrier()
+        members = recover(comm).members
+        gone_on.set()
+        return members
+
+    gone_on = FORK.Event()
+    assert run_joined(3, body, env=ELASTIC)[2] == [2]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_frozen_rank_is_evicted_and_changes_nothing_when_it_wakes(place):
+    def body(comm):
+        x = values(comm.rank, 200_000)
+        comm.barrier()
+        if comm.rank == 0:
+            frozen.value = os.getpid()
+            os.kill(os.getpid(), signal.SIGSTOP)
+            with pytest.raises(cr.Evicted) as caught:
+                comm.all_reduce(x, out=x)
+            woke.set()
+            return caught.value.members, np.array_equal(x, values(0, 200_000))
+        with pytest.raises(cr.RankFailure, match="rank 0 gave no sign of life"):
+            comm.all_reduce(x, out=x)
+        new = comm.shrink()
+        if new.rank == 0:
+            os.kill(frozen.value, signal.SIGCONT)
+        while not new.agree(woke.is_set()):
+            check_sum(new, 200_000)
+        return new.members, np.array_equal(x, values(comm.rank, 200_000))
+
+    frozen, woke = FORK.RawValue("i"), FORK.Event()
+    with placed(place):
+        results = run_joined(5, body, env=ELASTIC | QUICK_HEARTBEAT)
+    assert results == [([0], True)] + [([1, 2, 3, 4], True)] * 4
+
+
+def test_two_frozen_ranks_of_five_do_not_wake_as_a_majority():
+    def body(comm):
+        pids[comm.rank] = os.getpid()
+        comm.barrier()
+        if comm.rank < 2:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            with pytest.raises(cr.Evicted):
+                comm.shrink()
+            return "evicted"
+        with pytest.raises(cr.RankFailure):
+            comm.barrier()
+        comm = recover(comm)
+        if comm.rank != 0:
+            die()
+        with pytest.raises(cr.RankFailure):
+            comm.barrier()
+        for pid in pids[:2]:
+            os.kill(pid, signal.SIGCONT)
+        return recover(comm).members
+
+    pids = FORK.RawArray("i", 5)
+    results = run_joined(5, body, env=ELASTIC | QUICK_HEARTBEAT, may_die=[3, 4])
+    assert results[:3] == ["evicted", "evicted", [2]]
+
+
+def test_a_job_that_is_stopped_as_a_whole_loses_nobody():
+    def body(rank):
+        comm = cr.init(elastic=True)
+        pids[rank] = os.getpid()
+        comm.barrier()
+        if rank == 0 and os.fork() == 0:
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                for pid in pids:
+                    os.kill(pid, number)
+                time.sleep(1.2 if number == signal.SIGSTOP else 0.2)
+            resumed.set()
+            os._exit(0)
+        while not comm.agree(resumed.is_set()):
+            check_sum(comm)
+        return comm.epoch
+
+    pids, resumed = FORK.RawArray("i", 3), FORK.Event()
+    assert run_ranks(3, body, env=QUICK_HEARTBEAT) == [0] * 3
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("elastic", ["0", "1"])
+def test_interrupt_frees_ranks_that_wait_in_another_group(place, elastic):
+    def body(world):
+        pair = world.split(world.rank // 2)
+        column = world.split(world.rank % 2)
+        for round in range(2):
+            world.barrier()
+            victim = world.members[-1]
+            if own_id(world) == victim:
+                time.sleep(0.1)
+                die()
+            with pytest.raises(cr.RankFailure) as caught:
+                # Only the victim's column can notice. The others wait for a message from it.
+                column.barrier() if victim in column.members else pair.recv(np.zeros(1))
+            world.interrupt()
+            assert caught.value.members == [victim]
+            world = world.shrink()
+            assert world.agree(True) and not world.agree(world.rank != round)
+            if round == 0:
+                pair, column = world.split(world.rank // 2), world.split(world.rank % 2)
+        return world.members
+
+    with placed(place):
+        results = run_joined(5, body, env={"CLOSERANKS_ELASTIC": elastic}, may_die=[3, 4])
+    assert results[:3] == [[0, 1, 2]] * 3
+
+
+def test_a_subgroup_shrinks_by_itself_and_others_go_on_untouched():
+    def body(world):
+        half = world.split(world.rank // 3, key=-world.rank)
+        world.barrier()
+        if world.rank == 1:
+            die()
+        if world.rank < 3:
+            with pytest.raises(cr.RankFailure):
+                half.barrier()
+            half = half.shrink()
+        check_sum(half)
+        return half.members
+
+    results = run_joined(6, body, env=ELASTIC, may_die=[1])
+    assert survivors(results) == [[2, 0]] * 2 + [[5, 4, 3]] * 3
+
+
+def test_ranks_that_differ_on_elastic_are_told():
+    def body(rank):
+        with pytest.raises(cr.Error, match="elastic, but this rank is"):
+            cr.init(elastic=rank == 0)
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("limit", ["0.1", "soon", "nan", "1e9", "1s"])
+def test_a_bad_heartbeat_limit_is_refused(limit):
+    def body(rank):
+        with pytest.raises(ValueError, match="CLOSERANKS_HEARTBEAT .* from 0.2"):
+            cr.init()
+
+    run_ranks(1, body, env={"CLOSERANKS_HEARTBEAT": limit})
+
+
+def test_bad_arguments_break_nothing():
+    def body(comm):
+        for exclude, error in ([[7], ValueError], [[-1], ValueError], [1, TypeError]):
+            with pytest.raises(error, match="exclude"):
+                comm.shrink(exclude)
+        with pytest.raises(TypeError if comm.rank else cr.Mismatch, match="flag must be"):
+            comm.agree("no" if comm.rank else True)
+        check_sum(comm)
+
+    run_joined(2, body, env=ELASTIC)
