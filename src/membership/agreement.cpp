@@ -66,7 +66,11 @@ void Agreement::receive(int sender, const Note& note, TimePoint now) {
     if (note.has_view()) send(sender, {decided_ ? Kind::decide : Kind::shun, {}, decided_});
     return;
   }
-  if (note.kind == Kind::decide) return decide(note.outcome.value(), chair() == rank_);
+  if (note.kind == Kind::decide) {
+    // A later chair that has polled us already would wait for our vote for ever.
+    if (chair() != rank_ && chair() != sender) send(chair(), note);
+    return decide(note.outcome.value(), chair() == rank_);
+  }
   if (note.kind == Kind::departed) return demote(sender, Standing::departed);
   if (note.kind == Kind::shun) {
     // It will never claim to have witnessed our death, so its lease no longer binds us.
