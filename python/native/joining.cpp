@@ -57,12 +57,16 @@ PyCommunicator join_through(nb::handle store, int rank, const std::vector<int>& 
 }
 
 PyCommunicator join_by_cards(const std::vector<nb::bytes>& cards, const std::vector<int>& members,
-                             std::uint64_t name, nb::handle timeout, nb::handle elastic) {
+                             std::uint64_t name, nb::handle timeout, nb::handle elastic,
+                             const PyCommunicator* parent) {
   const Options options = to_options(timeout, elastic);
   std::vector<std::string> texts;
   texts.reserve(cards.size());
   for (const nb::bytes& card : cards) texts.emplace_back(card.c_str(), card.size());
-  return {without_gil([&] { return internal::join_by_cards(texts, members, name, options); })};
+  return {without_gil([&] {
+    return internal::join_by_cards(texts, members, name, options,
+                                   parent != nullptr ? parent->engine.get() : nullptr);
+  })};
 }
 
 PyCommunicator join_as_newcomer(nb::handle knock, nb::handle timeout) {
@@ -84,7 +88,7 @@ void bind_joining(nb::module_& module) {
   module.def("join_through", join_through, nb::arg("store"), nb::arg("rank"), nb::arg("members"),
              timeout, elastic);
   module.def("join_by_cards", join_by_cards, nb::arg("cards"), nb::arg("members"), nb::arg("name"),
-             timeout, elastic);
+             timeout, elastic, nb::arg("parent").none() = nb::none());
   module.def("join_as_newcomer", join_as_newcomer, nb::arg("knock"), timeout);
   module.def("own_card", [] {
     const std::string card = internal::own_card_text();

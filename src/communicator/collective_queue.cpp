@@ -258,8 +258,8 @@ bool CollectiveQueue::settle(bool waited_enough) {
     if (!std::exchange(convened_, true)) seat.convene(health_.fault());
     return false;
   }
-  const std::optional<Outcome> verdict = seat.proceedings().verdict;
-  if (verdict && !seat.evicted() && ledger_.upheld_by(*verdict)) conclude();
+  const std::optional<Outcome> verdict = seat.verdict_for(exchange_.rank());
+  if (verdict && ledger_.upheld_by(*verdict)) conclude();
   undo_.restore();
   while (first_ != nullptr) finish_first(health_.error());
   return true;

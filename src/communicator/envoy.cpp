@@ -83,18 +83,31 @@ void Envoy::open(const Roster& roster, std::weak_ptr<Client> client) {
     }
   }
   post([=, this, group = roster.id, elastic = roster.elastic] {
-    council_->open(group, electorate, elastic);
-    clients_[group] = client;
+    Case& opened = open_case(group, electorate, elastic);
+    opened.client = client;
+    if (const auto living = client.lock()) living->take_news(opened.proceedings);
     for (const ProcessId process : watched) council_->detector().watch(process, Clock::now());
   });
 }
 
+Envoy::Case& Envoy::open_case(GroupId group, const Electorate& electorate, bool elastic) {
+  const auto [entry, added] = cases_.try_emplace(group, Case{electorate, elastic});
+  if (added) council_->open(group, electorate, elastic);
+  return entry->second;
+}
+
 void Envoy::close(GroupId group) {
   post([this, group] {
-    council_->close(group);
-    clients_.erase(group);
-    sealed_.erase(group);
+    close_case(group);
+    const auto next = cases_.find(group.next());
+    if (next != cases_.end() && !next->second.client) close_case(group.next());
   });
+}
+
+void Envoy::close_case(GroupId group) {
+  council_->close(group);
+  cases_.erase(group);
+  to_seal_.erase(group);
 }
 
 void Envoy::subscribe(GroupId topic, std::weak_ptr<Addressee> addressee) {
@@ -127,7 +140,7 @@ void Envoy::run() {
     const TimePoint now = Clock::now();
     for (const Mailbox::Item& item : items) take(item, now);
 
-    const bool all_sealed = seal_all();
+    seal_all();
     const Council::Progress progress = council_->advance(now);
     for (const auto& [process, letter] : progress.mail) {
       unsent_[process].push_back(wrap(Content::for_council, letter));
@@ -136,9 +149,10 @@ void Envoy::run() {
     const bool all_sent = flush();
     pass_on(progress);
     if (!progress.news.empty()) continue;
-    mailbox.doorbell().sleep(ticket, kAllSleepers,
-                             std::min({progress.next, all_sealed ? kNever : now + kRetrySealing,
-                                       all_sent ? kNever : now + kRetrySending}));
+    mailbox.doorbell().sleep(
+        ticket, kAllSleepers,
+        std::min({progress.next, to_seal_.empty() ? kNever : now + kRetrySealing,
+                  all_sent ? kNever : now + kRetrySending}));
   }
 }
 
@@ -189,28 +203,46 @@ void Envoy::pass_on(const Council::Progress& progress) {
     if (const auto way = way_to(process))
       way->contact->silent = council_->detector().silent(process);
   }
-  for (const auto& [group, proceedings] : progress.news) {
-    const auto client = clients_[group].lock();
-    if (!client) continue;
-    client->take_news(proceedings);
-    if (proceedings.convened) sealed_.emplace(group, false);
-  }
+  for (const auto& [group, proceedings] : progress.news) take_news(group, proceedings);
   if (!progress.news.empty() || !progress.silence_changed.empty()) {
     Endpoint::get().doorbell().ring(kAllSleepers);
   }
 }
 
-bool Envoy::seal_all() {
-  bool all = true;
-  for (auto& [group, sealed] : sealed_) {
-    const auto client = sealed ? nullptr : clients_[group].lock();
-    if (!client) continue;
-    const auto prepared = client->try_seal();
-    if (prepared) council_->seal(group, prepared);
-    sealed = prepared.has_value();
-    all &= sealed;
+void Envoy::take_news(GroupId group, const Proceedings& proceedings) {
+  Case& current = cases_.at(group);
+  const Electorate& electorate = current.electorate;
+  if (proceedings.convened && !current.proceedings.convened) to_seal_.insert(group);
+  current.proceedings = proceedings;
+  // Another rank may have told of a death that no link of this one will show.
+  for (const ProcessId process : electorate.processes) {
+    const auto way = council_->detector().dead(process) ? way_to(process) : std::nullopt;
+    if (way) way->contact->silent = true;
   }
-  return all;
+  if (proceedings.successor && !proceedings.evicted) {
+    Electorate next{};
+    for (const int rank : proceedings.successor->members) {
+      if (rank == electorate.rank) next.rank = next.size();
+      next.processes.push_back(electorate.processes[rank]);
+      next.ids.push_back(electorate.ids[rank]);
+    }
+    open_case(group.next(), next, current.elastic);
+  }
+  if (const auto client = current.client ? current.client->lock() : nullptr) {
+    client->take_news(proceedings);
+  }
+}
+
+void Envoy::seal_all() {
+  std::erase_if(to_seal_, [this](GroupId group) {
+    const auto& known = cases_.at(group).client;
+    const auto client = known ? known->lock() : nullptr;
+    // A client that has gone is about to close the group.
+    if (known && !client) return true;
+    const std::optional<std::uint64_t> prepared = client ? client->try_seal() : 0;
+    if (prepared) council_->seal(group, prepared);
+    return prepared.has_value();
+  });
 }
 
 /// False if a peer had no room. Letters to a process that is not yet introduced just wait.

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "communicator/roster.hpp"
@@ -65,6 +66,15 @@ class Envoy {
     std::shared_ptr<Link> link;
   };
 
+  /// A group that is open on the council. That of a new epoch opens as soon as it is agreed on, so
+  /// the others never wait for a program that has stopped calling shrink().
+  struct Case {
+    Electorate electorate;
+    bool elastic;
+    std::optional<std::weak_ptr<Client>> client;
+    Proceedings proceedings;
+  };
+
   struct Topic {
     bool subscribed = false;
     std::weak_ptr<Addressee> addressee;
@@ -78,7 +88,10 @@ class Envoy {
   void take_end(ProcessId process, Mailbox::Item::Kind kind, TimePoint now);
   void deliver(Topic& topic);
   void pass_on(const Council::Progress& progress);
-  bool seal_all();
+  void take_news(GroupId group, const Proceedings& proceedings);
+  Case& open_case(GroupId group, const Electorate& electorate, bool elastic);
+  void close_case(GroupId group);
+  void seal_all();
   bool flush();
   std::optional<Way> way_to(ProcessId process);
 
@@ -92,8 +105,8 @@ class Envoy {
 
   // Only the thread uses the rest.
   std::optional<Council> council_;
-  std::map<GroupId, std::weak_ptr<Client>> clients_;
-  std::map<GroupId, bool> sealed_;  ///< Of the groups that are convened.
+  std::map<GroupId, Case> cases_;
+  std::set<GroupId> to_seal_;
   std::map<GroupId, Topic> topics_;
   std::map<ProcessId, std::deque<Bytes>> unsent_;
   std::map<ProcessId, Mailbox::Item::Kind> ended_;

@@ -18,10 +18,10 @@ std::vector<int> neighbours_in(const Roster& roster) {
 }
 
 /// Empty if the leader is lost or late.
-Fd await_segment(const Roster& roster, int leader, const Patience& patience) {
+Fd await_segment(const Roster& roster, int leader, const Patience& patience, const Engine* parent) {
   Fd segment;
   sleep_until(patience, [&] {
-    const bool hopeless = roster.lost(leader);
+    const bool hopeless = roster.lost(leader) || (parent != nullptr && parent->interrupted());
     segment = Endpoint::get().take_segment(roster.id);
     return segment || hopeless;
   });
@@ -63,11 +63,11 @@ void await_first_heartbeats(Engine& engine, const Patience& patience, const char
 }  // namespace
 
 std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds timeout, Isa isa,
-                             const char* during) {
+                             const char* during, Engine* parent) {
   const std::vector<int> neighbours = neighbours_in(roster);
   const int leader = neighbours.front();
   const bool leads = roster.rank == leader;
-  Fd segment = leads ? Fd() : await_segment(roster, leader, patience);
+  Fd segment = leads ? Fd() : await_segment(roster, leader, patience, parent);
   const bool stranded = !leads && !segment;
   const bool leader_lost = roster.lost(leader);
   // A stranded rank needs memory too, to take part in the recovery.
@@ -75,6 +75,8 @@ std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds ti
   if (leads) hand_out(roster, segment, patience);
 
   auto engine = Engine::make(std::move(roster), segment, timeout, isa);
+  if (parent != nullptr && parent->interrupted())
+    engine->take_interruption(parent->health().fault());
   if (stranded && leader_lost) engine->health().report_gone({leader}, during);
   if (stranded) engine->health().report_timeout({leader}, during, patience.timeout());
   await_first_heartbeats(*engine, patience, during);
@@ -111,8 +113,8 @@ std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color,
   Roster roster = parent.roster().part({wishes[ranks[0]].communicator, 0}, ranks);
   roster.start_afresh();
   const Patience patience(parent.health().timeout());
-  auto child = form(std::move(roster), patience, patience.timeout(), parent.isa(), "split");
-  if (parent.interrupted()) child->take_interruption(parent.health().fault());
+  auto child =
+      form(std::move(roster), patience, patience.timeout(), parent.isa(), "split", &parent);
   meet_first(*child, patience);
   return child;
 }

@@ -12,8 +12,9 @@ namespace closeranks::internal {
 
 /// Waits for this host's memory and for the first heartbeats, but not for the other hosts. If a
 /// rank is lost or late meanwhile, the communicator is broken from the start, in the call `during`.
+/// So it is if `parent` is interrupted.
 std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds timeout, Isa isa,
-                             const char* during);
+                             const char* during, Engine* parent = nullptr);
 
 /// Waits until all ranks have formed it.
 void meet_first(Engine& engine, const Patience& patience);

@@ -168,10 +168,7 @@ class Admission {
     const Roster& before = old_.roster();
     Bytes mine;
     put_list(mine, own_card_for(admitted_).encode());
-    Invitation invitation{{before.id.communicator, before.id.epoch + 1},
-                          before.elastic,
-                          before.ever,
-                          before.members,
+    Invitation invitation{before.id.next(), before.elastic, before.ever, before.members,
                           gather_cards(old_, mine, gather_from_all(old_, std::ssize(mine)))};
     old_.claim_succession();
     std::vector<ProcessId> newcomers;

@@ -75,7 +75,10 @@ std::vector<int> Health::all_gone() const {
 }
 
 void Health::report_gone(const std::vector<int>& ranks, const char* during) {
-  tell_launcher_of_loss(ids_of(ranks));
+  // Silence may be this rank's own trouble, so only an agreement can blame others for it.
+  std::vector<int> certain = ranks;
+  std::erase_if(certain, [this](int rank) { return !roster_.ended(rank) && !has_left(rank); });
+  if (!certain.empty()) tell_launcher_of_loss(ids_of(certain));
   // A remote rank that failed because of another has said so before it went.
   if (const auto earlier = liaison_ ? liaison_->catch_up() : std::nullopt) return report(*earlier);
   std::vector<int> died;

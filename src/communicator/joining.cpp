@@ -54,10 +54,12 @@ void compare_expectations(const Roster& roster, const std::vector<Card>& cards) 
   }
 }
 
-std::shared_ptr<Engine> found_family(Roster roster, const Patience& patience, Isa isa) {
+std::shared_ptr<Engine> form_first_epoch(Roster roster, const Patience& patience, Isa isa,
+                                         Engine* parent) {
   roster.start_afresh();
-  roster.family = Family::found(roster.id.communicator);
-  auto engine = form(std::move(roster), patience, patience.timeout(), isa, "init");
+  roster.family =
+      parent != nullptr ? parent->roster().family : Family::found(roster.id.communicator);
+  auto engine = form(std::move(roster), patience, patience.timeout(), isa, "init", parent);
   meet_first(*engine, patience);
   return engine;
 }
@@ -108,7 +110,7 @@ std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> me
     return swap_cards(store, 1, roster, own_network_card(settings), patience);
   };
   locate(roster, cards, network_cards, patience);
-  return found_family(std::move(roster), patience, isa);
+  return form_first_epoch(std::move(roster), patience, isa, nullptr);
 }
 
 std::string own_card_text() {
@@ -120,7 +122,7 @@ std::string own_card_text() {
 
 std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
                                       std::vector<int> members, std::uint64_t name,
-                                      const Options& options) {
+                                      const Options& options, Engine* parent) {
   validate_timeout(options.timeout);
   if (cards.size() != members.size()) {
     throw std::invalid_argument(
@@ -140,7 +142,7 @@ std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
   if (roster.rank < 0) throw std::invalid_argument("this process is not among the ranks to join");
   const Patience patience(options.timeout);
   locate(roster, decoded, patience);
-  return found_family(std::move(roster), patience, choose_isa(settings.isa));
+  return form_first_epoch(std::move(roster), patience, choose_isa(settings.isa), parent);
 }
 
 }  // namespace closeranks::internal

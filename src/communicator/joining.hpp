@@ -20,9 +20,10 @@ std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> me
 
 /// What join_by_cards() needs from this process.
 std::string own_card_text();
-/// The ranks whose cards are given, in that order. `name` must be new to these processes.
+/// The ranks whose cards are given, in that order. `name` must be new to these processes. They join
+/// the family of `parent`, if that is not null.
 std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
                                       std::vector<int> members, std::uint64_t name,
-                                      const Options& options);
+                                      const Options& options, Engine* parent);
 
 }  // namespace closeranks::internal

@@ -6,6 +6,7 @@
 #include "communicator/inbox.hpp"
 #include "communicator/invitation.hpp"
 #include "communicator/locating.hpp"
+#include "platform/launcher_link.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -61,6 +62,7 @@ std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Sec
 
   const Patience forming(timeout);
   Roster roster = invitation->roster();
+  tell_launcher_of_admission(roster.members[roster.rank]);
   locate(roster, invitation->cards, forming);
   roster.family = Family::found(roster.id.communicator);
   return form(std::move(roster), forming, timeout, isa, "init");

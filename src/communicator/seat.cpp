@@ -12,6 +12,7 @@ void Seat::convene(const Fault& cause) {
 }
 
 void Seat::resign() {
+  resigned_ = true;
   evicted_ = true;
   Envoy::get().tell_council([group = group_](Council& council) { council.seal(group, {}); });
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "membership/council.hpp"
@@ -34,6 +36,13 @@ class Seat {
     return proceedings_;
   }
   bool evicted() const { return evicted_.load(); }
+  /// The verdict, if this rank is among those who take it.
+  std::optional<Outcome> verdict_for(int rank) const {
+    const std::lock_guard lock(mutex_);
+    const std::optional<Outcome>& verdict = proceedings_.verdict;
+    const bool takes = verdict && !resigned_ && std::ranges::binary_search(verdict->members, rank);
+    return takes ? verdict : std::nullopt;
+  }
   /// Whether there is no verdict to wait for any more.
   bool settled() const { return has_verdict_.load() || evicted(); }
 
@@ -42,6 +51,7 @@ class Seat {
   std::atomic<bool> convened_{false};
   std::atomic<bool> has_verdict_{false};
   std::atomic<bool> evicted_{false};
+  std::atomic<bool> resigned_{false};
   std::atomic<bool> closed_{false};
   mutable std::mutex mutex_;
   Proceedings proceedings_;

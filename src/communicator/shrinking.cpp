@@ -6,6 +6,7 @@
 #include "communicator/family.hpp"
 #include "communicator/forming.hpp"
 #include "communicator/inbox.hpp"
+#include "platform/launcher_link.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -72,9 +73,12 @@ std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
   if (seat.evicted() || !proceedings.successor) std::rethrow_exception(health.error());
 
   old.claim_succession();
-  const GroupId next{roster.id.communicator, roster.id.epoch + 1};
-  auto engine = form(roster.part(next, proceedings.successor->members), Patience(health.timeout()),
-                     health.timeout(), old.isa(), "shrink");
+  auto engine = form(roster.part(roster.id.next(), proceedings.successor->members),
+                     Patience(health.timeout()), health.timeout(), old.isa(), "shrink");
+  std::vector<int> lost = roster.members;
+  std::erase_if(lost,
+                [&](int id) { return std::ranges::count(engine->roster().members, id) != 0; });
+  if (!lost.empty()) tell_launcher_of_loss(lost);
   old.close(true);
   return engine;
 }

@@ -65,9 +65,8 @@ std::shared_ptr<Engine> TableGroups::find_or_form(const Roster& roster, Seconds 
   if (group.engine) return group.engine;
   try {
     call_the_roll(roster, Patience(timeout));
-    auto engine =
-        form(roster, Patience(timeout), parent_.health().timeout(), parent_.isa(), "barrier");
-    if (parent_.interrupted()) engine->take_interruption(parent_.health().fault());
+    auto engine = form(roster, Patience(timeout), parent_.health().timeout(), parent_.isa(),
+                       "barrier", &parent_);
     lock.lock();
     return group.engine = std::move(engine);
   } catch (const Error&) {

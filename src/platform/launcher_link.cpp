@@ -11,20 +11,33 @@
 #include "base/text.hpp"
 
 namespace closeranks::internal {
+namespace {
 
 // The other end is python/closeranks/cli/losses.py.
-void tell_launcher_of_loss(const std::vector<int>& members) {
+void tell_launcher(const std::string& message, int flags) {
   const auto run = environment_value("TORCHELASTIC_RUN_ID");
   const auto node = environment_value("GROUP_RANK");
   if (!run || !node) return;
   const std::string name = concat("closeranks/launcher/", geteuid(), "/", *node, "/", *run);
   sockaddr_un address{AF_UNIX, {}};
   const std::size_t copied = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
-  const std::string message = join(members, " ");
-  const Fd sender(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  sendto(sender.get(), message.data(), message.size(), MSG_NOSIGNAL,
+  const Fd sender(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const timeval longest_wait{1, 0};
+  setsockopt(sender.get(), SOL_SOCKET, SO_SNDTIMEO, &longest_wait, sizeof longest_wait);
+  sendto(sender.get(), message.data(), message.size(), MSG_NOSIGNAL | flags,
          reinterpret_cast<const sockaddr*>(&address),
          static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + copied));
+}
+
+}  // namespace
+
+void tell_launcher_of_loss(const std::vector<int>& members) {
+  tell_launcher(join(members, " "), MSG_DONTWAIT);
+}
+
+// Nobody repeats this news, so it waits for room in the launcher's queue.
+void tell_launcher_of_admission(int member) {
+  tell_launcher(concat("joined ", environment_value("RANK").value_or(""), " ", member), 0);
 }
 
 }  // namespace closeranks::internal

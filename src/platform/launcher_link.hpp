@@ -8,4 +8,7 @@ namespace closeranks::internal {
 /// never waits or fails, and does nothing under another launcher.
 void tell_launcher_of_loss(const std::vector<int>& members);
 
+/// Tells it that this newcomer no longer knocks, and is now `member`.
+void tell_launcher_of_admission(int member);
+
 }  // namespace closeranks::internal

@@ -13,6 +13,7 @@ struct GroupId {
   std::uint64_t communicator;
   std::uint64_t epoch;
 
+  GroupId next() const { return {communicator, epoch + 1}; }
   bool operator==(const GroupId&) const = default;
   bool operator<(const GroupId& other) const {
     return std::pair(communicator, epoch) < std::pair(other.communicator, other.epoch);
