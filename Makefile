@@ -158,3 +158,4 @@ format: $(LINTERS)/.ready
 
 include bench/bench.mk
 include tests/fuzz/fuzz.mk
+include tests/simulation/simulation.mk

@@ -1,0 +1,16 @@
+add_executable(closeranks_simulation epoch.cpp main.cpp network.cpp rank.cpp scenario.cpp world.cpp)
+target_link_libraries(closeranks_simulation PRIVATE closeranks_internals)
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  set_target_properties(closeranks_simulation PROPERTIES UNITY_BUILD ON)
+  target_compile_options(closeranks_simulation
+    PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
+
+if(CLOSERANKS_SANITIZE)
+  add_test(NAME Simulation.FewRanks COMMAND closeranks_simulation --seeds 500)
+  add_test(NAME Simulation.ManyRanks COMMAND closeranks_simulation --seeds 2 --ranks 32)
+else()
+  add_test(NAME Simulation.FewRanks COMMAND closeranks_simulation --seeds 10000 --reach-all)
+  add_test(NAME Simulation.ManyRanks COMMAND closeranks_simulation --seeds 50 --ranks 32)
+endif()
+set_tests_properties(Simulation.FewRanks Simulation.ManyRanks PROPERTIES TIMEOUT 120)

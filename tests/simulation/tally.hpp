@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace closeranks::internal::simulation {
+
+/// What a long run must reach if its passing is to mean anything.
+enum class Path : std::uint8_t {
+  step,
+  letter,
+  call,
+  epoch,
+  third_epoch,
+  crash,
+  chair_died_proposing,
+  chair_died_deciding,
+  outcome_adopted,
+  vote_awaited_lease,
+  defeat,
+  voted_out,
+  excluded,
+  resigned,
+  departure,
+  doubt_upheld,
+  doubt_rolled_back,
+  prepared_while_sealing,
+  timeout,
+  late_rank_kept,
+  sole_survivor,
+  minority_evicted,
+  job_thawed,
+  sleeper_defeated,
+  non_elastic_epoch,
+  second_group_epoch,
+};
+
+inline constexpr std::array kPathNames = {
+    "steps",
+    "letters delivered",
+    "calls concluded",
+    "epochs after the first",
+    "third or later epochs",
+    "crashes and exits",
+    "chairs that died while proposing",
+    "chairs that died while deciding",
+    "proposals that adopted an earlier outcome",
+    "votes withheld for a lease",
+    "ranks defeated for want of a quorum",
+    "ranks voted out",
+    "ranks excluded",
+    "ranks that resigned",
+    "answers from departed ranks",
+    "calls in doubt upheld",
+    "calls in doubt rolled back",
+    "calls prepared while sealing on one host",
+    "calls that timed out",
+    "late ranks waited for",
+    "epochs of a sole survivor",
+    "ranks evicted by a clean partition",
+    "jobs frozen and resumed whole",
+    "sleepers defeated after the others went on",
+    "later epochs of non-elastic groups",
+    "later epochs of second groups",
+};
+static_assert(kPathNames.size() == static_cast<std::size_t>(Path::second_group_epoch) + 1);
+
+struct Tally {
+  void count(Path path, bool reached = true) {
+    counts[static_cast<std::size_t>(path)] += reached ? 1 : 0;
+  }
+
+  std::array<std::uint64_t, kPathNames.size()> counts{};
+  double slowest_recovery = 0;  ///< From the end of the last fault, in heartbeat limits.
+};
+
+}  // namespace closeranks::internal::simulation

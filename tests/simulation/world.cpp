@@ -1,0 +1,270 @@
+#include "world.hpp"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+
+namespace closeranks::internal::simulation {
+namespace {
+
+// In least heartbeat limits. A partial partition can take an epoch for each rank that it costs.
+constexpr Time kLongestRecovery = 30;
+
+constexpr unsigned bit(Note::Kind kind) { return 1U << static_cast<unsigned>(kind); }
+
+}  // namespace
+
+TimePoint World::Process::clock(Time time) const {
+  return TimePoint(Clock::duration(plan.clock_offset + time * plan.clock_per_mille / 1000));
+}
+
+Time World::Process::time_of(TimePoint reading) const {
+  if (reading == kNever) return kForever;
+  return (reading.time_since_epoch().count() - plan.clock_offset) * 1000 / plan.clock_per_mille + 1;
+}
+
+World::World(std::uint64_t seed, int size, Tally& tally, bool tracing)
+    : stage_(seed, size, tally, tracing), network_(stage_) {
+  const Scenario& scenario = stage_.scenario;
+  stage_.trace(name_of(scenario.theme), " among ", scenario.size(), " processes");
+  for (const ProcessPlan& plan : scenario.processes) {
+    stage_.trace("process ", processes_.size(), " has id ", plan.id, " and a limit of ",
+                 plan.heartbeat_limit / 1000, " us");
+    processes_.emplace_back(plan);
+  }
+  for (const GroupPlan& plan : scenario.groups) {
+    groups_.push_back({groups_.size(), plan, {}, std::vector<bool>(scenario.size())});
+    Group& group = groups_.back();
+    group.epochs.emplace_back(stage_, plan.processes);
+    stage_.trace("epoch ", group.number, ".0 has processes ", plan.processes,
+                 plan.elastic ? ", elastic" : "", plan.one_host ? ", on one host" : "");
+    for (const int index : plan.processes) {
+      processes_[index].ranks.emplace_back(stage_, group, processes_[index].council, index);
+    }
+  }
+}
+
+void World::run() {
+  const Scenario& scenario = stage_.scenario;
+  Time next_look = 0;
+  while (true) {
+    const auto alarm = std::ranges::min_element(stage_.alarms);
+    const bool faults_remain = next_fault_ < scenario.faults.size();
+    const Time next_event = faults_remain ? last_fault_at_ + scenario.faults[next_fault_].delay
+                                          : std::max(next_look, calm_from_);
+    stage_.now = std::max(stage_.now, std::min(*alarm, next_event));
+    if (*alarm < next_event) {
+      step(static_cast<int>(alarm - stage_.alarms.begin()));
+    } else if (faults_remain) {
+      inflict_next_fault();
+    } else if (std::ranges::all_of(groups_, [this](const Group& each) { return settled(each); })) {
+      break;
+    } else {
+      demand(stage_.now < calm_from_ + kLongestRecovery * scenario.limit,
+             "no progress after the faults stopped");
+      next_look = stage_.now + scenario.limit / 8;
+    }
+  }
+  for (const Process& process : processes_) {
+    if (!process.dead) std::ranges::for_each(process.ranks, &Rank::check_fate);
+  }
+  Tally& tally = stage_.tally;
+  tally.count(Path::job_thawed, scenario.theme == Scenario::Theme::job_freeze);
+  const auto recovery = static_cast<double>(stage_.now - calm_from_);
+  tally.slowest_recovery = std::max(tally.slowest_recovery, recovery / scenario.limit);
+}
+
+// All the living ranks that are still in make up one epoch, which works.
+bool World::settled(const Group& group) const {
+  const Epoch& last = group.epochs.back();
+  int present = 0;
+  for (const Process& process : processes_) {
+    for (const Rank& rank : process.ranks) {
+      if (process.dead || &rank.group() != &group || rank.epoch() == nullptr) continue;
+      if (rank.epoch() != &last) return false;
+      ++present;
+    }
+  }
+  if (present == 0) return true;
+  if (present != last.size() || !last.worked_after(calm_from_)) return false;
+  for (const Epoch::Member& one : last.members) {
+    for (const Epoch::Member& other : last.members) {
+      if (network_.cut_for_good(one.process, other.process)) return false;
+    }
+  }
+  return true;
+}
+
+void World::step(int index) {
+  Process& process = processes_[index];
+  stage_.alarms[index] = kForever;
+  if (process.dead) return;
+  if (stage_.now < process.frozen_until) return stage_.wake(index, process.frozen_until);
+  stage_.tally.count(Path::step);
+
+  const TimePoint clock = process.clock(stage_.now);
+  network_.deliver(index, [&](const Network::Parcel& parcel) { take(process, parcel, clock); });
+  for (Rank& rank : process.ranks) rank.step(clock);
+  Council::Progress progress = process.council.advance(clock);
+  stage_.wake(index, process.time_of(progress.next));
+  spread_news(index, progress);
+
+  const unsigned kinds_sent = inspect(index, progress.mail);
+  const bool ambushed = springs_ambush(kinds_sent);
+  Fault* fault = ambushed ? &stage_.scenario.faults[next_fault_] : nullptr;
+  Time departure = stage_.now;
+  if (ambushed && fault->ambush.value().strikes_sender) fault->victims = {index};
+  const bool freezes = ambushed && fault->kind == Fault::Kind::freeze &&
+                       std::ranges::count(fault->victims, index) != 0;
+  for (auto& [receiver, letter] : progress.mail) {
+    if (freezes && stage_.random.one_in(3)) departure = stage_.now + fault->span;
+    network_.send(index, static_cast<int>(receiver), std::move(letter), departure);
+  }
+  if (ambushed) inflict_next_fault();
+  if (process.dead) {
+    stage_.tally.count(Path::chair_died_proposing, (kinds_sent & bit(Note::Kind::propose)) != 0);
+    stage_.tally.count(Path::chair_died_deciding,
+                       (kinds_sent & bit(Note::Kind::decide)) != 0 && !progress.news.empty());
+  } else if (stage_.scenario.exits && std::ranges::none_of(process.ranks, &Rank::epoch) &&
+             stage_.random.one_in(4)) {
+    stage_.trace("process ", index, " exits");
+    kill(index, false, true);
+  }
+}
+
+void World::take(Process& process, const Network::Parcel& parcel, TimePoint clock) {
+  using Kind = Network::Parcel::Kind;
+  if (parcel.kind == Kind::letter) {
+    stage_.tally.count(Path::letter);
+    return process.council.receive(parcel.sender, parcel.letter, clock);
+  }
+  Detector& detector = process.council.detector();
+  if (parcel.kind == Kind::lost_touch) return detector.lose_touch(parcel.sender);
+  detector.learn_of_death(parcel.sender, clock);
+  stage_.trace("the process with id ", process.plan.id, " learns that process ", parcel.sender,
+               " died", detector.witnessed(parcel.sender) ? ", as a witness" : "");
+  std::ranges::for_each(process.ranks, &Rank::alert);
+}
+
+void World::spread_news(int index, const Council::Progress& progress) {
+  std::vector<Rank>& ranks = processes_[index].ranks;
+  for (const auto& [group, proceedings] : progress.news) {
+    Epoch& epoch = groups_.at(group.communicator).epochs.at(group.epoch);
+    for (const Round round : {Round::verdict, Round::members}) {
+      const auto& outcome = round == Round::verdict ? proceedings.verdict : proceedings.successor;
+      if (!outcome) continue;
+      stage_.trace("process ", index, " has the ", round == Round::verdict ? "verdict" : "members",
+                   " of ", group.communicator, ".", group.epoch, ": ranks ", outcome->members,
+                   ", committed ", outcome->committed);
+      epoch.record(round, *outcome);
+    }
+    for (Rank& rank : ranks) rank.hear(group, proceedings);
+  }
+  if (!progress.silence_changed.empty()) std::ranges::for_each(ranks, &Rank::alert);
+  if (!progress.news.empty() || !progress.silence_changed.empty()) stage_.wake(index, stage_.now);
+}
+
+unsigned World::inspect(int sender, const std::vector<Council::Mail>& mail) {
+  unsigned kinds = 0;
+  const Bytes* previous = nullptr;
+  for (const auto& [receiver, bytes] : mail) {
+    // Decoding heartbeats, and each copy of what the chair sends to all, would slow the run down.
+    if (Reader(bytes).get<Letter::Kind>() != Letter::Kind::note) continue;
+    if (!stage_.tracing && previous != nullptr && *previous == bytes) continue;
+    previous = &bytes;
+    const Letter letter = Letter::decode(bytes);
+    const Note& note = letter.note;
+    if (stage_.tracing) trace(sender, receiver, letter);
+    kinds |= bit(note.kind);
+    stage_.tally.count(Path::departure, note.kind == Note::Kind::departed);
+    stage_.tally.count(Path::vote_awaited_lease, note.kind == Note::Kind::status && !note.may_vote);
+    if (note.kind == Note::Kind::propose) {
+      const auto is_out = [&](int rank) { return note.view[rank] != Standing::in; };
+      stage_.tally.count(Path::outcome_adopted,
+                         std::ranges::any_of(note.outcome.value().members, is_out));
+    } else if (note.kind == Note::Kind::decide) {
+      // A rank that has closed gets no news, but may still be the chair.
+      Epoch& epoch = groups_.at(letter.group.communicator).epochs.at(letter.group.epoch);
+      epoch.record(letter.round, note.outcome.value());
+    }
+  }
+  return kinds;
+}
+
+void World::trace(int sender, ProcessId receiver, const Letter& letter) const {
+  constexpr std::array kKinds = {"status", "poll",   "propose", "accept",
+                                 "decide", "defeat", "shun",    "departed"};
+  constexpr std::array kStandings = {" in", " shunned", " dead", " departed"};
+  const Note& note = letter.note;
+  std::string view;
+  for (const Standing standing : note.view) view += kStandings[static_cast<std::size_t>(standing)];
+  stage_.trace("  ", sender, " -> ", receiver, " on ", letter.group.communicator, ".",
+               letter.group.epoch, letter.round == Round::verdict ? " verdict: " : " members: ",
+               kKinds[static_cast<std::size_t>(note.kind)], view, " ", note.ranks,
+               note.report.ready ? " ready" : "", note.report.leaving ? " leaving" : "",
+               note.may_vote ? " may vote" : "", ", outcome ",
+               note.outcome.value_or(Outcome{}).members);
+}
+
+bool World::springs_ambush(unsigned kinds_sent) {
+  if (next_fault_ == stage_.scenario.faults.size()) return false;
+  std::optional<Fault::Ambush>& ambush = stage_.scenario.faults[next_fault_].ambush;
+  if (!ambush || (ambush->sending && (kinds_sent & bit(*ambush->sending)) == 0)) return false;
+  return ambush->steps_to_spare-- == 0;
+}
+
+void World::inflict_next_fault() {
+  const Fault& fault = stage_.scenario.faults[next_fault_++];
+  stage_.trace("FAULT: ", name_of(fault.kind), " ", fault.victims, " ", fault.others, " for ",
+               fault.span == kForever ? -1 : fault.span / 1000, " us");
+  last_fault_at_ = stage_.now;
+  disturb_until(stage_.now);
+  for (const int victim : fault.victims) inflict(fault, victim);
+}
+
+void World::inflict(const Fault& fault, int victim) {
+  using Kind = Fault::Kind;
+  Process& process = processes_[victim];
+  const Time end = stage_.now + fault.span;
+  switch (fault.kind) {
+    case Kind::crash:
+      return kill(victim, fault.loses_letters, !fault.unconfirmed);
+    case Kind::freeze:
+      // Signals that are sent together do not arrive quite together.
+      process.frozen_until =
+          std::max(process.frozen_until, end + stage_.random.below(stage_.scenario.limit / 10));
+      return disturb_until(process.frozen_until);
+    case Kind::hold_one_way:
+    case Kind::hold:
+    case Kind::sever:
+      for (const int other : fault.others) {
+        if (other == victim) continue;
+        network_.hold(victim, other, end);
+        if (fault.kind == Kind::hold) network_.hold(other, victim, end);
+        if (fault.kind == Kind::sever) network_.sever(victim, other);
+      }
+      return disturb_until(end);
+    case Kind::dawdle:
+      stage_.late_until[victim] = std::max(stage_.late_until[victim], end);
+      return disturb_until(end);
+    case Kind::resign:
+      std::ranges::for_each(process.ranks, &Rank::resign);
+      return;
+    case Kind::close:
+      process.ranks[stage_.random.below(process.ranks.size())].close();
+      return stage_.wake(victim, stage_.now);
+  }
+}
+
+void World::kill(int index, bool loses_letters, bool confirmed) {
+  if (std::exchange(processes_[index].dead, true)) return;
+  stage_.tally.count(Path::crash);
+  network_.crash(index, loses_letters, confirmed);
+}
+
+void World::disturb_until(Time time) {
+  if (time < kForever) calm_from_ = std::max(calm_from_, time);
+}
+
+}  // namespace closeranks::internal::simulation

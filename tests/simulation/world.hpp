@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "membership/council.hpp"
+#include "network.hpp"
+#include "rank.hpp"
+#include "stage.hpp"
+
+namespace closeranks::internal::simulation {
+
+/// One run: it steps the processes in the order of their alarms, and inflicts the faults.
+class World {
+ public:
+  /// With `size` 0 the seed picks the number of processes.
+  World(std::uint64_t seed, int size, Tally& tally, bool tracing);
+
+  /// Goes on until all have recovered from the last fault. Throws Violation.
+  void run();
+
+ private:
+  struct Process {
+    explicit Process(const ProcessPlan& its_plan)
+        : plan(its_plan), council(Clock::duration(its_plan.heartbeat_limit)) {}
+
+    TimePoint clock(Time time) const;
+    /// When its clock will first show `reading` or more.
+    Time time_of(TimePoint reading) const;
+
+    const ProcessPlan& plan;
+    Council council;
+    std::vector<Rank> ranks;
+    bool dead = false;
+    Time frozen_until = 0;
+  };
+
+  void step(int index);
+  void take(Process& process, const Network::Parcel& parcel, TimePoint clock);
+  void spread_news(int index, const Council::Progress& progress);
+  /// Returns a bit for each Note::Kind in the mail.
+  unsigned inspect(int sender, const std::vector<Council::Mail>& mail);
+  void trace(int sender, ProcessId receiver, const Letter& letter) const;
+  bool springs_ambush(unsigned kinds_sent);
+
+  void inflict_next_fault();
+  void inflict(const Fault& fault, int victim);
+  void kill(int index, bool loses_letters, bool confirmed);
+  void disturb_until(Time time);
+
+  bool settled(const Group& group) const;
+
+  Stage stage_;
+  Network network_;
+  std::deque<Group> groups_;
+  std::deque<Process> processes_;
+  std::size_t next_fault_ = 0;
+  Time last_fault_at_ = 0;
+  Time calm_from_ = 0;
+};
+
+}  // namespace closeranks::internal::simulation
