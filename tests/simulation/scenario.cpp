@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <utility>
 
 namespace closeranks::internal::simulation {
@@ -15,7 +16,7 @@ class Playwright {
 
   Scenario write() {
     using enum Scenario::Theme;
-    scenario_.theme = random_.among({chaos, chaos, chaos, chaos, chaos, chaos, deaths, deaths,
+    scenario_.theme = random_.among({chaos, chaos, chaos, chaos, chaos, coup, coup, deaths, deaths,
                                      deaths, lateness, partition, job_freeze});
     if ((size_ == 0 || size_ == 5) && random_.one_in(50)) {
       scenario_.theme = sleepers;
@@ -26,6 +27,9 @@ class Playwright {
     switch (scenario_.theme) {
       case chaos:
         write_chaos();
+        break;
+      case coup:
+        write_coup();
         break;
       case deaths:
         write_deaths();
@@ -139,6 +143,27 @@ class Playwright {
     }
   }
 
+  /// Links break around a chair that is about to decide, so that it is deposed while its leases
+  /// still run and its letters are on their way. Chaos seldom comes this close to a split.
+  void write_coup() {
+    using enum Note::Kind;
+    scenario_.slow_channels = size_ <= 16;
+    scenario_.confirmation = percent(0, 5);
+    const int other = random_.below(size_);
+    const Time start = percent(30, 80);
+    add(random_.among({Kind::sever, Kind::sever, Kind::close}), start).others = {other};
+    for (int count = random_.between(1, 3); count > 0; --count) {
+      Fault& fault = add(random_.among({Kind::sever, Kind::hold_one_way, Kind::crash}), 0);
+      fault.delay = 3 * scenario_.limit;
+      fault.span = percent(10, 100);
+      fault.others = {random_.below(size_)};
+      fault.loses_letters = true;
+      const Note::Kind kind =
+          fault.kind == Kind::crash ? decide : random_.among({shun, propose, decide});
+      fault.ambush = {kind, 0, true};
+    }
+  }
+
   void write_deaths() {
     scenario_.exits = true;
     for (int count = random_.between(1, std::min(size_ - 1, 6)); count > 0; --count) {
@@ -214,7 +239,7 @@ class Playwright {
 Scenario draw_scenario(Random& random, int size) { return Playwright(random, size).write(); }
 
 const char* name_of(Scenario::Theme theme) {
-  constexpr std::array kNames = {"chaos",     "deaths",     "lateness",
+  constexpr std::array kNames = {"chaos",     "coup",       "deaths",  "lateness",
                                  "partition", "job freeze", "sleepers"};
   return kNames.at(static_cast<std::size_t>(theme));
 }

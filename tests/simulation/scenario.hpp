@@ -63,7 +63,15 @@ struct ProcessPlan {
 
 /// All that is fixed before a run.
 struct Scenario {
-  enum class Theme : std::uint8_t { chaos, deaths, lateness, partition, job_freeze, sleepers };
+  enum class Theme : std::uint8_t {
+    chaos,
+    coup,
+    deaths,
+    lateness,
+    partition,
+    job_freeze,
+    sleepers
+  };
 
   int size() const { return static_cast<int>(processes.size()); }
 

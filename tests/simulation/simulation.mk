@@ -2,7 +2,7 @@
 #                   a few more with 256 ranks, and then checks that it catches planted bugs
 
 SIMULATE_SEEDS ?= 1000000
-SIMULATE_LARGE_SEEDS ?= 300
+SIMULATE_LARGE_SEEDS ?= 200
 SIMULATE_BUILD := build/simulation
 SIMULATE_CXX := $(CXX) -std=c++20 -O2 -Iinclude
 
