@@ -10,9 +10,11 @@ FUZZ_UNIT_kernels := src/numerics/kernels.cpp
 FUZZ_UNIT_numerics := $(patsubst %,src/numerics/%.cpp,reduce stages subtrees)
 FUZZ_UNIT_transport := $(patsubst %,src/transport/%.cpp,doorbell notices rings slots ucx/greeter \
 	$(addprefix net/,channel flow frame_reader frame_writer handshake link))
+FUZZ_UNIT_membership := $(wildcard src/membership/*.cpp)
 FUZZ_UNIT_collectives := $(wildcard src/collectives/*.cpp src/collectives/hosts/*.cpp)
 FUZZ_UNIT_communicator := $(patsubst %,src/communicator/%.cpp, \
 	activity bulletin card collective_queue health liaison post_office)
+FUZZ_UNIT_council := tests/fuzz/council_fuzzer.cpp
 FUZZ_UNIT_link := $(wildcard tests/fuzz/link_*.cpp)
 FUZZ_UNIT_store := tests/fuzz/store_fuzzer.cpp \
 	$(patsubst %,src/rendezvous/%.cpp,agent_protocol conversation entries)
@@ -28,13 +30,13 @@ $(FUZZ_BUILD)/kernels.o: FUZZ_FLAGS := -fsanitize=address -O0 -DCLOSERANKS_KERNE
 
 .PHONY: fuzz fuzz-tools
 
-fuzz: fuzz-store fuzz-link
+fuzz: fuzz-store fuzz-link fuzz-council
 
 fuzz-tools:
 	@scripts/require clang libclang-rt-dev
 
-# Its scripts are short, but not as short as libFuzzer's first inputs.
-fuzz-link: FUZZ_ARGS := -len_control=0 -max_len=256
+# Their scripts are short, but not as short as libFuzzer's first inputs.
+fuzz-link fuzz-council: FUZZ_ARGS := -len_control=0 -max_len=256
 
 fuzz-%: $(FUZZ_BUILD)/%_fuzzer FORCE
 	@mkdir -p $(FUZZ_BUILD)/$*_corpus
@@ -50,7 +52,8 @@ $(FUZZ_BUILD)/%.o: tests/fuzz/fuzz.mk | fuzz-tools
 $(FUZZ_BUILD)/store_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o,store base)
 $(FUZZ_BUILD)/link_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o, \
 	link base kernels numerics transport collectives communicator)
-$(FUZZ_BUILD)/store_fuzzer $(FUZZ_BUILD)/link_fuzzer:
+$(FUZZ_BUILD)/council_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o,council membership base)
+$(FUZZ_BUILD)/store_fuzzer $(FUZZ_BUILD)/link_fuzzer $(FUZZ_BUILD)/council_fuzzer:
 	$(FUZZ_CXX) -fsanitize=fuzzer,address,undefined $^ -o $@
 
 -include $(wildcard $(FUZZ_BUILD)/*.d)
