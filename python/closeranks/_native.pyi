@@ -284,7 +284,12 @@ class _Store(Protocol):
 
 def join_job(timeout: _Seconds, elastic: bool | None = None) -> Communicator: ...
 def join_through(
-    store: _Store, rank: int, members: list[int], timeout: _Seconds, elastic: bool | None = None
+    store: _Store,
+    rank: int,
+    members: list[int],
+    timeout: _Seconds,
+    elastic: bool | None = None,
+    parent: Communicator | None = None,
 ) -> Communicator: ...
 def own_card() -> bytes: ...
 def join_by_cards(

@@ -44,16 +44,21 @@ Options to_options(nb::handle timeout, nb::handle elastic) {
   return options;
 }
 
+internal::Engine* engine_of(const PyCommunicator* parent) {
+  return parent != nullptr ? parent->engine.get() : nullptr;
+}
+
 PyCommunicator join_job(nb::handle timeout, nb::handle elastic) {
   const Options options = to_options(timeout, elastic);
   return {without_gil([&] { return internal::join_job(options); })};
 }
 
 PyCommunicator join_through(nb::handle store, int rank, const std::vector<int>& members,
-                            nb::handle timeout, nb::handle elastic) {
+                            nb::handle timeout, nb::handle elastic, const PyCommunicator* parent) {
   const Options options = to_options(timeout, elastic);
   PythonStore adapter(store);
-  return {without_gil([&] { return internal::join_through(adapter, rank, members, options); })};
+  return {without_gil(
+      [&] { return internal::join_through(adapter, rank, members, options, engine_of(parent)); })};
 }
 
 PyCommunicator join_by_cards(const std::vector<nb::bytes>& cards, const std::vector<int>& members,
@@ -63,10 +68,8 @@ PyCommunicator join_by_cards(const std::vector<nb::bytes>& cards, const std::vec
   std::vector<std::string> texts;
   texts.reserve(cards.size());
   for (const nb::bytes& card : cards) texts.emplace_back(card.c_str(), card.size());
-  return {without_gil([&] {
-    return internal::join_by_cards(texts, members, name, options,
-                                   parent != nullptr ? parent->engine.get() : nullptr);
-  })};
+  return {without_gil(
+      [&] { return internal::join_by_cards(texts, members, name, options, engine_of(parent)); })};
 }
 
 PyCommunicator join_as_newcomer(nb::handle knock, nb::handle timeout) {
@@ -84,11 +87,12 @@ PyCommunicator join_as_newcomer(nb::handle knock, nb::handle timeout) {
 void bind_joining(nb::module_& module) {
   const auto timeout = nb::arg("timeout").none();
   const auto elastic = nb::arg("elastic").none() = nb::none();
+  const auto parent = nb::arg("parent").none() = nb::none();
   module.def("join_job", join_job, timeout, elastic);
   module.def("join_through", join_through, nb::arg("store"), nb::arg("rank"), nb::arg("members"),
-             timeout, elastic);
+             timeout, elastic, parent);
   module.def("join_by_cards", join_by_cards, nb::arg("cards"), nb::arg("members"), nb::arg("name"),
-             timeout, elastic, nb::arg("parent").none() = nb::none());
+             timeout, elastic, parent);
   module.def("join_as_newcomer", join_as_newcomer, nb::arg("knock"), timeout);
   module.def("own_card", [] {
     const std::string card = internal::own_card_text();

@@ -203,6 +203,9 @@ void Envoy::pass_on(const Council::Progress& progress) {
     if (const auto way = way_to(process))
       way->contact->silent = council_->detector().silent(process);
   }
+  for (const ProcessId process : progress.unneeded) {
+    if (const auto way = way_to(process)) way->contact->has_answered = false;
+  }
   for (const auto& [group, proceedings] : progress.news) take_news(group, proceedings);
   if (!progress.news.empty() || !progress.silence_changed.empty()) {
     Endpoint::get().doorbell().ring(kAllSleepers);

@@ -50,17 +50,20 @@ class Admission {
  public:
   Admission(Engine& old, int count, Seconds timeout, const TakeKnocks& lobby)
       : old_(old), count_(count), patience_(timeout), lobby_(lobby) {
-    for (const auto& contact : old.roster().contacts) seen_.insert(contact->process);
+    for (const auto& contact : old.roster().contacts) members_.insert(contact->process);
   }
 
   /// Null if nobody came.
   std::shared_ptr<Engine> run() {
     while (true) {
       const bool expired = hear_knocks();
-      if (std::ssize(admitted_) >= count_) return admitted_.empty() ? nullptr : invite();
+      // Only now, since one that came early may have given up since.
+      if (!candidates_.empty() && std::ssize(candidates_) >= count_) candidates_ = vet(candidates_);
+      if (std::ssize(candidates_) >= count_) return candidates_.empty() ? nullptr : invite();
       if (expired) {
         throw Timeout(concat("grow timed out after ", patience_.timeout().count(), " s with ",
-                             admitted_.size(), " of ", count_, " newcomers; nothing has changed"));
+                             candidates_.size(), " of ", count_,
+                             " newcomers; nothing has changed"));
       }
       try {
         patience_.pause();
@@ -105,10 +108,11 @@ class Admission {
       expired |= hearing.expired != 0;
     }
     if (std::ranges::max(sizes) == 0) return expired;
-    std::vector<FullCard> candidates = gather_cards(old_, knocks, sizes);
-    std::erase_if(candidates,
-                  [&](const auto& card) { return !seen_.insert(process_of(card)).second; });
-    if (!candidates.empty()) vet(candidates);
+    for (const FullCard& card : gather_cards(old_, knocks, sizes)) {
+      const ProcessId process = process_of(card);
+      if (members_.contains(process)) continue;
+      if (std::ranges::count(candidates_, process, process_of) == 0) candidates_.push_back(card);
+    }
     return expired;
   }
 
@@ -124,8 +128,8 @@ class Admission {
     return mine;
   }
 
-  /// A knock may be stale, and a newcomer out of some member's reach.
-  void vet(const std::vector<FullCard>& candidates) {
+  /// Those that answer every member. A knock may be stale, and a newcomer out of reach.
+  std::vector<FullCard> vet(const std::vector<FullCard>& candidates) {
     const GroupId topic{old_.roster().id.communicator, UINT64_MAX - 1};
     const auto inbox = Inbox::open(topic);
     const Patience patience(kTimeToAnswerMembers);
@@ -159,20 +163,22 @@ class Admission {
     std::vector<std::uint8_t> verdicts(pairs.size());
     std::ranges::transform(pairs, verdicts.begin(), fit);
     old_.all_reduce(verdicts, verdicts, {Op::min}, Mode::blocking);
+    std::vector<FullCard> passed;
     for (std::size_t index = 0; index < candidates.size(); ++index) {
-      if (verdicts[index] != 0) admitted_.push_back(candidates[index]);
+      if (verdicts[index] != 0) passed.push_back(candidates[index]);
     }
+    return passed;
   }
 
   std::shared_ptr<Engine> invite() {
     const Roster& before = old_.roster();
     Bytes mine;
-    put_list(mine, own_card_for(admitted_).encode());
+    put_list(mine, own_card_for(candidates_).encode());
     Invitation invitation{before.id.next(), before.elastic, before.ever, before.members,
                           gather_cards(old_, mine, gather_from_all(old_, std::ssize(mine)))};
     old_.claim_succession();
     std::vector<ProcessId> newcomers;
-    for (const FullCard& card : admitted_) {
+    for (const FullCard& card : candidates_) {
       invitation.members.push_back(invitation.ever++);
       invitation.cards.push_back(card);
       newcomers.push_back(process_of(card));
@@ -196,8 +202,8 @@ class Admission {
   const int count_;
   const Patience patience_;
   const TakeKnocks& lobby_;
-  std::set<ProcessId> seen_;
-  std::vector<FullCard> admitted_;
+  std::set<ProcessId> members_;
+  std::vector<FullCard> candidates_;
 };
 
 }  // namespace

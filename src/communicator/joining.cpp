@@ -68,7 +68,7 @@ std::shared_ptr<Engine> meet_in_job_store(const Identity& identity, const Option
   std::vector<int> members(identity.size);
   std::iota(members.begin(), members.end(), 0);
   JobStore store(identity, options.timeout);
-  return join_through(store, identity.rank, std::move(members), options);
+  return join_through(store, identity.rank, std::move(members), options, nullptr);
 }
 
 }  // namespace
@@ -92,7 +92,7 @@ std::shared_ptr<Engine> join_job(const Options& options) {
 }
 
 std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> members,
-                                     const Options& options) {
+                                     const Options& options, Engine* parent) {
   validate_timeout(options.timeout);
   validate_rank(rank, static_cast<int>(members.size()), "rank");
   const Settings settings = read_settings();
@@ -110,7 +110,7 @@ std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> me
     return swap_cards(store, 1, roster, own_network_card(settings), patience);
   };
   locate(roster, cards, network_cards, patience);
-  return form_first_epoch(std::move(roster), patience, isa, nullptr);
+  return form_first_epoch(std::move(roster), patience, isa, parent);
 }
 
 std::string own_card_text() {

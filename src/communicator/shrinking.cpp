@@ -78,7 +78,7 @@ std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
   std::vector<int> lost = roster.members;
   std::erase_if(lost,
                 [&](int id) { return std::ranges::count(engine->roster().members, id) != 0; });
-  if (!lost.empty()) tell_launcher_of_loss(lost);
+  if (!lost.empty() && roster.family->is_root(roster)) tell_launcher_of_eviction(lost);
   old.close(true);
   return engine;
 }

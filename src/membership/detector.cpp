@@ -23,7 +23,11 @@ void Detector::watch(ProcessId process, TimePoint now) {
   if (!std::exchange(record.watched, true)) record.quiet_since = now;
 }
 
-void Detector::unwatch(ProcessId process) { records_[process].watched = false; }
+void Detector::unwatch(ProcessId process) {
+  Record& record = records_[process];
+  record.watched = false;
+  record.leased_until = record.ping_due = {};
+}
 
 void Detector::hear(ProcessId process, TimePoint now) { records_[process].quiet_since = now; }
 

@@ -35,6 +35,10 @@ void tell_launcher_of_loss(const std::vector<int>& members) {
   tell_launcher(join(members, " "), MSG_DONTWAIT);
 }
 
+void tell_launcher_of_eviction(const std::vector<int>& members) {
+  tell_launcher("evicted " + join(members, " "), MSG_DONTWAIT);
+}
+
 // Nobody repeats this news, so it waits for room in the launcher's queue.
 void tell_launcher_of_admission(int member) {
   tell_launcher(concat("joined ", environment_value("RANK").value_or(""), " ", member), 0);

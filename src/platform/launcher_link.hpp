@@ -8,6 +8,9 @@ namespace closeranks::internal {
 /// never waits or fails, and does nothing under another launcher.
 void tell_launcher_of_loss(const std::vector<int>& members);
 
+/// Tells it that the whole job has agreed to go on without `members`.
+void tell_launcher_of_eviction(const std::vector<int>& members);
+
 /// Tells it that this newcomer no longer knocks, and is now `member`.
 void tell_launcher_of_admission(int member);
 
