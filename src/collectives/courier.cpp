@@ -27,25 +27,35 @@ bool Courier::poll() {
 }
 
 bool Courier::satisfied() {
-  std::erase_if(needs_, [this](const Need& need) {
-    const Channel& channel = channels_[need.mark.rank];
-    const Channel::Status status = channel.status();
-    switch (need.kind) {
-      case Need::message:
-        return status.has_message;
-      case Need::sent:
-        return status.sent >= need.mark.position;
-      case Need::received:
-        return status.received >= need.mark.position;
-      case Need::everything:
-        break;
-    }
-    return status.received_all && channel.delivered();
+  // By the time the other needs are met, a receipt may have made it needless to ask the kernel.
+  bool others_met = true;
+  std::erase_if(needs_, [&](const Need& need) {
+    if (need.kind == Need::everything && !others_met) return false;
+    const bool met = is_met(need);
+    others_met &= met;
+    return met;
   });
   return needs_.empty();
 }
 
-std::vector<int> Courier::awaited() const {
+bool Courier::is_met(const Need& need) {
+  const Channel& channel = channels_[need.mark.rank];
+  const Channel::Status status = channel.status();
+  switch (need.kind) {
+    case Need::message:
+      return status.has_message;
+    case Need::sent:
+      return status.sent >= need.mark.position;
+    case Need::received:
+      return status.received >= need.mark.position;
+    case Need::everything:
+      break;
+  }
+  return status.received_all && channel.delivered();
+}
+
+std::vector<int> Courier::awaited() {
+  std::erase_if(needs_, [this](const Need& need) { return is_met(need); });
   std::vector<int> ranks;
   ranks.reserve(needs_.size());
   for (const Need& need : needs_) ranks.push_back(need.mark.rank);

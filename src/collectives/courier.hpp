@@ -42,7 +42,7 @@ class Courier {
   /// False if nothing has moved.
   bool poll();
   bool satisfied();
-  std::vector<int> awaited() const;
+  std::vector<int> awaited();
   /// Whether a need can be met without the doorbell ringing.
   bool must_be_polled();
   void arm(Sleepers kind);
@@ -56,6 +56,7 @@ class Courier {
   };
 
   Channel& use(int rank);
+  bool is_met(const Need& need);
 
   Channels channels_;
   std::vector<bool> in_use_;

@@ -15,6 +15,8 @@
 
 namespace closeranks::internal {
 
+class Partials;
+
 /// Runs a communicator's collectives, one at a time, and gives their algorithms what they need.
 ///
 /// Every call starts with a step, which may carry data, and writes no output before the signatures
@@ -66,6 +68,7 @@ class Exchange {
   double* factors() { return factors_.data(); }
   /// Memory that is kept from call to call. Growing it moves it.
   std::byte* staging(std::size_t bytes);
+  std::shared_ptr<Partials>& partials() { return partials_; }
   /// For an algorithm that does not keep reads ahead of writes.
   void copy_inputs_that_outputs_reuse();
 
@@ -109,6 +112,7 @@ class Exchange {
   std::vector<double> factors_;
   Bytes input_copy_;
   Bytes staging_;
+  std::shared_ptr<Partials> partials_;
   std::vector<std::max_align_t> frame_;
   Task task_;
 };

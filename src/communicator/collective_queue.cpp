@@ -143,7 +143,7 @@ void CollectiveQueue::conclude() {
 
 // A neighbour that has gone had not finished the call, if this rank is still waiting. A remote
 // rank may have, so it counts only if something is still needed from it.
-std::vector<int> CollectiveQueue::still_needed(std::vector<int> gone) const {
+std::vector<int> CollectiveQueue::still_needed(std::vector<int> gone) {
   if (gone.empty()) return gone;
   const std::vector<int> awaited = courier_.awaited();
   std::erase_if(gone, [&](int rank) {

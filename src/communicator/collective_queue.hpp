@@ -53,7 +53,7 @@ class CollectiveQueue final : public Activity {
   bool must_stop();
   bool run_current();
   bool commit();
-  std::vector<int> still_needed(std::vector<int> gone) const;
+  std::vector<int> still_needed(std::vector<int> gone);
   TimePoint check_deadlines(TimePoint now);
   void conclude();
   void finish_first(std::exception_ptr error);

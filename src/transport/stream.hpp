@@ -25,6 +25,10 @@ class Stream {
   virtual bool ended() const = 0;
   /// How many of the last bytes written would be lost if this process ended now.
   virtual std::size_t unsent() = 0;
+  /// The same, if the network also lost what it is carrying now.
+  virtual std::size_t unacknowledged() { return unsent(); }
+  /// Whether a small write leaves the process before write() returns, if all before it has arrived.
+  virtual bool sends_at_once() const { return false; }
 
   /// The same for the stream's life.
   virtual int descriptor() const = 0;

@@ -42,10 +42,9 @@ class TcpStream final : public Stream {
 
   // The kernel goes on sending for a process that has ended, but only until the peer sends it
   // something: then it resets the connection and drops whatever has not left.
-  std::size_t unsent() override {
-    int bytes = 0;
-    return ioctl(socket_.get(), SIOCOUTQNSD, &bytes) == 0 ? static_cast<std::size_t>(bytes) : 0;
-  }
+  std::size_t unsent() override { return queued(SIOCOUTQNSD); }
+  std::size_t unacknowledged() override { return queued(SIOCOUTQ); }
+  bool sends_at_once() const override { return true; }
 
   int descriptor() const override { return socket_.get(); }
 
@@ -54,6 +53,11 @@ class TcpStream final : public Stream {
   }
 
  private:
+  std::size_t queued(unsigned long request) const {
+    int bytes = 0;
+    return ioctl(socket_.get(), request, &bytes) == 0 ? static_cast<std::size_t>(bytes) : 0;
+  }
+
   Fd socket_;
   bool ended_ = false;
 };

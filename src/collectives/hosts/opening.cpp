@@ -59,6 +59,21 @@ int broadcast_fan_out(const Exchange& exchange) {
   return exchange.outputs()[0].bytes() >= exchange.topology().hosts() * kBytesWorthAHop ? 1 : 2;
 }
 
+// A round's result goes out while it is still in the cache, and comes back to memory that has just
+// been read.
+Task all_reduce_in_rounds(Exchange& exchange) {
+  constexpr std::size_t kBytesPerOwner = 1 << 20;
+  const Region& input = exchange.inputs()[0];
+  const std::size_t round = kBytesPerOwner * exchange.size();
+  for (std::size_t start = 0; start < input.bytes(); start += round) {
+    const std::vector<Region> inputs = cut_evenly(input.range(start, round), exchange.size());
+    const std::vector<Region> outputs =
+        cut_evenly(exchange.outputs()[0].range(start, round), exchange.size());
+    co_await reduce_to_owners(exchange, inputs, outputs[exchange.rank()]);
+    co_await spread_pieces(exchange, outputs, exchange.topology().hosts());
+  }
+}
+
 Task run_large(Exchange& exchange, std::size_t largest) {
   const Collective collective = exchange.call().collective;
   const int hosts = exchange.topology().hosts();
@@ -66,10 +81,7 @@ Task run_large(Exchange& exchange, std::size_t largest) {
   if (exchange.call().traits().pairwise) {
     co_await deal_across_hosts(exchange, largest);
   } else if (collective == Collective::all_reduce) {
-    const std::vector<Region> inputs = cut_evenly(exchange.inputs()[0], exchange.size());
-    const std::vector<Region> outputs = cut_evenly(output, exchange.size());
-    co_await reduce_to_owners(exchange, inputs, outputs[exchange.rank()]);
-    co_await spread_pieces(exchange, outputs, hosts);
+    co_await all_reduce_in_rounds(exchange);
   } else if (collective == Collective::reduce) {
     const std::vector<Region> pieces = only_for_root(exchange, exchange.inputs()[0]);
     co_await reduce_to_owners(exchange, pieces, output);

@@ -4,15 +4,26 @@
 
 namespace closeranks::internal {
 
+Partials& Partials::of(Exchange& exchange) {
+  std::shared_ptr<Partials>& kept = exchange.partials();
+  const Call& call = exchange.call();
+  if (!kept || kept->dtype_ != first_array(call.input).dtype() || kept->op_ != call.reduction.op) {
+    kept = std::make_shared<Partials>(exchange);
+  }
+  return *kept;
+}
+
 Partials::Partials(Exchange& exchange)
     : exchange_(exchange),
       topology_(exchange.topology()),
-      reducer_(exchange.isa(), first_array(exchange.call().input).dtype(),
-               exchange.call().reduction.op),
+      dtype_(first_array(exchange.call().input).dtype()),
+      op_(exchange.call().reduction.op),
+      reducer_(exchange.isa(), dtype_, op_),
       item_size_(first_array(exchange.call().input).item_size()),
-      premultiplied_(exchange.call().reduction.op == Op::premul_sum),
+      premultiplied_(op_ == Op::premul_sum),
       widths_(topology_.hosts()) {
   for (const Topology::Block& block : topology_.blocks()) {
+    offsets_.push_back(widths_[block.host]);
     widths_[block.host] += width(block);
     total_width_ += width(block);
   }
@@ -43,15 +54,13 @@ void Partials::make(std::size_t position, std::size_t count, std::byte* partials
   }
 }
 
-void Partials::finish(const std::vector<const std::byte*>& by_host, std::size_t first,
+void Partials::finish(std::span<const std::byte* const> by_host, std::size_t first,
                       std::size_t total, const Region& output) {
   if (output.bytes() == 0) return;
-  std::vector<const std::byte*> next = by_host;
   parts_.clear();
   for (const Topology::Block& block : topology_.blocks()) {
-    parts_.push_back(
-        {block.first, block.count, raw(block), next[block.host] + first * width(block)});
-    next[block.host] += total * width(block);
+    const std::byte* start = by_host[block.host] + total * offsets_[parts_.size()];
+    parts_.push_back({block.first, block.count, raw(block), start + first * width(block)});
   }
   Bytes packed(output.contiguous() ? 0 : output.bytes());
   reducer_.finish(parts_, output.bytes() / item_size_,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "collectives/exchange.hpp"
@@ -12,6 +13,9 @@ namespace closeranks::internal {
 /// A block of several ranks is sent as accumulators, so that nothing is rounded twice.
 class Partials {
  public:
+  /// For the current call. The exchange keeps it for as long as the dtype and operator stay the
+  /// same.
+  static Partials& of(Exchange& exchange);
   explicit Partials(Exchange& exchange);
 
   std::size_t item_size() const { return item_size_; }
@@ -27,7 +31,7 @@ class Partials {
             std::size_t total);
 
   /// Reduces elements from `first` on, of the `total` in each host's partials, into `output`.
-  void finish(const std::vector<const std::byte*>& by_host, std::size_t first, std::size_t total,
+  void finish(std::span<const std::byte* const> by_host, std::size_t first, std::size_t total,
               const Region& output);
 
  private:
@@ -39,12 +43,15 @@ class Partials {
 
   Exchange& exchange_;
   const Topology& topology_;
+  DType dtype_;
+  Op op_;
   SubtreeReducer reducer_;
   std::size_t item_size_;
   bool premultiplied_;
   std::vector<std::size_t> widths_;
   std::size_t total_width_ = 0;
   std::vector<Subtree> parts_;
+  std::vector<std::size_t> offsets_;  ///< By block: the width of its host's earlier blocks.
 };
 
 }  // namespace closeranks::internal

@@ -30,7 +30,7 @@ struct Job {
 
   Exchange& exchange;
   std::span<const Region> pieces;
-  Partials partials;
+  Partials& partials;
 };
 
 /// Every host must come to the same answer, so it goes by the host that needs the most room.
@@ -118,7 +118,7 @@ Task send_host_partials(Job& job, Chunk& chunk) {
 Task reduce_to_owners(Exchange& exchange, std::span<const Region> pieces, Region output) {
   const Topology& topology = exchange.topology();
   Courier& courier = exchange.courier();
-  Job job{exchange, pieces, Partials(exchange)};
+  Job job{exchange, pieces, Partials::of(exchange)};
   const std::size_t item_size = job.partials.item_size();
   const std::size_t longest = std::ranges::max(pieces, {}, &Region::bytes).bytes() / item_size;
   const std::size_t limit = elements_per_chunk(topology, job.partials);

@@ -32,7 +32,7 @@ void read_inputs(const Exchange& exchange, std::byte* to) {
 
 bool load_reduction(Exchange& exchange, std::byte* slot) {
   const Length length = input_bytes(exchange);
-  const Partials partials(exchange);
+  const Partials& partials = Partials::of(exchange);
   if (length > kLongestRider ||
       length / partials.item_size() * partials.total_width() > kAllRidersTogether) {
     return false;
@@ -44,13 +44,11 @@ bool load_reduction(Exchange& exchange, std::byte* slot) {
 
 void unload_reduction(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
   if (exchange.outputs().empty()) return;
-  Partials partials(exchange);
+  Partials& partials = Partials::of(exchange);
   const std::size_t total = input_bytes(exchange) / partials.item_size();
-  std::vector<const std::byte*> starts;
-  starts.reserve(by_host.size());
-  for (const ByteSpan blob : by_host) {
-    starts.push_back(
-        Reader(blob).take(total * partials.width(static_cast<int>(starts.size()))).data());
+  const std::span starts(exchange.sources(), by_host.size());
+  for (int host = 0; host < std::ssize(by_host); ++host) {
+    starts[host] = Reader(by_host[host]).take(total * partials.width(host)).data();
   }
   std::size_t before = 0;
   for (int rank = 0; exchange.inputs().size() > 1 && rank < exchange.rank(); ++rank) {
@@ -99,7 +97,7 @@ bool load_rider(Exchange& exchange) {
 void pack_riders(Exchange& exchange, Bytes& blob) {
   const Slots& slots = exchange.slots();
   if (exchange.call().traits().reduces) {
-    Partials partials(exchange);
+    Partials& partials = Partials::of(exchange);
     const std::size_t count = input_bytes(exchange) / partials.item_size();
     const std::size_t width = partials.width(exchange.topology().own_host());
     std::byte* room = extend(blob, count * width);

@@ -23,6 +23,8 @@ struct FrameHeader {
   GroupId group;
   /// How many bulk bytes, since the channel began, the receiver of this frame may have sent.
   std::uint64_t grant;
+  /// How many of the link's bytes the sender of this frame has read.
+  std::uint64_t receipt;
 };
 
 inline constexpr std::size_t kLongestMessage = 32 << 20;

@@ -24,6 +24,7 @@ bool FrameReader::read_from(Stream& stream) {
     const bool after_large = !in_body() && header_.length > buffer_.size();
     const std::size_t got =
         stream.read(std::array{iovec{buffer_.data(), after_large ? kPeekBytes : buffer_.size()}});
+    read_ += got;
     consume({buffer_.data(), got});
     return got != 0;
   }
@@ -32,6 +33,7 @@ bool FrameReader::read_from(Stream& stream) {
   const std::size_t got = stream.read(
       std::array{iovec{room.data(), room.size()}, iovec{buffer_.data(), sizeof header_}});
   if (got == 0) return false;
+  read_ += got;
   const std::size_t placed = std::min(got, room.size());
   if (header_.kind == Kind::bulk) flow_->filled(placed);
   body_left_ -= placed;

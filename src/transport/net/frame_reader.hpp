@@ -27,6 +27,7 @@ class FrameReader {
   /// Reads once. False if nothing had arrived. Throws closeranks::Error for a frame that breaks the
   /// protocol.
   bool read_from(Stream& stream);
+  std::uint64_t bytes_read() const { return read_; }
 
  private:
   std::span<std::byte> room_for_body();
@@ -37,6 +38,7 @@ class FrameReader {
 
   Recipient& recipient_;
   Bytes buffer_;
+  std::uint64_t read_ = 0;
   FrameHeader header_{};
   std::size_t header_bytes_ = 0;
   std::size_t body_left_ = 0;

@@ -22,10 +22,11 @@ void FrameWriter::offer(const std::shared_ptr<Flow>& flow) {
   if (has_output(*flow) && !std::exchange(flow->in_line, true)) line_.push_back(flow);
 }
 
-bool FrameWriter::begin_frame() {
+bool FrameWriter::begin_frame(std::uint64_t receipt) {
   line_.remove_if([](const auto& flow) { return !(flow->in_line = has_output(*flow)); });
   if (line_.empty()) return false;
   current_ = line_.front();
+  earlier_frames_end_ = written_;
   line_.splice(line_.end(), line_, line_.begin());
   Flow& flow = *current_;
   header_.kind = FrameHeader::Kind::bulk;
@@ -38,8 +39,8 @@ bool FrameWriter::begin_frame() {
     take_bulk(flow);
   }
   flow.granted = flow.expected + kBulkWindow;
-  header_ = {header_.kind, flow.lane, static_cast<std::uint32_t>(body_left_.size()), flow.group,
-             flow.granted};
+  header_ = {header_.kind, flow.lane,    static_cast<std::uint32_t>(body_left_.size()),
+             flow.group,   flow.granted, receipt};
   header_left_ = std::as_bytes(std::span(&header_, 1));
   return true;
 }
@@ -61,9 +62,9 @@ void FrameWriter::take_bulk(Flow& flow) {
   if (region.bytes() == 0) flow.sending.pop_front();
 }
 
-bool FrameWriter::write_to(Stream& stream) {
+bool FrameWriter::write_to(Stream& stream, std::uint64_t receipt) {
   const std::uint64_t before = written_;
-  while (written_ - before < kBytesPerTurn && (current_ || begin_frame())) {
+  while (written_ - before < kBytesPerTurn && (current_ || begin_frame(receipt))) {
     const std::size_t count = stream.write(std::array{part_of(header_left_), part_of(body_left_)});
     const std::size_t of_header = std::min(count, header_left_.size());
     header_left_ = header_left_.subspan(of_header);

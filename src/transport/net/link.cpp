@@ -9,6 +9,7 @@ namespace {
 
 // Letters travel as the bulletins of this group.
 constexpr GroupId kWholeProcess{0, 0};
+constexpr std::size_t kOnePacket = 1280;
 
 }  // namespace
 
@@ -34,6 +35,12 @@ void Link::forget(GroupId group) {
   const std::lock_guard lock(mutex_);
   flows_.erase(flows_.lower_bound({group, Lane::collectives}),
                flows_.upper_bound({group, Lane::bulletins}));
+}
+
+bool Link::acknowledged() {
+  const std::lock_guard lock(mutex_);
+  move_bytes(true);
+  return !stream_ || receipt_ == writer_.bytes_written() || stream_->unacknowledged() == 0;
 }
 
 void Link::send_letter(Bytes letter) {
@@ -105,7 +112,7 @@ void Link::set_events(std::uint32_t events, int operation) {
 
 void Link::move_bytes(bool read_too) {
   if (!stream_) return;
-  bool moved = writer_.write_to(*stream_);
+  bool moved = writer_.write_to(*stream_, reader_.bytes_read());
   try {
     if (read_too && reader_.read_from(*stream_)) {
       moved = true;
@@ -140,7 +147,12 @@ bool Link::all_written(const Flow& flow) const {
 bool Link::delivered(const Flow& flow) {
   if (!all_written(flow)) return false;
   if (flow.link_position > safe_until_ && stream_) {
-    safe_until_ = writer_.bytes_written() - stream_->unsent();
+    // Asking takes a tenth of a small call, and one packet on an empty path has nothing to wait
+    // for.
+    const bool went_at_once = receipt_ >= writer_.earlier_frames_end() &&
+                              writer_.bytes_written() - receipt_ <= kOnePacket &&
+                              stream_->sends_at_once();
+    safe_until_ = writer_.bytes_written() - (went_at_once ? 0 : stream_->unsent());
   }
   return flow.link_position <= safe_until_;
 }
@@ -152,6 +164,7 @@ std::shared_ptr<Flow> Link::find_flow(GroupId group, Lane lane) {
 }
 
 std::shared_ptr<Flow> Link::flow_for(const FrameHeader& header) {
+  receipt_ = header.receipt;
   auto flow = find_flow(header.group, header.lane);
   if (flow && header.grant > flow->allowed) {
     flow->allowed = header.grant;

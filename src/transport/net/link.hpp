@@ -45,6 +45,8 @@ class Link final : FrameReader::Recipient {
   /// Moves what can be moved without waiting.
   void pump();
   void forget(GroupId group);
+  /// Whether the peer's host has all that was written, or nothing more can get there.
+  bool acknowledged();
   /// To the other process's Mailbox.
   void send_letter(Bytes letter);
 
@@ -82,6 +84,7 @@ class Link final : FrameReader::Recipient {
   FrameReader reader_;
   FrameWriter writer_;
   std::uint64_t safe_until_ = 0;  ///< The bytes written up to here would outlive this process.
+  std::uint64_t receipt_ = 0;     ///< The peer has read up to here.
   std::uint32_t sleepers_ = 0;
   std::uint32_t watched_events_ = 0;
   bool attended_ = false;  ///< Whether a waiter has polled since the last tick.

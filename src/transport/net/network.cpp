@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <thread>
 
 #include "base/system.hpp"
 #include "base/unix_socket.hpp"
@@ -15,6 +17,7 @@ namespace closeranks::internal {
 namespace {
 
 constexpr std::chrono::milliseconds kTick{20};
+constexpr std::chrono::seconds kLongestLinger{2};
 
 // Unproven callers cost a descriptor each. When there are too many, the oldest makes room, but
 // only after it has had time to answer.
@@ -41,6 +44,27 @@ void Network::start() {
   services_.emplace(LinkServices{endpoint.doorbell(), Mailbox::get(), groups_, epoll_.get(),
                                  [this](std::uint64_t process) { take_call(process); }});
   start_thread("cr-network", [this] { serve(); }).detach();
+  // A forked child gets a Network of its own here, which has no links.
+  std::atexit([] { per_process<Network>().linger(); });
+}
+
+// Once the process has gone, its host resets a connection rather than send a lost packet again.
+void Network::linger() {
+  const TimePoint give_up = Clock::now() + kLongestLinger;
+  for (const auto& link : open_links()) {
+    while (!link->acknowledged() && Clock::now() < give_up) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+}
+
+std::vector<std::shared_ptr<Link>> Network::open_links() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Link>> open;
+  for (const auto& [process, link] : links_) {
+    if (link->state() == Link::State::open) open.push_back(link);
+  }
+  return open;
 }
 
 std::shared_ptr<Link> Network::find_link(std::uint64_t process) {
@@ -196,7 +220,6 @@ void Network::answer_alerts() {
 }
 
 void Network::tick() {
-  std::vector<std::shared_ptr<Link>> open;
   {
     const std::lock_guard lock(mutex_);
     std::erase_if(links_, [this](const auto& entry) {
@@ -205,11 +228,8 @@ void Network::tick() {
       // A process may have ended before this one got to see its route; what it said is still due.
       return spent && !connected_to_.contains(entry.first) && routes_.erase(entry.first) != 0;
     });
-    for (const auto& [process, link] : links_) {
-      if (link->state() == Link::State::open) open.push_back(link);
-    }
   }
-  for (const auto& link : open) link->look_after(false);
+  for (const auto& link : open_links()) link->look_after(false);
 }
 
 void Network::tend_all() {

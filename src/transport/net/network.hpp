@@ -40,6 +40,8 @@ class Network {
 
  private:
   void start();
+  void linger();
+  std::vector<std::shared_ptr<Link>> open_links();
   std::shared_ptr<Link> find_link(std::uint64_t process);
   void take_call(std::uint64_t process);
 
