@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "communicator/locating.hpp"
-
 namespace closeranks::internal {
 
 Bytes Invitation::encode() const {
@@ -33,12 +31,6 @@ Roster Invitation::roster() const {
                         [](const FullCard& full) { return full.card.address.process; });
   if (own == cards.end()) throw Error("a peer sent an invitation for another process");
   return {id, static_cast<int>(own - cards.begin()), members, elastic, members, ever};
-}
-
-Roster pair_with(const FullCard& mine, const FullCard& other, const Patience& patience) {
-  Roster pair{{}, 0, {0, 1}};
-  locate(pair, {mine, other}, patience);
-  return pair;
 }
 
 }  // namespace closeranks::internal

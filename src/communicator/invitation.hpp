@@ -30,8 +30,4 @@ struct Invitation {
   std::vector<FullCard> cards;
 };
 
-/// The way to one process, as rank 1 of a roster in which this one is rank 0. Throws
-/// closeranks::Error if there is none.
-Roster pair_with(const FullCard& mine, const FullCard& other, const Patience& patience);
-
 }  // namespace closeranks::internal

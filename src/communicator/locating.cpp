@@ -109,4 +109,10 @@ void locate(Roster& roster, const std::vector<FullCard>& cards, const Patience& 
   locate(roster, plain, network_cards, patience);
 }
 
+Roster pair_with(const FullCard& mine, const FullCard& other, const Patience& patience) {
+  Roster pair{{}, 0, {0, 1}};
+  locate(pair, {mine, other}, patience);
+  return pair;
+}
+
 }  // namespace closeranks::internal

@@ -29,4 +29,8 @@ void locate(Roster& roster, const std::vector<Card>& cards,
             const Patience& patience);
 void locate(Roster& roster, const std::vector<FullCard>& cards, const Patience& patience);
 
+/// The way to one process, as rank 1 of a roster in which this one is rank 0. Throws
+/// closeranks::Error if there is none.
+Roster pair_with(const FullCard& mine, const FullCard& other, const Patience& patience);
+
 }  // namespace closeranks::internal

@@ -78,8 +78,9 @@ struct Side {
   }
 
   Doorbell doorbell;
+  Mailbox mailbox;
   Groups groups;
-  LinkServices services{doorbell, groups, -1, [](std::uint64_t /*process*/) {}};
+  LinkServices services{doorbell, mailbox, groups, -1, [](std::uint64_t /*process*/) {}};
   std::shared_ptr<Link> link = std::make_shared<Link>(services, 1);
   std::array<User, kChannels> users;
 };

@@ -8,6 +8,7 @@
 
 #include "communicator/bulletin.hpp"
 #include "communicator/card.hpp"
+#include "communicator/invitation.hpp"
 #include "fuzzing.hpp"
 #include "transport/net/handshake.hpp"
 #include "transport/ucx/greeter.hpp"
@@ -55,7 +56,8 @@ void fuzz_bulletin(Script& script) {
   const int size = 1 + script.get();
   const ByteSpan bytes = script.rest();
   const Bulletin bulletin = Bulletin::decode(bytes, size);
-  for (const int rank : bulletin.fault.ranks) require(rank >= 0 && rank < size);
+  for (const int rank : bulletin.late) require(rank >= 0 && rank < size);
+  for (const int rank : bulletin.behind) require(rank >= 0 && rank < size);
   require(as_text(bytes).starts_with(as_text(bulletin.encode())));
 }
 
@@ -72,6 +74,19 @@ void fuzz_network_card(Script& script) {
   for (const IpAddress& address : card.addresses) {
     require(IpAddress::parse(address.text()) == address);
   }
+}
+
+void fuzz_invitation(Script& script) {
+  Invitation sample{{1, 2}, script.flip(), script.get()};
+  for (int member = script.below(4); member > 0; --member) {
+    sample.members.push_back(member);
+    sample.cards.push_back({{}, NetworkCard{1, false, {IpAddress()}}});
+  }
+  Bytes bytes = sample.encode();
+  while (!script.over()) bytes[script.size() % bytes.size()] ^= std::byte{script.get()};
+  const Invitation invitation = Invitation::decode(bytes);
+  require(invitation.cards.size() == invitation.members.size());
+  for (const int member : invitation.members) require(member >= 0 && member < invitation.ever);
 }
 
 void fuzz_ucx_greeting(Script& script) {
@@ -106,12 +121,13 @@ void or_refusal(Script& script) {
   }
 }
 
-constexpr std::array<void (*)(Script&), 7> kParts{fuzz_handshake,
+constexpr std::array<void (*)(Script&), 8> kParts{fuzz_handshake,
                                                   fuzz_frames,
                                                   fuzz_ranks,
                                                   or_refusal<fuzz_bulletin>,
                                                   or_refusal<fuzz_card>,
                                                   or_refusal<fuzz_network_card>,
+                                                  or_refusal<fuzz_invitation>,
                                                   fuzz_ucx_greeting};
 
 }  // namespace

@@ -85,12 +85,14 @@ class Rank {
  private:
   Roster connect(const std::vector<int>& hosts, int rank, Pipes& pipes) {
     current_network = &network_;
-    Roster roster{kGroup, rank, {}, hosts, hosts};
+    Roster roster{kGroup, rank};
+    roster.machines = roster.hosts = hosts;
     for (int other = 0; other < std::ssize(hosts); ++other) {
       const bool near = hosts[other] == hosts[rank];
       roster.members.push_back(other);
       roster.peers.push_back(near ? any_neighbour : nullptr);
       roster.links.push_back(near ? nullptr : std::make_shared<Link>(services_, other));
+      roster.contacts.push_back(std::make_shared<Contact>(other));
       if (near) continue;
       roster.links[other]->attach(
           std::make_unique<PipeStream>(pipes[other][rank], pipes[rank][other]));
@@ -110,7 +112,9 @@ class Rank {
   }
 
   Network network_;
-  LinkServices services_{Endpoint::get().doorbell(), network_.groups(), -1, {}};
+  Mailbox mailbox_;
+  LinkServices services_{Endpoint::get().doorbell(), mailbox_, network_.groups(), -1,
+                         [](std::uint64_t /*process*/) {}};
   Roster roster_;
   Topology topology_;
   Segment segment_;
@@ -132,7 +136,8 @@ void forge_message(Script& script, Pipe& pipe) {
   if (lane == Lane::bulletins && script.flip()) {
     body = Bulletin{static_cast<Bulletin::Kind>(script.below(4)),
                     static_cast<std::uint64_t>(script.below(4)),
-                    {static_cast<Fault::Kind>(script.below(3)), {script.below(kMostRanks)}}}
+                    {static_cast<Fault::Kind>(script.below(3)), {script.below(kMostRanks)}},
+                    {script.below(kMostRanks)}}
                .encode();
   } else {
     append(body, script.take(script.get()));

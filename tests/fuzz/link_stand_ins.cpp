@@ -1,3 +1,4 @@
+#include "communicator/seat.hpp"
 #include "platform/launcher_link.hpp"
 #include "stand_ins.hpp"
 
@@ -14,6 +15,10 @@ Endpoint& Endpoint::get() {
 }
 
 Network& Network::get() { return *current_network; }
+
+void Seat::convene(const Fault& /*cause*/) {}
+
+void Seat::resign() {}
 
 void tell_launcher_of_loss(const std::vector<int>& /*members*/) {}
 
