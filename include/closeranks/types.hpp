@@ -39,6 +39,9 @@ struct Reduction {
   double factor;
 };
 
+/// The 8-bit formats. e4m3 is the variant without infinity, and hif8 is HiFloat8.
+enum class Wire : std::uint8_t { none, e4m3, e5m2, hif8, int8 };
+
 template <class T>
 constexpr DType dtype_of() {
   if constexpr (std::is_same_v<T, bool>) {

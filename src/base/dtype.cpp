@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <stdexcept>
 
 #include "base/text.hpp"
@@ -42,6 +43,9 @@ constexpr auto kOps = std::to_array<std::string_view>(
     {"sum", "avg", "prod", "min", "max", "and", "or", "xor", "premul_sum"});
 static_assert(kOps.size() == static_cast<std::size_t>(Op::premul_sum) + 1);
 
+constexpr auto kWires = std::to_array<std::string_view>({"none", "e4m3", "e5m2", "hif8", "int8"});
+static_assert(kWires.size() == static_cast<std::size_t>(Wire::int8) + 1);
+
 }  // namespace
 
 std::size_t item_size(DType dtype) { return kDTypes.at(static_cast<std::size_t>(dtype)).size; }
@@ -49,6 +53,8 @@ std::size_t item_size(DType dtype) { return kDTypes.at(static_cast<std::size_t>(
 std::string_view name_of(DType dtype) { return kDTypes.at(static_cast<std::size_t>(dtype)).name; }
 
 std::string_view name_of(Op op) { return kOps.at(static_cast<std::size_t>(op)); }
+
+std::string_view name_of(Wire wire) { return kWires.at(static_cast<std::size_t>(wire)); }
 
 std::string ItemType::text() const {
   if (dtype != DType::opaque) return std::string(name_of(dtype));
@@ -68,6 +74,15 @@ Op op_named(std::string_view name) {
     throw std::invalid_argument(concat("unknown op '", name, "'; choose from ", join(kOps)));
   }
   return static_cast<Op>(found - kOps.begin());
+}
+
+Wire wire_named(std::string_view name) {
+  const auto* found = std::find(kWires.begin() + 1, kWires.end(), name);
+  if (found == kWires.end()) {
+    throw std::invalid_argument(concat("unknown 8-bit format '", name, "'; choose from ",
+                                       join(std::span(kWires).subspan(1))));
+  }
+  return static_cast<Wire>(found - kWires.begin());
 }
 
 }  // namespace closeranks::internal

@@ -15,6 +15,7 @@ std::size_t item_size(DType dtype);
 /// Dtypes have NumPy's names, operators the ones that the Python API takes.
 std::string_view name_of(DType dtype);
 std::string_view name_of(Op op);
+std::string_view name_of(Wire wire);
 
 /// All that is known about an array's elements.
 struct ItemType {
@@ -34,5 +35,7 @@ struct ItemType {
 DType dtype_named(std::string_view name);
 /// Throws std::invalid_argument for a name that is not listed.
 Op op_named(std::string_view name);
+/// Throws std::invalid_argument unless `name` is that of an 8-bit format, which "none" is not.
+Wire wire_named(std::string_view name);
 
 }  // namespace closeranks::internal

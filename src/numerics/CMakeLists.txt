@@ -1,10 +1,10 @@
-target_sources(closeranks PRIVATE reduce.cpp stages.cpp subtrees.cpp)
+target_sources(closeranks PRIVATE reduce.cpp stages.cpp subtrees.cpp wire_codec.cpp)
 
-# Builds kernels.cpp in namespace `isa`, with the remaining arguments as compiler flags.
+# Builds the kernels in namespace `isa`, with the remaining arguments as compiler flags.
 function(closeranks_add_kernels isa vector_bytes)
   set(target closeranks_kernels_${isa})
   string(TOUPPER ${isa} upper_isa)
-  add_library(${target} OBJECT kernels.cpp)
+  add_library(${target} OBJECT codec_kernels.cpp kernels.cpp)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE

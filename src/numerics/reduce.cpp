@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "numerics/codec_kernels.hpp"
 #include "numerics/kernels.hpp"
 
 #ifdef CLOSERANKS_HAS_AVX2
@@ -16,6 +17,7 @@ namespace {
 struct Build {
   Isa isa;
   Kernels (*find_kernels)(DType, Op);
+  CodecKernels (*find_codec_kernels)(Wire);
 };
 
 #ifdef CLOSERANKS_HAS_AVX2
@@ -32,16 +34,16 @@ std::vector<Build> detect_runnable_builds() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    builds.push_back({Isa::avx512, avx512::find_kernels});
+    builds.push_back({Isa::avx512, avx512::find_kernels, avx512::find_codec_kernels});
   }
   if (__builtin_cpu_supports("avx2") && cpu_has_f16c()) {
-    builds.push_back({Isa::avx2, avx2::find_kernels});
+    builds.push_back({Isa::avx2, avx2::find_kernels, avx2::find_codec_kernels});
   }
 #endif
 #ifdef CLOSERANKS_HAS_NEON
-  builds.push_back({Isa::neon, neon::find_kernels});
+  builds.push_back({Isa::neon, neon::find_kernels, neon::find_codec_kernels});
 #endif
-  builds.push_back({Isa::portable, portable::find_kernels});
+  builds.push_back({Isa::portable, portable::find_kernels, portable::find_codec_kernels});
   return builds;
 }
 
@@ -58,6 +60,14 @@ Kernels find_kernels(Isa isa, DType dtype, Op op) {
     if (build.isa == isa) return build.find_kernels(dtype, op);
   }
   return {};
+}
+
+CodecKernels find_codec_kernels(Isa isa, Wire format) {
+  if (format == Wire::none) throw std::invalid_argument("an 8-bit format is needed, not 'none'");
+  for (const Build& build : runnable_builds()) {
+    if (build.isa == isa) return build.find_codec_kernels(format);
+  }
+  throw std::invalid_argument("this build on this CPU does not support the instruction set");
 }
 
 ReduceKernel find_reduce_kernel(Isa isa, DType dtype, Op op) {
