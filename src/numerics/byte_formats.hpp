@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "numerics/conversions.hpp"
 #include "numerics/lanes.hpp"
 
 // The 8-bit formats, with each code in the low byte of a 16-bit lane. `encode` rounds to nearest
@@ -57,7 +56,7 @@ struct E4m3 : Float8<3, -6, 480> {
     // In fp16's fields, subnormals included, a code stands for 1/256 of its value.
     const Shorts magnitude = codes & 0x7f;
     const Shorts half = magnitude == 0x7f ? Shorts{} + 0x7e00 : magnitude << 7;
-    const FloatPair small = widen_both<Float16>(half | (codes & 0x80) << 8);
+    const FloatPair small = from_float16(half | (codes & 0x80) << 8);
     return {small.first * 256, small.second * 256};
   }
 };
@@ -71,7 +70,7 @@ struct E5m2 : Float8<2, -14, 65536> {
     return round_to_even(values) | (is_nan & 2);
   }
 
-  static FloatPair decode(Shorts codes) { return widen_both<Float16>(codes << 8); }
+  static FloatPair decode(Shorts codes) { return from_float16(codes << 8); }
 };
 
 /// A prefix says how the seven bits are shared between an exponent, in sign and magnitude without
@@ -109,7 +108,7 @@ class HiFloat8 {
     const Shorts normal = kPower<0> + (is_small ? -exponent : exponent) + (fields & 0x7f);
     Shorts bits = code < 8 ? (kPower<-23> + (code << 7)) & (code != 0) : normal;
     bits = code == kInfinity ? Shorts{} + 0x7f80 : bits;
-    return widen_both<BFloat16>(codes == kNan ? Shorts{} + 0x7fc0 : bits | (codes & 0x80) << 8);
+    return from_high_halves(codes == kNan ? Shorts{} + 0x7fc0 : bits | (codes & 0x80) << 8);
   }
 
   static Ints spacing_exponent(Ints exponent) {
@@ -155,17 +154,17 @@ struct Int8 {
     return low_halves(round_to_even(values.first), round_to_even(values.second));
   }
 
-  static FloatPair decode(Shorts codes) { return widen_both<Int16>((codes ^ 0x80) - 0x80); }
+  static FloatPair decode(Shorts codes) {
+    const FloatPair shifted = from_high_halves(codes << 8);
+    return {from_high_byte(shifted.first), from_high_byte(shifted.second)};
+  }
 
   static Ints spacing_exponent(Ints /*exponent*/) { return Ints{}; }
 
  private:
-  struct Int16 {
-    using Packed = PerFloat<std::int16_t>;
-    static Floats widen(Packed packed) {
-      return __builtin_convertvector(__builtin_convertvector(packed, Ints), Floats);
-    }
-  };
+  static Floats from_high_byte(Floats bits) {
+    return __builtin_convertvector(bits_as<Ints>(bits) >> 24, Floats);
+  }
 
   static Ints round_to_even(Floats values) {
     return bits_as<Ints>(values + 0x1.8p23F) & (magnitude_bits(values) <= kInfinityBits);

@@ -13,31 +13,53 @@
 namespace closeranks::internal::CLOSERANKS_KERNELS {
 namespace {
 
-// A loop takes this many values at a time. It chooses the dtype and the options in every step,
-// which costs little, and spares the compiler a copy of the loop for each combination.
+// A loop takes this many values at a time. It chooses the dtype in every step, which costs little
+// and spares the compiler a copy of the loop for each. Loops over whole steps call nothing, so that
+// their constants stay in registers; what is left of a block goes through a ShortStep.
 constexpr std::size_t kStep = kShortLanes;
-using Codes = Vector<std::uint8_t, kStep>;
 
 std::size_t value_bytes(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
 
-/// Room for a step that the end of a block cuts short.
-class ShortStep {
- public:
-  const std::byte* padded(const std::byte* from, std::size_t bytes) {
-    __builtin_memset(bytes_, 0, sizeof bytes_);
-    __builtin_memcpy(bytes_, from, bytes);
-    return bytes_;
-  }
-  std::byte* data() { return bytes_; }
+/// The few values or codes at the end of a block, padded with zeros.
+struct ShortStep {
+  ShortStep() = default;
+  ShortStep(const std::byte* from, std::size_t size) { __builtin_memcpy(bytes, from, size); }
 
- private:
-  std::byte bytes_[sizeof(FloatPair)];
+  std::byte bytes[sizeof(FloatPair)]{};
 };
+
+/// Calls visit(block, start, count) for each block.
+template <class Visit>
+[[gnu::always_inline]] inline void for_each_block(const ScaledBlocks& blocks, Visit visit) {
+  for (std::size_t block = 0, start = 0; start < blocks.count;
+       ++block, start += blocks.block_size) {
+    visit(block, start, lesser(blocks.block_size, blocks.count - start));
+  }
+}
+
+/// Calls visit(block, index, code_offset, count) for each step that is short.
+template <class Visit>
+void for_each_short_step(const ScaledBlocks& blocks, Visit visit) {
+  if (blocks.block_size % kStep == 0 && blocks.count % kStep == 0) return;
+  for_each_block(blocks, [&](std::size_t block, std::size_t start, std::size_t count) {
+    const std::size_t whole = count - count % kStep;
+    if (whole < count)
+      visit(block, start + whole, block * blocks.code_stride + whole, count - whole);
+  });
+}
+
+ScaledBlocks one_step(DType dtype) { return {dtype, kStep, kStep, 0, 0}; }
 
 [[gnu::always_inline]] inline FloatPair load_values(DType dtype, const std::byte* from) {
   if (dtype == DType::float32) return {load<Floats>(from), load<Floats>(from + sizeof(Floats))};
   const auto bits = load<Shorts>(from);
-  return dtype == DType::bfloat16 ? widen_both<BFloat16>(bits) : widen_both<Float16>(bits);
+  return dtype == DType::bfloat16 ? from_high_halves(bits) : from_float16(bits);
+}
+
+/// A NaN's payload must not be in its low half.
+Floats round_to_high_half(Floats values) {
+  const auto bits = bits_as<Words>(values);
+  return bits_as<Floats>(bits + 0x7fff + ((bits >> 16) & 1));
 }
 
 [[gnu::always_inline]] inline void store_values(DType dtype, const FloatPair& values,
@@ -46,8 +68,7 @@ class ShortStep {
     store(to, values.first);
     store(to + sizeof(Floats), values.second);
   } else if (dtype == DType::bfloat16) {
-    store(to, BFloat16::narrow(values.first));
-    store(to + sizeof(BFloat16::Packed), BFloat16::narrow(values.second));
+    store(to, high_halves({round_to_high_half(values.first), round_to_high_half(values.second)}));
   } else {
     store(to, Float16::narrow(values.first));
     store(to + sizeof(Float16::Packed), Float16::narrow(values.second));
@@ -63,23 +84,41 @@ Floats saturate(Floats values, float ceiling, Floats origins, std::int32_t origi
   return exceeds ? bits_as<Floats>(limited) : values;
 }
 
-/// The bits of the largest magnitude, ignoring any above `limit`.
-[[gnu::always_inline]] inline std::int32_t largest_magnitude(DType dtype, const std::byte* values,
-                                                             std::size_t count,
-                                                             std::int32_t limit) {
-  const std::size_t item = value_bytes(dtype);
-  ShortStep tail;
-  Ints largest{};
-  for (std::size_t at = 0; at < count; at += kStep) {
-    const std::byte* from = values + at * item;
-    if (count - at < kStep) [[unlikely]] {
-      from = tail.padded(from, (count - at) * item);
+/// The bits of the largest magnitude in whole steps, where NaN exceeds Inf.
+std::int32_t largest_magnitude(DType dtype, const std::byte* values, std::size_t steps) {
+  FloatPair largest;
+  if (dtype == DType::float32) {
+    Ints first{};
+    Ints second{};
+    for (std::size_t step = 0; step < steps; ++step) {
+      const FloatPair given = load_values(dtype, values + step * sizeof(FloatPair));
+      first = greater(first, magnitude_bits(given.first));
+      second = greater(second, magnitude_bits(given.second));
     }
-    const FloatPair step = load_values(dtype, from);
-    const Ints first = magnitude_bits(step.first);
-    const Ints second = magnitude_bits(step.second);
-    largest = greater(largest, greater(first & (first <= limit), second & (second <= limit)));
+    largest = {bits_as<Floats>(first), bits_as<Floats>(second)};
+  } else {
+    Shorts bits{};
+    for (std::size_t step = 0; step < steps; ++step) {
+      bits = greater(bits, load<Shorts>(values + step * sizeof(Shorts)) & 0x7fff);
+    }
+    largest = dtype == DType::bfloat16 ? from_high_halves(bits) : from_float16(bits);
   }
+  return largest_lane(greater(bits_as<Ints>(largest.first), bits_as<Ints>(largest.second)));
+}
+
+std::int32_t largest_finite_magnitude(DType dtype, const std::byte* values, std::size_t count) {
+  const std::size_t item = value_bytes(dtype);
+  Ints largest{};
+  const auto take = [&](const std::byte* from) {
+    const FloatPair given = load_values(dtype, from);
+    const Ints first = magnitude_bits(given.first);
+    const Ints second = magnitude_bits(given.second);
+    largest = greater(largest,
+                      greater(first & (first < kInfinityBits), second & (second < kInfinityBits)));
+  };
+  std::size_t at = 0;
+  for (; at + kStep <= count; at += kStep) take(values + at * item);
+  take(ShortStep(values + at * item, (count - at) * item).bytes);
   return largest_lane(largest);
 }
 
@@ -96,95 +135,70 @@ float scale_for(float amax, const ScaleRule& rule) {
 }
 
 template <bool kHasNan>
-float find_scales(const ScaledBlocks& layout, const ScaleRule& rule, const std::byte* values,
+float find_scales(const ScaledBlocks& blocks, const ScaleRule& rule, const std::byte* values,
                   std::byte* scales) {
   const DefaultFloatMode mode;
-  const ScaledBlocks blocks = layout;
+  const DType dtype = blocks.dtype;
+  const std::size_t item = value_bytes(dtype);
   std::int32_t overall = 0;
-  for (std::size_t start = 0; start < blocks.count; start += blocks.block_size) {
-    const std::size_t count = lesser(blocks.block_size, blocks.count - start);
-    const std::byte* block = values + start * value_bytes(blocks.dtype);
-    std::int32_t amax = largest_magnitude(blocks.dtype, block, count, kMagnitudeMask);
-    const bool all_finite = amax < kInfinityBits;
-    if (!all_finite) [[unlikely]] {
-      amax = largest_magnitude(blocks.dtype, block, count, kInfinityBits - 1);
+  for_each_block(blocks, [&](std::size_t block, std::size_t start, std::size_t count) {
+    const std::byte* from = values + start * item;
+    std::int32_t amax = largest_magnitude(dtype, from, count / kStep);
+    if (const std::size_t rest = count % kStep; rest != 0) {
+      const ShortStep tail(from + (count - rest) * item, rest * item);
+      amax = greater(amax, largest_magnitude(dtype, tail.bytes, 1));
     }
+    const bool all_finite = amax < kInfinityBits;
     overall = greater(overall, amax);
+    if (!all_finite) amax = largest_finite_magnitude(dtype, from, count);
     const float scale =
         scale_for(rule.assumed_amax != 0 ? rule.assumed_amax : bits_as<float>(amax), rule);
-    store(scales, all_finite || kHasNan ? scale : __builtin_nanf(""));
-    scales += blocks.scale_stride;
-  }
+    store(scales + block * blocks.scale_stride, all_finite || kHasNan ? scale : __builtin_nanf(""));
+  });
   return bits_as<float>(overall);
 }
 
-template <class Format>
-void encode(const ScaledBlocks& layout, const CodeRounding& options, const std::byte* values,
-            const std::byte* scales, std::byte* codes) {
-  const DefaultFloatMode mode;
-  // Copies, which the stores below cannot alias.
-  const ScaledBlocks blocks = layout;
-  const CodeRounding rounding = options;
+// This and the next loop take copies of their settings, which their stores cannot alias.
+template <class Format, bool kStochastic>
+[[gnu::noinline]] void encode_steps(ScaledBlocks blocks, CodeRounding rounding,
+                                    const std::byte* values, const std::byte* scales,
+                                    std::byte* codes) {
   const std::size_t item = value_bytes(blocks.dtype);
   const std::int32_t limit = kInfinityBits + (rounding.saturation == Saturation::all ? 1 : 0);
   const IndexedRandom random(rounding.seed);
-  ShortStep tail;
-  for (std::size_t start = 0, block = 0; start < blocks.count;
-       start += blocks.block_size, ++block) {
-    const std::size_t count = lesser(blocks.block_size, blocks.count - start);
+  for_each_block(blocks, [&](std::size_t block, std::size_t start, std::size_t count) {
     const auto scale = load<float>(scales + block * blocks.scale_stride);
-    std::byte* const to = codes + block * blocks.code_stride;
-    for (std::size_t at = 0; at < count; at += kStep) {
-      const bool is_short = count - at < kStep;
-      const std::byte* from = values + (start + at) * item;
-      if (is_short) [[unlikely]] {
-        from = tail.padded(from, (count - at) * item);
-      }
-      const FloatPair given = load_values(blocks.dtype, from);
+    for (std::size_t at = 0; at + kStep <= count; at += kStep) {
+      const FloatPair given = load_values(blocks.dtype, values + (start + at) * item);
       // The reciprocal of a tiny scale would overflow. Dividing also makes every NaN quiet.
       FloatPair step{given.first / scale, given.second / scale};
       if (rounding.saturation != Saturation::none) {
         step = {saturate(step.first, Format::kLargest, given.first, limit),
                 saturate(step.second, Format::kLargest, given.second, limit)};
       }
-      if (rounding.stochastic) [[unlikely]] {
+      if constexpr (kStochastic) {
         const std::size_t index = rounding.first_index + start + at;
         step = {round_stochastically<Format>(step.first, random.uniform(index)),
                 round_stochastically<Format>(step.second, random.uniform(index + kFloatLanes))};
       }
-      store(is_short ? tail.data() : to + at, __builtin_convertvector(Format::encode(step), Codes));
-      if (is_short) [[unlikely]] {
-        __builtin_memcpy(to + at, tail.data(), count - at);
-      }
+      store_bytes(codes + block * blocks.code_stride + at, Format::encode(step));
     }
-  }
+  });
 }
 
 template <class Format, bool kAdd>
-void decode(const ScaledBlocks& layout, float ceiling, const std::byte* codes,
-            const std::byte* scales, std::byte* values) {
-  const DefaultFloatMode mode;
-  const ScaledBlocks blocks = layout;
+[[gnu::noinline]] void decode_steps(ScaledBlocks blocks, float ceiling, const std::byte* codes,
+                                    const std::byte* scales, std::byte* values) {
   const DType dtype = kAdd ? DType::float32 : blocks.dtype;
   const std::size_t item = value_bytes(dtype);
-  ShortStep code_tail;
-  ShortStep value_tail;
-  for (std::size_t start = 0, block = 0; start < blocks.count;
-       start += blocks.block_size, ++block) {
-    const std::size_t count = lesser(blocks.block_size, blocks.count - start);
-    const auto scale = load<float>(scales + block * blocks.scale_stride);
-    const bool may_exceed = scale * Format::kLargest > ceiling;
-    for (std::size_t at = 0; at < count; at += kStep) {
-      const bool is_short = count - at < kStep;
-      const std::byte* from = codes + block * blocks.code_stride + at;
-      std::byte* const destination = values + (start + at) * item;
-      std::byte* to = destination;
-      if (is_short) [[unlikely]] {
-        from = code_tail.padded(from, count - at);
-        to = value_tail.data();
-        if constexpr (kAdd) value_tail.padded(destination, (count - at) * item);
-      }
-      const FloatPair unscaled = Format::decode(__builtin_convertvector(load<Codes>(from), Shorts));
+  for_each_block(blocks, [&](std::size_t block, std::size_t start, std::size_t count) {
+    auto scale = load<float>(scales + block * blocks.scale_stride);
+    if (__builtin_isnan(scale)) scale = __builtin_nanf("");  // For round_to_high_half.
+    const bool may_exceed = scale * Format::kLargest > ceiling && scale < __builtin_inff();
+    for (std::size_t at = 0; at + kStep <= count; at += kStep) {
+      std::byte* const to = values + (start + at) * item;
+      const FloatPair unscaled =
+          Format::decode(load_bytes(codes + block * blocks.code_stride + at));
       FloatPair step{unscaled.first * scale, unscaled.second * scale};
       if (may_exceed) [[unlikely]] {
         step = {saturate(step.first, ceiling, unscaled.first, kInfinityBits),
@@ -195,17 +209,46 @@ void decode(const ScaledBlocks& layout, float ceiling, const std::byte* codes,
         step = {sums.first + step.first, sums.second + step.second};
       }
       store_values(dtype, step, to);
-      if (is_short) [[unlikely]] {
-        __builtin_memcpy(destination, to, (count - at) * item);
-      }
     }
-  }
+  });
+}
+
+template <class Format>
+void encode(const ScaledBlocks& blocks, const CodeRounding& rounding, const std::byte* values,
+            const std::byte* scales, std::byte* codes) {
+  const DefaultFloatMode mode;
+  const auto run = rounding.stochastic ? encode_steps<Format, true> : encode_steps<Format, false>;
+  const std::size_t item = value_bytes(blocks.dtype);
+  run(blocks, rounding, values, scales, codes);
+  for_each_short_step(blocks, [&](auto block, auto index, auto code_offset, auto count) {
+    CodeRounding from_here = rounding;
+    from_here.first_index += index;
+    ShortStep encoded;
+    run(one_step(blocks.dtype), from_here, ShortStep(values + index * item, count * item).bytes,
+        scales + block * blocks.scale_stride, encoded.bytes);
+    __builtin_memcpy(codes + code_offset, encoded.bytes, count);
+  });
+}
+
+template <class Format, bool kAdd>
+void decode(const ScaledBlocks& blocks, float ceiling, const std::byte* codes,
+            const std::byte* scales, std::byte* values) {
+  const DefaultFloatMode mode;
+  const std::size_t item = value_bytes(blocks.dtype);
+  decode_steps<Format, kAdd>(blocks, ceiling, codes, scales, values);
+  for_each_short_step(blocks, [&](auto block, auto index, auto code_offset, auto count) {
+    ShortStep decoded(values + index * item, kAdd ? count * item : 0);
+    decode_steps<Format, kAdd>(one_step(blocks.dtype), ceiling,
+                               ShortStep(codes + code_offset, count).bytes,
+                               scales + block * blocks.scale_stride, decoded.bytes);
+    __builtin_memcpy(values + index * item, decoded.bytes, count * item);
+  });
 }
 
 template <class Format>
 CodecKernels kernels_for() {
-  return {Format::kTarget, find_scales<Format::kHasNan>, encode<Format>, decode<Format, false>,
-          decode<Format, true>};
+  return {Format::kLargest, Format::kTarget,       find_scales<Format::kHasNan>,
+          encode<Format>,   decode<Format, false>, decode<Format, true>};
 }
 
 }  // namespace

@@ -38,11 +38,12 @@ struct CodeRounding {
 
 /// The bits depend on neither the instruction set nor the caller's floating-point mode.
 struct CodecKernels {
+  float largest;
   /// The largest magnitude that the format holds at its full precision.
   float target;
 
-  /// Returns the amax of all the values. int8 has no code for Inf or NaN, so a block with either
-  /// gets a scale of NaN.
+  /// Returns the largest magnitude of all, Inf and NaN included. int8 has no code for those, so a
+  /// block with either gets a scale of NaN.
   float (*find_scales)(const ScaledBlocks&, const ScaleRule&, const std::byte* values,
                        std::byte* scales);
   void (*encode)(const ScaledBlocks&, const CodeRounding&, const std::byte* values,
