@@ -76,21 +76,26 @@ class Communicator {
   int node() const;
   int nodes() const;
 
+  /// With a `wire` format, floats travel in 8 bits. The result is then approximate, but the same on
+  /// all ranks.
   Work all_reduce(const Array& input, const Array& output, Reduction reduction = {},
-                  Mode mode = Mode::blocking);
+                  Mode mode = Mode::blocking, Wire wire = Wire::none);
   /// Only the root's `output` is used.
   Work reduce(const Array& input, const Array& output, int root, Reduction reduction = {},
               Mode mode = Mode::blocking);
   /// Only the root's `input` is used.
-  Work broadcast(const Array& input, const Array& output, int root, Mode mode = Mode::blocking);
-  Work all_gather(const Array& input, const Pieces& output, Mode mode = Mode::blocking);
+  Work broadcast(const Array& input, const Array& output, int root, Mode mode = Mode::blocking,
+                 Wire wire = Wire::none);
+  Work all_gather(const Array& input, const Pieces& output, Mode mode = Mode::blocking,
+                  Wire wire = Wire::none);
   /// Only the root's `output` is used.
   Work gather(const Array& input, const Pieces& output, int root, Mode mode = Mode::blocking);
   /// Only the root's `input` is used.
   Work scatter(const Pieces& input, const Array& output, int root, Mode mode = Mode::blocking);
   Work reduce_scatter(const Pieces& input, const Array& output, Reduction reduction = {},
-                      Mode mode = Mode::blocking);
-  Work all_to_all(const Pieces& input, const Pieces& output, Mode mode = Mode::blocking);
+                      Mode mode = Mode::blocking, Wire wire = Wire::none);
+  Work all_to_all(const Pieces& input, const Pieces& output, Mode mode = Mode::blocking,
+                  Wire wire = Wire::none);
   /// `timeout` replaces the communicator's for this call.
   Work barrier(std::optional<Seconds> timeout = {}, Mode mode = Mode::blocking);
   /// A collective: whether `flag` is true on all ranks.

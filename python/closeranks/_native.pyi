@@ -48,6 +48,7 @@ class Communicator:
         *,
         factor: float | None = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[False] = False,
     ) -> _Array: ...
     @overload
@@ -58,6 +59,7 @@ class Communicator:
         *,
         factor: float | None = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[True],
     ) -> Work[_Array]: ...
     @overload
@@ -89,11 +91,18 @@ class Communicator:
         root: int = 0,
         *,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[False] = False,
     ) -> _Array: ...
     @overload
     def broadcast(
-        self, x: _Array | None, root: int = 0, *, out: _Array | None = None, async_op: Literal[True]
+        self,
+        x: _Array | None,
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        wire: str | None = None,
+        async_op: Literal[True],
     ) -> Work[_Array]: ...
     @overload
     def all_gather(
@@ -103,6 +112,7 @@ class Communicator:
         *,
         splits: _Splits = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[False] = False,
     ) -> _Array: ...
     @overload
@@ -113,6 +123,7 @@ class Communicator:
         *,
         splits: _Splits = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[True],
     ) -> Work[_Array]: ...
     @overload
@@ -169,6 +180,7 @@ class Communicator:
         splits: _Splits = None,
         factor: float | None = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[False] = False,
     ) -> _Array: ...
     @overload
@@ -181,6 +193,7 @@ class Communicator:
         splits: _Splits = None,
         factor: float | None = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[True],
     ) -> Work[_Array]: ...
     @overload
@@ -192,6 +205,7 @@ class Communicator:
         send_splits: _Splits = None,
         recv_splits: _Splits = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[False] = False,
     ) -> _Array: ...
     @overload
@@ -203,6 +217,7 @@ class Communicator:
         send_splits: _Splits = None,
         recv_splits: _Splits = None,
         out: _Array | None = None,
+        wire: str | None = None,
         async_op: Literal[True],
     ) -> Work[_Array]: ...
     @overload
@@ -334,6 +349,7 @@ def run_flat(
     root: int = 0,
     input_splits: list[int] | None = None,
     output_splits: list[int] | None = None,
+    wire: str | None = None,
 ) -> Work[None] | None: ...
 def run_batch(
     communicator: Communicator,

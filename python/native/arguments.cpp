@@ -90,6 +90,13 @@ Reduction to_reduction(nb::handle op, nb::handle factor) {
   return {chosen, factor.is_none() ? 1.0 : to_number(factor, "factor", "a real number")};
 }
 
+Wire to_wire(nb::handle name) {
+  if (name.is_none()) return Wire::none;
+  std::string_view text;
+  if (!nb::try_cast(name, text)) throw_wrong_type("wire", "a string such as 'e4m3'", name);
+  return internal::wire_named(text);
+}
+
 Mode to_mode(nb::handle async_op) {
   const int truth = PyObject_IsTrue(async_op.ptr());
   if (truth < 0) throw nb::python_error();

@@ -24,6 +24,8 @@ std::vector<int> to_ints(nb::handle object, const char* name);
 /// From a number of seconds or a timedelta.
 std::optional<Seconds> to_timeout(nb::handle object);
 Reduction to_reduction(nb::handle op, nb::handle factor);
+/// Wire::none for None.
+Wire to_wire(nb::handle name);
 Mode to_mode(nb::handle async_op);
 
 }  // namespace closeranks::python

@@ -96,9 +96,10 @@ void prepare_scattering(Call& call, Held& held, const internal::Engine& engine, 
 }
 
 nb::object all_reduce(PyCommunicator& self, handle x, handle op, handle factor, handle out,
-                      handle async_op) {
+                      handle wire, handle async_op) {
   return run_collective(self, Collective::all_reduce, to_mode(async_op),
                         [&](Call& call, Held& held) {
+                          call.wire = to_wire(wire);
                           call.reduction = to_reduction(op, factor);
                           prepare_same_shape(call, held, x, out);
                         });
@@ -113,9 +114,11 @@ nb::object reduce(PyCommunicator& self, handle x, handle root, handle op, handle
   });
 }
 
-nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, handle async_op) {
+nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, handle wire,
+                     handle async_op) {
   return run_collective(
       self, Collective::broadcast, to_mode(async_op), [&](Call& call, Held& held) {
+        call.wire = to_wire(wire);
         call.root = to_int(root, "root");
         const bool out_suffices = x.is_none() && !out.is_none() && call.root != self.engine->rank();
         prepare_same_shape(call, held, out_suffices ? out : x, out);
@@ -123,9 +126,10 @@ nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, ha
 }
 
 nb::object all_gather(PyCommunicator& self, handle x, handle dim, handle splits, handle out,
-                      handle async_op) {
+                      handle wire, handle async_op) {
   return run_collective(self, Collective::all_gather, to_mode(async_op),
                         [&](Call& call, Held& held) {
+                          call.wire = to_wire(wire);
                           prepare_gathering(call, held, *self.engine, x, dim, splits, out, true);
                         });
 }
@@ -158,8 +162,9 @@ nb::object scatter(PyCommunicator& self, handle x, handle root, handle dim, hand
 }
 
 nb::object reduce_scatter(PyCommunicator& self, handle x, handle op, handle dim, handle splits,
-                          handle factor, handle out, handle async_op) {
+                          handle factor, handle out, handle wire, handle async_op) {
   const auto prepare = [&](Call& call, Held& held) {
+    call.wire = to_wire(wire);
     call.reduction = to_reduction(op, factor);
     prepare_scattering(call, held, *self.engine, x, dim, splits, out);
   };
@@ -167,9 +172,10 @@ nb::object reduce_scatter(PyCommunicator& self, handle x, handle op, handle dim,
 }
 
 nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_splits,
-                      handle recv_splits, handle out, handle async_op) {
+                      handle recv_splits, handle out, handle wire, handle async_op) {
   return run_collective(
       self, Collective::all_to_all, to_mode(async_op), [&](Call& call, Held& held) {
+        call.wire = to_wire(wire);
         const int size = self.engine->size();
         const int axis = to_int(dim, "dim");
         const Array input = held.loans.borrow(x, Use::read, "x");
@@ -275,6 +281,7 @@ void bind_communicator(nb::module_& module) {
   const auto factor = optional("factor");
   const auto splits = optional("splits");
   const auto out = optional("out");
+  const auto wire = optional("wire");
   const auto async_op = optional("async_op", false);
   const nb::kw_only keywords;
 
@@ -301,23 +308,24 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro(
           "nodes", [](const Self& self) { return self.engine->machines().hosts(); },
           "How many hosts the ranks are on.")
-      .def("all_reduce", all_reduce, x, op, keywords, factor, out, async_op,
-           "Combine x over all ranks. Every rank gets the same bits; out=x works in place.")
+      .def("all_reduce", all_reduce, x, op, keywords, factor, out, wire, async_op,
+           "Combine x over all ranks. Every rank gets the same bits; out=x works in place. With "
+           "wire='e4m3', 'e5m2', 'hif8' or 'int8', floats travel in 8 bits.")
       .def("reduce", reduce, x, root, op, keywords, factor, out, async_op,
            "As all_reduce, but only the root gets the result. The others get None.")
-      .def("broadcast", broadcast, x, root, keywords, out, async_op,
+      .def("broadcast", broadcast, x, root, keywords, out, wire, async_op,
            "Return the root's x. On other ranks x only gives the shape and dtype.")
-      .def("all_gather", all_gather, x, dim, keywords, splits, out, async_op,
+      .def("all_gather", all_gather, x, dim, keywords, splits, out, wire, async_op,
            "Join every rank's x along dim. splits gives their extents if those differ.")
       .def("gather", gather, x, root, dim, keywords, splits, out, async_op,
            "As all_gather, but only the root gets the result. The others get None.")
       .def("scatter", scatter, x, root, dim, keywords, splits, out, async_op,
            "Cut the root's x along dim and return this rank's piece. Other ranks pass an x of "
            "the same shape and dtype, or None and out.")
-      .def("reduce_scatter", reduce_scatter, x, op, dim, keywords, splits, factor, out, async_op,
-           "Combine x over all ranks, cut it along dim and return this rank's piece.")
+      .def("reduce_scatter", reduce_scatter, x, op, dim, keywords, splits, factor, out, wire,
+           async_op, "Combine x over all ranks, cut it along dim and return this rank's piece.")
       .def("all_to_all", all_to_all, x, dim, keywords, optional("send_splits"),
-           optional("recv_splits"), out, async_op,
+           optional("recv_splits"), out, wire, async_op,
            "Cut x along dim, send piece r to rank r, and join what arrives along dim.")
       .def("barrier", barrier, optional("timeout"), keywords, optional("elastic_info"),
            optional("through"), async_op,

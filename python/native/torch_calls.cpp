@@ -44,11 +44,12 @@ Pieces borrow_side(Loans& loans, handle side, Use use, handle row_splits, int si
 
 nb::object run_flat(PyCommunicator& self, Collective collective, handle input, handle output,
                     handle async_op, handle op, handle factor, handle root, handle input_splits,
-                    handle output_splits) {
+                    handle output_splits, handle wire) {
   return run_collective(self, collective, to_mode(async_op), [&](Call& call, Held& held) {
     const int size = self.engine->size();
     call.reduction = to_reduction(op, factor);
     call.root = to_int(root, "the root");
+    call.wire = to_wire(wire);
     call.output = borrow_side(held.loans, output, Use::write, output_splits, size);
     call.input = input.is(output) && input_splits.is_none()
                      ? call.output
@@ -96,7 +97,8 @@ void bind_torch_calls(nb::module_& module) {
   module.def("run_flat", run_flat, nb::arg("communicator"), nb::arg("collective"),
              nb::arg("input").none(), nb::arg("output").none(), nb::arg("async_op"),
              nb::arg("op") = "sum", nb::arg("factor") = nb::none(), nb::arg("root") = 0,
-             nb::arg("input_splits") = nb::none(), nb::arg("output_splits") = nb::none());
+             nb::arg("input_splits") = nb::none(), nb::arg("output_splits") = nb::none(),
+             nb::arg("wire") = nb::none());
   module.def("run_batch", run_batch, nb::arg("communicator"), nb::arg("collective"),
              nb::arg("inputs"), nb::arg("outputs"), nb::arg("async_op"), nb::arg("op") = "sum",
              nb::arg("factor") = nb::none(), nb::arg("root") = 0);

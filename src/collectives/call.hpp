@@ -70,6 +70,7 @@ struct Call {
   Reduction reduction;
   int root = 0;
   std::optional<std::chrono::duration<double>> timeout;
+  Wire wire = Wire::none;
 
   const Traits& traits() const { return traits_of(collective); }
   Form input_form(int rank) const {

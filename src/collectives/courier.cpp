@@ -16,6 +16,10 @@ void Courier::need_message(int rank) {
   needs_.push_back({Need::message, {rank, 0}});
 }
 
+void Courier::need_all_moved() {
+  for (const int rank : used_) needs_.push_back({Need::moved, {rank, 0}});
+}
+
 void Courier::need_everything() {
   for (const int rank : used_) needs_.push_back({Need::everything, {rank, 0}});
 }
@@ -48,6 +52,8 @@ bool Courier::is_met(const Need& need) {
       return status.sent >= need.mark.position;
     case Need::received:
       return status.received >= need.mark.position;
+    case Need::moved:
+      return status.received_all && status.sent_all;
     case Need::everything:
       break;
   }

@@ -30,6 +30,8 @@ class Courier {
   void need_message(int rank);
   void need_sent(Mark mark) { needs_.push_back({Need::sent, mark}); }
   void need_received(Mark mark) { needs_.push_back({Need::received, mark}); }
+  /// That all transfers have ended, so that their memory is free.
+  void need_all_moved();
   /// That all transfers have ended, and that nothing is lost if the process then does.
   void need_everything();
 
@@ -51,7 +53,7 @@ class Courier {
 
  private:
   struct Need {
-    enum Kind { message, sent, received, everything } kind;
+    enum Kind { message, sent, received, moved, everything } kind;
     Mark mark;
   };
 

@@ -4,15 +4,22 @@
 
 #include "collectives/algorithms.hpp"
 #include "collectives/hosts/hosts.hpp"
+#include "collectives/wire/wire.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 Task meet(Exchange& exchange) { co_await exchange.step(); }
 
+Task meet_and_run_packed(Exchange& exchange) {
+  co_await exchange.step();
+  co_await run_packed(exchange, exchange.largest_note());
+}
+
 Task choose_algorithm(Exchange& exchange) {
   if (exchange.spans_hosts()) return run_across_hosts(exchange);
   if (exchange.rejected()) return meet(exchange);
+  if (exchange.call().wire != Wire::none) return meet_and_run_packed(exchange);
   switch (exchange.call().collective) {
     case Collective::all_reduce:
     case Collective::reduce:
@@ -40,6 +47,11 @@ void collect(Form form, const Pieces& pieces, int size, std::vector<Region>& reg
   regions.clear();
   for_each_region(form, pieces, size,
                   [&](int /*rank*/, const Region& region) { regions.push_back(region); });
+}
+
+std::byte* at_least(std::size_t bytes, Bytes& memory) {
+  if (memory.size() < bytes) memory = Bytes(bytes);
+  return memory.data();
 }
 
 // A frame follows one word that says whether it is on the heap.
@@ -114,7 +126,8 @@ void Exchange::save_inputs_at_risk(Undo& undo) const {
   for (const Region& output : outputs_) {
     const auto overlaps = [&](const Region& input) { return input.may_overlap(output); };
     if (inputs_.empty() ? !in_place_broadcast : std::ranges::none_of(inputs_, overlaps)) continue;
-    const bool stays = !own.traits().reduces && output.same_as(piece_from(*this, rank_)) &&
+    const bool stays = !own.traits().reduces && own.wire == Wire::none &&
+                       output.same_as(piece_from(*this, rank_)) &&
                        output.same_as(piece_for(*this, rank_));
     if (!stays) undo.save(output);
   }
@@ -140,10 +153,9 @@ std::vector<int> Exchange::awaited() const {
   return ranks;
 }
 
-std::byte* Exchange::staging(std::size_t bytes) {
-  if (staging_.size() < bytes) staging_ = Bytes(bytes);
-  return staging_.data();
-}
+std::byte* Exchange::staging(std::size_t bytes) { return at_least(bytes, staging_); }
+
+std::byte* Exchange::packed_staging(std::size_t bytes) { return at_least(bytes, packed_staging_); }
 
 bool Exchange::all_agree() {
   const Signature& mine = signed_call_->signature;

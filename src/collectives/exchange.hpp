@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <coroutine>
 #include <cstddef>
 #include <memory>
@@ -63,11 +64,14 @@ class Exchange {
   const std::vector<Region>& outputs() const { return outputs_; }
   /// On one host: Signature::note of any rank. Others' are known after the first step.
   std::uint64_t note(int rank) const { return notes_[rank]; }
+  /// The largest of them, which for a call that does not reduce is the longest piece.
+  std::uint64_t largest_note() const { return std::ranges::max(notes_); }
   /// Room for one pointer and one factor per rank.
   const std::byte** sources() { return sources_.data(); }
   double* factors() { return factors_.data(); }
   /// Memory that is kept from call to call. Growing it moves it.
   std::byte* staging(std::size_t bytes);
+  std::byte* packed_staging(std::size_t bytes);
   std::shared_ptr<Partials>& partials() { return partials_; }
   /// For an algorithm that does not keep reads ahead of writes.
   void copy_inputs_that_outputs_reuse();
@@ -112,6 +116,7 @@ class Exchange {
   std::vector<double> factors_;
   Bytes input_copy_;
   Bytes staging_;
+  Bytes packed_staging_;
   std::shared_ptr<Partials> partials_;
   std::vector<std::max_align_t> frame_;
   Task task_;

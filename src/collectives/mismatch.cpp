@@ -58,6 +58,7 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
   fields["dtype"] = ItemType::of(array).text();
   fields["op"] = name_of(call.reduction.op);
+  fields["wire"] = name_of(call.wire);
   fields["further tensors"] = signed_call.batch.empty() ? "none" : signed_call.batch;
   fields["root"] = concat(call.root);
   if (traits.pairwise) {
@@ -146,7 +147,7 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
     return {concat("the ranks disagree on the ", finding), {}};
   }
   for (const char* name :
-       {"dtype", "op", "root", "dim", "count", "splits", "shape", "further tensors"}) {
+       {"dtype", "op", "wire", "root", "dim", "count", "splits", "shape", "further tensors"}) {
     if (auto finding = compare_field(calls, name); !finding.empty()) findings.push_back(finding);
   }
   if (findings.empty()) findings.push_back(compare_transfers(calls));

@@ -5,14 +5,6 @@
 namespace closeranks::internal {
 namespace {
 
-std::size_t largest_piece(const Exchange& exchange) {
-  std::size_t largest = 0;
-  for (int rank = 0; rank < exchange.size(); ++rank) {
-    largest = std::max<std::size_t>(largest, exchange.note(rank));
-  }
-  return largest;
-}
-
 /// Calls visit(source, region) for each part of the output that comes from another rank.
 template <class Visit>
 void for_each_incoming(const Exchange& exchange, Visit&& visit) {
@@ -58,7 +50,7 @@ Task share_array(Exchange& exchange) {
       output.write(offset, bytes, slots.inbox(source, bytes));
     });
     offset += chunk;
-  } while (offset < largest_piece(exchange));
+  } while (offset < exchange.largest_note());
 }
 
 // A sender narrows its lanes only if all its pieces fit one step, so offsets agree on all ranks.
@@ -85,7 +77,7 @@ Task deal_pieces(Exchange& exchange) {
                    slots.inbox(source, lane * ranks) + me * lane);
     });
     offset += widest;
-  } while (offset < largest_piece(exchange));
+  } while (offset < exchange.largest_note());
 }
 
 }  // namespace closeranks::internal

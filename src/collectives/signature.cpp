@@ -52,6 +52,8 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
 
   Signature& signature = signed_call.signature;
   signature.common = digest_of(call.collective, array, call.reduction.op, call.root);
+  if (call.wire != Wire::none)
+    signature.common = mix(signature.common, static_cast<int>(call.wire));
   if (traits.pairwise) {
     sign_pairwise(call, rank, size, signature);
   } else if (traits.input == Form::pieces || traits.output == Form::pieces) {

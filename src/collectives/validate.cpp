@@ -5,6 +5,7 @@
 #include "base/dtype.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "numerics/wire_codec.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -66,6 +67,23 @@ void validate_own_sizes(const Call& call, int rank, int size) {
   if (!same_shape(given, room)) {
     refuse("this rank's own piece has shape ", shape_text(given.shape()), " in the input but ",
            shape_text(room.shape()), " in the output");
+  }
+}
+
+void validate_wire(const Call& call, const Array& array) {
+  if (call.wire > Wire::int8) throw std::invalid_argument("wire is not one of the 8-bit formats");
+  if (call.traits().root_side == RootSide::output || call.collective == Collective::scatter) {
+    throw std::invalid_argument(concat(call.traits().name, " takes no wire format"));
+  }
+  if (!WireCodec::takes(array.dtype())) {
+    throw TypeError(concat("wire='", name_of(call.wire),
+                           "' needs float32, bfloat16 or float16, not ",
+                           ItemType::of(array).text()));
+  }
+  const Op op = call.reduction.op;
+  if (op != Op::sum && op != Op::avg && op != Op::premul_sum) {
+    throw std::invalid_argument(concat("wire='", name_of(call.wire),
+                                       "' needs op sum, avg or premul_sum, not ", name_of(op)));
   }
 }
 
@@ -145,7 +163,9 @@ void validate(const Call& call, int rank, int size) {
   validate_side(output, call.output, size, "output");
   validate_dtypes(call, input, output);
   if (input != Form::none && output != Form::none) validate_own_sizes(call, rank, size);
-  const bool never_written = call.collective == Collective::broadcast && rank == call.root &&
+  if (call.wire != Wire::none) validate_wire(call, first_array(call.output));
+  const bool never_written = call.wire == Wire::none && call.collective == Collective::broadcast &&
+                             rank == call.root &&
                              Region(call.input.whole()).same_as(Region(call.output.whole()));
   if (!never_written) for_each_array(output, call.output, validate_writable);
 }

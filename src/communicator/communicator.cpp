@@ -70,8 +70,9 @@ int Communicator::node() const { return engine().machines().own_host(); }
 int Communicator::nodes() const { return engine().machines().hosts(); }
 
 Work Communicator::all_reduce(const Array& input, const Array& output, Reduction reduction,
-                              Mode mode) {
-  return engine().all_reduce(input, output, reduction, mode);
+                              Mode mode, Wire wire) {
+  if (wire == Wire::none) return engine().all_reduce(input, output, reduction, mode);
+  return engine().run({Collective::all_reduce, input, output, reduction, 0, {}, wire}, mode);
 }
 
 Work Communicator::reduce(const Array& input, const Array& output, int root, Reduction reduction,
@@ -79,12 +80,13 @@ Work Communicator::reduce(const Array& input, const Array& output, int root, Red
   return engine().run({Collective::reduce, input, output, reduction, root}, mode);
 }
 
-Work Communicator::broadcast(const Array& input, const Array& output, int root, Mode mode) {
-  return engine().run({Collective::broadcast, input, output, {}, root}, mode);
+Work Communicator::broadcast(const Array& input, const Array& output, int root, Mode mode,
+                             Wire wire) {
+  return engine().run({Collective::broadcast, input, output, {}, root, {}, wire}, mode);
 }
 
-Work Communicator::all_gather(const Array& input, const Pieces& output, Mode mode) {
-  return engine().run({Collective::all_gather, input, output}, mode);
+Work Communicator::all_gather(const Array& input, const Pieces& output, Mode mode, Wire wire) {
+  return engine().run({Collective::all_gather, input, output, {}, 0, {}, wire}, mode);
 }
 
 Work Communicator::gather(const Array& input, const Pieces& output, int root, Mode mode) {
@@ -96,12 +98,12 @@ Work Communicator::scatter(const Pieces& input, const Array& output, int root, M
 }
 
 Work Communicator::reduce_scatter(const Pieces& input, const Array& output, Reduction reduction,
-                                  Mode mode) {
-  return engine().run({Collective::reduce_scatter, input, output, reduction}, mode);
+                                  Mode mode, Wire wire) {
+  return engine().run({Collective::reduce_scatter, input, output, reduction, 0, {}, wire}, mode);
 }
 
-Work Communicator::all_to_all(const Pieces& input, const Pieces& output, Mode mode) {
-  return engine().run({Collective::all_to_all, input, output}, mode);
+Work Communicator::all_to_all(const Pieces& input, const Pieces& output, Mode mode, Wire wire) {
+  return engine().run({Collective::all_to_all, input, output, {}, 0, {}, wire}, mode);
 }
 
 Work Communicator::barrier(std::optional<Seconds> timeout, Mode mode) {

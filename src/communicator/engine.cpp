@@ -192,7 +192,8 @@ Work Engine::all_reduce(const Array& input, const Array& output, Reduction reduc
 }
 
 Work Engine::run(Call&& call, Mode mode) {
-  if (call.collective != Collective::all_reduce) return run(std::move(call), mode, {});
+  if (call.collective != Collective::all_reduce || call.wire != Wire::none)
+    return run(std::move(call), mode, {});
   return all_reduce(call.input.whole(), call.output.whole(), call.reduction, mode);
 }
 

@@ -11,7 +11,7 @@ FUZZ_UNIT_numerics := $(patsubst %,src/numerics/%.cpp,reduce stages subtrees)
 FUZZ_UNIT_transport := $(patsubst %,src/transport/%.cpp,doorbell notices rings slots ucx/greeter \
 	$(addprefix net/,channel flow frame_reader frame_writer handshake link))
 FUZZ_UNIT_membership := $(wildcard src/membership/*.cpp)
-FUZZ_UNIT_collectives := $(wildcard src/collectives/*.cpp src/collectives/hosts/*.cpp)
+FUZZ_UNIT_collectives := $(wildcard src/collectives/*.cpp src/collectives/*/*.cpp)
 FUZZ_UNIT_communicator := $(patsubst %,src/communicator/%.cpp, \
 	activity bulletin card collective_queue health invitation liaison post_office)
 FUZZ_UNIT_council := tests/fuzz/council_fuzzer.cpp

@@ -45,6 +45,27 @@ Region piece_from(const Exchange& exchange, int rank) {
                   rank);
 }
 
+std::vector<Region> all_pieces(const Exchange& exchange, Region (*piece)(const Exchange&, int)) {
+  std::vector<Region> pieces(exchange.size());
+  for (int rank = 0; rank < exchange.size(); ++rank) pieces[rank] = piece(exchange, rank);
+  return pieces;
+}
+
+std::vector<Region> cut_evenly(const Region& whole, std::size_t ranks) {
+  constexpr std::size_t kSmallestPiece = 8 << 10;
+  const std::size_t piece =
+      std::max(kSmallestPiece, round_up((whole.bytes() + ranks - 1) / ranks, kCacheLine));
+  std::vector<Region> pieces(ranks);
+  for (std::size_t rank = 0; rank < ranks; ++rank) pieces[rank] = whole.range(rank * piece, piece);
+  return pieces;
+}
+
+// A chain needs the least bandwidth of each host, and a tree the fewest hops.
+int broadcast_fan_out(const Exchange& exchange) {
+  constexpr std::size_t kBytesWorthAHop = 256 << 10;
+  return exchange.outputs()[0].bytes() >= exchange.topology().hosts() * kBytesWorthAHop ? 1 : 2;
+}
+
 void copy_own_piece(Exchange& exchange) {
   const Region input = piece_for(exchange, exchange.rank());
   const Region output = piece_from(exchange, exchange.rank());
@@ -55,7 +76,8 @@ void copy_own_piece(Exchange& exchange) {
 }
 
 // A carrier receives a piece straight into its own output, and from there passes it on.
-Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_out) {
+Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_out,
+                   Meanwhile meanwhile) {
   const Topology& topology = exchange.topology();
   Courier& courier = exchange.courier();
   Slots& slots = exchange.slots();
@@ -70,6 +92,7 @@ Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_o
   if (pieces[topology.rank()].bytes() != 0) {
     for (const int target : relays[0].to) courier.send(target, pieces[topology.rank()]);
   }
+  if (meanwhile) meanwhile();
 
   const std::size_t room = slots.capacity();
   std::vector<Region> parts(slots.size());
@@ -99,31 +122,29 @@ Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_o
 }
 
 // No two ranks want the same bytes, so remote pieces go straight from rank to rank.
-Task deal_across_hosts(Exchange& exchange, std::size_t largest) {
+Task deal_to_others(Exchange& exchange, std::span<const Region> outgoing,
+                    std::span<const Region> incoming, std::size_t largest, Meanwhile meanwhile) {
   const Topology& topology = exchange.topology();
-  exchange.copy_inputs_that_outputs_reuse();
   for (int turn = 1; turn < topology.size(); ++turn) {
     const int other = (topology.rank() + turn) % topology.size();
     if (topology.is_neighbour(other)) continue;
-    const Region incoming = piece_from(exchange, other);
-    const Region outgoing = piece_for(exchange, other);
-    if (incoming.bytes() != 0) exchange.courier().expect(other, incoming);
-    if (outgoing.bytes() != 0) exchange.courier().send(other, outgoing);
+    if (incoming[other].bytes() != 0) exchange.courier().expect(other, incoming[other]);
+    if (outgoing[other].bytes() != 0) exchange.courier().send(other, outgoing[other]);
   }
-  copy_own_piece(exchange);
+  if (meanwhile) meanwhile();
 
   Slots& slots = exchange.slots();
   const std::size_t lane = lane_width(slots, slots.capacity());
   for (std::size_t offset = 0; slots.size() > 1 && offset < largest; offset += lane) {
     for (int place = 0; place < slots.size(); ++place) {
       if (place == slots.rank()) continue;
-      const Region piece = piece_for(exchange, topology.neighbours()[place]);
+      const Region& piece = outgoing[topology.neighbours()[place]];
       piece.read(offset, piece.clip(offset, lane), slots.outbox(slots.capacity()) + place * lane);
     }
     co_await exchange.step();
     for (int place = 0; place < slots.size(); ++place) {
       if (place == slots.rank()) continue;
-      const Region piece = piece_from(exchange, topology.neighbours()[place]);
+      const Region& piece = incoming[topology.neighbours()[place]];
       piece.write(offset, piece.clip(offset, lane),
                   slots.inbox(place, slots.capacity()) + slots.rank() * lane);
     }

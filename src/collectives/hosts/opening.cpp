@@ -3,7 +3,9 @@
 
 #include "collectives/algorithms.hpp"
 #include "collectives/hosts/hosts.hpp"
+#include "collectives/hosts/partials.hpp"
 #include "collectives/hosts/riders.hpp"
+#include "collectives/wire/wire.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -37,26 +39,10 @@ Summary summarise_host(const Slots& slots) {
   return summary;
 }
 
-/// One range of the array for each rank. A middling array gets fewer, which saves messages.
-std::vector<Region> cut_evenly(const Region& whole, std::size_t ranks) {
-  constexpr std::size_t kSmallestPiece = 8 << 10;
-  const std::size_t piece =
-      std::max(kSmallestPiece, round_up((whole.bytes() + ranks - 1) / ranks, kCacheLine));
-  std::vector<Region> pieces(ranks);
-  for (std::size_t rank = 0; rank < ranks; ++rank) pieces[rank] = whole.range(rank * piece, piece);
-  return pieces;
-}
-
 std::vector<Region> only_for_root(const Exchange& exchange, const Region& whole) {
   std::vector<Region> pieces(exchange.size());
   pieces[exchange.call().root] = whole;
   return pieces;
-}
-
-// A chain needs the least bandwidth of each host, and a tree the fewest hops.
-int broadcast_fan_out(const Exchange& exchange) {
-  constexpr std::size_t kBytesWorthAHop = 256 << 10;
-  return exchange.outputs()[0].bytes() >= exchange.topology().hosts() * kBytesWorthAHop ? 1 : 2;
 }
 
 // A round's result goes out while it is still in the cache, and comes back to memory that has just
@@ -69,31 +55,41 @@ Task all_reduce_in_rounds(Exchange& exchange) {
     const std::vector<Region> inputs = cut_evenly(input.range(start, round), exchange.size());
     const std::vector<Region> outputs =
         cut_evenly(exchange.outputs()[0].range(start, round), exchange.size());
-    co_await reduce_to_owners(exchange, inputs, outputs[exchange.rank()]);
-    co_await spread_pieces(exchange, outputs, exchange.topology().hosts());
+    co_await reduce_to_owners(exchange, Partials::of(exchange), inputs, outputs[exchange.rank()]);
+    co_await spread_pieces(exchange, outputs, exchange.topology().hosts(), nullptr);
   }
 }
 
-Task run_large(Exchange& exchange, std::size_t largest) {
+Task deal_plainly(Exchange& exchange, std::size_t largest) {
+  exchange.copy_inputs_that_outputs_reuse();
+  const std::vector<Region> outgoing = all_pieces(exchange, piece_for);
+  const std::vector<Region> incoming = all_pieces(exchange, piece_from);
+  const Meanwhile copy_own = [&] { copy_own_piece(exchange); };
+  co_await deal_to_others(exchange, outgoing, incoming, largest, copy_own);
+}
+
+Task run_large(Exchange& exchange, std::size_t largest_here, std::size_t largest_anywhere) {
   const Collective collective = exchange.call().collective;
   const int hosts = exchange.topology().hosts();
   const Region output = exchange.outputs().empty() ? Region() : exchange.outputs()[0];
-  if (exchange.call().traits().pairwise) {
-    co_await deal_across_hosts(exchange, largest);
+  if (exchange.call().wire != Wire::none) {
+    co_await run_packed(exchange, largest_anywhere);
+  } else if (exchange.call().traits().pairwise) {
+    co_await deal_plainly(exchange, largest_here);
   } else if (collective == Collective::all_reduce) {
     co_await all_reduce_in_rounds(exchange);
   } else if (collective == Collective::reduce) {
     const std::vector<Region> pieces = only_for_root(exchange, exchange.inputs()[0]);
-    co_await reduce_to_owners(exchange, pieces, output);
+    co_await reduce_to_owners(exchange, Partials::of(exchange), pieces, output);
   } else if (collective == Collective::reduce_scatter) {
-    co_await reduce_to_owners(exchange, exchange.inputs(), output);
+    co_await reduce_to_owners(exchange, Partials::of(exchange), exchange.inputs(), output);
   } else if (collective == Collective::broadcast) {
     const std::vector<Region> pieces = only_for_root(exchange, output);
     copy_own_piece(exchange);
-    co_await spread_pieces(exchange, pieces, broadcast_fan_out(exchange));
+    co_await spread_pieces(exchange, pieces, broadcast_fan_out(exchange), nullptr);
   } else {
     copy_own_piece(exchange);
-    co_await spread_pieces(exchange, exchange.outputs(), hosts);
+    co_await spread_pieces(exchange, exchange.outputs(), hosts, nullptr);
   }
   // The ranks of a host end together, so one that exits leaves no neighbour waiting on the network.
   exchange.courier().need_everything();
@@ -105,7 +101,7 @@ Task run_large(Exchange& exchange, std::size_t largest) {
 
 Task run_across_hosts(Exchange& exchange) {
   Slots& slots = exchange.slots();
-  if (exchange.rejected() || !load_rider(exchange)) {
+  if (exchange.rejected() || exchange.call().wire != Wire::none || !load_rider(exchange)) {
     std::memcpy(slots.outbox(slots.capacity()), &kNoRider, sizeof kNoRider);
   }
   co_await exchange.step();
@@ -130,7 +126,7 @@ Task run_across_hosts(Exchange& exchange) {
   } else if (all.riderless == 0 || exchange.call().traits().input == Form::none) {
     unload_riders(exchange, blobs.by_host);
   } else {
-    co_await run_large(exchange, here.largest);
+    co_await run_large(exchange, here.largest, all.largest);
   }
 }
 

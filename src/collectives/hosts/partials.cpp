@@ -33,8 +33,8 @@ bool Partials::same_as_input() const {
   return topology_.neighbours().size() == 1 && !premultiplied_;
 }
 
-void Partials::make(std::size_t position, std::size_t count, std::byte* partials, std::size_t first,
-                    std::size_t total) {
+void Partials::make(std::size_t position, const Run& run) {
+  auto [partials, first, count, total, kept] = run;
   if (count == 0) return;
   const Slots& slots = exchange_.slots();
   for (const Topology::Block& block : topology_.own_blocks()) {
@@ -54,8 +54,8 @@ void Partials::make(std::size_t position, std::size_t count, std::byte* partials
   }
 }
 
-void Partials::finish(std::span<const std::byte* const> by_host, std::size_t first,
-                      std::size_t total, const Region& output) {
+void Partials::finish_from(std::span<const std::byte* const> by_host, std::size_t first,
+                           std::size_t total, const Region& output) {
   if (output.bytes() == 0) return;
   parts_.clear();
   for (const Topology::Block& block : topology_.blocks()) {

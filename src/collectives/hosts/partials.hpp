@@ -5,34 +5,39 @@
 #include <vector>
 
 #include "collectives/exchange.hpp"
+#include "collectives/hosts/partial_form.hpp"
 #include "numerics/subtrees.hpp"
 
 namespace closeranks::internal {
 
 /// What a host sends for a reduction: the values of each of its blocks, one block after another.
 /// A block of several ranks is sent as accumulators, so that nothing is rounded twice.
-class Partials {
+class Partials final : public PartialForm {
  public:
   /// For the current call. The exchange keeps it for as long as the dtype and operator stay the
   /// same.
   static Partials& of(Exchange& exchange);
   explicit Partials(Exchange& exchange);
 
-  std::size_t item_size() const { return item_size_; }
   /// Bytes per element, of one host and of all.
   std::size_t width(int host) const { return widths_[host]; }
   std::size_t total_width() const { return total_width_; }
-  /// Whether this host's partials are simply this rank's input.
-  bool same_as_input() const;
 
-  /// Reduces `count` elements of each neighbour, which lie at `position` in their slots. They are
-  /// the elements from `first` on of the `total` that `partials` is laid out for.
-  void make(std::size_t position, std::size_t count, std::byte* partials, std::size_t first,
-            std::size_t total);
-
-  /// Reduces elements from `first` on, of the `total` in each host's partials, into `output`.
-  void finish(std::span<const std::byte* const> by_host, std::size_t first, std::size_t total,
-              const Region& output);
+  std::size_t item_size() const override { return item_size_; }
+  std::size_t sent_bytes(int host, std::size_t count) const override { return count * width(host); }
+  std::size_t kept_bytes(std::size_t count) const override {
+    return sent_bytes(topology_.own_host(), count);
+  }
+  std::size_t result_bytes(std::size_t count) const override { return count * item_size_; }
+  bool same_as_input() const override;
+  void make(std::size_t position, const Run& run) override;
+  void finish(std::span<const std::byte* const> by_host, std::size_t count,
+              const Region& result) override {
+    finish_from(by_host, 0, count, result);
+  }
+  /// The same for as many elements from `first` on as `output` holds.
+  void finish_from(std::span<const std::byte* const> by_host, std::size_t first, std::size_t total,
+                   const Region& output);
 
  private:
   // Only a rank's own host knows its factor.

@@ -3,7 +3,6 @@
 
 #include "collectives/algorithms.hpp"
 #include "collectives/hosts/hosts.hpp"
-#include "collectives/hosts/partials.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -30,30 +29,33 @@ struct Job {
 
   Exchange& exchange;
   std::span<const Region> pieces;
-  Partials& partials;
+  PartialForm& partials;
 };
 
 /// Every host must come to the same answer, so it goes by the host that needs the most room.
-std::size_t elements_per_chunk(const Topology& topology, const Partials& partials) {
+std::size_t elements_per_chunk(const Topology& topology, const PartialForm& partials) {
   constexpr std::size_t kBufferBytes = 2 << 20;
   constexpr std::size_t kLongestChunk = 512 << 10;
-  std::size_t widest = partials.total_width();
+  constexpr std::size_t kGrain = PartialForm::kGrain;
+  std::size_t incoming = 0;
+  std::size_t outgoing = 0;
   for (int host = 0; host < topology.hosts(); ++host) {
     const std::size_t most_carried = topology.size() / topology.ranks_on(host).size() + 2;
-    widest = std::max(widest, most_carried * partials.width(host));
+    incoming += partials.sent_bytes(host, kGrain);
+    outgoing = std::max(outgoing, most_carried * partials.sent_bytes(host, kGrain));
   }
-  return std::min(round_up(kBufferBytes / widest + 1, kCacheLine),
+  return std::min((kBufferBytes / std::max(incoming, outgoing) + 1) * kGrain,
                   kLongestChunk / partials.item_size());
 }
 
 void expect_partials(Job& job, Chunk& chunk) {
   const Topology& topology = job.exchange.topology();
   const std::size_t count = job.count(chunk, topology.rank());
-  std::byte* next = chunk.incoming + count * job.partials.width(topology.own_host());
+  std::byte* next = chunk.incoming + job.partials.kept_bytes(count);
   chunk.by_host.assign(topology.hosts(), chunk.incoming);
   for (int host = 0; count != 0 && host < topology.hosts(); ++host) {
     if (host == topology.own_host()) continue;
-    const Region room(next, count * job.partials.width(host));
+    const Region room(next, job.partials.sent_bytes(host, count));
     chunk.expected.push_back(
         job.exchange.courier().expect(topology.carrier(host, topology.rank()), room));
     chunk.by_host[host] = next;
@@ -81,8 +83,9 @@ Task send_host_partials(Job& job, Chunk& chunk) {
   const Topology& topology = job.exchange.topology();
   Slots& slots = job.exchange.slots();
   const std::size_t item_size = job.partials.item_size();
-  const std::size_t width = job.partials.width(topology.own_host());
-  const std::size_t lane = lane_width(slots, slots.capacity());
+  // The widest items are not packed, and at the most ranks a lane has no room for a grain of them.
+  const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialForm::kGrain;
+  const std::size_t lane = lane_width(slots, slots.capacity()) / grain * grain;
   const auto own = static_cast<std::size_t>(topology.own_place());
   std::vector<Region> parts(slots.size());
   std::byte* outgoing = chunk.outgoing;
@@ -102,31 +105,36 @@ Task send_host_partials(Job& job, Chunk& chunk) {
                           slots.outbox(slots.capacity()) + place * lane);
       }
       co_await job.exchange.step();
-      job.partials.make(own * lane, parts[own].clip(offset, lane) / item_size, partials,
-                        offset / item_size, count);
+      job.partials.make(own * lane, {partials, offset / item_size,
+                                     parts[own].clip(offset, lane) / item_size, count, turn == 0});
     }
     if (turn == 0 || count == 0) continue;
     const int owner = topology.carried()[own][turn];
-    chunk.sent.push_back(job.exchange.courier().send(owner, Region(partials, count * width)));
-    outgoing += count * width;
+    const Region made(partials, job.partials.sent_bytes(topology.own_host(), count));
+    chunk.sent.push_back(job.exchange.courier().send(owner, made));
+    outgoing += made.bytes();
   }
 }
 
 }  // namespace
 
 // Two chunks are under way at a time, so the network stays busy while one is being finished.
-Task reduce_to_owners(Exchange& exchange, std::span<const Region> pieces, Region output) {
+Task reduce_to_owners(Exchange& exchange, PartialForm& partials, std::span<const Region> pieces,
+                      Region output) {
   const Topology& topology = exchange.topology();
   Courier& courier = exchange.courier();
-  Job job{exchange, pieces, Partials::of(exchange)};
+  Job job{exchange, pieces, partials};
   const std::size_t item_size = job.partials.item_size();
   const std::size_t longest = std::ranges::max(pieces, {}, &Region::bytes).bytes() / item_size;
   const std::size_t limit = elements_per_chunk(topology, job.partials);
-  const std::size_t incoming = limit * job.partials.total_width();
+  std::size_t incoming = partials.kept_bytes(limit);
+  for (int host = 0; host < topology.hosts(); ++host) {
+    if (host != topology.own_host()) incoming += partials.sent_bytes(host, limit);
+  }
   const std::size_t outgoing =
-      job.partials.same_as_input()
+      partials.same_as_input()
           ? 0
-          : limit * topology.most_carried() * job.partials.width(topology.own_host());
+          : topology.most_carried() * partials.sent_bytes(topology.own_host(), limit);
   std::byte* staging = exchange.staging(2 * (incoming + outgoing));
   std::array<Chunk, 2> chunks{};
   for (Chunk& chunk : chunks) {
@@ -151,8 +159,8 @@ Task reduce_to_owners(Exchange& exchange, std::span<const Region> pieces, Region
     due.sent.clear();
     due.expected.clear();
     co_await courier.arrival();
-    job.partials.finish(due.by_host, 0, job.count(due, topology.rank()),
-                        output.range(due.first * item_size, limit * item_size));
+    partials.finish(due.by_host, job.count(due, topology.rank()),
+                    output.range(partials.result_bytes(due.first), partials.result_bytes(limit)));
   }
 }
 

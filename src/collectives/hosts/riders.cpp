@@ -54,7 +54,7 @@ void unload_reduction(Exchange& exchange, const std::vector<ByteSpan>& by_host) 
   for (int rank = 0; exchange.inputs().size() > 1 && rank < exchange.rank(); ++rank) {
     before += exchange.inputs()[rank].bytes();
   }
-  partials.finish(starts, before / partials.item_size(), total, exchange.outputs()[0]);
+  partials.finish_from(starts, before / partials.item_size(), total, exchange.outputs()[0]);
 }
 
 void unload_pieces(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
@@ -102,7 +102,7 @@ void pack_riders(Exchange& exchange, Bytes& blob) {
     const std::size_t width = partials.width(exchange.topology().own_host());
     std::byte* room = extend(blob, count * width);
     return partials.same_as_input() ? read_inputs(exchange, room)
-                                    : partials.make(sizeof(Length), count, room, 0, count);
+                                    : partials.make(sizeof(Length), {room, 0, count, count, false});
   }
   for (int place = 0; place < slots.size(); ++place) {
     put_list(blob, Reader({slots.inbox(place, slots.capacity()), slots.capacity()}).take_list());

@@ -44,7 +44,8 @@ std::uint64_t Channel::expect(const Region& region) {
 
 Channel::Status Channel::status() const {
   const std::lock_guard lock(link_->mutex_);
-  return {!flow_->inbox.empty(), flow_->sent, flow_->received, flow_->receiving.empty()};
+  return {!flow_->inbox.empty(), flow_->sent, flow_->received, flow_->sent == flow_->queued,
+          flow_->receiving.empty()};
 }
 
 bool Channel::delivered() const {

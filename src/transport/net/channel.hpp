@@ -30,6 +30,7 @@ class Channel {
     bool has_message;
     std::uint64_t sent;
     std::uint64_t received;
+    bool sent_all;
     bool received_all;
   };
   Status status() const;
