@@ -15,8 +15,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from closeranks.cli import processes, verdict
+from closeranks.cli.elastic import Elasticity, ElasticSupervisor
 from closeranks.cli.losses import LossReports
-from closeranks.cli.plan import Nodes, RankPlan, plan_ranks, reserve_port
+from closeranks.cli.plan import Nodes, RankPlan, is_newcomer, plan_ranks, reserve_port
 from closeranks.cli.ranks import Ranks
 from closeranks.cli.supervisor import TERMINATING_SIGNALS, USER_SIGNALS, Patience, Supervisor
 
@@ -31,6 +32,8 @@ def run_job(
     *,
     nodes: Nodes = _ONE_NODE,
     bind: bool = True,
+    elastic: bool = False,
+    respawn: bool = False,
     environment: Mapping[str, str] | None = None,
     patience: Patience = _DEFAULT_PATIENCE,
 ) -> int:
@@ -40,14 +43,24 @@ def run_job(
     signal handlers and other children as they were.
     """
     inherited = {**os.environ, **(environment or {})}
+    elasticity = None
+    if elastic or respawn:
+        elasticity = Elasticity(respawn, nodes.total > 1 or is_newcomer(inherited))
     with contextlib.ExitStack() as held:
         if nodes.master_port is None:
             nodes = nodes._replace(master_port=held.enter_context(reserve_port()).getsockname()[1])
-        plans = plan_ranks(command, ranks, nodes=nodes, bind=bind, inherited=inherited)
-        return _run_plans(plans, patience)
+        plans = plan_ranks(
+            command,
+            ranks,
+            nodes=nodes,
+            bind=bind,
+            elastic=elasticity is not None,
+            inherited=inherited,
+        )
+        return _run_plans(plans, patience, elasticity)
 
 
-def _run_plans(plans: Sequence[RankPlan], patience: Patience) -> int:
+def _run_plans(plans: Sequence[RankPlan], patience: Patience, elasticity: Elasticity | None) -> int:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     to_supervisor, to_launcher = socket.socketpair()
@@ -58,7 +71,7 @@ def _run_plans(plans: Sequence[RankPlan], patience: Patience) -> int:
             supervisor = os.fork()
             if supervisor == 0:
                 to_supervisor.close()
-                _supervise(plans, to_launcher, patience, mask)
+                _supervise(plans, to_launcher, patience, elasticity, mask)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return _wait_for(supervisor)
@@ -68,6 +81,7 @@ def _supervise(
     plans: Sequence[RankPlan],
     to_launcher: socket.socket,
     patience: Patience,
+    elasticity: Elasticity | None,
     signal_mask: set[int | signal.Signals],
 ) -> NoReturn:
     status = 1
@@ -77,8 +91,11 @@ def _supervise(
         for number in _RELAYED_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.SIG_DFL)
-        losses = LossReports(plans[0].environment)
-        status = Supervisor(Ranks(signal_mask), losses, to_launcher, patience).run(plans)
+        parts = (Ranks(signal_mask), LossReports(plans[0].environment), to_launcher, patience)
+        supervisor = (
+            Supervisor(*parts) if elasticity is None else ElasticSupervisor(*parts, elasticity)
+        )
+        status = supervisor.run(plans)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

@@ -1,14 +1,25 @@
-"""Hears from the ranks whose loss failed their calls. They send from launcher_link.cpp."""
+"""Hears from the ranks who was lost and who was admitted. They send from launcher_link.cpp."""
 
 import contextlib
 import os
 import socket
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _LONGEST_REPORT = 1 << 16
-_MOST_REPORTS = 64
+_MOST_REPORTS = 1024
+
+
+class Loss(NamedTuple):
+    reporter: int  # a pid
+    members: set[int]
+
+
+class Admission(NamedTuple):
+    rank: int  # as the launcher numbers it
+    member: int
 
 
 class LossReports:
@@ -16,20 +27,34 @@ class LossReports:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         node, run = environment["GROUP_RANK"], environment["TORCHELASTIC_RUN_ID"]
-        self._reports: list[set[int]] = []
+        self._losses: list[set[int]] = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         # The job can do without.
         with contextlib.suppress(OSError):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             self._socket.bind(f"\0closeranks/launcher/{os.geteuid()}/{node}/{run}")
 
-    def so_far(self) -> list[set[int]]:
-        """The ranks that each report names, earliest report first."""
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def take(self) -> Iterator[Loss | Admission]:
+        """The reports that are in the queue, earliest first."""
         room = socket.CMSG_SPACE(_CREDENTIALS.size)
-        with contextlib.suppress(OSError):
-            for _ in range(_MOST_REPORTS):
+        for _ in range(_MOST_REPORTS):
+            try:
                 text, extras, _, _ = self._socket.recvmsg(_LONGEST_REPORT, room)
-                if extras and _CREDENTIALS.unpack(extras[0][2])[1] == os.geteuid():
-                    words = text.split()
-                    self._reports.append({int(w) for w in words if w.isdigit() and len(w) < 10})
-        return self._reports
+            except OSError:
+                return
+            pid, user, _ = _CREDENTIALS.unpack(extras[0][2]) if extras else (0, None, 0)
+            if user != os.geteuid():
+                continue
+            numbers = [int(word) for word in text.split() if word.isdigit() and len(word) < 10]
+            if not text.startswith(b"joined"):
+                yield Loss(pid, set(numbers))
+            elif len(numbers) == 2:
+                yield Admission(*numbers)
+
+    def so_far(self) -> list[set[int]]:
+        """The ranks that each report of a loss names, earliest report first."""
+        self._losses += [report.members for report in self.take() if isinstance(report, Loss)]
+        return self._losses

@@ -40,11 +40,30 @@ def reserve_port() -> socket.socket:
     return reservation
 
 
+def is_newcomer(environment: Mapping[str, str]) -> bool:
+    return environment.get("CLOSERANKS_JOIN", "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def has_secret(environment: Mapping[str, str]) -> bool:
+    return bool(environment.get("CLOSERANKS_JOB", "").strip())
+
+
 def plan_ranks(
-    command: Sequence[str], ranks: int, *, nodes: Nodes, bind: bool, inherited: Mapping[str, str]
+    command: Sequence[str],
+    ranks: int,
+    *,
+    nodes: Nodes,
+    bind: bool,
+    elastic: bool,
+    inherited: Mapping[str, str],
 ) -> list[RankPlan]:
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     shared = {**defaults, **inherited, **_job_variables(ranks, nodes), **_job_names(nodes)}
+    if elastic:
+        shared["CLOSERANKS_ELASTIC"] = "1"
+    # Ranks that are started later find the job by the secret that the user chose.
+    if (elastic or is_newcomer(inherited)) and has_secret(inherited):
+        shared["CLOSERANKS_JOB"] = inherited["CLOSERANKS_JOB"]
     pin = bind and not _names_cpus_for_openmp(inherited)
     plans = []
     for local_rank, (cpus, threads) in enumerate(_native.share_cpus(ranks)):

@@ -17,9 +17,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 class _Status(NamedTuple):
     pid: int
-    zombie: bool
+    state: bytes
     parent: int
     session: int
+
+    @property
+    def zombie(self) -> bool:
+        return self.state == b"Z"
 
 
 def die_with_parent(parent: int) -> None:
@@ -67,6 +71,12 @@ def kill_session(session: int) -> None:
         time.sleep(0.005)
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal, that is, and not by a debugger."""
+    status = _read_status(pid)
+    return status is not None and status.state == b"T"
+
+
 def _kill(pid: int) -> bool:
     try:
         os.kill(pid, signal.SIGKILL)
@@ -87,7 +97,7 @@ def _read_status(pid: int) -> _Status | None:
             state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
     except (OSError, ValueError):
         return None
-    return _Status(pid, state == b"Z", int(parent), int(session))
+    return _Status(pid, state, int(parent), int(session))
 
 
 def _all_processes() -> Iterator[_Status]:

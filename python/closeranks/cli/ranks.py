@@ -25,7 +25,8 @@ class Ranks:
     def running(self) -> list[int]:
         return sorted(rank for rank, _ in self._running.values())
 
-    def start(self, plan: RankPlan) -> None:
+    def start(self, plan: RankPlan) -> int:
+        """Returns the pid."""
         parent = os.getpid()
 
         def prepare() -> None:
@@ -48,15 +49,16 @@ class Ranks:
         if (pidfd := processes.open_pidfd(process.pid)) is not None:
             self._pid_of_pidfd[pidfd] = process.pid
             self._exits.register(pidfd, select.EPOLLIN | select.EPOLLONESHOT)
+        return process.pid
 
     def signal_ranks(self, number: int) -> None:
         for pid in self._running:
             with contextlib.suppress(PermissionError):
                 os.kill(pid, number)
 
-    def signal_groups(self, number: int) -> None:
-        """Reaches the ranks' children too, as a terminal would."""
-        for pid in self._running:
+    def signal_groups(self, number: int, only: int | None = None) -> None:
+        """Reaches the ranks' children too, as a terminal would. `only` is a rank's pid."""
+        for pid in self._running if only is None else [only]:
             with contextlib.suppress(PermissionError):
                 os.killpg(os.getpgid(pid), number)
 

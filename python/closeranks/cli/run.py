@@ -8,8 +8,9 @@ import os
 import shutil
 import sys
 
+from closeranks.cli.elastic import MOST_RESPAWNS_IN_A_ROW
 from closeranks.cli.job import run_job
-from closeranks.cli.plan import Nodes
+from closeranks.cli.plan import Nodes, has_secret, is_newcomer
 
 # Far beyond any host's CPUs: a larger number is a slip that would swamp the machine.
 _MAX_RANKS = 4096
@@ -26,12 +27,23 @@ For a job on several hosts, run it on each with the same N. Set CLOSERANKS_JOB t
 secret on all of them, or anyone who can reach the master's port can join the job.
 """
 
+_ELASTIC_DESCRIPTION = """\
+The exit status is 0 if the ranks that were left on this host finished well. Ranks that
+are still waiting to join then, or were evicted, are killed. To add ranks later, start
+the job with a CLOSERANKS_JOB and a --master-port of your own, and the new ranks with
+the same two and CLOSERANKS_JOIN=1. The members admit them in comm.grow().
+"""
+
 _EXAMPLES = """\
 examples:
   closeranks run -n 4 train.py --steps 100
   closeranks run -n 4 -m package.module
   closeranks run -n 2 ./build/program
   closeranks run -n 4 --nnodes 2 --node-rank 0 --master-addr host0 train.py
+  closeranks run -n 4 --respawn train.py
+  export CLOSERANKS_JOB=$(openssl rand -hex 16)
+  closeranks run -n 4 --elastic --master-port 29400 train.py
+  CLOSERANKS_JOIN=1 closeranks run -n 2 --elastic --master-port 29400 train.py
   OMP_NUM_THREADS=2 taskset -c 0-7 closeranks run -n 4 train.py
 """
 
@@ -53,9 +65,25 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a Python module, as python -m does"
     )
+    _add_elastic_flags(parser)
     _add_node_flags(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(handler=functools.partial(_run, parser))
+
+
+def _add_elastic_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("surviving failures", _ELASTIC_DESCRIPTION)
+    group.add_argument(
+        "--elastic",
+        action="store_true",
+        help="keep the others running when a rank fails, and make elastic=True the default",
+    )
+    group.add_argument(
+        "--respawn",
+        action="store_true",
+        help="as --elastic, and start a replacement for a rank that fails, "
+        f"at most {MOST_RESPAWNS_IN_A_ROW} times in a row",
+    )
 
 
 def _add_node_flags(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +92,12 @@ def _add_node_flags(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, kind, text in (
         ("node-rank", "I", int, "this host's number, from 0; its ranks start at I*N"),
         ("master-addr", "HOST", str, "name or address of host 0"),
-        ("master-port", "P", int, f"a free port on host 0 (default: {_TORCH_DEFAULT_PORT})"),
+        (
+            "master-port",
+            "P",
+            int,
+            f"a free port on host 0 (default: {_TORCH_DEFAULT_PORT}; one host: any)",
+        ),
     ):
         group.add_argument(f"--{flag}", metavar=metavar, type=kind, help=text)
         group.add_argument(f"--{flag.replace('-', '_')}", type=kind, help=argparse.SUPPRESS)
@@ -80,6 +113,11 @@ def _nodes(arguments: argparse.Namespace) -> Nodes:
         raise ValueError(f"--node-rank must be from 0 to {total - 1}, not {this}")
     if port is not None and not 0 < port < 1 << 16:
         raise ValueError(f"--master-port must be from 1 to 65535, not {port}")
+    if is_newcomer(os.environ):
+        if port is None or not has_secret(os.environ):
+            raise ValueError("CLOSERANKS_JOIN needs the job's CLOSERANKS_JOB and its --master-port")
+        if total > 1:
+            raise ValueError("ranks that join need no --nnodes: start them on each host by itself")
     if port is None and total > 1:
         port = _TORCH_DEFAULT_PORT
     return Nodes(total, this or 0, arguments.master_addr or Nodes().master_addr, port)
@@ -101,7 +139,14 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         program = _module_command(words[0]) if arguments.is_module else _file_command(words[0])
     except ValueError as error:
         parser.error(str(error))
-    return run_job([*program, *words[1:]], arguments.ranks, nodes=nodes, bind=not arguments.no_bind)
+    return run_job(
+        [*program, *words[1:]],
+        arguments.ranks,
+        nodes=nodes,
+        bind=not arguments.no_bind,
+        elastic=arguments.elastic,
+        respawn=arguments.respawn,
+    )
 
 
 def _module_command(name: str) -> list[str]:

@@ -28,6 +28,9 @@ class Patience(NamedTuple):
     after_failure: float = 3.0  # for the other ranks to print their own error; then SIGTERM
     after_signal: float = 30.0  # for ranks to obey a terminating signal; then SIGKILL
     after_job: float = 0.5  # for the ranks' helpers to tidy up; then SIGKILL
+    # In an elastic job, once no member works on this host; then SIGKILL.
+    for_stragglers: float = 1.0  # for ranks that still knock, or are frozen and evicted
+    for_other_hosts: float = 600.0  # for them, if the job may be going on elsewhere
 
 
 class Supervisor:
@@ -54,7 +57,7 @@ class Supervisor:
         try:
             for plan in plans:
                 try:
-                    self._ranks.start(plan)
+                    self._start(plan)
                 except OSError as error:
                     return _report_start_error(plan, error)
             self._watch(child_ended)
@@ -63,23 +66,36 @@ class Supervisor:
             processes.kill_descendants(self._patience.after_job)
         return self._conclude()
 
+    def _start(self, plan: RankPlan) -> None:
+        self._ranks.start(plan)
+
+    def _descriptors(self) -> Sequence[int]:
+        """Those besides its own that wake the supervisor. _on_exits() must read them."""
+        return ()
+
+    def _next_deadline(self) -> float:
+        return min(self._terminate_at, self._kill_at)
+
     def _watch(self, child_ended: int) -> None:
         events = select.poll()
-        events.register(child_ended, select.POLLIN)
-        events.register(self._launcher, select.POLLIN)
+        for descriptor in (child_ended, self._launcher.fileno(), *self._descriptors()):
+            events.register(descriptor, select.POLLIN)
         while self._ranks.running:
-            remaining = min(self._terminate_at, self._kill_at) - time.monotonic()
+            remaining = self._next_deadline() - time.monotonic()
             ready = dict(events.poll(None if remaining == math.inf else max(remaining, 0) * 1000))
             if child_ended in ready:
                 os.read(child_ended, 4096)
-            for rank, pid, code in self._ranks.reap():
-                self._on_exit(rank, pid, code)
+            self._on_exits(self._ranks.reap())
             if self._launcher.fileno() in ready:
                 if not (numbers := self._launcher.recv(64)):
                     return
                 for number in numbers:
                     self._on_signal(number)
             self._enforce_deadlines()
+
+    def _on_exits(self, exits: Sequence[tuple[int, int, int]]) -> None:
+        for rank, pid, code in exits:
+            self._on_exit(rank, pid, code)
 
     def _on_exit(self, rank: int, pid: int, code: int) -> None:
         if code == 0:

@@ -1,0 +1,209 @@
+"""Supervises a job that outlives its ranks."""
+
+import dataclasses
+import math
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from closeranks.cli import processes, verdict
+from closeranks.cli.losses import Admission, LossReports
+from closeranks.cli.plan import RankPlan, is_newcomer
+from closeranks.cli.ranks import Ranks
+from closeranks.cli.supervisor import Patience, Supervisor
+
+MOST_RESPAWNS_IN_A_ROW = 3
+# A replacement that was a member for this long ends the row.
+_SETTLED_SECONDS = 60
+_SECONDS_BETWEEN_REVIEWS = 0.25
+
+
+class Elasticity(NamedTuple):
+    respawn: bool = False
+    members_elsewhere: bool = False  # other launchers have ranks of this job
+
+
+@dataclasses.dataclass
+class _Life:
+    """One process in the place of a rank."""
+
+    plan: RankPlan
+    pid: int
+    member: int | None  # None: it still knocks
+    respawns: int = 0
+    admitted_at: float = math.inf
+    lost: bool = False  # the others have gone on without it
+    frozen: bool = False
+    killed: bool = False
+    dismissed: bool = False  # its end says nothing about the job
+
+    @property
+    def working(self) -> bool:
+        return self.belongs and not self.frozen
+
+    @property
+    def belongs(self) -> bool:
+        return self.member is not None and not self.lost
+
+    @property
+    def spare(self) -> bool:
+        return self.respawns > 0 and self.member is None
+
+
+class ElasticSupervisor(Supervisor):
+    """A failure counts only if no member finished after it and none had gone on without it."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        losses: LossReports,
+        launcher: socket.socket,
+        patience: Patience,
+        elasticity: Elasticity,
+    ) -> None:
+        super().__init__(ranks, losses, launcher, patience)
+        self._elasticity = elasticity
+        self._lives: dict[int, _Life] = {}
+        self._named: list[set[int]] = []  # as verdict takes them: by the launcher's numbers
+        self._ended: dict[int, _Life] = {}  # by pid, for self._failures
+        self._finished = False
+        self._suspended = False
+        self._idle_since = math.inf
+        self._review_at = 0.0
+
+    def _start(self, plan: RankPlan) -> None:
+        member = None if is_newcomer(plan.environment) else plan.rank
+        self._lives[plan.rank] = _Life(plan, self._ranks.start(plan), member)
+
+    def _descriptors(self) -> Sequence[int]:
+        return [self._losses.fileno()]
+
+    def _next_deadline(self) -> float:
+        return min(super()._next_deadline(), self._review_at)
+
+    def _on_signal(self, number: int) -> None:
+        if number in (signal.SIGSTOP, signal.SIGCONT):
+            self._suspended = number == signal.SIGSTOP
+            self._idle_since = math.inf
+        super()._on_signal(number)
+
+    def _read_reports(self) -> None:
+        for report in self._losses.take():
+            if isinstance(report, Admission):
+                if (life := self._lives.get(report.rank)) and life.member is None:
+                    life.member, life.admitted_at = report.member, time.monotonic()
+                continue
+            lives = [*self._lives.values(), *self._ended.values()]
+            # To a rank that was left behind, it is the others who have gone.
+            if any(life.lost and life.pid == report.reporter for life in lives):
+                continue
+            if named := [life for life in lives if life.member in report.members and not life.lost]:
+                self._named.append({life.plan.rank for life in named})
+                for life in named:
+                    life.lost = True
+
+    def _on_exits(self, exits: Sequence[tuple[int, int, int]]) -> None:
+        self._read_reports()
+        ended = [(self._lives.pop(rank), code) for rank, _, code in exits]
+        for life, code in ended:
+            if life.dismissed:
+                continue
+            if self._stopping:
+                self._all_succeeded &= code == 0 or not life.working
+                self._finished |= code == 0 and life.working
+            elif code != 0:
+                self._on_failure(life, code)
+            elif not (life.spare or life.lost):
+                self._finished = True
+                self._failures.clear()
+                self._ended.clear()
+
+    def _on_failure(self, life: _Life, code: int) -> None:
+        failure = verdict.Failure(life.plan.rank, life.pid, code, time.monotonic())
+        if not life.spare:
+            self._failures.append(failure)
+            self._ended[life.pid] = life
+        who = f"{'the replacement for ' * (life.respawns > 0)}rank {failure.rank} (pid {life.pid})"
+        outcome = self._replace(life) if self._elasticity.respawn else ""
+        if not outcome and any(other.working for other in self._lives.values()):
+            outcome = "the others go on"
+        if outcome or life.spare or self._finished:
+            verdict.say(f"{who} failed: {failure.how}{'; ' * bool(outcome)}{outcome}")
+
+    def _replace(self, life: _Life) -> str:
+        """Starts a replacement if somebody may still admit it. Returns what to tell the user."""
+        here = any(other.belongs for other in self._lives.values())
+        # Only a member's failure is a sign that the job still ran on the other hosts.
+        elsewhere = self._elasticity.members_elsewhere and not self._finished
+        if not (here or (elsewhere and life.member is not None)):
+            return ""
+        settled = time.monotonic() - life.admitted_at >= _SETTLED_SECONDS
+        respawns = 1 if settled else life.respawns + 1
+        if respawns > MOST_RESPAWNS_IN_A_ROW:
+            return f"that is {MOST_RESPAWNS_IN_A_ROW} in a row, so no other is started"
+        plan = life.plan._replace(environment={**life.plan.environment, "CLOSERANKS_JOIN": "1"})
+        try:
+            self._start(plan)
+        except OSError as error:
+            return f"cannot start a replacement: {error.strerror}"
+        self._lives[plan.rank].respawns = respawns
+        return "starting a replacement"
+
+    def _enforce_deadlines(self) -> None:
+        super()._enforce_deadlines()
+        if (now := time.monotonic()) < self._review_at:
+            return
+        self._review_at = now + _SECONDS_BETWEEN_REVIEWS
+        if self._stopping or self._suspended:
+            return
+        lives = [life for life in self._lives.values() if not life.killed]
+        for life in lives:
+            life.frozen = processes.is_stopped(life.pid)
+        if any(life.working for life in lives):
+            self._idle_since = math.inf
+            for life in lives:
+                if self._elasticity.respawn and life.frozen and life.lost:
+                    self._kill(life, "was frozen and evicted")
+            return
+        self._idle_since = min(self._idle_since, now)
+        for life in lives:
+            if now - self._idle_since >= self._seconds_to_linger(life):
+                self._dismiss(life)
+
+    def _seconds_to_linger(self, life: _Life) -> float:
+        """How long `life` may stay once no member works on this host."""
+        if not self._finished:
+            if life.member is None and not life.spare:
+                return math.inf  # it was started to knock, and has a timeout of its own
+            if self._elasticity.members_elsewhere:
+                return self._patience.for_other_hosts
+            if any(other.belongs for other in self._lives.values()):
+                return math.inf  # whoever stopped the job may let it go on
+        if life.member is None or (life.frozen and life.lost):
+            return self._patience.for_stragglers
+        return self._patience.after_signal
+
+    def _dismiss(self, life: _Life) -> None:
+        # Unless the job is known to have ended well, a member's end is its failure.
+        life.dismissed = self._finished or life.spare
+        if life.member is None:
+            self._kill(life, "was still waiting to join")
+        else:
+            self._kill(life, "was frozen" if life.frozen else "the others had left behind")
+
+    def _kill(self, life: _Life, reason: str) -> None:
+        life.killed = True
+        self._ranks.signal_groups(signal.SIGKILL, only=life.pid)
+        verdict.say(f"killed rank {life.plan.rank} (pid {life.pid}), which {reason}")
+
+    def _conclude(self) -> int:
+        if not self._stopping:
+            self._read_reports()
+            if self._finished:
+                self._failures = [f for f in self._failures if self._ended[f.pid].belongs]
+            return verdict.report(self._failures, self._named) if self._failures else 0
+        self._failures.clear()
+        self._all_succeeded &= self._finished
+        return super()._conclude()
