@@ -113,12 +113,46 @@ def check_an_error_in_one_actor():
     assert_free_to_join_again(actors[:2])
 
 
+def admit_one():
+    """In an actor. Returns the members once it has shrunk and grown."""
+    cr.ray.communicator().shrink().grow(1, timeout=25)
+    return cr.ray.communicator().members
+
+
+def check_restarted_and_new_actors_rejoin():
+    def run(actor, function):
+        return actor.run.options(max_task_retries=-1).remote(function)
+
+    def replace(victim, survivors, rejoin):
+        os.kill(ray.get(run(victim, os.getpid)), signal.SIGKILL)
+        calls = [run(victim, lambda: rejoin().members), *(run(s, admit_one) for s in survivors)]
+        return ray.get(calls, timeout=28)
+
+    first, second = start_on("head", max_restarts=1), start_on("other")
+    extra = start_on("head")
+    cr.ray.join([first, second], elastic=True)
+    # Rank 0 starts the lobby here, which therefore dies with it.
+    ray.get([run(each, lambda: cr.ray.communicator().grow().size) for each in (first, second)])
+    assert replace(first, [second], lambda: cr.ray.rejoin(timeout=25)) == [[1, 2]] * 2
+    assert [total[-1] for total in totals([second, first])] == [3, 3]
+
+    ray.kill(second)
+    calls = [run(extra, lambda: cr.ray.rejoin(second, timeout=25).members), run(first, admit_one)]
+    assert ray.get(calls, timeout=28) == [[2, 3]] * 2
+    assert ray.get(run(extra, lambda: cr.ray.communicator().elastic))
+    assert [total[-1] for total in totals([first, extra])] == [3, 3]
+
+
 def check_bad_arguments():
     for wrong, error in [([], ValueError), (actors[:1] * 2, ValueError), ([Worker], TypeError)]:
         with pytest.raises(error, match="actors must"):
             cr.ray.join(wrong)
     with pytest.raises(ValueError, match="timeout"):
         cr.ray.join(actors, timeout=0)
+    with pytest.raises(cr.Error, match="only an actor"):
+        cr.ray.rejoin()
+    with pytest.raises(TypeError, match="founder must"):
+        cr.ray.rejoin(Worker)
 
 
 if __name__ == "__main__":

@@ -1,33 +1,76 @@
 """What happens inside an actor. Each has a process to itself, and so this module."""
 
+import functools
 from typing import Any
 
+import ray
 from ray.actor import ActorHandle
 
 from closeranks import _native
 from closeranks._errors import Error
+from closeranks.ray._lobby import Founding, Visit, take_knocks
 from closeranks.ray._store import Meeting
 
 _communicators: dict[str, _native.Communicator] = {}
 
 
 def communicator(name: str = "default") -> _native.Communicator:
-    """Return the communicator that `join` or `spawn` gave this actor under `name`."""
+    """Return the communicator that `join` or `spawn` gave this actor under `name`.
+
+    After a `shrink` or a `grow` it is the one that took its place.
+    """
     if name not in _communicators:
         raise Error(
             f"this process has no communicator named {name!r}: "
-            "only an actor has one, once closeranks.ray.join or spawn has returned"
+            "only an actor has one, once closeranks.ray.join or spawn has returned; "
+            "one that has restarted must call closeranks.ray.rejoin"
         )
+    _communicators[name] = _native.latest(_communicators[name])
     return _communicators[name]
 
 
+def rejoin(
+    founder: Any = None, *, name: str = "default", timeout: float = 600
+) -> _native.Communicator:
+    """Wait until a running communicator admits this actor in `grow`, and return it.
+
+    An actor that was passed to `join` or made by `spawn`, and has restarted or been evicted,
+    needs no argument. Any other passes the handle of such a `founder`, alive or dead.
+    """
+    if founder is None:
+        founder_id = ray.get_runtime_context().get_actor_id() if ray.is_initialized() else None
+        if founder_id is None:
+            raise Error("only an actor can rejoin")
+    elif isinstance(founder, ActorHandle):
+        founder_id = id_of(founder)
+    else:
+        raise TypeError("founder must be a Ray actor handle, as returned by Class.remote()")
+    visit = Visit(name, founder_id)
+    comm = _native.join_as_newcomer(visit.knock, timeout)
+    _native.set_lobby(comm, visit.take_knocks)
+    _communicators[name] = comm
+    return comm
+
+
+def id_of(actor: ActorHandle[Any]) -> str:
+    """It stays the same when the actor restarts."""
+    return str(actor._actor_id.hex())
+
+
 def join_here(
-    _instance: object, store: ActorHandle[Any], rank: int, size: int, name: str, timeout: float
+    _instance: object,
+    store: ActorHandle[Any],
+    rank: int,
+    founding: Founding,
+    timeout: float,
+    elastic: bool | None,
 ) -> Error | None:
     """Returns the library's errors, since Ray would wrap a raised one in a type of its own."""
     try:
-        meeting = Meeting(store, rank)
-        _communicators[name] = _native.join_through(meeting, rank, list(range(size)), timeout)
+        members = list(range(len(founding.actor_ids)))
+        comm = _native.join_through(Meeting(store, rank), rank, members, timeout, elastic)
     except Error as error:
         return error
+    _native.set_lobby(comm, functools.partial(take_knocks, founding))
+    _communicators[founding.name] = comm
     return None

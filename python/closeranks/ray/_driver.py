@@ -12,19 +12,27 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from closeranks._errors import Error, RankFailure, Timeout
-from closeranks.ray._actor import join_here
+from closeranks.ray._actor import id_of, join_here
+from closeranks.ray._lobby import Founding
 from closeranks.ray._store import ask, start_store
 
 # The ranks know best who is at fault, so the driver's deadline comes after theirs.
 _SECONDS_TO_REPORT = 3
 
 
-def join(actors: Sequence[Any], *, name: str = "default", timeout: float = 600) -> None:
+def join(
+    actors: Sequence[Any],
+    *,
+    name: str = "default",
+    timeout: float = 600,
+    elastic: bool | None = None,
+) -> None:
     """Form a communicator in which `actors[i]` is rank i. Each gets it from `communicator(name)`.
 
     The actors need no method for this, and join once they have finished the calls made so far.
-    `timeout` is as in `closeranks.init`. Raises `RankFailure` if an actor dies, `Timeout` if one
-    stays busy or unscheduled, and `Error` otherwise; `members` holds indices into `actors`.
+    `timeout` and `elastic` are as in `closeranks.init`. Raises `RankFailure` if an actor dies,
+    `Timeout` if one stays busy or unscheduled, and `Error` otherwise; `members` holds indices into
+    `actors`.
     """
     _check_timeout(timeout)
     if not all(isinstance(actor, ActorHandle) for actor in actors):
@@ -32,13 +40,14 @@ def join(actors: Sequence[Any], *, name: str = "default", timeout: float = 600) 
     if not actors or len(set(actors)) != len(actors):
         raise ValueError("actors must hold at least one actor, and none twice")
 
+    founding = Founding(time.time_ns(), name, tuple(map(id_of, actors)))
     store = start_store()
     pending: dict[Any, int] = {}
     try:
         for rank, actor in enumerate(actors):
             # An actor that Ray has restarted is not the process that the others met.
             call = actor.__ray_call__.options(max_task_retries=0)
-            pending[call.remote(join_here, store, rank, len(actors), name, timeout)] = rank
+            pending[call.remote(join_here, store, rank, founding, timeout, elastic)] = rank
         _await_ranks(pending, store, timeout)
     finally:
         _dismiss(pending, store)
@@ -52,6 +61,7 @@ def spawn(
     *,
     name: str = "default",
     timeout: float = 600,
+    elastic: bool | None = None,
 ) -> list[Any]:
     """Start an actor in each bundle of `group`, `join` them, and return them in that order.
 
@@ -71,7 +81,7 @@ def spawn(
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
             )
             actors.append(placed.remote(*args, **(kwargs or {})))
-        join(actors, name=name, timeout=timeout)
+        join(actors, name=name, timeout=timeout, elastic=elastic)
     except BaseException:
         for actor in actors:
             ray.kill(actor)
