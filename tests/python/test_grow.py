@@ -1,5 +1,6 @@
 """grow(), with newcomers that find the job through init()."""
 
+import contextlib
 import os
 import signal
 import time
@@ -192,7 +193,7 @@ def test_a_newcomer_that_has_left_is_not_admitted(ending, way, tmp_path):
         return done.wait(LIMIT)
 
     env = {"CLOSERANKS_STORE": f"file://{tmp_path}"} if way == "directory" else {}
-    with layout("aabb" if way == "network" else "aaaa") as hosts:
+    with layout("aabb") if way == "network" else contextlib.nullcontext() as hosts:
         results = run_growing(2, 2, founder, newcomer, hosts=hosts, may_die=[2], env=env)
     assert results[0] == results[1] == results[3]
     assert results[0][:2] == [0, 1]
@@ -203,7 +204,7 @@ def test_a_newcomer_that_has_left_is_not_admitted(ending, way, tmp_path):
 def test_a_split_communicator_cannot_grow():
     def founder(comm):
         part = comm.split(0, comm.rank)
-        with pytest.raises((ValueError, cr.Error), match="split"):
+        with pytest.raises(ValueError, match="whole job"):
             part.grow()
         return int(part.all_reduce(np.array([comm.rank + 5]))[0])
 

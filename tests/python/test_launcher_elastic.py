@@ -103,7 +103,8 @@ def test_a_crashing_rank_is_replaced_only_so_often(launcher):
 
 
 def test_a_script_that_crashes_everywhere_fails(launcher):
-    job = launcher.run(2, JOIN + "    sys.exit(7)", ["--respawn"])
+    launcher.write_script(JOIN + "    sys.exit(7)")
+    job = start_impatiently(launcher, 2, respawn=True)
     assert job.finish() == 7, job.output
 
 
@@ -119,6 +120,24 @@ def test_a_frozen_rank_does_not_hold_up_the_end(launcher):
     job = start_impatiently(launcher, 3, env=QUICK_HEARTBEAT, elastic=True)
     assert job.finish() == 0, job.output
     assert "killed rank 2" in job.lines[-1]
+
+
+def test_an_excluded_rank_is_killed_but_not_one_that_left_a_subgroup(launcher):
+    source = """
+    pair = comm.split(rank // 2, rank)
+    if rank == 0:
+        try: pair.barrier()
+        except cr.RankFailure: pass
+    pair.close()
+    comm.barrier()
+    if rank == 2: time.sleep(100)
+    comm.shrink(exclude=[2])
+    if rank == 1: time.sleep(0.9); say("saved")
+    """
+    launcher.write_script(JOIN + source)
+    job = start_impatiently(launcher, 3, elastic=True)
+    assert (job.finish(), job.lines[0]) == (0, "saved"), job.output
+    assert job.lines[1].startswith("closeranks: killed rank 2 ")
 
 
 def test_a_frozen_rank_is_replaced(launcher):

@@ -34,7 +34,8 @@ class _Life:
     member: int | None  # None: it still knocks
     respawns: int = 0
     admitted_at: float = math.inf
-    lost: bool = False  # the others have gone on without it
+    missed: bool = False  # a call of the others failed for want of it
+    evicted: bool = False  # the job has gone on without it
     frozen: bool = False
     killed: bool = False
     dismissed: bool = False  # its end says nothing about the job
@@ -45,7 +46,12 @@ class _Life:
 
     @property
     def belongs(self) -> bool:
-        return self.member is not None and not self.lost
+        return self.member is not None and not self.evicted
+
+    @property
+    def counts(self) -> bool:
+        """Whether its failure spoils a job that others have finished."""
+        return self.member is not None and not self.missed
 
     @property
     def spare(self) -> bool:
@@ -96,13 +102,12 @@ class ElasticSupervisor(Supervisor):
                     life.member, life.admitted_at = report.member, time.monotonic()
                 continue
             lives = [*self._lives.values(), *self._ended.values()]
-            # To a rank that was left behind, it is the others who have gone.
-            if any(life.lost and life.pid == report.reporter for life in lives):
-                continue
-            if named := [life for life in lives if life.member in report.members and not life.lost]:
+            named = [life for life in lives if life.member in report.members]
+            if any(not life.missed for life in named):
                 self._named.append({life.plan.rank for life in named})
-                for life in named:
-                    life.lost = True
+            for life in named:
+                life.missed = True
+                life.evicted |= report.evicted
 
     def _on_exits(self, exits: Sequence[tuple[int, int, int]]) -> None:
         self._read_reports()
@@ -115,7 +120,7 @@ class ElasticSupervisor(Supervisor):
                 self._finished |= code == 0 and life.working
             elif code != 0:
                 self._on_failure(life, code)
-            elif not (life.spare or life.lost):
+            elif not (life.spare or life.evicted):
                 self._finished = True
                 self._failures.clear()
                 self._ended.clear()
@@ -164,7 +169,7 @@ class ElasticSupervisor(Supervisor):
         if any(life.working for life in lives):
             self._idle_since = math.inf
             for life in lives:
-                if self._elasticity.respawn and life.frozen and life.lost:
+                if self._elasticity.respawn and life.frozen and life.evicted:
                     self._kill(life, "was frozen and evicted")
             return
         self._idle_since = min(self._idle_since, now)
@@ -181,7 +186,7 @@ class ElasticSupervisor(Supervisor):
                 return self._patience.for_other_hosts
             if any(other.belongs for other in self._lives.values()):
                 return math.inf  # whoever stopped the job may let it go on
-        if life.member is None or (life.frozen and life.lost):
+        if life.member is None or (life.frozen and life.missed):
             return self._patience.for_stragglers
         return self._patience.after_signal
 
@@ -191,7 +196,7 @@ class ElasticSupervisor(Supervisor):
         if life.member is None:
             self._kill(life, "was still waiting to join")
         else:
-            self._kill(life, "was frozen" if life.frozen else "the others had left behind")
+            self._kill(life, "was frozen" if life.frozen else "had been evicted")
 
     def _kill(self, life: _Life, reason: str) -> None:
         life.killed = True
@@ -202,7 +207,7 @@ class ElasticSupervisor(Supervisor):
         if not self._stopping:
             self._read_reports()
             if self._finished:
-                self._failures = [f for f in self._failures if self._ended[f.pid].belongs]
+                self._failures = [f for f in self._failures if self._ended[f.pid].counts]
             return verdict.report(self._failures, self._named) if self._failures else 0
         self._failures.clear()
         self._all_succeeded &= self._finished

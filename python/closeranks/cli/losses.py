@@ -13,8 +13,8 @@ _MOST_REPORTS = 1024
 
 
 class Loss(NamedTuple):
-    reporter: int  # a pid
     members: set[int]
+    evicted: bool  # from the job; else they failed a call, perhaps only by leaving a subgroup
 
 
 class Admission(NamedTuple):
@@ -45,12 +45,11 @@ class LossReports:
                 text, extras, _, _ = self._socket.recvmsg(_LONGEST_REPORT, room)
             except OSError:
                 return
-            pid, user, _ = _CREDENTIALS.unpack(extras[0][2]) if extras else (0, None, 0)
-            if user != os.geteuid():
+            if not extras or _CREDENTIALS.unpack(extras[0][2])[1] != os.geteuid():
                 continue
             numbers = [int(word) for word in text.split() if word.isdigit() and len(word) < 10]
             if not text.startswith(b"joined"):
-                yield Loss(pid, set(numbers))
+                yield Loss(set(numbers), text.startswith(b"evicted"))
             elif len(numbers) == 2:
                 yield Admission(*numbers)
 
