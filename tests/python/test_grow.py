@@ -49,6 +49,13 @@ def join_and_work(_index):
     return work_together(cr.init(timeout=LIMIT))
 
 
+def has_died(pid):
+    try:
+        return pid != 0 and state_of(pid) == "Z"
+    except OSError:
+        return True
+
+
 def lose(comm, victim):
     comm.barrier()
     if comm.members[comm.rank] == victim:
@@ -172,16 +179,10 @@ def test_a_newcomer_that_has_left_is_not_admitted(ending, way, tmp_path):
         done.set()
         return members
 
-    def has_died():
-        try:
-            return pid.value and state_of(pid.value) == "Z"
-        except OSError:
-            return True
-
     def newcomer(index):
         assert door_is_open.wait(LIMIT)
         if index == 1:
-            wait_until(has_died if ending == "dies" else lambda: pid.value)
+            wait_until(lambda: has_died(pid.value) if ending == "dies" else pid.value)
             has_left.set()
             return join_and_work(index)
         if ending == "dies":
@@ -199,6 +200,24 @@ def test_a_newcomer_that_has_left_is_not_admitted(ending, way, tmp_path):
     assert results[0][:2] == [0, 1]
     assert len(results[0]) == 3
     assert not list(tmp_path.glob("*knock*"))
+
+
+def test_a_newcomer_that_dies_while_grow_waits_for_more_does_not_count():
+    def founder(comm):
+        return work_together(comm.grow(2), STATE)
+
+    def newcomer(index):
+        if index == 0:
+            pid.value = os.getpid()
+            signal_self_soon(signal.SIGKILL, 0.2)
+        else:
+            wait_until(lambda: has_died(pid.value))
+            time.sleep(0.15 * (index - 1))
+        return join_and_work(index)
+
+    pid = FORK.RawValue("i", 0)
+    results = run_growing(2, 3, founder, newcomer, may_die=[2])
+    assert results[:2] == results[3:] == [[0, 1, 2, 3]] * 2
 
 
 def test_a_split_communicator_cannot_grow():
