@@ -145,7 +145,7 @@ def test_shrink_names_who_has_not_called_it_and_can_be_called_again():
         if comm.rank == 1:
             assert gone_on.wait(20)
             return None
-        with pytest.raises(cr.Timeout, match="shrink timed out .* waiting for rank 1") as caught:
+        with pytest.raises(cr.Timeout, match=r"shrink timed out .* waiting for rank 1") as caught:
             comm.shrink()
         both_timed_out.wait()
         new = comm.shrink(caught.value.members)
@@ -344,7 +344,7 @@ def test_ranks_that_differ_on_elastic_are_told():
 @pytest.mark.parametrize("limit", ["0.1", "soon", "nan", "1e9", "1s"])
 def test_a_bad_heartbeat_limit_is_refused(limit):
     def body(rank):
-        with pytest.raises(ValueError, match="CLOSERANKS_HEARTBEAT .* from 0.2"):
+        with pytest.raises(ValueError, match=r"CLOSERANKS_HEARTBEAT .* from 0.2"):
             cr.init()
 
     run_ranks(1, body, env={"CLOSERANKS_HEARTBEAT": limit})
