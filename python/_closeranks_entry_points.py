@@ -11,10 +11,12 @@ def register_backend() -> None:
 
 
 def on_torch_import() -> None:
-    if not os.environ.get("CLOSERANKS_REPLACE_GLOO"):
+    if not (os.environ.get("CLOSERANKS_REPLACE_GLOO") or os.environ.get("CLOSERANKS_JOIN")):
         return
     from closeranks import _native
 
+    if _native.join_requested():
+        register_backend()  # torch would do so only after its rendezvous, which is too late.
     if _native.replace_gloo_requested():
         from closeranks.torch import replace_gloo
 

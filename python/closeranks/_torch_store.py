@@ -37,11 +37,12 @@ def join(
     members: list[int],
     timeout: float | timedelta,
     elastic: bool | None = None,
+    parent: _native.Communicator | None = None,
 ) -> _native.Communicator:
     meeting = None
     try:
         meeting = _Meeting(store, rank)
-        return _native.join_through(meeting, rank, members, timeout, elastic)
+        return _native.join_through(meeting, rank, members, timeout, elastic, parent)
     except dist.DistNetworkError as error:
         raise _store_lost() from error
     except RankFailure:
@@ -56,5 +57,10 @@ def _store_lost() -> RankFailure:
 
 
 def join_default_group(timeout: float, elastic: bool | None) -> _native.Communicator:
+    # Our own group has a way to meet that outlives the store.
+    join_again = getattr(dist.group.WORLD, "_join_again", None)
+    joined: _native.Communicator | None = join_again and join_again(timeout, elastic)
+    if joined is not None:
+        return joined
     store = PrefixStore("closeranks-init", dist.distributed_c10d._get_default_store())
     return join(store, dist.get_rank(), list(range(dist.get_world_size())), timeout, elastic)

@@ -183,7 +183,7 @@ def test_ddp_backward_raises_when_it_loses_a_peer():
         loss = model(torch.ones(4)).sum()
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(RuntimeError, match="rank 1 died"):
+        with pytest.raises(cr.RankFailure, match="rank 1 died"):
             loss.backward()
 
     run_job(2, body, may_die=[1], timeout=30)

@@ -1,8 +1,13 @@
 """Runs a function as the ranks of a torch.distributed job."""
 
+import os
+import signal
+
 import torch
+import torch._dynamo  # DDP needs it, and each forked rank would take seconds to import it.
 import torch.distributed as dist
 
+from closeranks.torch import communicator
 from ranks import run_ranks
 
 
@@ -26,3 +31,24 @@ def total(size, *shape, dtype=torch.float32):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def run_elastic(size, body, *, env=None, timeout=30, **options):
+    env = {"CLOSERANKS_ELASTIC": "1", **(env or {})}
+    return run_job(size, body, env=env, timeout=timeout, **options)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def assert_job_is(members):
+    """torch's tables and the calls themselves agree that these are the job's ranks."""
+    comm, ranks = communicator(), list(range(len(members)))
+    assert comm.members == members
+    assert (dist.get_rank(), dist.get_world_size()) == (comm.rank, len(members))
+    assert dist.get_process_group_ranks(dist.group.WORLD) == ranks
+    assert [dist.get_global_rank(dist.group.WORLD, rank) for rank in ranks] == ranks
+    gathered = [None] * len(members)
+    dist.all_gather_object(gathered, members[comm.rank])
+    assert gathered == members

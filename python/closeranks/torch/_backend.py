@@ -12,9 +12,9 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
-from closeranks._errors import RankFailure, Timeout
+from closeranks._errors import Evicted, RankFailure, Timeout
 from closeranks._native import Collective, run_batch, run_flat
-from closeranks.torch import _barriers
+from closeranks.torch import _barriers, _membership, _tables
 from closeranks.torch._sparse import all_reduce_sparse
 from closeranks.torch._work import Completer, Work
 
@@ -62,18 +62,47 @@ def _profiled(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
 class Backend(c10d.Backend):
     # torch crashes if it reads one of these and it is not defined here.
-    supports_splitting = supports_coalescing = supports_shrinking = property(lambda _: False)
-    supports_reconfigure = supports_window = supports_abort_hooks = property(lambda _: False)
+    supports_splitting = supports_coalescing = property(lambda _: False)
+    supports_window = supports_abort_hooks = property(lambda _: False)
+    supports_shrinking = supports_reconfigure = property(lambda self: self.group() is not None)
     supports_time_estimate = _supports_time_estimate = property(lambda _: False)
 
-    def __init__(self, communicator: _native.Communicator, timeout: timedelta) -> None:
-        super().__init__(communicator.rank, communicator.size)
-        self.communicator = communicator
+    def __init__(self, rank: int, size: int, timeout: timedelta) -> None:
+        """It can make no call until it has adopted a communicator."""
+        super().__init__(rank, size)
+        self.member = self._rank = rank
+        self._size = size
+        # None in a group that is shared with another backend, whose members we cannot change.
+        self.group: Callable[[], Any] = lambda: None
         self.calls_made = 0
         self.latest = threading.local()
-        self._timeout = timeout
+        self.timeout = timeout
         self._options = c10d.Backend.Options(NAME, timeout)
         self._completer = Completer()
+
+    @functools.cached_property
+    def communicator(self) -> _native.Communicator:
+        raise RuntimeError(
+            "a group made with enable_reconfigure needs _reconfigure before any call"
+        )
+
+    @property
+    def joined(self) -> bool:
+        return "communicator" in vars(self)
+
+    def adopt(self, communicator: _native.Communicator) -> None:
+        # A callback of an old call could otherwise make a call on the new communicator.
+        self._completer.drain()
+        self.communicator = communicator
+        self._rank, self._size = communicator.rank, communicator.size
+        self.member = communicator.members[self._rank]
+        self.calls_made = 0
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
 
     @property
     def options(self) -> c10d.Backend.Options:
@@ -83,8 +112,9 @@ class Backend(c10d.Backend):
         return NAME
 
     def set_timeout(self, timeout: timedelta) -> None:
-        _native.set_timeout(self.communicator, timeout)
-        self._timeout = self._options._timeout = timeout
+        if self.joined:
+            _native.set_timeout(self.communicator, timeout)
+        self.timeout = self._options._timeout = timeout
 
     def _get_sequence_number_for_group(self) -> int:
         return self.calls_made
@@ -93,25 +123,43 @@ class Backend(c10d.Backend):
         """Every rank counts from zero already."""
 
     def abort(self) -> None:
-        _native.abort(self.communicator)
+        if self.joined:
+            _native.abort(self.communicator)
 
     def shutdown(self) -> None:
-        self.communicator.close()
+        if self.joined:
+            self.communicator.close()
+
+    def shrink(self, ranks: list[int], _flags: int = 0, options: Any = None) -> "Backend":
+        members = self.communicator.members
+        _membership.shrink(self.group(), [members[rank] for rank in ranks])
+        if options is not None:
+            self.set_timeout(options._timeout)
+        _tables.let_shrink_group_work_in_place()
+        return self
+
+    def get_reconfigure_handle(self) -> str:
+        return _membership.reconfigure_handle(self.group())
+
+    def reconfigure(self, opts: Any) -> Work:
+        _membership.reconfigure(self.group(), opts)
+        return Work([], [], self._completer, self.group)
 
     def get_error(self) -> c10d.ErrorType:
-        fault = _native.fault(self.communicator)
+        fault = _native.fault(self.communicator) if self.joined else None
         if fault is None:
             return c10d.ErrorType.SUCCESS
         if isinstance(fault, Timeout):
             return c10d.ErrorType.TIMEOUT
-        own = self.communicator.members[self.communicator.rank]
-        remote = isinstance(fault, RankFailure) or own not in fault.members
+        if isinstance(fault, Evicted):
+            return c10d.ErrorType.COMM_ERROR
+        remote = isinstance(fault, RankFailure) or self.member not in fault.members
         return c10d.ErrorType.REMOTE_ERROR if remote else c10d.ErrorType.COMM_ERROR
 
     def _work(self, calls: list[Any], outputs: Tensors, in_turn: bool = True) -> Work:
         self.calls_made += in_turn
         pending = [call for call in calls if call is not None]
-        work = Work(pending, outputs, self._completer if in_turn else None)
+        work = Work(pending, outputs, self._completer if in_turn else None, self.group)
         if hasattr(self.latest, "work"):
             self.latest.work = work
         return work
@@ -206,7 +254,7 @@ class Backend(c10d.Backend):
 
     def _timeout_of(self, opts: Any) -> timedelta:
         own: timedelta = opts.timeout
-        return own if own >= timedelta(0) else self._timeout  # torch passes -1 ms for "not set".
+        return own if own >= timedelta(0) else self.timeout  # torch passes -1 ms for "not set".
 
     @_profiled("barrier")
     def barrier(self, opts: Any) -> Work:

@@ -4,6 +4,7 @@ The dispatcher and its hooks cost ten times as much as a small collective.
 """
 
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from closeranks._native import Collective, run_flat
+from closeranks._native import Collective, Communicator, run_flat
 from closeranks.torch._backend import Backend, reduction_of
+from closeranks.torch._meeting import join_within
 from closeranks.torch._version import TORCH_VERSION
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -111,12 +113,28 @@ class Group(dist.ProcessGroup):
     def __init__(self, store: c10d.Store, backend: Backend) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
+        backend.group = weakref.ref(self)
+        self._meets_without_store = False
         self._hooked = any(os.environ.get(name, "0") != "0" for name in _HOOK_SETTINGS)
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
 
     def getBackendName(self) -> str:
         return self._backend.getBackendName()
+
+    # torch's own copies of these two cannot change.
+    def getRank(self) -> int:
+        return self._backend._rank
+
+    def getSize(self) -> int:
+        return self._backend._size
+
+    def _join_again(self, timeout: float, elastic: bool | None) -> Communicator | None:
+        """An independent communicator of the same ranks, or None if the store is to be used."""
+        if not self._meets_without_store:
+            return None
+        ranks = list(range(self.size()))
+        return join_within(self._backend.communicator, ranks, timeout, elastic, as_child=False)
 
     def register_pre_hook(self, *args: Any, **kwargs: Any) -> None:
         self._hooked = True

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from closeranks import _native, _torch_store
 from closeranks.torch._backend import NAME, Backend
 from closeranks.torch._group import Group
+from closeranks.torch._meeting import join_as_newcomer, join_within, spare_newcomers_the_rendezvous
 
 # Of a group that it made itself, torch holds only the C++ half of a backend, and may wrap that.
 _guests: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
@@ -24,14 +25,35 @@ def _shares_group_with_other_backends() -> bool:
     return config is not None and len(set(config.get_device_backend_map().values())) > 1
 
 
+def _join(options: Any) -> _native.Communicator:
+    job = dist.group.WORLD
+    if job is None and _native.join_requested():
+        return join_as_newcomer(options.timeout)
+    ranks = list(options.global_ranks_in_group or range(options.group_size))
+    parent = None
+    if isinstance(job, Group) and job._backend.joined:
+        parent = job._backend.communicator
+        if job._meets_without_store:
+            return join_within(parent, ranks, options.timeout)
+    rank = options.group_rank
+    return _torch_store.join(options.store, rank, ranks, options.timeout, parent=parent)
+
+
 def _create(options: Any, _backend_options: object) -> Group | Backend:
-    members = list(options.global_ranks_in_group or range(options.group_size))
-    joined = _torch_store.join(options.store, options.group_rank, members, options.timeout)
-    backend = Backend(joined, options.timeout)
-    if not _shares_group_with_other_backends():
-        return Group(options.store, backend)
-    _guests[options.process_group] = backend
-    return backend
+    if options.enable_reconfigure:
+        joined = None
+        backend = Backend(options.group_rank, options.group_size, options.timeout)
+    else:
+        joined = _join(options)
+        backend = Backend(joined.rank, joined.size, options.timeout)
+        backend.adopt(joined)
+    if _shares_group_with_other_backends():
+        _guests[options.process_group] = backend
+        return backend
+    group = Group(options.store, backend)
+    # The store would not tell those who wait in it that a rank has died.
+    group._meets_without_store = joined is not None and (joined.elastic or joined.epoch > 0)
+    return group
 
 
 def _register_as(name: str) -> None:
@@ -41,6 +63,7 @@ def _register_as(name: str) -> None:
 def register() -> None:
     """Make "closeranks" a backend name."""
     _register_as(NAME)
+    spare_newcomers_the_rendezvous()
 
 
 def replace_gloo() -> None:

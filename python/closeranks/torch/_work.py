@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from closeranks import _native
+from closeranks.torch import _ddp
 
 Future = torch.futures.Future[list[torch.Tensor]]
 
@@ -26,12 +27,14 @@ class Work(dist.Work):
         calls: Sequence[_native.Work[Any]],
         outputs: list[torch.Tensor],
         completer: "Completer | None",
+        group: Callable[[], object],
     ) -> None:
         """A call that need not finish in its turn, as a send or a recv, has no `completer`."""
         super().__init__()
         self._calls = calls
         self._outputs = outputs
         self._completer = completer
+        self._group = group
         self._future: Future | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -71,6 +74,8 @@ class Work(dist.Work):
 
     def get_future(self) -> Future:
         if self._future is None:
+            if self._completer:
+                _ddp.wait_before_ddp_does(self._group(), self.wait)
             promise = Future()
             # An error that is set on a future crashes DDP; one that a callback raises does not.
             self._future = promise.then(lambda finished: finished.wait())
@@ -108,6 +113,11 @@ class Completer:
         """Keep the thread out of torch, where the end of the interpreter would abort it."""
         self._halted = True
         self._inside_torch.acquire(timeout=self._CALLBACK_SECONDS_AT_EXIT)
+
+    def drain(self) -> None:
+        """Wait for all futures so far, and for their callbacks."""
+        if self._thread is not None:
+            Work([], [], self, lambda: None).get_future().wait()
 
     def settle_in_turn(self, work: Work, promise: Future) -> None:
         # A callback that starts a collective and waits for its future, as PowerSGD's does, would

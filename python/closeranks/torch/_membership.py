@@ -1,0 +1,93 @@
+"""Changes the members of a group in place, so that whatever holds the group goes on working."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from closeranks import _native
+from closeranks._native import Communicator
+from closeranks.torch import _ddp, _tables
+
+if TYPE_CHECKING:
+    from closeranks.torch._group import Group
+
+
+def _job_members() -> list[int]:
+    """The id of each global rank."""
+    job = dist.distributed_c10d._get_default_group()
+    backend = getattr(job, "_backend", None)
+    return backend.communicator.members if backend else list(range(job.size()))
+
+
+def _adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> None:
+    group._backend.adopt(communicator)
+    if group is dist.group.WORLD:
+        group._meets_without_store = True
+        for subgroup in _tables.subgroups():
+            _ddp.restart(subgroup)  # Or its models' hooks might fire in a later backward.
+        _tables.renumber_job(group, keeps_store)
+    else:
+        members = _job_members()
+        _tables.renumber_subgroup(group, [members.index(each) for each in communicator.members])
+    _ddp.restart(group)
+
+
+def _release_subgroups(group: "Group") -> None:
+    """Ranks that wait in a subgroup would never come to the default group's meeting."""
+    if group is dist.group.WORLD:
+        for subgroup in _tables.subgroups():
+            subgroup.abort()
+
+
+def shrink(group: "Group", exclude: Iterable[int]) -> None:
+    old = group._backend.communicator
+    if group is dist.group.WORLD:
+        old.interrupt()
+    _release_subgroups(group)
+    new = old.shrink(exclude)
+    _adopt(group, new, keeps_store=0 in new.members)
+
+
+def grow(group: "Group", count: int, timeout: float | timedelta | None) -> int:
+    old = group._backend.communicator
+    known = set(old.members)
+    new = old.grow(count, timeout)
+    if new is not old:
+        _adopt(group, new, keeps_store=False)
+    return len(set(new.members) - known)
+
+
+def reconfigure_handle(group: "Group") -> str:
+    return f"{group._backend.member}:{_native.own_card().hex()}"
+
+
+def reconfigure(group: "Group", options: Any) -> None:
+    backend = group._backend
+    handles = options.handles
+    peers = [_read_handle(handle) for handle in handles]
+    if isinstance(handles, set):
+        peers.sort()
+    members, cards = [member for member, _ in peers], [card for _, card in peers]
+    distinct = len(set(members)) == len(members)
+    if group is not dist.group.WORLD and not (distinct and set(members) <= set(_job_members())):
+        raise ValueError("reconfigure: a subgroup can hold only ranks of the default group")
+    if not distinct:  # They come from different jobs.
+        members = list(range(len(members)))
+
+    timeout = options.timeout or backend.timeout
+    new = _native.join_by_cards(cards, members, options.uuid % 2**64, timeout)
+    _native.set_timeout(new, backend.timeout)
+    _release_subgroups(group)
+    backend.abort()
+    backend.shutdown()
+    _adopt(group, new, keeps_store=False)
+
+
+def _read_handle(handle: str) -> tuple[int, bytes]:
+    try:
+        member, card = handle.split(":")
+        return int(member), bytes.fromhex(card)
+    except ValueError:
+        raise ValueError(f"reconfigure: {handle!r} is not a handle of closeranks") from None
