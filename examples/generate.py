@@ -26,12 +26,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_generation_options(parser: argparse.ArgumentParser) -> None:
+def add_text_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default="openai-community/gpt2", help="a GPT-2 on Hugging Face, or a folder")
     add("--prompt", default="Alan Turing theorized that computers would one day become")
     add("--tokens", type=positive, default=48, help="how many tokens to generate")
-    add("--repeats", type=positive, default=3, help="timed runs, of which the median counts")
+
+
+def add_generation_options(parser: argparse.ArgumentParser) -> None:
+    add_text_options(parser)
+    parser.add_argument(
+        "--repeats", type=positive, default=3, help="timed runs, of which the median counts"
+    )
 
 
 def main() -> None:

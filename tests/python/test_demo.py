@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.timeout(660)
 def test_demo_generates_the_tokens_of_the_unsharded_model():
-    command = [sys.executable, EXAMPLES / "demo.py", "--tokens=6", "--repeats=1"]
+    command = [sys.executable, EXAMPLES / "demo.py", "--tokens=6", "--repeats=1", "--survivors=1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as demo:
         try:
             # The limit leaves time to download the model.
@@ -32,13 +32,15 @@ def test_demo_generates_the_tokens_of_the_unsharded_model():
     assert output.count("become the most powerful machines on the") == 3
     assert "All 6 tokens equal the unsharded model's" in output
     assert "x Gloo" in output
+    assert "become the most powerful [2 ranks -> 1] machines on the" in output
+    assert "finished with the same tokens" in output
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 6])
-def test_shards_may_be_uneven_or_hold_no_head(size, monkeypatch):
+@pytest.fixture
+def small_gpt2(monkeypatch):
+    """A model, a prompt and the next 16 tokens."""
     monkeypatch.syspath_prepend(EXAMPLES)
     from demo import unsharded_tokens
-    from sharded_gpt2 import ShardedGpt2
 
     torch.manual_seed(0)
     config = GPT2Config(
@@ -54,9 +56,36 @@ def test_shards_may_be_uneven_or_hold_no_head(size, monkeypatch):
     prompt = [3, 14, 15, 92]
     expected = unsharded_tokens(model, prompt, 16)
     assert len(set(expected)) > 4
+    return model, prompt, expected
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 6])
+def test_shards_may_be_uneven_or_hold_no_head(size, small_gpt2):
+    from sharded_gpt2 import ShardedGpt2
+
+    model, prompt, expected = small_gpt2
 
     def body(rank):
         dist.init_process_group("closeranks")
         return list(ShardedGpt2(model, rank, size).generate(prompt, 16))
 
     assert run_ranks(size, body) == [expected] * size
+
+
+def test_generation_outlives_one_rank_after_another(small_gpt2):
+    from elastic_generate import generate_through_failures
+
+    model, prompt, expected = small_gpt2
+    last_token = {0: 3, 2: 9}
+
+    def body(rank):
+        dist.init_process_group("closeranks")
+        tokens = []
+        for token in generate_through_failures(model, prompt, 16):
+            tokens.append(token)
+            if len(tokens) == last_token.get(rank):
+                os.kill(os.getpid(), signal.SIGKILL)
+        return tokens, dist.get_world_size()
+
+    results = run_ranks(4, body, may_die=last_token, env={"CLOSERANKS_ELASTIC": "1"})
+    assert results[1] == results[3] == (expected, 2)
