@@ -99,14 +99,18 @@ std::optional<Fault> Liaison::catch_up() {
   return remote_fault_ ? std::optional(remote_fault_->fault) : std::nullopt;
 }
 
+// The network's thread takes the lock too, and must go on reading heartbeats meanwhile.
 void Liaison::see_off() {
   tend();
-  const TimePoint deadline = Clock::now() + kTimeToSeeOff;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  seen_off_by_ = std::min(seen_off_by_, Clock::now() + kTimeToSeeOff);
   for (const auto& [process, rank] : rank_of_process_) {
-    while (told_[rank] && !channels_[rank].delivered() && Clock::now() < deadline &&
-           roster_.links[rank]->state() == Link::State::open) {
-      if (!channels_[rank].poll()) std::this_thread::sleep_for(std::chrono::microseconds(200));
+    while (told_[rank] && !channels_[rank].delivered() && !roster_.lost(rank) &&
+           Clock::now() < seen_off_by_) {
+      if (channels_[rank].poll()) continue;
+      lock.unlock();
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      lock.lock();
     }
   }
 }

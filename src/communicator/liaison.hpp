@@ -33,7 +33,7 @@ class Liaison final : public Tended {
   /// The same, after reading every open link. Returns a fault that has come, even one that spares
   /// the current call.
   std::optional<Fault> catch_up();
-  /// Waits, but not for long, until what is due has left this host.
+  /// Waits, but not for long over all calls, until what is due to the living has left this host.
   void see_off();
 
   /// Whether a remote rank is known to have failed this collective.
@@ -71,6 +71,7 @@ class Liaison final : public Tended {
   Channels channels_;
   std::optional<Bulletin> remote_fault_;
   std::vector<bool> told_;
+  TimePoint seen_off_by_ = kNever;
   std::optional<Inquiry> inquiry_;
 };
 
