@@ -1,9 +1,11 @@
 #include "communicator/growing.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <numeric>
 #include <set>
 
+#include "base/hash.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/family.hpp"
@@ -18,6 +20,24 @@ namespace {
 constexpr std::chrono::seconds kTimeToAnswerMembers{3};
 
 ProcessId process_of(const FullCard& full) { return full.card.address.process; }
+
+/// A newcomer's last knocks lie at the door until the next grow(). By then it may have been evicted
+/// for its silence, and to vet it again would stall the job. Each init() makes a new card.
+class SpentCards {
+ public:
+  void add(const std::string& card) {
+    const std::lock_guard lock(mutex_);
+    hashes_.insert(hash_text(card));
+  }
+  bool contains(const std::string& card) const {
+    const std::lock_guard lock(mutex_);
+    return hashes_.contains(hash_text(card));
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::set<std::uint64_t> hashes_;
+};
 
 template <class Item>
 std::vector<Item> gather_from_all(Engine& engine, const Item& mine) {
@@ -79,8 +99,9 @@ class Admission {
     Bytes knocks;
     try {
       if (lobby_ ? old_.rank() != 0 : old_.machines().own_place() != 0) return knocks;
-      for (const std::string& card : lobby_ ? lobby_() : take_knocks_at_job())
-        put_list(knocks, card);
+      for (const std::string& card : lobby_ ? lobby_() : take_knocks_at_job()) {
+        if (!per_process<SpentCards>().contains(card)) put_list(knocks, card);
+      }
     } catch (const std::exception& error) {
       old_.run_rejected(Collective::grow, error.what(), Mode::blocking);
       throw;
@@ -182,6 +203,7 @@ class Admission {
       invitation.members.push_back(invitation.ever++);
       invitation.cards.push_back(card);
       newcomers.push_back(process_of(card));
+      per_process<SpentCards>().add(card.encode());
     }
     Bytes parcel;
     put(parcel, ToNewcomer::invitation);
