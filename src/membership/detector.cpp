@@ -56,9 +56,20 @@ void Detector::excuse_own_freeze(TimePoint now) {
   for (auto& [process, record] : records_) record.quiet_since = now;
 }
 
+bool Detector::any_fading(TimePoint now) const {
+  return std::ranges::any_of(records_, [&](const auto& entry) {
+    const Record& record = entry.second;
+    return record.watched && record.awaiting_answer && !record.dead && !record.out_of_touch &&
+           now >= record.quiet_since + limit_ / 2 && now < record.quiet_since + limit_;
+  });
+}
+
 Detector::Beat Detector::advance(TimePoint now) {
   excuse_own_freeze(now);
   Beat beat{{}, {}, kNever};
+  // Those who went quiet together fall silent together. A process that has turned deaf would else
+  // denounce them one by one to the rest, who still hear it, and so use up their quorum.
+  const Clock::duration grace = any_fading(now) ? limit_ / 2 : Clock::duration();
   for (auto& [process, record] : records_) {
     if (record.dead) continue;
     bool silent = record.out_of_touch;
@@ -69,7 +80,8 @@ Detector::Beat Detector::advance(TimePoint now) {
         record.awaiting_answer = true;
         record.quiet_since = now;
       }
-      const TimePoint due = record.awaiting_answer ? record.quiet_since + limit_ : record.ping_due;
+      TimePoint due = record.awaiting_answer ? record.quiet_since + limit_ : record.ping_due;
+      if (now >= due && !record.silent) due += grace;
       silent = now >= due;
       if (!silent) beat.next = std::min({beat.next, due, now + beat_for(limit_)});
     }

@@ -65,6 +65,8 @@ class Detector {
   };
 
   const Record& find(ProcessId process) const;
+  /// Whether a process is more than halfway to falling silent.
+  bool any_fading(TimePoint now) const;
   void excuse_own_freeze(TimePoint now);
 
   Clock::duration limit_;
