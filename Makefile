@@ -2,6 +2,7 @@
 #
 #   make demo      GPT-2 over two ranks, on Gloo and then on closeranks (DEMO_ARGS=--help)
 #   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
+#   make chaos     1,200 random kills, freezes and partitions; needs root (CHAOS_ARGS=--help)
 #   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)
 #   make lint      lint-cpp and lint-python
 #   make format    rewrites the sources in the project's style
@@ -24,7 +25,7 @@ export UV_PYTHON_DOWNLOADS := never
 # uv installs no bytecode, and without any each import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cpp test-newest test-oldest lint lint-cpp lint-python format clean
+.PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
 .NOTPARALLEL:
@@ -127,6 +128,10 @@ test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.r
 
 test-oldest: $(OLDEST)/.closeranks
 	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" pytest tests/python/test_torch_*.py $(PYTEST_ARGS)
+
+chaos: $(NEWEST)/.closeranks
+	@scripts/require iproute2 nftables
+	$(NEWEST)/bin/python tests/python/chaos.py $(CHAOS_ARGS)
 
 # Style
 

@@ -1,0 +1,190 @@
+"""The faults. Each hits a job at full strength, and returns once those who should go on do.
+
+None hits `spared`, who lives long enough to show leaks.
+"""
+
+import signal
+import time
+
+from chaos_rank import ACTIVITIES, IN_CALL, IN_GROW, IN_SHRINK
+
+_SECONDS_PER_BYTE = 4e-9
+
+
+def _bide(job, rng, victim):
+    """Waits for a random moment, which mostly is one when the victim is in a call."""
+    time.sleep(rng.uniform(0, 0.003 + job.call_bytes() * _SECONDS_PER_BYTE))
+    if rng.random() < 0.8:
+        _await_activity(victim, IN_CALL, 0.5)
+
+
+def _await_activity(rank, activity, seconds):
+    deadline = time.monotonic() + seconds
+    while rank.gauges.activity != activity and time.monotonic() < deadline:
+        time.sleep(20e-6)
+
+
+def _send(job, victims, number):
+    job.suspects.update(victim.id for victim in victims)
+    for victim in victims:
+        victim.signal(number)
+
+
+def _count_activities(job, victims, event):
+    job.tally.update(f"{event} {ACTIVITIES[victim.gauges.activity]}" for victim in victims)
+
+
+def kill(job, rng, spared):
+    candidates = [rank for rank in job.ranks if rank is not spared]
+    rng.shuffle(candidates)
+    kinds = [
+        "one",
+        "rank 0",
+        "two at once",
+        "a second in shrink",
+        "a second in grow",
+        "all but one",
+    ]
+    (kind,) = rng.choices(kinds, [6, 3, 4, 4, 2, 1])
+    if kind == "rank 0" and job.ranks[0] is spared:
+        kind = "one"
+    if kind == "rank 0":
+        candidates = job.ranks[:1]
+    victims = candidates[: {"two at once": 2, "all but one": len(job.ranks) - 1}.get(kind, 1)]
+    pause = rng.uniform(0, 0.002) * rng.randrange(2)
+
+    _bide(job, rng, victims[0])
+    _send(job, victims, signal.SIGKILL)
+    if kind == "a second in shrink":
+        _await_activity(candidates[1], IN_SHRINK, 0.1)
+        time.sleep(pause / 4)
+        _send(job, candidates[1:2], signal.SIGKILL)
+        victims = candidates[:2]
+    job.bury(victims)
+    job.await_work(job.ranks)
+    if kind == "a second in grow":
+        job.start_newcomers()
+        _await_admission(candidates[1])
+        time.sleep(pause)
+        _send(job, candidates[1:2], signal.SIGKILL)
+        job.bury(candidates[1:2])
+        victims = candidates[:2]
+    _count_activities(job, victims, "killed")
+    job.tally[f"kill: {kind}"] += 1
+
+
+def _await_admission(rank):
+    """A grow() that admits somebody takes longer than one that finds nobody."""
+    deadline = time.monotonic() + 0.1
+    while time.monotonic() < deadline:
+        steps = rank.gauges.good_steps
+        _await_activity(rank, IN_GROW, 0.01)
+        time.sleep(0.001)
+        if (rank.gauges.activity, rank.gauges.good_steps) == (IN_GROW, steps):
+            return
+
+
+def freeze(job, rng, spared):
+    candidates = [rank for rank in job.ranks if rank is not spared]
+    victims = rng.sample(candidates, rng.choice([1, 1, (len(job.ranks) - 1) // 2]))
+    kind = rng.choice(["woken early", "woken near the limit", "woken after eviction"])
+    _bide(job, rng, victims[0])
+    _send(job, victims, signal.SIGSTOP)
+    time.sleep(0.005)
+    _count_activities(job, victims, "frozen")
+    _last(job, rng, kind, victims, lambda: _send(job, victims, signal.SIGCONT))
+
+
+def partition(job, rng, spared):
+    side = rng.sample(job.hosts, rng.randrange(1, len(job.hosts)))
+    sides = [
+        [rank for rank in job.ranks if (rank.host in side) == among] for among in (True, False)
+    ]
+    losers, winners = sorted(sides, key=lambda ranks: (len(ranks), -ranks[0].id))
+    if spared in losers:
+        return partition(job, rng, spared)
+    other_side = [host for host in job.hosts if host not in side]
+    deafness = [(side, other_side), (other_side, side)][: rng.choice([1, 2])]
+    kind = rng.choice(["healed early", "healed near the limit", *["healed after eviction"] * 2])
+    job.tally["partition: one-way" if len(deafness) == 1 else "partition: two-way"] += 1
+    job.tally["partition: a tie"] += len(losers) == len(winners)
+
+    def heal():
+        for host in (host for deaf, _ in deafness for host in deaf):
+            host.run("nft delete table inet chaos")
+
+    _bide(job, rng, losers[0])
+    job.suspects.update(rank.id for rank in losers)
+    if kind == "healed near the limit":
+        # Connections recover one by one, which makes for cuts that have no two sides. One
+        # membership and one verdict must still hold.
+        job.suspects.update(rank.id for rank in winners)
+    for deaf, unheard in deafness:
+        for host in deaf:
+            _drop_all_from(host, unheard)
+    _count_activities(job, losers[:1], "cut off")
+    return _last(job, rng, kind, losers, heal)
+
+
+def _drop_all_from(host, senders):
+    # Packets are dropped where they arrive, so that their sender sees no error.
+    rules = f"""
+        table inet chaos {{
+            chain input {{
+                type filter hook input priority 0
+                ip saddr {{ {", ".join(sender.ipv4 for sender in senders)} }} drop
+                ip6 saddr {{ {", ".join(sender.ipv6 for sender in senders)} }} drop
+            }}
+        }}
+    """
+    host.run("nft -f -", rules)
+
+
+def _last(job, rng, kind, victims, end):
+    """Lets a silence last as `kind` says, ends it, and sees who is left."""
+    others = [rank for rank in job.ranks if rank not in victims]
+    job.tally[kind] += 1
+    if kind.endswith("after eviction"):
+        job.await_work(others)
+        if kind.startswith("healed"):
+            job.wait_until(lambda: all(rank.evicted for rank in victims), "Evicted")
+        end()
+        job.wait_until(lambda: all(rank.evicted for rank in victims), "Evicted")
+    else:
+        span = (0, 0.2) if kind.endswith("early") else (0.7, 1.6)
+        time.sleep(job.heartbeat * rng.uniform(*span))
+        end()
+    _await_calm(job)
+    evicted = [rank for rank in job.ranks if rank.evicted]
+    if evicted and kind == "woken early":
+        job.defects.append(("wrong side", f"evicted after a short freeze: {evicted}"))
+    outcome = "others" if set(evicted) - set(victims) else "some" if evicted else "nobody"
+    job.tally[f"{kind}: {outcome} evicted"] += 1
+    job.kill(evicted)
+
+
+def _await_calm(job):
+    """Waits until no verdict is on its way: the members have gone on working for a while."""
+    while True:
+        job.await_work(job.ranks)
+        staying = [rank for rank in job.ranks if not rank.evicted]
+        job.listen(0)
+        time.sleep(job.heartbeat / 10)
+        if _make_steps(job, staying):
+            return
+
+
+def _make_steps(job, ranks):
+    """False if the members change first."""
+    epoch, steps = ranks[0].epoch, ranks[0].gauges.good_steps
+
+    def changed():
+        return any(rank.evicted or rank.gauges.epoch != epoch for rank in ranks)
+
+    job.wait_until(
+        lambda: changed() or all(rank.gauges.good_steps >= steps + 2 for rank in ranks), "steps"
+    )
+    return not changed()
+
+
+FAULTS = {"kills": kill, "freezes": freeze, "partitions": partition}

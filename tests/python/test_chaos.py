@@ -1,0 +1,52 @@
+"""A seeded sample of what `make chaos` does at length, and proof that its checks can fail."""
+
+import os
+
+import pytest
+
+import chaos_rank
+import closeranks as cr
+from chaos import run_job
+
+
+def kinds_of_defect(job):
+    return {kind for kind, _ in job.defects}
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 24), (1, 10), (2, 10), (9, 4)])
+def test_kills(seed, count):
+    job = run_job("kills", seed, count)
+    assert job.defects == []
+    assert job.tally["kills"] == count
+    assert job.tally["killed in a call"] > 0
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_freezes(seed):
+    job = run_job("freezes", seed, 3)
+    assert job.defects == []
+    assert job.tally["woken after eviction: some evicted"] > 0
+
+
+def test_a_job_that_is_not_elastic_fails_the_checks():
+    job = run_job("kills", 1, 200, elastic=False, until={"changed input", "split verdict"})
+    assert kinds_of_defect(job) & {"changed input", "split verdict"}
+
+
+def test_a_planted_leak_is_found(monkeypatch):
+    def leaky_shrink(self, comm):
+        os.dup(0)
+        return shrink(self, comm)
+
+    shrink = chaos_rank.Rank._shrink
+    monkeypatch.setattr(chaos_rank.Rank, "_shrink", leaky_shrink)
+    assert kinds_of_defect(run_job("kills", 3, 26)) == {"leak"}
+
+
+def test_a_planted_wrong_value_is_found(monkeypatch):
+    def all_reduce_by_max(self, x, **options):
+        return all_reduce(self, x, "max", **options)
+
+    all_reduce = cr.Communicator.all_reduce
+    monkeypatch.setattr(cr.Communicator, "all_reduce", all_reduce_by_max)
+    assert kinds_of_defect(run_job("kills", 3, 20, until={"wrong value"})) == {"wrong value"}
