@@ -8,3 +8,10 @@ endforeach()
 
 # The floor stands for the best that this very CPU can do.
 target_compile_options(bench_floor PRIVATE -march=native)
+
+# bench.mk compiles recovery_ulfm.cpp too.
+add_executable(bench_recovery_closeranks recovery_closeranks.cpp recovery_loop.cpp)
+add_executable(bench_recovery_cost recovery_cost.cpp)
+foreach(program closeranks cost)
+  target_link_libraries(bench_recovery_${program} PRIVATE bench_loop closeranks::closeranks)
+endforeach()

@@ -3,6 +3,7 @@
 #   make bench-torch       torch.distributed beside Gloo (BENCH_ARGS='--max-size 1M')
 #   make bench-resources   CPU used in a wait, and staging memory (BENCH_ARGS='-n 4')
 #   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
+#   make bench-recovery    recovery beside Open MPI's ULFM, and what elastic costs (BENCH_ARGS=--help)
 #   make bench-shaped      two hosts on a 1 Gbit/s link, beside plain TCP; needs root
 #   make bench-scale       start-up, sockets and memory from 2 to 128 ranks; needs root
 
@@ -10,7 +11,7 @@ BENCH_BUILD := build/bench
 BENCH_LOOP := bench/loop.cpp bench/options.cpp bench/trial.cpp
 
 .PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-shaped bench-scale \
-	bench-programs
+	bench-recovery bench-programs
 
 # The three take different flags.
 bench: override BENCH_ARGS :=
@@ -36,6 +37,9 @@ bench-tcp: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_openm
 	CLOSERANKS_TRANSPORT=tcp $(NEWEST)/bin/closeranks bench --compare gloo \
 		--collective all_reduce --dtype float32
 
+bench-recovery: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_recovery_ulfm
+	$(NEWEST)/bin/python bench/recovery.py $(BENCH_ARGS)
+
 bench-shaped bench-scale: bench-%: $(NEWEST)/.closeranks
 	@scripts/require iproute2
 	PYTHONPATH=tests/python $(NEWEST)/bin/python bench/$*.py $(BENCH_ARGS)
@@ -52,3 +56,10 @@ $(BENCH_BUILD)/bench/bench_openmpi $(BENCH_BUILD)/bench/bench_mpich: $(BENCH_BUI
 	@mkdir -p $(@D)
 	build/venv/$*/bin/mpicxx -std=c++20 -O3 -DNDEBUG $(filter %.cpp,$^) -o $@ \
 		-Wl,-rpath,"$(CURDIR)/build/venv/$*/lib"
+
+$(BENCH_BUILD)/bench/bench_recovery_ulfm: build/venv/openmpi/.ready bench/recovery_ulfm.cpp \
+		bench/recovery_loop.cpp bench/trial.cpp $(wildcard bench/*.hpp)
+	@echo "==> Building $@"
+	@mkdir -p $(@D)
+	build/venv/openmpi/bin/mpicxx -std=c++20 -O3 -DNDEBUG $(filter %.cpp,$^) -o $@ \
+		-Wl,-rpath,"$(CURDIR)/build/venv/openmpi/lib"
