@@ -48,7 +48,8 @@ add_library(closeranks_internals INTERFACE)
 target_include_directories(closeranks_internals INTERFACE src)
 target_link_libraries(closeranks_internals INTERFACE closeranks)
 
-foreach(layer base numerics platform rendezvous transport membership collectives communicator)
+foreach(layer base numerics platform rendezvous transport membership collectives communicator
+              parallel)
   add_subdirectory(src/${layer})
 endforeach()
 

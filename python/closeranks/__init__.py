@@ -4,20 +4,23 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from closeranks import _native
+from closeranks import _native, sharding
 from closeranks._errors import Error, Evicted, Mismatch, RankFailure, Timeout
+from closeranks._mesh import Mesh
 from closeranks._native import Communicator, Work, __version__
 
 __all__ = [
     "Communicator",
     "Error",
     "Evicted",
+    "Mesh",
     "Mismatch",
     "RankFailure",
     "Timeout",
     "Work",
     "__version__",
     "init",
+    "sharding",
 ]
 
 

@@ -61,5 +61,6 @@ NB_MODULE(_native, module) {
   bind_communicator(module);
   bind_cpus(module);
   bind_joining(module);
+  bind_mesh(module);
   bind_torch_calls(module);
 }

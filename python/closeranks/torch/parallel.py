@@ -1,0 +1,101 @@
+"""The differentiable collectives of tensor and sequence parallelism, for CPU tensors.
+
+They come in pairs, and each is the other's backward: copy and reduce, scatter and gather,
+all_gather and reduce_scatter. Given no group, they use the one that closeranks.sharding would.
+"""
+
+import typing as _typing
+
+import torch as _torch
+from torch import Tensor
+
+from closeranks import _native
+from closeranks._native import Communicator
+from closeranks.sharding import _require_group
+
+__all__ = ["all_gather", "copy", "gather", "reduce", "reduce_scatter", "scatter"]
+
+_Step = _typing.Callable[[Tensor, Communicator, int], Tensor]
+
+
+def copy(x: Tensor, group: Communicator | None = None, *, expert: bool = False) -> Tensor:
+    """Return a view of `x`, which all ranks hold alike. Its gradient is summed over the ranks."""
+    return _apply(_keep, _sum, x, _require_group(group, expert))
+
+
+def reduce(x: Tensor, group: Communicator | None = None, *, expert: bool = False) -> Tensor:
+    """Sum `x` over the ranks, which all go on to do the same with the result."""
+    return _apply(_sum, _keep, x, _require_group(group, expert))
+
+
+def scatter(
+    x: Tensor, group: Communicator | None = None, *, dim: int = -1, expert: bool = False
+) -> Tensor:
+    """Return this rank's equal piece of `x`, which all ranks hold alike."""
+    return _apply(_cut, _join, x, _require_group(group, expert), dim)
+
+
+def gather(
+    x: Tensor, group: Communicator | None = None, *, dim: int = -1, expert: bool = False
+) -> Tensor:
+    """Join the ranks' pieces, for work that is the same on all ranks. The gradient is cut."""
+    return _apply(_join, _cut, x, _require_group(group, expert), dim)
+
+
+def all_gather(
+    x: Tensor, group: Communicator | None = None, *, dim: int = 0, expert: bool = False
+) -> Tensor:
+    """Join the ranks' pieces, for work that differs by rank. The gradient is summed and cut."""
+    return _apply(_join, _sum_and_cut, x, _require_group(group, expert), dim)
+
+
+def reduce_scatter(
+    x: Tensor, group: Communicator | None = None, *, dim: int = 0, expert: bool = False
+) -> Tensor:
+    """Sum `x` over the ranks, and return this rank's equal piece."""
+    return _apply(_sum_and_cut, _join, x, _require_group(group, expert), dim)
+
+
+def _keep(x: Tensor, _group: Communicator, _dim: int) -> Tensor:
+    return x
+
+
+def _sum(x: Tensor, group: Communicator, _dim: int) -> Tensor:
+    return group.all_reduce(x)
+
+
+def _cut(x: Tensor, group: Communicator, dim: int) -> Tensor:
+    piece = x.narrow(dim, *_native.equal_share(x.size(dim), group))
+    # A view would keep the whole alive.
+    return piece.clone(memory_format=_torch.contiguous_format)
+
+
+def _join(x: Tensor, group: Communicator, dim: int) -> Tensor:
+    return group.all_gather(x, dim)
+
+
+def _sum_and_cut(x: Tensor, group: Communicator, dim: int) -> Tensor:
+    return group.reduce_scatter(x, dim=dim)
+
+
+class _Pair(_torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: _typing.Any, step: _Step, adjoint: _Step, x: Tensor, group: Communicator, dim: int
+    ) -> Tensor:
+        context.call = step, adjoint, group, dim
+        result = step(x, group, dim)
+        context.shape = x.shape
+        return result
+
+    @staticmethod
+    def backward(context: _typing.Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        step, adjoint, group, dim = context.call
+        # A scalar comes back from a gather as a piece of length 1.
+        result = _apply(adjoint, step, gradient, group, dim).reshape(context.shape)
+        return None, None, result, None, None
+
+
+def _apply(step: _Step, adjoint: _Step, x: Tensor, group: Communicator, dim: int = 0) -> Tensor:
+    result: Tensor = _Pair.apply(step, adjoint, x, group, dim)
+    return result

@@ -1,0 +1,1 @@
+target_sources(closeranks PRIVATE common_layout.cpp mesh.cpp rank_layout.cpp sharding.cpp)
