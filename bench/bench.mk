@@ -2,6 +2,7 @@
 #   make bench-native      C++ beside Open MPI, MPICH and a bare loop (BENCH_ARGS=--help)
 #   make bench-torch       torch.distributed beside Gloo (BENCH_ARGS='--max-size 1M')
 #   make bench-resources   CPU used in a wait, and staging memory (BENCH_ARGS='-n 4')
+#   make bench-codecs      8-bit encoding beside torch and ml_dtypes (BENCH_ARGS=--help)
 #   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
 #   make bench-recovery    recovery beside Open MPI's ULFM, and what elastic costs (BENCH_ARGS=--help)
 #   make bench-shaped      two hosts on a 1 Gbit/s link, beside plain TCP; needs root
@@ -11,7 +12,7 @@ BENCH_BUILD := build/bench
 BENCH_LOOP := bench/loop.cpp bench/options.cpp bench/trial.cpp
 
 .PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-shaped bench-scale \
-	bench-recovery bench-programs
+	bench-recovery bench-codecs bench-programs
 
 # The three take different flags.
 bench: override BENCH_ARGS :=
@@ -31,6 +32,9 @@ bench-torch: $(NEWEST)/.closeranks
 
 bench-resources: $(NEWEST)/.closeranks
 	$(NEWEST)/bin/python bench/resources.py $(BENCH_ARGS)
+
+bench-codecs: $(NEWEST)/.closeranks
+	$(NEWEST)/bin/python bench/codecs.py $(BENCH_ARGS)
 
 bench-tcp: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_openmpi
 	$(NEWEST)/bin/python bench/compare.py --tcp $(BENCH_ARGS)

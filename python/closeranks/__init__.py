@@ -9,6 +9,10 @@ from closeranks._errors import Error, Evicted, Mismatch, RankFailure, Timeout
 from closeranks._mesh import Mesh
 from closeranks._native import Communicator, Work, __version__
 
+if _typing.TYPE_CHECKING:
+    from closeranks import formats
+    from closeranks._quantize import quantize
+
 __all__ = [
     "Communicator",
     "Error",
@@ -19,7 +23,9 @@ __all__ = [
     "Timeout",
     "Work",
     "__version__",
+    "formats",
     "init",
+    "quantize",
     "sharding",
 ]
 
@@ -47,4 +53,9 @@ if not _typing.TYPE_CHECKING:
         # The frameworks are optional and slow to import, so their adapters load on first use.
         if name in ("ray", "torch"):
             return _importlib.import_module(f"closeranks.{name}")
+        # These import NumPy, which the launcher should not wait for.
+        if name == "formats":
+            return _importlib.import_module("closeranks.formats")
+        if name == "quantize":
+            return _importlib.import_module("closeranks._quantize").quantize
         raise AttributeError(f"module 'closeranks' has no attribute {name!r}")

@@ -60,6 +60,7 @@ NB_MODULE(_native, module) {
   bind_work(module);
   bind_communicator(module);
   bind_cpus(module);
+  bind_formats(module);
   bind_joining(module);
   bind_mesh(module);
   bind_torch_calls(module);

@@ -1,4 +1,5 @@
-target_sources(closeranks PRIVATE reduce.cpp stages.cpp subtrees.cpp wire_codec.cpp)
+target_sources(closeranks PRIVATE
+  public_formats.cpp quantizer.cpp reduce.cpp stages.cpp subtrees.cpp wire_codec.cpp)
 
 # Builds the kernels in namespace `isa`, with the remaining arguments as compiler flags.
 function(closeranks_add_kernels isa vector_bytes)

@@ -1,12 +1,12 @@
 #include <gtest/gtest.h>
 
 #include <bit>
-#include <cfenv>
 #include <functional>
 #include <random>
 #include <stdexcept>
 #include <string>
 
+#include "float_modes.hpp"
 #include "numerics/reduce.hpp"
 #include "numerics_inputs.hpp"
 #include "numerics_oracle.hpp"
@@ -234,27 +234,6 @@ TEST(Numerics, AppliesExtremeFactors) {
     }
   });
 }
-
-#if defined(__x86_64__)
-// Rounding down, up and to zero; flush-to-zero; denormals-are-zero; every exception unmasked.
-constexpr std::uint64_t kHostileModes[] = {0x3f80, 0x5f80, 0x7f80, 0x9f80, 0x1fc0, 0x0000};
-std::uint64_t float_mode() { return __builtin_ia32_stmxcsr() & ~0x3fU; }
-void set_float_mode(std::uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
-#elif defined(__aarch64__)
-// Rounding up, down and to zero; flush-to-zero; the alternative half format; every trap enabled.
-constexpr std::uint64_t kHostileModes[] = {1 << 22,           2 << 22, 3 << 22,
-                                           1 << 24 | 1 << 19, 1 << 26, 0x9f00};
-std::uint64_t float_mode() {
-  std::uint64_t mode;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void set_float_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-#else
-constexpr std::uint64_t kHostileModes[] = {FE_DOWNWARD, FE_UPWARD, FE_TOWARDZERO};
-std::uint64_t float_mode() { return std::fegetround(); }
-void set_float_mode(std::uint64_t mode) { std::fesetround(static_cast<int>(mode)); }
-#endif
 
 TEST(Numerics, IgnoresAndRestoresTheCallersFloatMode) {
   std::vector<Call> calls;

@@ -2,8 +2,16 @@ import os
 
 import pytest
 
+from closeranks import _native
+
 # Ranks are forked from the test process, which therefore must not start OpenMP's threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
-pytest.register_assert_rewrite("cases", "layouts", "oracle")
+pytest.register_assert_rewrite("cases", "format_oracle", "layouts", "oracle")
+
+
+@pytest.fixture(params=_native.supported_isas())
+def isa(request, monkeypatch):
+    """Runs the test on each instruction set that this CPU has."""
+    monkeypatch.setenv("CLOSERANKS_ISA", request.param)
