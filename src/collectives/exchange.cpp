@@ -102,6 +102,7 @@ bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
   signed_call_ = &signed_call;
   ++call_number_;
   checked_ = spans_hosts_;
+  staged_undo_ = nullptr;
   notes_[rank_] = signed_call.signature.note;
   if (!rejected()) {
     collect(call().input_form(rank_), call().input, size_, inputs_);
@@ -118,7 +119,7 @@ bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
 void Exchange::begin_vote() { task_ = meet_across_hosts(*this); }
 
 // What is put back is the output, since an input may not be written.
-void Exchange::save_inputs_at_risk(Undo& undo) const {
+void Exchange::save_inputs_at_risk(Undo& undo) {
   const Call& own = call();
   // Away from the root a broadcast has no input, yet one that is in place has something to lose.
   const bool in_place_broadcast = own.collective == Collective::broadcast &&
@@ -129,7 +130,12 @@ void Exchange::save_inputs_at_risk(Undo& undo) const {
     const bool stays = !own.traits().reduces && own.wire == Wire::none &&
                        output.same_as(piece_from(*this, rank_)) &&
                        output.same_as(piece_for(*this, rank_));
-    if (!stays) undo.save(output);
+    if (own.collective == Collective::all_reduce && !spans_hosts_ && own.wire == Wire::none) {
+      undo.promise(output);
+      staged_undo_ = &undo;
+    } else if (!stays) {
+      undo.save(output);
+    }
   }
 }
 

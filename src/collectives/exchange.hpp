@@ -73,6 +73,10 @@ class Exchange {
   std::byte* staging(std::size_t bytes);
   std::byte* packed_staging(std::size_t bytes);
   std::shared_ptr<Partials>& partials() { return partials_; }
+  /// reduce_array() must call this before it writes any of the output's first `bytes`.
+  void save_output(std::size_t bytes) {
+    if (staged_undo_ != nullptr) staged_undo_->save_promised(bytes);
+  }
   /// For an algorithm that does not keep reads ahead of writes.
   void copy_inputs_that_outputs_reuse();
 
@@ -94,7 +98,7 @@ class Exchange {
   friend struct Task::promise_type;
 
   bool all_agree();
-  void save_inputs_at_risk(Undo& undo) const;
+  void save_inputs_at_risk(Undo& undo);
   template <class Harmless>
   void copy_inputs_unless(Harmless&& harmless);
 
@@ -114,6 +118,7 @@ class Exchange {
   std::vector<std::uint64_t> notes_;
   std::vector<const std::byte*> sources_;
   std::vector<double> factors_;
+  Undo* staged_undo_ = nullptr;
   Bytes input_copy_;
   Bytes staging_;
   Bytes packed_staging_;

@@ -46,6 +46,7 @@ Task reduce_in_one_step(Exchange& exchange) {
   Slots& slots = exchange.slots();
   const Region& input = exchange.inputs()[0];
   input.read(0, input.bytes(), slots.outbox(input.bytes()));
+  exchange.save_output(input.bytes());
   co_await exchange.step();
   if (const Region* output = output_if_any(exchange)) {
     reduce_share(exchange, {input, output, 0, input.bytes()}, input.bytes(), 0,
@@ -71,6 +72,7 @@ Task reduce_in_pipeline(Exchange& exchange) {
       if (rank != me)
         input.read(offset, input.clip(offset, lane), slots.outbox(chunk) + rank * lane);
     }
+    exchange.save_output(start + chunk);
     co_await exchange.step();
     const std::size_t own = start + me * lane;
     reduce_share(exchange, {input, output, own, input.clip(own, lane)}, chunk, me * lane,
@@ -99,6 +101,7 @@ Task reduce_in_pair(Exchange& exchange) {
 
   for (std::size_t start = 0; start < input.bytes() + 2 * half; start += 2 * half) {
     input.read(start + theirs, input.clip(start + theirs, half), slots.outbox(room));
+    exchange.save_output(start + 2 * half);
     co_await exchange.step();
     // The next outbox is the slot of the step before, which the peer has now finished with.
     if (start != 0 && output != nullptr) {

@@ -10,16 +10,28 @@ namespace closeranks::internal {
 /// A copy of memory that is about to be overwritten. Its room is kept for the next call.
 class Undo {
  public:
-  void save(const Region& region);
+  void save(const Region& region) {
+    promise(region);
+    save_promised(region.bytes());
+  }
+  /// The same in stages, for an algorithm that has each stage in its cache anyway: this makes room,
+  /// and the next copies the region's first `bytes`, as far as it has not yet.
+  void promise(const Region& region);
+  void save_promised(std::size_t bytes);
   /// Puts everything back as it was before it was first saved.
   void restore();
   void forget() {
-    regions_.clear();
+    saved_.clear();
     used_ = 0;
   }
 
  private:
-  std::vector<Region> regions_;
+  struct Saved {
+    Region region;
+    std::size_t bytes;
+  };
+
+  std::vector<Saved> saved_;
   Bytes copy_;
   std::size_t used_ = 0;
 };
