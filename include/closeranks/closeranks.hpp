@@ -3,6 +3,7 @@
 #include "closeranks/array.hpp"
 #include "closeranks/communicator.hpp"
 #include "closeranks/errors.hpp"
+#include "closeranks/experts.hpp"
 #include "closeranks/formats.hpp"
 #include "closeranks/mesh.hpp"
 #include "closeranks/types.hpp"

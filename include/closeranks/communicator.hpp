@@ -134,6 +134,8 @@ class Communicator {
   void close();
 
  private:
+  friend class Experts;
+
   internal::Engine& engine() const;
 
   std::shared_ptr<internal::Engine> engine_;

@@ -7,17 +7,19 @@ import typing as _typing
 from closeranks import _native, sharding
 from closeranks._errors import Error, Evicted, Mismatch, RankFailure, Timeout
 from closeranks._mesh import Mesh
-from closeranks._native import Communicator, Work, __version__
+from closeranks._native import Batch, Communicator, Experts, Work, __version__
 
 if _typing.TYPE_CHECKING:
     from closeranks import formats
     from closeranks._quantize import quantize
 
 __all__ = [
+    "Batch",
     "Communicator",
     "Error",
     "Evicted",
     "Mesh",
+    "Experts",
     "Mismatch",
     "RankFailure",
     "Timeout",

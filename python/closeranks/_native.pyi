@@ -292,6 +292,92 @@ class Communicator:
     def __enter__(self) -> Communicator: ...
     def __exit__(self, *exception: object) -> None: ...
 
+class Batch:
+    @property
+    def rows(self) -> Any: ...
+    @property
+    def scales(self) -> Any: ...
+    @property
+    def local_experts(self) -> list[int]: ...
+    @property
+    def counts(self) -> Any: ...
+    @property
+    def load(self) -> Any: ...
+    @property
+    def dropped(self) -> Any: ...
+
+class Experts:
+    def __init__(
+        self,
+        comm: Communicator,
+        num_experts: int,
+        *,
+        replicas: int = 1,
+        shared_experts: int = 0,
+        shared_ranks: int | None = None,
+        placement: Iterable[Iterable[int]] | None = None,
+    ) -> None: ...
+    @overload
+    def dispatch(
+        self,
+        x: object,
+        expert_ids: object,
+        *,
+        mask: object = None,
+        wire: str | None = None,
+        keep_quantized: bool = False,
+        drop_missing: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Batch: ...
+    @overload
+    def dispatch(
+        self,
+        x: object,
+        expert_ids: object,
+        *,
+        mask: object = None,
+        wire: str | None = None,
+        keep_quantized: bool = False,
+        drop_missing: bool = False,
+        async_op: Literal[True],
+    ) -> Work[Batch]: ...
+    @overload
+    def combine(
+        self,
+        outputs: _Array,
+        batch: Batch,
+        weights: object,
+        *,
+        wire: str | None = None,
+        async_op: Literal[False] = False,
+    ) -> _Array: ...
+    @overload
+    def combine(
+        self,
+        outputs: _Array,
+        batch: Batch,
+        weights: object,
+        *,
+        wire: str | None = None,
+        async_op: Literal[True],
+    ) -> Work[_Array]: ...
+    @property
+    def placement(self) -> list[list[int]]: ...
+    @property
+    def local_experts(self) -> list[int]: ...
+    def move_to(self, comm: Communicator) -> None: ...
+    def rebalance(self) -> list[int]: ...
+    def elastic_numbering(self, elastic_info: object) -> list[int]: ...
+
+def dispatch_again(
+    experts: Experts, x: _Array, batch: Batch, wire: str | None = None
+) -> _Array: ...
+def combine_as_weighted(
+    experts: Experts, outputs: _Array, batch: Batch, weights: object, wire: str | None = None
+) -> _Array: ...
+def column_of_rows(batch: Batch, /) -> Any: ...
+def dropped_choices(batch: Batch, /) -> Any: ...
+
 class _Store(Protocol):
     lost: bool
     def set(self, key: str, value: bytes) -> None: ...
@@ -369,6 +455,9 @@ class Collective(enum.Enum):
     split = ...
     agree = ...
     grow = ...
+    dispatch = ...
+    combine = ...
+    rebalance = ...
 
 def run_flat(
     communicator: Communicator,

@@ -1,6 +1,8 @@
 #include "arrays.hpp"
 
 #include <nanobind/ndarray.h>
+
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
 #include <array>
@@ -200,6 +202,47 @@ NewArray allocate_like(nb::handle model, const Array& view,
   const Exported exported = export_dlpack(model, "x");
   return {allocate_dlpack(exported.tensor->dtype, view.item_size(), shape),
           library.attr("from_dlpack")};
+}
+
+ArrayKind::ArrayKind(nb::handle model) {
+  if (is_numpy_array(model)) {
+    numpy_dtype_ = model.attr("dtype");
+  } else if (is_instance(model, loaded_torch().tensor_type)) {
+    // The public torch.from_dlpack only adds microseconds of Python to this.
+    from_dlpack_ = nb::module_::import_("torch._C").attr("_from_dlpack");
+    takes_capsule_ = true;
+  } else {
+    from_dlpack_ = (nb::hasattr(model, "__array_namespace__") ? model.attr("__array_namespace__")()
+                                                              : nb::module_::import_("numpy"))
+                       .attr("from_dlpack");
+  }
+}
+
+nb::object ArrayKind::adopt(std::shared_ptr<void> memory, DType dtype,
+                            const std::vector<std::size_t>& shape) const {
+  using Code = nb::dlpack::dtype_code;
+  // NumPy takes bfloat16 only as a view of another dtype.
+  const bool viewed = numpy_dtype_ && dtype == DType::bfloat16;
+  Code code = dtype == DType::bfloat16 ? Code::Bfloat : Code::Float;
+  if (dtype == DType::int64) code = Code::Int;
+  if (dtype == DType::uint8 || viewed) code = Code::UInt;
+  const nb::dlpack::dtype type{static_cast<std::uint8_t>(code),
+                               static_cast<std::uint8_t>(8 * internal::item_size(dtype)), 1};
+  static std::max_align_t nothing;
+  void* data = memory.get() != nullptr ? memory.get() : &nothing;
+  const nb::capsule owner(new std::shared_ptr<void>(std::move(memory)), [](void* held) noexcept {
+    delete static_cast<std::shared_ptr<void>*>(held);
+  });
+  if (numpy_dtype_) {
+    const nb::object array =
+        nb::cast(nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, type));
+    return viewed ? array.attr("view")(numpy_dtype_) : array;
+  }
+  return from_dlpack_(
+      takes_capsule_ ? nb::cast(nb::ndarray<>(data, shape.size(), shape.data(), owner, nullptr,
+                                              type, nb::device::cpu::value))
+                     : nb::cast(nb::ndarray<nb::array_api>(data, shape.size(), shape.data(), owner,
+                                                           nullptr, type, nb::device::cpu::value)));
 }
 
 std::vector<std::int64_t> shape_of(const Array& array) {

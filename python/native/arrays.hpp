@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "closeranks/array.hpp"
@@ -38,6 +39,21 @@ struct NewArray {
 
 /// An uninitialised array with the dtype of `model`, whose view is `view`.
 NewArray allocate_like(nb::handle model, const Array& view, const std::vector<std::int64_t>& shape);
+
+/// A caller's kind of array, for results whose size is known only after the call.
+class ArrayKind {
+ public:
+  explicit ArrayKind(nb::handle model);
+
+  /// An array over `memory`, which it keeps alive. `dtype` is the model's, uint8, int64 or float32.
+  nb::object adopt(std::shared_ptr<void> memory, DType dtype,
+                   const std::vector<std::size_t>& shape) const;
+
+ private:
+  nb::object numpy_dtype_;  ///< Set for NumPy.
+  nb::object from_dlpack_;  ///< Set for any other library.
+  bool takes_capsule_ = false;
+};
 
 std::vector<std::int64_t> shape_of(const Array& array);
 

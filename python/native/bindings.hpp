@@ -25,6 +25,7 @@ struct PyCommunicator {
 void bind_communicator(nb::module_& module);
 void bind_cpus(nb::module_& module);
 void bind_formats(nb::module_& module);
+void bind_experts(nb::module_& module);
 void bind_joining(nb::module_& module);
 void bind_mesh(nb::module_& module);
 void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type);

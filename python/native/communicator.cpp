@@ -350,7 +350,7 @@ void bind_communicator(nb::module_& module) {
   bind_recovery(module, type);
   for (std::size_t index = 0; index < internal::kTraits.size(); ++index) {
     const auto collective = static_cast<Collective>(index);
-    if (collective != Collective::init)
+    if (nb::hasattr(type, internal::kTraits[index].name))
       type.def(internal::kTraits[index].name, unfit_call(collective));
   }
 }

@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
   bind_communicator(module);
   bind_cpus(module);
   bind_formats(module);
+  bind_experts(module);
   bind_joining(module);
   bind_mesh(module);
   bind_torch_calls(module);

@@ -49,6 +49,7 @@ nb::object PyWork::wait(nb::handle timeout) {
       throw internal::Engine::still_waiting(work_, *limit);
     }
   }
+  if (held_.verify != nullptr) held_.verify(held_.output.buffer);
   return yields_ == Yields::source ? nb::int_(work_.source()) : output();
 }
 

@@ -15,6 +15,8 @@ namespace closeranks::python {
 struct Held {
   Loans loans;
   NewArray output{nb::none()};
+  /// If set, throws what else the finished call has found wrong, given the output.
+  void (*verify)(nb::handle) = nullptr;
 
   /// The output as the caller's kind of array.
   nb::object result() const {

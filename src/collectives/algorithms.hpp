@@ -19,6 +19,9 @@ Task share_array(Exchange& exchange);
 /// scatter and all_to_all: each rank with an input has a piece for each rank.
 Task deal_pieces(Exchange& exchange);
 
+/// For a call that runs_after_check(), on any number of hosts.
+Task run_after_check(Exchange& exchange, std::uint64_t largest_note);
+
 /// Tells all ranks how they disagree, and throws Mismatch.
 Task report_mismatch(Exchange& exchange);
 

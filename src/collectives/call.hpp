@@ -3,11 +3,13 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "base/region.hpp"
 #include "closeranks/array.hpp"
 #include "closeranks/types.hpp"
+#include "collectives/routine.hpp"
 
 namespace closeranks::internal {
 
@@ -25,6 +27,9 @@ enum class Collective : std::uint8_t {
   split,
   agree,
   grow,
+  dispatch,
+  combine,
+  rebalance,
 };
 
 /// What one side of a collective, its input or its output, consists of.
@@ -56,6 +61,9 @@ inline constexpr auto kTraits = std::to_array<Traits>({
     {"split", Form::array, Form::pieces, RootSide::neither, false, false},
     {"agree", Form::array, Form::pieces, RootSide::neither, false, false},
     {"grow", Form::array, Form::pieces, RootSide::neither, false, false},
+    {"dispatch", Form::none, Form::none, RootSide::neither, false, false},
+    {"combine", Form::none, Form::none, RootSide::neither, false, false},
+    {"rebalance", Form::array, Form::pieces, RootSide::neither, false, false},
 });
 
 constexpr const Traits& traits_of(Collective collective) {
@@ -71,6 +79,10 @@ struct Call {
   int root = 0;
   std::optional<std::chrono::duration<double>> timeout;
   Wire wire = Wire::none;
+  std::shared_ptr<Routine> routine;  ///< For dispatch and combine.
+
+  /// Whether its data starts to move only after the check, on one host as across hosts.
+  bool runs_after_check() const { return wire != Wire::none || routine; }
 
   const Traits& traits() const { return traits_of(collective); }
   Form input_form(int rank) const {

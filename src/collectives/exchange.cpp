@@ -11,15 +11,15 @@ namespace {
 
 Task meet(Exchange& exchange) { co_await exchange.step(); }
 
-Task meet_and_run_packed(Exchange& exchange) {
+Task meet_and_run(Exchange& exchange) {
   co_await exchange.step();
-  co_await run_packed(exchange, exchange.largest_note());
+  co_await run_after_check(exchange, exchange.largest_note());
 }
 
 Task choose_algorithm(Exchange& exchange) {
   if (exchange.spans_hosts()) return run_across_hosts(exchange);
   if (exchange.rejected()) return meet(exchange);
-  if (exchange.call().wire != Wire::none) return meet_and_run_packed(exchange);
+  if (exchange.call().runs_after_check()) return meet_and_run(exchange);
   switch (exchange.call().collective) {
     case Collective::all_reduce:
     case Collective::reduce:
@@ -32,12 +32,15 @@ Task choose_algorithm(Exchange& exchange) {
     case Collective::split:
     case Collective::agree:
     case Collective::grow:
+    case Collective::rebalance:
       return share_array(exchange);
     case Collective::scatter:
     case Collective::all_to_all:
       return deal_pieces(exchange);
     case Collective::barrier:
     case Collective::init:
+    case Collective::dispatch:
+    case Collective::combine:
       break;
   }
   return meet(exchange);
@@ -65,6 +68,11 @@ void* frame_in(FrameWord* words, bool on_heap) {
 }
 
 }  // namespace
+
+Task run_after_check(Exchange& exchange, std::uint64_t largest_note) {
+  const auto& routine = exchange.call().routine;
+  return routine ? routine->run(exchange, largest_note) : run_packed(exchange, largest_note);
+}
 
 void* Task::promise_type::operator new(std::size_t bytes, Exchange& exchange) {
   if (exchange.running()) return operator new(bytes);

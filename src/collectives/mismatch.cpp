@@ -53,6 +53,7 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
   const Traits& traits = call.traits();
   Fields fields{{"collective", traits.name}};
   if (!signed_call.rejection.empty()) fields["rejection"] = signed_call.rejection;
+  if (call.routine) fields.merge(call.routine->fields());
   if (!signed_call.rejection.empty() || traits.input == Form::none) return fields;
 
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
@@ -146,8 +147,8 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
   if (const auto finding = compare_field(calls, "collective"); !finding.empty()) {
     return {concat("the ranks disagree on the ", finding), {}};
   }
-  for (const char* name :
-       {"dtype", "op", "wire", "root", "dim", "count", "splits", "shape", "further tensors"}) {
+  for (const char* name : {"dtype", "op", "wire", "root", "dim", "count", "splits", "shape",
+                           "further tensors", "hidden size", "top-k", "placement", "batch"}) {
     if (auto finding = compare_field(calls, name); !finding.empty()) findings.push_back(finding);
   }
   if (findings.empty()) findings.push_back(compare_transfers(calls));

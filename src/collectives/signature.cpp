@@ -62,6 +62,10 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
     signature.common = mix(signature.common, array.count());
   }
 
+  if (call.routine) {
+    signature.common = mix(signature.common, call.routine->digest());
+    signature.note = call.routine->note();
+  }
   if (!traits.reduces) {
     for_each_region(call.input_form(rank), call.input, size,
                     [&](int /*rank*/, const Region& piece) {

@@ -5,7 +5,7 @@ target_sources(closeranks PRIVATE
 function(closeranks_add_kernels isa vector_bytes)
   set(target closeranks_kernels_${isa})
   string(TOUPPER ${isa} upper_isa)
-  add_library(${target} OBJECT codec_kernels.cpp kernels.cpp)
+  add_library(${target} OBJECT codec_kernels.cpp kernels.cpp weighted_sum.cpp)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE

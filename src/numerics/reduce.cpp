@@ -6,6 +6,7 @@
 
 #include "numerics/codec_kernels.hpp"
 #include "numerics/kernels.hpp"
+#include "numerics/weighted_sum.hpp"
 
 #ifdef CLOSERANKS_HAS_AVX2
 #include <cpuid.h>
@@ -18,6 +19,7 @@ struct Build {
   Isa isa;
   Kernels (*find_kernels)(DType, Op);
   CodecKernels (*find_codec_kernels)(Wire);
+  WeightedSum (*find_weighted_sum)(DType);
 };
 
 #ifdef CLOSERANKS_HAS_AVX2
@@ -34,16 +36,20 @@ std::vector<Build> detect_runnable_builds() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    builds.push_back({Isa::avx512, avx512::find_kernels, avx512::find_codec_kernels});
+    builds.push_back(
+        {Isa::avx512, avx512::find_kernels, avx512::find_codec_kernels, avx512::find_weighted_sum});
   }
   if (__builtin_cpu_supports("avx2") && cpu_has_f16c()) {
-    builds.push_back({Isa::avx2, avx2::find_kernels, avx2::find_codec_kernels});
+    builds.push_back(
+        {Isa::avx2, avx2::find_kernels, avx2::find_codec_kernels, avx2::find_weighted_sum});
   }
 #endif
 #ifdef CLOSERANKS_HAS_NEON
-  builds.push_back({Isa::neon, neon::find_kernels, neon::find_codec_kernels});
+  builds.push_back(
+      {Isa::neon, neon::find_kernels, neon::find_codec_kernels, neon::find_weighted_sum});
 #endif
-  builds.push_back({Isa::portable, portable::find_kernels, portable::find_codec_kernels});
+  builds.push_back({Isa::portable, portable::find_kernels, portable::find_codec_kernels,
+                    portable::find_weighted_sum});
   return builds;
 }
 
@@ -68,6 +74,13 @@ CodecKernels find_codec_kernels(Isa isa, Wire format) {
     if (build.isa == isa) return build.find_codec_kernels(format);
   }
   throw std::invalid_argument("this build on this CPU does not support the instruction set");
+}
+
+WeightedSum find_weighted_sum(Isa isa, DType dtype) {
+  for (const Build& build : runnable_builds()) {
+    if (build.isa == isa) return build.find_weighted_sum(dtype);
+  }
+  return nullptr;
 }
 
 ReduceKernel find_reduce_kernel(Isa isa, DType dtype, Op op) {

@@ -5,7 +5,6 @@
 #include "collectives/hosts/hosts.hpp"
 #include "collectives/hosts/partials.hpp"
 #include "collectives/hosts/riders.hpp"
-#include "collectives/wire/wire.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -72,8 +71,8 @@ Task run_large(Exchange& exchange, std::size_t largest_here, std::size_t largest
   const Collective collective = exchange.call().collective;
   const int hosts = exchange.topology().hosts();
   const Region output = exchange.outputs().empty() ? Region() : exchange.outputs()[0];
-  if (exchange.call().wire != Wire::none) {
-    co_await run_packed(exchange, largest_anywhere);
+  if (exchange.call().runs_after_check()) {
+    co_await run_after_check(exchange, largest_anywhere);
   } else if (exchange.call().traits().pairwise) {
     co_await deal_plainly(exchange, largest_here);
   } else if (collective == Collective::all_reduce) {
@@ -101,7 +100,7 @@ Task run_large(Exchange& exchange, std::size_t largest_here, std::size_t largest
 
 Task run_across_hosts(Exchange& exchange) {
   Slots& slots = exchange.slots();
-  if (exchange.rejected() || exchange.call().wire != Wire::none || !load_rider(exchange)) {
+  if (exchange.rejected() || exchange.call().runs_after_check() || !load_rider(exchange)) {
     std::memcpy(slots.outbox(slots.capacity()), &kNoRider, sizeof kNoRider);
   }
   co_await exchange.step();
@@ -123,7 +122,7 @@ Task run_across_hosts(Exchange& exchange) {
   }
   if (exchange.rejected() || all.differences != 0 || all.balance != 0) {
     co_await report_mismatch(exchange);
-  } else if (all.riderless == 0 || exchange.call().traits().input == Form::none) {
+  } else if (all.riderless == 0) {
     unload_riders(exchange, blobs.by_host);
   } else {
     co_await run_large(exchange, here.largest, all.largest);

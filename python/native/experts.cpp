@@ -1,0 +1,231 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "arguments.hpp"
+#include "bindings.hpp"
+#include "parallel/experts/expert_layer.hpp"
+#include "work.hpp"
+
+namespace closeranks::python {
+namespace {
+
+using internal::Collective;
+using nb::handle;
+
+/// closeranks.Experts. It follows its communicator through shrink() and grow().
+struct PyExperts {
+  internal::ExpertLayer& current() const {
+    if (lineage->latest) layer->move_to(lineage->latest);
+    return *layer;
+  }
+
+  std::shared_ptr<internal::ExpertLayer> layer;
+  std::shared_ptr<PyCommunicator::Lineage> lineage;
+};
+
+/// closeranks.Batch. Its arrays are of the kind that was dispatched.
+struct PyBatch {
+  internal::BatchState state;
+  ArrayKind kind;
+  nb::object rows;
+};
+
+template <class Item>
+nb::object copy_of(const PyBatch& batch, const std::vector<Item>& items,
+                   std::vector<std::size_t> shape = {}) {
+  const auto owner = std::make_shared<std::vector<Item>>(items);
+  if (shape.empty()) shape = {items.size()};
+  return batch.kind.adopt({owner, owner->data()}, dtype_of<Item>(), shape);
+}
+
+nb::object rows_of(PyBatch& batch) {
+  const internal::Delivery& delivery = batch.state.finished();
+  if (!batch.rows) {
+    batch.rows = batch.kind.adopt(delivery.rows, delivery.quantized ? DType::uint8 : delivery.dtype,
+                                  {delivery.routing->rows(), delivery.hidden});
+  }
+  return batch.rows;
+}
+
+nb::object scales_of(const PyBatch& batch) {
+  const internal::Delivery& delivery = batch.state.finished();
+  if (!delivery.quantized) return nb::none();
+  return copy_of(batch, delivery.scales, {delivery.routing->rows(), delivery.blocks_per_row()});
+}
+
+nb::object dropped_choices_of(const PyBatch& batch) {
+  const std::vector<std::size_t>& dropped = batch.state.finished().choices->dropped;
+  return copy_of(batch, std::vector<std::int64_t>(dropped.begin(), dropped.end()));
+}
+
+const PyBatch& to_batch(handle object) {
+  if (nb::isinstance<PyBatch>(object)) return nb::cast<const PyBatch&>(object);
+  throw TypeError(std::string("batch must be what dispatch returned, not ") +
+                  nb::inst_name(object).c_str());
+}
+
+void construct(PyExperts* self, const PyCommunicator& comm, handle num_experts, handle replicas,
+               handle shared_experts, handle shared_ranks, handle placement) {
+  ExpertOptions options{to_int(replicas, "replicas"), to_int(shared_experts, "shared_experts")};
+  if (!shared_ranks.is_none()) options.shared_ranks = to_int(shared_ranks, "shared_ranks");
+  if (!placement.is_none()) {
+    options.placement.emplace();
+    for (const handle ranks : placement)
+      options.placement->push_back(to_ints(ranks, "an expert's placement"));
+  }
+  comm.engine->require_open();
+  new (self) PyExperts{std::make_shared<internal::ExpertLayer>(
+                           comm.engine, to_int(num_experts, "num_experts"), options),
+                       comm.lineage};
+}
+
+nb::object dispatch(const PyExperts& self, handle x, handle expert_ids, handle mask, handle wire,
+                    handle keep_quantized, handle drop_missing, handle async_op) {
+  internal::ExpertLayer& layer = self.current();
+  const Mode mode = to_mode(async_op);
+  Held held;
+  Array tokens;
+  Array ids;
+  DispatchOptions options;
+  prepare_in_turn(*layer.site().engine, Collective::dispatch, mode, held, [&] {
+    tokens = held.loans.borrow(x, Loans::Use::read, "x");
+    ids = held.loans.borrow(expert_ids, Loans::Use::read, "expert_ids");
+    options = {mask.is_none() ? Array() : held.loans.borrow(mask, Loans::Use::read, "mask"),
+               to_wire(wire), to_flag(keep_quantized, "keep_quantized"),
+               to_flag(drop_missing, "drop_missing")};
+  });
+  internal::BatchState state =
+      without_gil([&] { return layer.dispatch(tokens, ids, options, mode); });
+  Work work = state.work;
+  held.output = {nb::cast(PyBatch{std::move(state), ArrayKind(x)})};
+  held.verify = [](handle batch) { nb::cast<const PyBatch&>(batch).state.finished(); };
+  return conclude(std::move(work), std::move(held), mode);
+}
+
+nb::object dispatch_again(const PyExperts& self, handle x, const PyBatch& batch, handle wire) {
+  Loans loans;
+  const Array tokens = loans.borrow(x, Loans::Use::read, "x");
+  const Wire format = to_wire(wire);
+  internal::ExpertLayer& layer = self.current();
+  PyBatch again{without_gil([&] { return layer.dispatch_again(tokens, batch.state, format); }),
+                ArrayKind(x)};
+  return rows_of(again);
+}
+
+template <bool Renormalise>
+nb::object combine(const PyExperts& self, handle outputs, handle batch, handle weights, handle wire,
+                   handle async_op) {
+  internal::ExpertLayer& layer = self.current();
+  const Mode mode = to_mode(async_op);
+  Held held;
+  Array rows;
+  Array factors;
+  Array result;
+  Wire format = Wire::none;
+  prepare_in_turn(*layer.site().engine, Collective::combine, mode, held, [&] {
+    const auto tokens = static_cast<std::int64_t>(to_batch(batch).state.delivery->choices->tokens);
+    rows = held.loans.borrow(outputs, Loans::Use::read, "outputs");
+    factors = held.loans.borrow(weights, Loans::Use::read, "weights");
+    format = to_wire(wire);
+    held.output =
+        allocate_like(outputs, rows, {tokens, rows.axes().empty() ? 0 : rows.axes().back().extent});
+    result = held.loans.borrow(held.output.buffer, Loans::Use::write, "the result");
+  });
+  const internal::BatchState& state = to_batch(batch).state;
+  Work work = without_gil(
+      [&] { return layer.combine(rows, state, factors, result, format, Renormalise, mode); });
+  return conclude(std::move(work), std::move(held), mode);
+}
+
+void bind_batch(nb::module_& module) {
+  const auto routing = [](const PyBatch& self) { return self.state.finished().routing; };
+  nb::class_<PyBatch>(module, "Batch", "The tokens that one dispatch brought to this rank.")
+      .def_prop_ro("rows", rows_of, "By local expert, then source rank, then token.")
+      .def_prop_ro("scales", scales_of, "With keep_quantized, one for each 128 values of a row.")
+      .def_prop_ro(
+          "local_experts",
+          [=](const PyBatch& self) {
+            const std::span<const int> experts = routing(self)->local_experts();
+            return std::vector(experts.begin(), experts.end());
+          },
+          "The ids of this rank's experts.")
+      .def_prop_ro(
+          "counts", [=](const PyBatch& self) { return copy_of(self, routing(self)->counts()); },
+          "How many rows each local expert has.")
+      .def_prop_ro(
+          "load", [=](const PyBatch& self) { return copy_of(self, routing(self)->load()); },
+          "How many rows each expert has, over all ranks.")
+      .def_prop_ro(
+          "dropped",
+          [](const PyBatch& self) {
+            return copy_of(self, self.state.finished().choices->tokens_with_drops());
+          },
+          "This rank's tokens that lost an expert to drop_missing.")
+      .attr("__module__") = "closeranks";
+  module.def("column_of_rows",
+             [=](const PyBatch& self) { return copy_of(self, routing(self)->column_of_row()); });
+  module.def("dropped_choices", dropped_choices_of);
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& module) {
+  bind_batch(module);
+  const auto any = [](const char* name) { return nb::arg(name).none(); };
+  const auto wire = any("wire") = nb::none();
+  const auto async_op = any("async_op") = false;
+  nb::class_<PyExperts>(
+      module, "Experts",
+      "Sends tokens to the ranks that hold their experts, and brings back the results.")
+      .def("__init__", construct, nb::arg("comm"), any("num_experts"), nb::kw_only(),
+           any("replicas") = 1, any("shared_experts") = 0, any("shared_ranks") = nb::none(),
+           any("placement") = nb::none())
+      .def("dispatch", dispatch, any("x"), any("expert_ids"), nb::kw_only(),
+           any("mask") = nb::none(), wire, any("keep_quantized") = false,
+           any("drop_missing") = false, async_op,
+           "Send each token of x to its experts, skipping ids of -1, and return this rank's Batch.")
+      .def("combine", combine<true>, any("outputs"), any("batch"), any("weights"), nb::kw_only(),
+           wire, async_op, "Return each token's sum of its experts' outputs times its weights.")
+      .def_prop_ro(
+          "placement",
+          [](const PyExperts& self) { return self.current().site().placement->holders(); },
+          "For each expert, the ranks that hold it.")
+      .def_prop_ro(
+          "local_experts",
+          [](const PyExperts& self) {
+            const auto [engine, placement] = self.current().site();
+            const std::span<const int> own = placement->experts_on(engine->rank());
+            return std::vector(own.begin(), own.end());
+          },
+          "The ids of this rank's experts.")
+      .def(
+          "move_to",
+          [](PyExperts& self, const PyCommunicator& comm) {
+            self.layer->move_to(comm.engine);
+            self.lineage = comm.lineage;
+          },
+          nb::arg("comm"), "Go on with another communicator, in which members keep their experts.")
+      .def(
+          "rebalance",
+          [](const PyExperts& self) {
+            internal::ExpertLayer& layer = self.current();
+            return without_gil([&] { return layer.rebalance(); });
+          },
+          "A collective. Restore the replicas and even out the ranks with the fewest loads, and "
+          "return the experts that this rank must load.")
+      .def(
+          "elastic_numbering",
+          [](const PyExperts& self, handle table) {
+            return self.current().elastic_numbering(to_ints(table, "elastic_info"));
+          },
+          any("elastic_info"), "For each routed id of Ascend's numbering, the expert's id here.")
+      .attr("__module__") = "closeranks";
+  module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),
+             wire);
+  module.def("combine_as_weighted", combine<false>, nb::arg("experts"), any("outputs"),
+             any("batch"), any("weights"), wire, async_op);
+}
+
+}  // namespace closeranks::python

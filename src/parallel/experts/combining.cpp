@@ -1,0 +1,95 @@
+#include "parallel/experts/combining.hpp"
+
+#include <algorithm>
+
+#include "base/hash.hpp"
+#include "base/text.hpp"
+
+namespace closeranks::internal {
+
+Combining::Combining(Array outputs, Array result, std::vector<float> weights, RowFormat format,
+                     WeightedSum sum, std::shared_ptr<const Routing> routing)
+    : outputs_(std::move(outputs)),
+      result_(std::move(result)),
+      weights_(std::move(weights)),
+      format_(std::move(format)),
+      sum_(sum),
+      routing_(std::move(routing)),
+      unpacked_(format_.packed() ? routing_->columns() * format_.plain_bytes() : 0),
+      contiguous_(result_.contiguous() ? 0 : format_.plain_bytes()) {}
+
+std::uint64_t Combining::digest() const { return mix(format_.digest(), routing_->name()); }
+
+std::map<std::string, std::string> Combining::fields() const {
+  auto fields = format_.fields();
+  fields["batch"] = concat("#", std::hex, routing_->name());
+  return fields;
+}
+
+Task Combining::run(Exchange& exchange, std::uint64_t /*largest_note*/) {
+  if (format_.hidden() == 0) co_return;
+  const std::size_t ranks = exchange.size();
+  const std::size_t tokens = routing_->tokens();
+  const std::size_t window = std::min(format_.window(routing_->columns()), tokens);
+  // At worst all choices are of this rank, and each is prepared and then copied for a link. Only
+  // the pages that are used take memory.
+  std::byte* const staging =
+      exchange.staging(window * routing_->columns() * (2 * ranks + 1) * format_.bytes());
+  outgoing_.resize(ranks);
+  incoming_.resize(ranks);
+  for (std::size_t first = 0; first < tokens; first += window) {
+    const std::size_t last = std::min(first + window, tokens);
+    std::byte* room = staging;
+    plan(exchange.rank(), first, last, room);
+    start_rows_between_hosts(exchange, format_.bytes(), outgoing_, incoming_, room);
+    co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_);
+    exchange.courier().need_all_moved();
+    co_await exchange.courier().arrival();
+    add_up(exchange.rank(), first, std::min<std::size_t>(last, result_.axes()[0].extent));
+  }
+}
+
+void Combining::plan(int rank, std::size_t first, std::size_t last, std::byte*& room) {
+  row_counts_.assign(outgoing_.size(), 0);
+  for (std::size_t token = first; token < last; ++token) {
+    for (const std::int32_t copy : routing_->choices(rank, token)) {
+      if (copy >= 0) ++row_counts_[routing_->placement().rank_of(copy)];
+    }
+  }
+  const Region matrix(outputs_);
+  for (int other = 0; other < std::ssize(outgoing_); ++other) {
+    outgoing_[other].clear();
+    for (const auto [token, row] : routing_->arrivals(other, first, last)) {
+      outgoing_[other].push_back(format_.prepare(matrix, row, room));
+    }
+    if (other == rank) continue;
+    incoming_[other] = Region(room, row_counts_[other] * format_.bytes());
+    room += incoming_[other].bytes();
+  }
+}
+
+void Combining::add_up(int rank, std::size_t first, std::size_t last) {
+  const Region result(result_);
+  const std::size_t row_bytes = format_.plain_bytes();
+  row_counts_.assign(outgoing_.size(), 0);
+  for (std::size_t token = first; token < last; ++token) {
+    terms_.clear();
+    term_weights_.clear();
+    const std::span<const std::int32_t> choices = routing_->choices(rank, token);
+    for (std::size_t column = 0; column < choices.size(); ++column) {
+      if (choices[column] < 0) continue;
+      const int holder = routing_->placement().rank_of(choices[column]);
+      const std::size_t index = row_counts_[holder]++;
+      const std::byte* row =
+          holder == rank ? outgoing_[rank][index] : incoming_[holder].at(index * format_.bytes());
+      if (format_.packed()) format_.unpack(row, &unpacked_[column * row_bytes]);
+      terms_.push_back(format_.packed() ? &unpacked_[column * row_bytes] : row);
+      term_weights_.push_back(weights_[token * choices.size() + column]);
+    }
+    sum_({terms_.data(), term_weights_.data(), static_cast<int>(terms_.size()), format_.hidden(),
+          result.contiguous() ? result.at(token * row_bytes) : contiguous_.data()});
+    result.write(token * row_bytes, contiguous_.size(), contiguous_.data());
+  }
+}
+
+}  // namespace closeranks::internal

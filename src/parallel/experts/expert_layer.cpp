@@ -1,0 +1,250 @@
+#include "parallel/experts/expert_layer.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "collectives/validate.hpp"
+#include "communicator/elastic_table.hpp"
+#include "parallel/experts/balancing.hpp"
+#include "parallel/experts/combining.hpp"
+#include "parallel/experts/tables.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+ExpertCounts checked_counts(int num_experts, const ExpertOptions& options) {
+  constexpr int kMostExperts = 1 << 20;
+  const ExpertCounts counts{num_experts, options.replicas, options.shared_experts,
+                            options.shared_ranks.value_or(options.shared_experts)};
+  const auto require = [&](const char* name, int value, int lowest) {
+    if (value >= lowest && value <= kMostExperts) return;
+    throw std::invalid_argument(
+        concat(name, " is ", value, ", but must be from ", lowest, " to ", kMostExperts));
+  };
+  require("num_experts", counts.routed, 1);
+  require("replicas", counts.replicas, 1);
+  require("shared_experts", counts.shared, 0);
+  require("shared_ranks", counts.shared_ranks, counts.shared);
+  if (counts.shared == 0 ? counts.shared_ranks != 0 : counts.shared_ranks % counts.shared != 0) {
+    throw std::invalid_argument(concat(counts.shared_ranks, " shared ranks do not divide among ",
+                                       counts.shared, " shared experts"));
+  }
+  return counts;
+}
+
+template <class Prepare>
+auto in_turn(Engine& engine, Collective collective, Mode mode, Prepare&& prepare) {
+  try {
+    return prepare();
+  } catch (const std::invalid_argument& error) {
+    engine.run_rejected(collective, error.what(), mode);
+    throw;
+  }
+}
+
+/// One for each choice. The weights of a token that lost routed experts keep their sum.
+std::vector<float> spread_weights(const Array& weights, const Choices& choices, bool renormalise) {
+  require_shape(weights, "weights", {choices.tokens, choices.top_k}, "(tokens, k)");
+  const std::vector<float> given = read_floats(weights, "weights");
+  std::vector<float> all(choices.copies.size(), 1.0F);
+  for (std::size_t token = 0; token < choices.tokens; ++token) {
+    const std::size_t start = token * choices.columns;
+    float kept = 0;
+    float wanted = 0;
+    for (std::size_t column = 0; column < choices.top_k; ++column) {
+      const float weight = all[start + column] = given[token * choices.top_k + column];
+      const bool sent = choices.copies[start + column] >= 0;
+      if (sent) kept += weight;
+      if (sent || std::ranges::binary_search(choices.dropped, start + column)) wanted += weight;
+    }
+    if (!renormalise || choices.dropped.empty() || kept == wanted || kept == 0) continue;
+    for (std::size_t column = 0; column < choices.top_k; ++column)
+      all[start + column] *= wanted / kept;
+  }
+  return all;
+}
+
+}  // namespace
+
+const Delivery& BatchState::finished() const {
+  if (!work.done()) throw std::invalid_argument("the batch's dispatch has not ended; wait for it");
+  work.wait();
+  delivery->checked_routing();
+  return *delivery;
+}
+
+ExpertLayer::ExpertLayer(std::shared_ptr<Engine> engine, int num_experts,
+                         const ExpertOptions& options)
+    : counts_(checked_counts(num_experts, options)) {
+  const int ranks = engine->size();
+  site_ = {
+      std::move(engine),
+      std::make_shared<Placement>(
+          options.placement ? *options.placement : place_afresh(counts_, ranks), counts_, ranks)};
+}
+
+ExpertLayer::Site ExpertLayer::site() const {
+  const std::lock_guard lock(mutex_);
+  return site_;
+}
+
+BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery delivery, Wire wire,
+                              Mode mode) {
+  BatchState batch{std::make_shared<Delivery>(std::move(delivery)), {}, weak_from_this()};
+  Call call{Collective::dispatch};
+  call.routine = in_turn(*site.engine, Collective::dispatch, mode, [&] {
+    const Shape2 shape = rows_shape(tokens, "x", "(tokens, hidden)");
+    if (shape.rows != batch.delivery->choices->tokens) {
+      throw std::invalid_argument(concat("x has ", shape.rows, " tokens, but expert_ids has ",
+                                         batch.delivery->choices->tokens));
+    }
+    if (batch.delivery->quantized && wire == Wire::none) {
+      throw std::invalid_argument("rows can be kept quantized only with a wire format");
+    }
+    batch.delivery->dtype = tokens.dtype();
+    batch.delivery->hidden = shape.columns;
+    return std::make_shared<Dispatching>(
+        tokens, RowFormat(site.engine->isa(), tokens.dtype(), shape.columns, wire), batch.delivery);
+  });
+  batch.work = site.engine->run(std::move(call), mode);
+  if (mode == Mode::blocking) batch.finished();
+  return batch;
+}
+
+BatchState ExpertLayer::dispatch(const Array& tokens, const Array& expert_ids,
+                                 const DispatchOptions& options, Mode mode) {
+  const Site now = site();
+  Delivery delivery{now.placement};
+  delivery.quantized = options.keep_quantized;
+  delivery.choices = in_turn(*now.engine, Collective::dispatch, mode, [&] {
+    return std::make_shared<Choices>(*now.placement, now.engine->rank(), expert_ids, options.mask,
+                                     options.drop_missing);
+  });
+  return start(now, tokens, std::move(delivery), options.wire, mode);
+}
+
+const Delivery& ExpertLayer::own_delivery(const BatchState& batch, const Site& site) const {
+  if (batch.owner.lock().get() != this) {
+    throw std::invalid_argument("the batch comes from another Experts object");
+  }
+  if (batch.delivery->placement != site.placement) {
+    throw std::invalid_argument(
+        "the batch is stale: the ranks or the placement have changed since its dispatch");
+  }
+  try {
+    return batch.finished();
+  } catch (const Error& error) {
+    throw std::invalid_argument(concat("the batch's dispatch failed: ", error.what()));
+  }
+}
+
+BatchState ExpertLayer::dispatch_again(const Array& tokens, const BatchState& batch, Wire wire) {
+  const Site now = site();
+  Delivery delivery = in_turn(*now.engine, Collective::dispatch, Mode::blocking, [&] {
+    const Delivery& first = own_delivery(batch, now);
+    return Delivery{first.placement, first.choices, first.routing};
+  });
+  return start(now, tokens, std::move(delivery), wire, Mode::blocking);
+}
+
+Work ExpertLayer::combine(const Array& outputs, const BatchState& batch, const Array& weights,
+                          const Array& result, Wire wire, bool renormalise, Mode mode) {
+  const Site now = site();
+  Call call{Collective::combine};
+  call.routine = in_turn(*now.engine, Collective::combine, mode, [&] {
+    const Delivery& delivery = own_delivery(batch, now);
+    const std::size_t hidden = rows_shape(outputs, "outputs", "(rows, hidden)").columns;
+    require_shape(outputs, "outputs", {delivery.routing->rows(), hidden}, "(rows, hidden)");
+    require_shape(result, "the result", {delivery.choices->tokens, hidden}, "(tokens, hidden)");
+    validate_writable(result);
+    if (result.dtype() != outputs.dtype())
+      throw TypeError("the result must have the outputs' dtype");
+    if (Region(result).may_overlap(Region(outputs))) {
+      throw std::invalid_argument("the result must not overlap the outputs");
+    }
+    const Isa isa = now.engine->isa();
+    return std::make_shared<Combining>(outputs, result,
+                                       spread_weights(weights, *delivery.choices, renormalise),
+                                       RowFormat(isa, outputs.dtype(), hidden, wire),
+                                       find_weighted_sum(isa, outputs.dtype()), delivery.routing);
+  });
+  return now.engine->run(std::move(call), mode);
+}
+
+void ExpertLayer::move_to(std::shared_ptr<Engine> engine) {
+  const std::lock_guard lock(mutex_);
+  if (engine == site_.engine) return;
+  const std::vector<int>& before = site_.engine->roster().members;
+  const std::vector<int>& after = engine->roster().members;
+  Holders holders(counts_.total());
+  for (int rank = 0; rank < std::ssize(after); ++rank) {
+    const auto found = std::ranges::find(before, after[rank]);
+    if (found == before.end()) continue;
+    for (const int expert : site_.placement->experts_on(static_cast<int>(found - before.begin()))) {
+      holders[expert].push_back(rank);
+    }
+  }
+  site_.placement = std::make_shared<Placement>(std::move(holders), counts_, engine->size());
+  site_.engine = std::move(engine);
+}
+
+// Each rank says what it holds, since a newcomer does not know the placement.
+std::vector<int> ExpertLayer::rebalance() {
+  const Site now = site();
+  Engine& engine = *now.engine;
+  std::vector<ExpertCounts> all_counts(engine.size());
+  engine.run({Collective::rebalance, Array(&counts_, 1), all_counts}, Mode::blocking);
+  for (int rank = 0; rank < engine.size(); ++rank) {
+    if (all_counts[rank] == all_counts[0]) continue;
+    throw Mismatch(concat("rebalance: rank ", rank,
+                          " has another num_experts, replicas, "
+                          "shared_experts or shared_ranks than rank 0"));
+  }
+  std::vector<std::uint8_t> mine(counts_.total());
+  for (const int expert : now.placement->experts_on(engine.rank())) mine[expert] = 1;
+  std::vector<std::uint8_t> held(mine.size() * engine.size());
+  engine.run({Collective::rebalance, mine, held}, Mode::blocking);
+  Holders holders(mine.size());
+  for (std::size_t index = 0; index < held.size(); ++index) {
+    if (held[index] != 0)
+      holders[index % mine.size()].push_back(static_cast<int>(index / mine.size()));
+  }
+
+  const Placement before(std::move(holders), counts_, engine.size());
+  const auto after = std::make_shared<Placement>(
+      internal::rebalance(before, counts_, engine.size()), counts_, engine.size());
+  std::vector<int> to_load;
+  std::ranges::copy_if(after->experts_on(engine.rank()), std::back_inserter(to_load),
+                       [&](int expert) { return mine[expert] == 0; });
+  const std::lock_guard lock(mutex_);
+  site_ = {now.engine, after};
+  return to_load;
+}
+
+std::vector<int> ExpertLayer::elastic_numbering(std::span<const std::int32_t> elastic_info) const {
+  const Site now = site();
+  const Roster& roster = now.engine->roster();
+  ElasticTable table = ElasticTable::decode(elastic_info, roster.ever);
+  const bool whole = elastic_info[0] == 0;
+  if (whole) table.shared_ranks = counts_.shared_ranks;
+  const int routing = static_cast<int>(table.origins.size()) - table.shared_ranks;
+  if (whole) table.experts = counts_.routed;
+  std::vector<int> ids;
+  for (int rank = table.shared_ranks; rank < std::ssize(table.origins); ++rank) {
+    const auto found = std::ranges::find(roster.origins, table.origins[rank]);
+    const auto held =
+        found == roster.origins.end()
+            ? std::span<const int>()
+            : now.placement->experts_on(static_cast<int>(found - roster.origins.begin()));
+    if (std::ssize(held) * routing != table.experts ||
+        (!held.empty() && held.back() >= counts_.routed)) {
+      throw std::invalid_argument(concat("elastic_info has ", table.experts, " routed experts on ",
+                                         routing, " ranks, but original rank ", table.origins[rank],
+                                         " holds [", join(held), "]"));
+    }
+    ids.insert(ids.end(), held.begin(), held.end());
+  }
+  return ids;
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "closeranks/experts.hpp"
+#include "communicator/engine.hpp"
+#include "parallel/experts/dispatching.hpp"
+
+namespace closeranks::internal {
+
+/// What stands behind a Batch.
+struct BatchState {
+  /// Throws unless the dispatch has ended well.
+  const Delivery& finished() const;
+
+  std::shared_ptr<Delivery> delivery;
+  Work work;
+  std::weak_ptr<const void> owner;
+};
+
+/// What stands behind Experts, in C++ and in Python. Its methods are as theirs. A call with a bad
+/// argument takes its turn before it throws.
+class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
+ public:
+  ExpertLayer(std::shared_ptr<Engine> engine, int num_experts, const ExpertOptions& options);
+
+  /// The communicator and the placement on it, which change together.
+  struct Site {
+    std::shared_ptr<Engine> engine;
+    std::shared_ptr<const Placement> placement;
+  };
+  Site site() const;
+  const ExpertCounts& counts() const { return counts_; }
+
+  BatchState dispatch(const Array& tokens, const Array& expert_ids, const DispatchOptions& options,
+                      Mode mode);
+  /// Sends other rows the ways that `batch` took.
+  BatchState dispatch_again(const Array& tokens, const BatchState& batch, Wire wire);
+  /// Unless it may `renormalise`, the weights of a token that lost experts are used as they are.
+  Work combine(const Array& outputs, const BatchState& batch, const Array& weights,
+               const Array& result, Wire wire, bool renormalise, Mode mode);
+
+  void move_to(std::shared_ptr<Engine> engine);
+  std::vector<int> rebalance();
+  std::vector<int> elastic_numbering(std::span<const std::int32_t> elastic_info) const;
+
+ private:
+  const Delivery& own_delivery(const BatchState& batch, const Site& site) const;
+  BatchState start(const Site& site, const Array& tokens, Delivery delivery, Wire wire, Mode mode);
+
+  const ExpertCounts counts_;
+  mutable std::mutex mutex_;
+  Site site_;
+};
+
+}  // namespace closeranks::internal

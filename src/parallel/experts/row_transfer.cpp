@@ -1,0 +1,113 @@
+#include "parallel/experts/row_transfer.hpp"
+
+#include <algorithm>
+
+#include "base/hash.hpp"
+#include "base/text.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// Copies a range of the rows, taken as one run of bytes.
+void read_rows(const std::vector<const std::byte*>& rows, std::size_t row_bytes, std::size_t offset,
+               std::size_t limit, std::byte* to) {
+  const std::size_t end = std::min(offset + limit, rows.size() * row_bytes);
+  while (offset < end) {
+    const std::size_t within = offset % row_bytes;
+    const std::size_t bytes = std::min(row_bytes - within, end - offset);
+    copy_bytes(to, rows[offset / row_bytes] + within, bytes);
+    to += bytes;
+    offset += bytes;
+  }
+}
+
+}  // namespace
+
+RowFormat::RowFormat(Isa isa, DType dtype, std::size_t hidden, Wire wire)
+    : dtype_(dtype), hidden_(hidden), wire_(wire) {
+  if (wire > Wire::int8) throw std::invalid_argument("wire is not one of the 8-bit formats");
+  if (wire != Wire::none) codec_.emplace(isa, wire);
+}
+
+std::size_t RowFormat::window(std::size_t rows_per_token) const {
+  constexpr std::size_t kWindowBytes = 512 << 10;
+  constexpr std::size_t kMostTokens = 4096;
+  return std::clamp<std::size_t>(kWindowBytes / (bytes() * rows_per_token + 1), 1, kMostTokens);
+}
+
+std::uint64_t RowFormat::digest() const {
+  return mix(mix(hidden_, static_cast<int>(dtype_)), static_cast<int>(wire_));
+}
+
+std::map<std::string, std::string> RowFormat::fields() const {
+  return {{"dtype", concat(name_of(dtype_))},
+          {"hidden size", concat(hidden_)},
+          {"wire", concat(name_of(wire_))}};
+}
+
+const std::byte* RowFormat::prepare(const Region& matrix, std::size_t row, std::byte*& room) {
+  const std::size_t offset = row * plain_bytes();
+  if (!packed() && matrix.contiguous()) return matrix.at(offset);
+  if (!packed()) {
+    matrix.read(offset, plain_bytes(), room);
+  } else if (matrix.contiguous()) {
+    codec_->encode(dtype_, matrix.at(offset), hidden_, room);
+  } else {
+    contiguous_.resize(plain_bytes());
+    matrix.read(offset, plain_bytes(), contiguous_.data());
+    codec_->encode(dtype_, contiguous_.data(), hidden_, room);
+  }
+  return std::exchange(room, room + bytes());
+}
+
+void RowFormat::unpack(const std::byte* row, std::byte* plain) const {
+  codec_ ? codec_->decode(row, hidden_, dtype_, plain) : copy_bytes(plain, row, plain_bytes());
+}
+
+// No rank needs a lane to itself, so the others' are wider.
+Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
+                       const std::vector<Region>& incoming) {
+  Slots& slots = exchange.slots();
+  if (slots.size() == 1) co_return;
+  const std::vector<int>& neighbours = exchange.topology().neighbours();
+  const std::size_t lane = slots.capacity() / (slots.size() - 1) / kCacheLine * kCacheLine;
+  const auto lane_of = [&](int from, int to) { return (to - (to > from ? 1 : 0)) * lane; };
+  std::size_t longest = 0;
+  for (const int rank : neighbours) {
+    if (rank != exchange.rank()) longest = std::max(longest, outgoing[rank].size() * row_bytes);
+  }
+  std::size_t offset = 0;
+  do {
+    for (int place = 0; place < slots.size(); ++place) {
+      if (place == slots.rank()) continue;
+      read_rows(outgoing[neighbours[place]], row_bytes, offset, lane,
+                slots.outbox(slots.capacity()) + lane_of(slots.rank(), place));
+    }
+    co_await exchange.step_with(longest);
+    for (int place = 0; place < slots.size(); ++place) {
+      if (place == slots.rank()) continue;
+      longest = std::max<std::size_t>(longest, slots.stamp(place)[0]);
+      const Region& piece = incoming[neighbours[place]];
+      piece.write(offset, piece.clip(offset, lane),
+                  slots.inbox(place, slots.capacity()) + lane_of(place, slots.rank()));
+    }
+    offset += lane;
+  } while (offset < longest);
+}
+
+void start_rows_between_hosts(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
+                              const std::vector<Region>& incoming, std::byte*& room) {
+  Courier& courier = exchange.courier();
+  for (int turn = 1; turn < exchange.size(); ++turn) {
+    const int other = (exchange.rank() + turn) % exchange.size();
+    if (exchange.topology().is_neighbour(other)) continue;
+    if (incoming[other].bytes() != 0) courier.expect(other, incoming[other]);
+    const Region piece(room, outgoing[other].size() * row_bytes);
+    if (piece.bytes() == 0) continue;
+    read_rows(outgoing[other], row_bytes, 0, piece.bytes(), room);
+    courier.send(other, piece);
+    room += piece.bytes();
+  }
+}
+
+}  // namespace closeranks::internal

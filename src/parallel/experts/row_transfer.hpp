@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.hpp"
+#include "collectives/exchange.hpp"
+#include "numerics/wire_codec.hpp"
+
+// What dispatch and combine share. Both go through the tokens a window at a time, so their staging
+// does not grow with the batch.
+namespace closeranks::internal {
+
+/// The rows of a matrix as they travel: as they are, or packed.
+class RowFormat {
+ public:
+  /// Throws std::invalid_argument for a bad `wire`.
+  RowFormat(Isa isa, DType dtype, std::size_t hidden, Wire wire);
+
+  DType dtype() const { return dtype_; }
+  std::size_t hidden() const { return hidden_; }
+  bool packed() const { return codec_.has_value(); }
+  std::size_t plain_bytes() const { return hidden_ * item_size(dtype_); }
+  std::size_t bytes() const { return packed() ? WireCodec::bytes(hidden_) : plain_bytes(); }
+  /// How many tokens make a window, if each has up to `rows_per_token` in staging.
+  std::size_t window(std::size_t rows_per_token) const;
+
+  std::uint64_t digest() const;
+  std::map<std::string, std::string> fields() const;
+
+  /// Where the row is in its travelling form: in `matrix` itself, or at `room`, which then moves
+  /// on.
+  const std::byte* prepare(const Region& matrix, std::size_t row, std::byte*& room);
+  void unpack(const std::byte* row, std::byte* plain) const;
+
+ private:
+  DType dtype_;
+  std::size_t hidden_;
+  Wire wire_;
+  std::optional<WireCodec> codec_;
+  Bytes contiguous_;
+};
+
+/// The rows for each rank.
+using RowLists = std::vector<std::vector<const std::byte*>>;
+
+/// These two fill `incoming[r]` with the rows that rank r lists for this one: the first for the
+/// other ranks of this host, the second for remote ones, which takes `room` for what it sends.
+Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
+                       const std::vector<Region>& incoming);
+void start_rows_between_hosts(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
+                              const std::vector<Region>& incoming, std::byte*& room);
+
+}  // namespace closeranks::internal

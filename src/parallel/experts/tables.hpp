@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "closeranks/array.hpp"
+
+// Reading the small two-dimensional arguments. All of these throw std::invalid_argument.
+namespace closeranks::internal {
+
+struct Shape2 {
+  std::size_t rows;
+  std::size_t columns;
+};
+
+Shape2 matrix_shape(const Array& array, const char* name, const char* meaning);
+void require_shape(const Array& array, const char* name, Shape2 shape, const char* meaning);
+/// Also that it is float32, bfloat16 or float16.
+Shape2 rows_shape(const Array& array, const char* name, const char* meaning);
+
+/// In row-major order.
+std::vector<std::int64_t> read_integers(const Array& array, const char* name);
+std::vector<float> read_floats(const Array& array, const char* name);
+std::vector<std::uint8_t> read_flags(const Array& array, const char* name);
+
+}  // namespace closeranks::internal
