@@ -18,8 +18,9 @@ from clusters import new_cluster
 from ranks import FORK
 
 PATIENCE = 20
-# The library keeps a few spare buffers, and a few words on each epoch and member that it has seen.
-SLACK = {"descriptors": 2, "threads": 0, "shared mappings": 0, "heap bytes": 3 << 20}
+# A rank may come to keep the door for newcomers. It also keeps some spare buffers, and a few words
+# on each epoch and member that it has seen.
+SLACK = {"descriptors": 2, "threads": 0, "shared mappings": 0, "heap bytes": 4 << 20}
 SAMPLES = 3
 
 
