@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <mutex>
 #include <unordered_set>
 
@@ -99,11 +98,11 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
   return *this;
 }
 
-void Mapping::detach(std::size_t kept) {
+void Mapping::detach(const std::function<void(std::byte*)>& keep) {
   constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* copy = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, kPrivate, -1, 0);
   if (copy == MAP_FAILED) return;
-  std::memcpy(copy, data_, kept);
+  keep(static_cast<std::byte*>(copy));
   if (mremap(copy, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED) {
     munmap(copy, bytes_);
   }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -76,8 +77,9 @@ class Mapping {
   ~Mapping();
 
   std::byte* data() const { return data_; }
-  /// Lets go of the file. The addresses stay valid, and the first `kept` bytes keep their values.
-  void detach(std::size_t kept);
+  /// Lets go of the file. The addresses stay valid, and keep(copy) fills in what is to keep its
+  /// value.
+  void detach(const std::function<void(std::byte*)>& keep);
 
  private:
   std::byte* data_ = nullptr;

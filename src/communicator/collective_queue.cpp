@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{1};
 constexpr std::chrono::seconds kVerdictAfterAbort{1};
+constexpr std::chrono::milliseconds kTimeToAnswerPing{500};
 
 }  // namespace
 
@@ -198,15 +199,26 @@ TimePoint CollectiveQueue::check_deadlines(TimePoint now) {
   if (now < deadline) return deadline;
   std::vector<int> absent = exchange_.awaited();
   if (absent.empty()) return now;
-  // Across hosts, the rank that this one waits for may itself be waiting for another.
-  if (Liaison* liaison = health_.liaison()) {
-    const auto answer = liaison->find_absent(exchange_.call_number(), now);
-    if (!answer) return now + 5 * kPollInterval;
-    if (!answer->empty()) absent = *answer;
-  }
+  if (exchange_.spans_hosts()) absent = find_culprits(absent, now);
+  if (absent.empty()) return now + 5 * kPollInterval;
   const Call& call = earliest->signed_call.call;
   health_.report_timeout(absent, call.traits().name, call.timeout.value_or(health_.timeout()));
   return kNever;
+}
+
+/// Across hosts, the ranks that this one waits for may themselves be waiting for another. Empty
+/// while it is too early to say.
+std::vector<int> CollectiveQueue::find_culprits(const std::vector<int>& awaited, TimePoint now) {
+  if (pinged_at_ == kNever || pinged_at_ < stalled_since_) {
+    pinged_at_ = now;
+    health_.ping(awaited);
+  }
+  const auto absent = health_.liaison()->find_absent(exchange_.call_number(), now);
+  if (!absent || !absent->empty()) return absent.value_or(std::vector<int>());
+  // All are in the call, so one has frozen. Whoever waits for that one is about to name it.
+  if (now < pinged_at_ + kTimeToAnswerPing) return {};
+  const std::vector<int> quiet = health_.quiet_since(pinged_at_, awaited);
+  return quiet.empty() && now > pinged_at_ + 4 * kTimeToAnswerPing ? awaited : quiet;
 }
 
 std::vector<int> CollectiveQueue::awaited_ranks(const Request& /*request*/) {

@@ -55,6 +55,7 @@ class CollectiveQueue final : public Activity {
   bool commit();
   std::vector<int> still_needed(std::vector<int> gone);
   TimePoint check_deadlines(TimePoint now);
+  std::vector<int> find_culprits(const std::vector<int>& awaited, TimePoint now);
   void conclude();
   void finish_first(std::exception_ptr error);
 
@@ -74,6 +75,7 @@ class CollectiveQueue final : public Activity {
   CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;
   TimePoint stalled_since_ = kNever;
+  TimePoint pinged_at_ = kNever;
   std::uint64_t traffic_seen_ = 0;
   std::exception_ptr mismatch_;
   Ledger ledger_;

@@ -174,8 +174,12 @@ void Envoy::take_letter(ProcessId sender, ByteSpan letter, TimePoint now) {
     return deliver(topic);
   }
   council_->receive(sender, reader.rest(), now);
-  const auto way = council_->detector().has_answered(sender) ? way_to(sender) : std::nullopt;
-  if (way && !way->contact->has_answered.exchange(true)) Endpoint::get().doorbell().ring(kCallers);
+  const auto way = way_to(sender);
+  if (!way) return;
+  way->contact->heard_at = now;
+  if (council_->detector().has_answered(sender) && !way->contact->has_answered.exchange(true)) {
+    Endpoint::get().doorbell().ring(kCallers);
+  }
 }
 
 void Envoy::take_end(ProcessId process, News kind, TimePoint now) {
@@ -217,10 +221,11 @@ void Envoy::take_news(GroupId group, const Proceedings& proceedings) {
   const Electorate& electorate = current.electorate;
   if (proceedings.convened && !current.proceedings.convened) to_seal_.insert(group);
   current.proceedings = proceedings;
-  // Another rank may have told of a death that no link of this one will show.
   for (const ProcessId process : electorate.processes) {
-    const auto way = council_->detector().dead(process) ? way_to(process) : std::nullopt;
-    if (way) way->contact->silent = true;
+    const auto way = way_to(process);
+    // Another rank may have told of a death that no link of this one will show.
+    if (way && council_->detector().dead(process)) way->contact->silent = true;
+    if (way && way->peer && way->peer->dead()) take_end(process, News::died, Clock::now());
   }
   if (proceedings.successor && !proceedings.evicted) {
     Electorate next{};

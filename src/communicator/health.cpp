@@ -74,6 +74,15 @@ std::vector<int> Health::all_gone() const {
   return ranks;
 }
 
+void Health::ping(const std::vector<int>& ranks) const {
+  for (const int rank : ranks) Seat::ping(roster_.contacts[rank]->process);
+}
+
+std::vector<int> Health::quiet_since(TimePoint since, std::vector<int> ranks) const {
+  std::erase_if(ranks, [&](int rank) { return roster_.contacts[rank]->heard_at.load() >= since; });
+  return ranks;
+}
+
 void Health::report_gone(const std::vector<int>& ranks, const char* during) {
   // Silence may be this rank's own trouble, so only an agreement can blame others for it.
   std::vector<int> certain = ranks;

@@ -41,6 +41,10 @@ class Health {
   bool gone(int rank) const;
   std::vector<int> all_gone() const;
 
+  /// Asks the ranks' processes for a sign of life, and says which have given none since a time.
+  void ping(const std::vector<int>& ranks) const;
+  std::vector<int> quiet_since(TimePoint since, std::vector<int> ranks) const;
+
   /// Only the first fault stands.
   void report(const Fault& fault);
   void report_gone(const std::vector<int>& ranks, const char* during);

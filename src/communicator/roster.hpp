@@ -11,13 +11,14 @@ namespace closeranks::internal {
 
 class Family;
 
-/// What the heartbeats say of a process. The doorbell rings when it changes.
+/// What the heartbeats say of a process. The doorbell rings when a flag changes.
 struct Contact {
   explicit Contact(std::uint64_t process) : process(process) {}
 
   const std::uint64_t process;
   std::atomic<bool> has_answered{false};
   std::atomic<bool> silent{false};
+  std::atomic<TimePoint> heard_at{};
 };
 
 /// Who belongs to a communicator in one epoch, and the way to each. All lists are by rank.

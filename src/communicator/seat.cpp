@@ -22,6 +22,10 @@ void Seat::ask_to_shrink(const std::vector<int>& excluded) {
       [group = group_, excluded](Council& council) { council.ask_to_shrink(group, excluded); });
 }
 
+void Seat::ping(ProcessId process) {
+  Envoy::get().tell_council([process](Council& council) { council.detector().ping_soon(process); });
+}
+
 void Seat::close() {
   if (!closed_.exchange(true)) Envoy::get().close(group_);
 }

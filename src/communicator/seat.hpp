@@ -23,6 +23,7 @@ class Seat {
   void resign();
   void ask_to_shrink(const std::vector<int>& excluded);
   void close();
+  static void ping(ProcessId process);
 
   void take_news(const Proceedings& proceedings) {
     const std::lock_guard lock(mutex_);

@@ -25,6 +25,7 @@ class Detector {
   /// Only a watched process is pinged, and can fall silent.
   void watch(ProcessId process, TimePoint now);
   void unwatch(ProcessId process);
+  void ping_soon(ProcessId process) { records_[process].ping_due = {}; }
   void forget(ProcessId process) { records_.erase(process); }
 
   /// `now` must have been read after the event.

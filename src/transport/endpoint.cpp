@@ -169,6 +169,7 @@ void Endpoint::refuse_segment(GroupId group) {
 
 void Endpoint::serve() {
   constexpr int kSweepMilliseconds = 5000;
+  self_->lifeline().hold();
   std::array<epoll_event, 64> events{};
   while (true) {
     const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), kSweepMilliseconds);

@@ -12,9 +12,11 @@
 #include "base/handles.hpp"
 #include "base/hmac.hpp"
 #include "base/patience.hpp"
+#include "base/system.hpp"
 #include "base/wire.hpp"
 #include "transport/doorbell.hpp"
 #include "transport/group_id.hpp"
+#include "transport/lifeline.hpp"
 
 namespace closeranks::internal {
 
@@ -28,12 +30,17 @@ struct Address {
 /// A link to a process on this host, which may be this one.
 class Peer {
  public:
-  /// Once this is true, everything that the process ever wrote to shared memory is visible.
-  bool dead() const { return dead_.load(); }
+  /// Once this is true, everything that the process wrote to shared memory before it began to die
+  /// is visible.
+  bool dead() const { return dead_.load() || lifeline().cut(); }
   Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(doorbell_page_.data()); }
 
  private:
   friend class Endpoint;
+
+  Lifeline& lifeline() const {
+    return *reinterpret_cast<Lifeline*>(doorbell_page_.data() + 2 * kCacheLine);
+  }
 
   Fd socket_;
   Fd pidfd_;

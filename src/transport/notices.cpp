@@ -1,6 +1,7 @@
 #include "transport/notices.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 namespace closeranks::internal {
 namespace {
@@ -21,6 +22,16 @@ Notices::Notices(std::byte* memory, int rank, Peers peers)
       reports_(reinterpret_cast<Report*>(progress_ + peers.size() + 1)),
       rank_(rank),
       peers_(peers) {}
+
+void Notices::copy_to(std::byte* memory) const {
+  const auto* start = reinterpret_cast<const std::byte*>(first_reporter_);
+  const std::size_t before_reports = reinterpret_cast<const std::byte*>(reports_) - start;
+  std::memcpy(memory, start, before_reports);
+  if (const int reporter = reinterpret_cast<std::atomic<int>*>(memory)->load() - 1; reporter >= 0) {
+    std::memcpy(memory + before_reports + reporter * sizeof(Report), &reports_[reporter],
+                sizeof(Report));
+  }
+}
 
 Fault Notices::fault() const {
   const Report& report = reports_[first_reporter_->load() - 1];

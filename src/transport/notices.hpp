@@ -30,6 +30,9 @@ class Notices {
 
   Notices(std::byte* memory, int rank, Peers peers);
 
+  /// Into fresh memory of the same size. It touches only the pages that are in use.
+  void copy_to(std::byte* memory) const;
+
   bool has_fault() const { return first_reporter_->load() != 0; }
   /// Only if has_fault().
   Fault fault() const;

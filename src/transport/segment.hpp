@@ -25,7 +25,9 @@ struct Segment {
         rings(mapping.data() + bytes(peers.size()) - Rings::bytes(peers.size()), rank, peers) {}
 
   /// Frees this rank's hold on the memory. Only the notices, as they stand, can be read afterwards.
-  void detach() { mapping.detach(Notices::bytes(peers.size())); }
+  void detach() {
+    mapping.detach([this](std::byte* copy) { notices.copy_to(copy); });
+  }
 
   const std::vector<std::shared_ptr<Peer>> peers;
   Mapping mapping;

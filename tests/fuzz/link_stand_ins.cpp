@@ -20,6 +20,8 @@ void Seat::convene(const Fault& /*cause*/) {}
 
 void Seat::resign() {}
 
+void Seat::ping(ProcessId /*process*/) {}
+
 void tell_launcher_of_loss(const std::vector<int>& /*members*/) {}
 
 }  // namespace closeranks::internal
