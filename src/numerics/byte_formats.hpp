@@ -14,10 +14,14 @@ constexpr std::int32_t kInfinityBits = 0x7f800000;
 
 inline Ints magnitude_bits(Floats values) { return bits_as<Ints>(values) & kMagnitudeMask; }
 
-/// What e4m3 and e5m2 share. The code after the largest finite one would stand for `kOverflow`.
-template <int kMantissaBits, int kMinExponent, int kOverflow>
+/// What e4m3 and e5m2 share.
+template <int kMantissa, int kLowest, int kBeyond>
 class Float8 {
  public:
+  static constexpr int kMantissaBits = kMantissa;
+  static constexpr int kMinExponent = kLowest;
+  /// What the code after the largest finite one would stand for.
+  static constexpr int kOverflow = kBeyond;
   static constexpr bool kHasNan = true;
 
   static Ints spacing_exponent(Ints exponent) {
@@ -47,6 +51,7 @@ class Float8 {
 };
 
 struct E4m3 : Float8<3, -6, 480> {
+  static constexpr bool kHasInfinity = false;
   static constexpr float kLargest = 448;
   static constexpr float kTarget = kLargest;
 
@@ -62,6 +67,7 @@ struct E4m3 : Float8<3, -6, 480> {
 };
 
 struct E5m2 : Float8<2, -14, 65536> {
+  static constexpr bool kHasInfinity = true;
   static constexpr float kLargest = 57344;
   static constexpr float kTarget = kLargest;
 

@@ -10,6 +10,10 @@
 #include "numerics/lanes.hpp"
 #include "numerics/stochastic.hpp"
 
+#if defined(CLOSERANKS_KERNELS_AVX2) || defined(CLOSERANKS_KERNELS_AVX512)
+#include "numerics/float8_x86.hpp"
+#endif
+
 namespace closeranks::internal::CLOSERANKS_KERNELS {
 namespace {
 
@@ -37,14 +41,14 @@ template <class Visit>
   }
 }
 
-/// Calls visit(block, index, code_offset, count) for each step that is short.
-template <class Visit>
-void for_each_short_step(const ScaledBlocks& blocks, Visit visit) {
-  if (blocks.block_size % kStep == 0 && blocks.count % kStep == 0) return;
+/// Calls visit(block, index, code_offset, count) for what whole units leave of each block.
+template <std::size_t kUnit, class Visit>
+void for_each_remainder(const ScaledBlocks& blocks, Visit visit) {
+  if (blocks.block_size % kUnit == 0 && blocks.count % kUnit == 0) return;
   for_each_block(blocks, [&](std::size_t block, std::size_t start, std::size_t count) {
-    const std::size_t whole = count - count % kStep;
-    if (whole < count)
-      visit(block, start + whole, block * blocks.code_stride + whole, count - whole);
+    const std::size_t whole = count - count % kUnit;
+    if (whole == count) return;
+    visit(block, start + whole, block * blocks.code_stride + whole, count - whole);
   });
 }
 
@@ -220,7 +224,7 @@ void encode(const ScaledBlocks& blocks, const CodeRounding& rounding, const std:
   const auto run = rounding.stochastic ? encode_steps<Format, true> : encode_steps<Format, false>;
   const std::size_t item = value_bytes(blocks.dtype);
   run(blocks, rounding, values, scales, codes);
-  for_each_short_step(blocks, [&](auto block, auto index, auto code_offset, auto count) {
+  for_each_remainder<kStep>(blocks, [&](auto block, auto index, auto code_offset, auto count) {
     CodeRounding from_here = rounding;
     from_here.first_index += index;
     ShortStep encoded;
@@ -236,7 +240,7 @@ void decode(const ScaledBlocks& blocks, float ceiling, const std::byte* codes,
   const DefaultFloatMode mode;
   const std::size_t item = value_bytes(blocks.dtype);
   decode_steps<Format, kAdd>(blocks, ceiling, codes, scales, values);
-  for_each_short_step(blocks, [&](auto block, auto index, auto code_offset, auto count) {
+  for_each_remainder<kStep>(blocks, [&](auto block, auto index, auto code_offset, auto count) {
     ShortStep decoded(values + index * item, kAdd ? count * item : 0);
     decode_steps<Format, kAdd>(one_step(blocks.dtype), ceiling,
                                ShortStep(codes + code_offset, count).bytes,
@@ -245,10 +249,42 @@ void decode(const ScaledBlocks& blocks, float ceiling, const std::byte* codes,
   });
 }
 
+#if defined(CLOSERANKS_KERNELS_AVX2) || defined(CLOSERANKS_KERNELS_AVX512)
 template <class Format>
-CodecKernels kernels_for() {
+[[gnu::noinline]] void encode_runs(ScaledBlocks blocks, const std::byte* values,
+                                   const std::byte* scales, std::byte* codes) {
+  using Encoder = Float8X86Encoder<Format>;
+  const DefaultFloatMode mode;
+  for_each_block(blocks, [&](std::size_t block, std::size_t start, std::size_t count) {
+    Encoder::encode(blocks.dtype, values + start * value_bytes(blocks.dtype), count / Encoder::kRun,
+                    load<float>(scales + block * blocks.scale_stride),
+                    codes + block * blocks.code_stride);
+  });
+}
+
+template <class Format>
+void encode_float8(const ScaledBlocks& blocks, const CodeRounding& rounding,
+                   const std::byte* values, const std::byte* scales, std::byte* codes) {
+  constexpr std::size_t kRun = Float8X86Encoder<Format>::kRun;
+  if (rounding.stochastic || rounding.saturation != Saturation::none || blocks.block_size < kRun) {
+    return encode<Format>(blocks, rounding, values, scales, codes);
+  }
+  encode_runs<Format>(blocks, values, scales, codes);
+  for_each_remainder<kRun>(blocks, [&](auto block, auto index, auto code_offset, auto count) {
+    encode<Format>({blocks.dtype, count, count}, rounding,
+                   values + index * value_bytes(blocks.dtype), scales + block * blocks.scale_stride,
+                   codes + code_offset);
+  });
+}
+#else
+template <class Format>
+constexpr auto encode_float8 = encode<Format>;
+#endif
+
+template <class Format>
+CodecKernels kernels_for(decltype(CodecKernels::encode) encoder = encode<Format>) {
   return {Format::kLargest, Format::kTarget,       find_scales<Format::kHasNan>,
-          encode<Format>,   decode<Format, false>, decode<Format, true>};
+          encoder,          decode<Format, false>, decode<Format, true>};
 }
 
 }  // namespace
@@ -256,9 +292,9 @@ CodecKernels kernels_for() {
 CodecKernels find_codec_kernels(Wire format) {
   switch (format) {
     case Wire::e4m3:
-      return kernels_for<E4m3>();
+      return kernels_for<E4m3>(encode_float8<E4m3>);
     case Wire::e5m2:
-      return kernels_for<E5m2>();
+      return kernels_for<E5m2>(encode_float8<E5m2>);
     case Wire::hif8:
       return kernels_for<HiFloat8>();
     case Wire::int8:
