@@ -6,13 +6,14 @@
 #   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
 #   make bench-recovery    recovery beside Open MPI's ULFM, and what elastic costs (BENCH_ARGS=--help)
 #   make bench-shaped      two hosts on a 1 Gbit/s link, beside plain TCP; needs root
+#   make bench-wire        wire= beside float32 and bfloat16, shaped and not; needs root
 #   make bench-scale       start-up, sockets and memory from 2 to 128 ranks; needs root
 
 BENCH_BUILD := build/bench
 BENCH_LOOP := bench/loop.cpp bench/options.cpp bench/trial.cpp
 
 .PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-shaped bench-scale \
-	bench-recovery bench-codecs bench-programs
+	bench-recovery bench-codecs bench-wire bench-programs
 
 # The three take different flags.
 bench: override BENCH_ARGS :=
@@ -44,7 +45,7 @@ bench-tcp: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_openm
 bench-recovery: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_recovery_ulfm
 	$(NEWEST)/bin/python bench/recovery.py $(BENCH_ARGS)
 
-bench-shaped bench-scale: bench-%: $(NEWEST)/.closeranks
+bench-shaped bench-wire bench-scale: bench-%: $(NEWEST)/.closeranks
 	@scripts/require iproute2
 	PYTHONPATH=tests/python $(NEWEST)/bin/python bench/$*.py $(BENCH_ARGS)
 

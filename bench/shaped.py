@@ -80,13 +80,15 @@ def take_sample(job: Job) -> Sample:
     return Sample(max(ends) - min(starts), sent)
 
 
+def shape(cluster: Cluster, megabits: int) -> None:
+    for host in cluster.hosts:
+        host.run(f"tc qdisc add dev eth0 root tbf rate {megabits}mbit burst 256k latency 10ms")
+
+
 def measure(arguments: argparse.Namespace) -> dict[str, list[Sample]]:
     samples: dict[str, list[Sample]] = {name: [] for name in TRANSFERS}
     with Cluster(2) as cluster:
-        for host in cluster.hosts:
-            host.run(
-                f"tc qdisc add dev eth0 root tbf rate {arguments.rate}mbit burst 256k latency 10ms"
-            )
+        shape(cluster, arguments.rate)
         with start_job(cluster.hosts, arguments.ranks) as job:
             job.reports()
             for _ in range(1 + arguments.rounds):
