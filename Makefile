@@ -169,5 +169,6 @@ format: $(LINTERS)/.ready
 	$(LINTERS)/bin/ruff format
 
 include bench/bench.mk
+include bench/quality.mk
 include tests/fuzz/fuzz.mk
 include tests/simulation/simulation.mk
