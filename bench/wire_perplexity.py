@@ -57,7 +57,10 @@ def mean_over_ranks(values: Tensor) -> float:
 @torch.inference_mode()
 def unsharded_perplexity(model: GPT2LMHeadModel, windows: Tensor) -> float:
     mine = windows[share(len(windows), dist.get_rank(), dist.get_world_size())]
-    losses = [float(model(tokens[None], labels=tokens[None]).loss) for tokens in mine]
+    losses = [
+        float(functional.cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:]))
+        for tokens in mine
+    ]
     return math.exp(mean_over_ranks(torch.tensor(losses)))
 
 
