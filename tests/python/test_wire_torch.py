@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import signal
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import closeranks as cr
-from closeranks._recipes import Recipe
+from closeranks.formats import Recipe
 from closeranks.torch import (
     communicator,
     compress_all_gather,
@@ -22,6 +23,7 @@ from closeranks.torch import (
     recover,
 )
 from clusters import layout
+from ranks import FORK, signal_self_soon
 from torch_jobs import assert_equal, die, run_elastic, run_job
 
 TCP = {"CLOSERANKS_TRANSPORT": "tcp"}
@@ -181,6 +183,26 @@ def test_ddp_goes_on_after_a_death_in_backward(hosts, fatal_step, options):
     with layout(hosts):
         _, first, second = run_elastic(3, body, may_die=[0])
     assert first == second
+
+
+def test_ctrl_c_in_backward_breaks_the_group():
+    interrupted = FORK.Event()
+
+    def body(rank):
+        model = compressed("e4m3")
+        for _ in range(2):
+            gradient(model, gaussian(rank))
+        if rank == 0:
+            signal_self_soon(signal.SIGINT)
+        else:
+            assert interrupted.wait(30)
+        with pytest.raises([KeyboardInterrupt, cr.Error][rank]):
+            gradient(model, gaussian(rank))
+        interrupted.set()
+        recover()
+        assert relative_error(gradient(model, gaussian(rank)), average_of([0, 1])) < 0.04
+
+    run_job(2, body, timeout=30)
 
 
 class Sharded(nn.Module):

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from closeranks._native import Communicator
@@ -28,7 +28,7 @@ class CompressingHook:
         """A copy of a DDP does not run its hooks, but does copy their state."""
         return object, ()
 
-    def run(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def run(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         group = self._model.process_group
         comm = communicator(group)
         if self._averager is None or self._averager.parent is not comm:
@@ -53,7 +53,7 @@ class _Averager:
         self._residuals = _Residuals()
         self._thread = ThreadPoolExecutor(1, "cr-gradients")
 
-    def start(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def start(self, bucket: GradBucket) -> Future[Tensor]:
         arguments = (bucket.index(), bucket.buffer(), bucket.parameters())
         return self._thread.submit(self._average, *arguments)
 
