@@ -122,8 +122,9 @@ class Communicator {
   /// Breaks this communicator if it is not broken, waits until all survivors have called too, and
   /// closes it. Returns theirs, in their old order, without any id that one of them excludes.
   Communicator shrink(const std::vector<int>& exclude = {});
-  /// A collective. Admits the newcomers that are waiting, once there are at least `count`, and
-  /// closes this communicator. Returns nothing, and changes nothing, if there are none.
+  /// A collective, on an elastic communicator of a whole job. Admits the newcomers that are
+  /// waiting, once there are at least `count`, and closes this communicator. Returns nothing, and
+  /// changes nothing, if there are none.
   std::optional<Communicator> grow(int count = 0, std::optional<Seconds> timeout = {});
   /// Breaks, on all ranks, every communicator that descends from the same init() as this one. It is
   /// not a collective.

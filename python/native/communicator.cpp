@@ -330,7 +330,8 @@ void bind_communicator(nb::module_& module) {
       .def("barrier", barrier, optional("timeout"), keywords, optional("elastic_info"),
            optional("through"), async_op,
            "Wait for all ranks, or for those in the table `elastic_info`, for `timeout` seconds "
-           "if that is given. Return `through` as it is.")
+           "if that is given. Return `through` as it is. The first call with a table blocks even "
+           "if asynchronous, and a table that has failed works again only after shrink().")
       .def("send", send, x, required("destination"), tag, keywords, async_op,
            "Send x. A large message waits for its recv.")
       .def("recv", recv, required("out"), optional("source"), tag, keywords, async_op,

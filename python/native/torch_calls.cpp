@@ -1,6 +1,8 @@
 // What the torch backend needs beyond the public API. torch compares sizes by count and not by
 // shape, brings its own outputs, and passes pieces as lists.
 
+#include <nanobind/stl/vector.h>
+
 #include <stdexcept>
 
 #include "arguments.hpp"
@@ -109,6 +111,7 @@ void bind_torch_calls(nb::module_& module) {
     without_gil([&] { self.engine->abort("aborted the group"); });
   });
   module.def("fault", fault);
+  module.def("hosts", [](const PyCommunicator& self) { return self.engine->roster().hosts; });
 }
 
 }  // namespace closeranks::python

@@ -1,10 +1,27 @@
 #include "collectives/undo.hpp"
 
+#include <sys/mman.h>
+
+#include "base/system.hpp"
+
 namespace closeranks::internal {
+namespace {
+
+void prefer_huge_pages(Bytes& memory) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(memory.data());
+  const std::size_t skipped = round_up(start, kHugePage) - start;
+  if (memory.size() < skipped + kHugePage) return;
+  madvise(memory.data() + skipped, (memory.size() - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+}
+
+}  // namespace
 
 void Undo::promise(const Region& region) {
   if (copy_.size() < used_ + region.bytes()) {
     Bytes larger(used_ + region.bytes());
+    prefer_huge_pages(larger);
     Region(copy_.data(), used_).read(0, used_, larger.data());
     copy_ = std::move(larger);
   }

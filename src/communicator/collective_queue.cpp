@@ -273,7 +273,8 @@ bool CollectiveQueue::settle(bool waited_enough) {
   const std::optional<Outcome> verdict = seat.verdict_for(exchange_.rank());
   if (verdict && ledger_.upheld_by(*verdict)) conclude();
   undo_.restore();
-  while (first_ != nullptr) finish_first(health_.error());
+  const bool unknown = !verdict && ledger_.in_doubt();
+  while (first_ != nullptr) finish_first(unknown ? health_.eviction() : health_.error());
   return true;
 }
 

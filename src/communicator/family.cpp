@@ -1,5 +1,7 @@
 #include "communicator/family.hpp"
 
+#include <algorithm>
+
 #include "communicator/bulletin.hpp"
 #include "communicator/engine.hpp"
 
@@ -22,7 +24,7 @@ void Family::adopt(const std::shared_ptr<Engine>& engine) {
     for (const auto& contact : roster.contacts) processes_.push_back(contact->process);
   }
   std::erase_if(children_, [](const Child& child) { return child.engine.expired(); });
-  children_.push_back({engine, generation_});
+  children_.push_back({engine, engine.get(), generation_});
 }
 
 std::vector<std::shared_ptr<Engine>> Family::living(std::uint64_t oldest, std::uint64_t youngest) {
@@ -40,26 +42,27 @@ std::optional<Fault> Family::first_fault() {
   const std::uint64_t generation = generation_;
   lock.unlock();
   for (const auto& engine : living(generation, generation)) {
-    if (!engine->closed() && engine->health().broken()) return engine->health().fault();
+    if (!engine->closed() && !engine->interrupted() && engine->health().broken())
+      return engine->health().fault();
   }
   return std::nullopt;
 }
 
-bool Family::break_up(std::uint64_t generation, const Fault& fault) {
-  std::unique_lock lock(mutex_);
-  if (generation < first_uninterrupted_) return false;
-  first_uninterrupted_ = generation + 1;
-  lock.unlock();
-  for (const auto& engine : living(0, generation)) engine->take_interruption(fault);
-  return true;
+std::uint64_t Family::generation_of(const Engine* engine) {
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(children_, engine, &Child::address);
+  return found == children_.end() ? generation_ : found->generation;
 }
 
-void Family::interrupt(const Fault& fault) {
+void Family::break_up(std::uint64_t generation, const Fault& fault) {
+  for (const auto& engine : living(0, generation)) engine->take_interruption(fault);
+}
+
+void Family::interrupt(std::uint64_t generation, const Fault& fault) {
   std::unique_lock lock(mutex_);
-  const std::uint64_t generation = generation_;
   const std::vector<ProcessId> processes = processes_;
   lock.unlock();
-  if (!break_up(generation, fault)) return;
+  break_up(generation, fault);
   Bytes parcel;
   put(parcel, generation);
   append(parcel, encode_fault(fault));

@@ -25,26 +25,27 @@ class Family final : public Envoy::Addressee {
 
   /// A fault that has broken one of the communicators since the root's epoch began, if any has.
   std::optional<Fault> first_fault();
-  /// Breaks them all, on every member of the root. It acts once in each epoch of the root, so that
-  /// ranks which call late do not break what the others have repaired.
-  void interrupt(const Fault& fault);
+  /// The root's epoch when `engine` was made; for null, now.
+  std::uint64_t generation_of(const Engine* engine);
+  /// Breaks all that are no younger than `generation`, on every member of the root.
+  void interrupt(std::uint64_t generation, const Fault& fault);
 
   void take_parcel(ProcessId sender, ByteSpan parcel) override;
 
  private:
   struct Child {
     std::weak_ptr<Engine> engine;
+    const Engine* address;
     std::uint64_t generation;  ///< The root's epoch when it was made.
   };
 
   GroupId topic() const { return {root_, UINT64_MAX}; }
   std::vector<std::shared_ptr<Engine>> living(std::uint64_t oldest, std::uint64_t youngest);
-  bool break_up(std::uint64_t generation, const Fault& fault);
+  void break_up(std::uint64_t generation, const Fault& fault);
 
   std::uint64_t root_ = 0;
   std::mutex mutex_;
   std::uint64_t generation_ = 0;
-  std::uint64_t first_uninterrupted_ = 0;
   std::vector<ProcessId> processes_;
   std::vector<Child> children_;
 };

@@ -78,23 +78,33 @@ class Admission {
     while (true) {
       const bool expired = hear_knocks();
       // Only now, since one that came early may have given up since.
-      if (!candidates_.empty() && std::ssize(candidates_) >= count_) candidates_ = vet(candidates_);
+      if (!candidates_.empty() && std::ssize(candidates_) >= count_) {
+        or_abort([&] { candidates_ = vet(candidates_); });
+      }
       if (std::ssize(candidates_) >= count_) return candidates_.empty() ? nullptr : invite();
       if (expired) {
         throw Timeout(concat("grow timed out after ", patience_.timeout().count(), " s with ",
                              candidates_.size(), " of ", count_,
                              " newcomers; nothing has changed"));
       }
-      try {
-        patience_.pause();
-      } catch (...) {
-        old_.abort("was interrupted");
-        throw;
-      }
+      or_abort([&] { patience_.pause(); });
     }
   }
 
  private:
+  /// An interrupt between collectives would leave the others waiting in the next.
+  template <class Step>
+  void or_abort(Step&& step) {
+    try {
+      step();
+    } catch (const Error&) {
+      throw;
+    } catch (...) {
+      old_.abort("was interrupted");
+      throw;
+    }
+  }
+
   Bytes own_knocks() const {
     Bytes knocks;
     try {
@@ -195,13 +205,17 @@ class Admission {
     const Roster& before = old_.roster();
     Bytes mine;
     put_list(mine, own_card_for(candidates_).encode());
-    Invitation invitation{before.id.next(), before.elastic, before.ever, before.members,
+    Invitation invitation{before.id.next(),
+                          before.elastic,
+                          before.width,
+                          before.next_id,
+                          before.members,
+                          before.origins,
                           gather_cards(old_, mine, gather_from_all(old_, std::ssize(mine)))};
     old_.claim_succession();
     std::vector<ProcessId> newcomers;
     for (const FullCard& card : candidates_) {
-      invitation.members.push_back(invitation.ever++);
-      invitation.cards.push_back(card);
+      invitation.add_newcomer(card);
       newcomers.push_back(process_of(card));
       per_process<SpentCards>().add(card.encode());
     }
@@ -210,12 +224,7 @@ class Admission {
     append(parcel, invitation.encode());
     Envoy::get().send(newcomers, kToNewcomers, parcel);
 
-    const Seconds timeout = old_.health().timeout();
-    const Patience patience(timeout);
-    Roster roster = invitation.roster();
-    locate(roster, invitation.cards, patience);
-    roster.family = before.family;
-    auto engine = form(std::move(roster), patience, timeout, old_.isa(), "grow");
+    auto engine = take_up(invitation, before.family, old_.health().timeout(), old_.isa(), "grow");
     old_.close();
     return engine;
   }
@@ -230,6 +239,20 @@ class Admission {
 
 }  // namespace
 
+std::shared_ptr<Engine> take_up(const Invitation& invitation, std::shared_ptr<Family> family,
+                                Seconds timeout, Isa isa, const char* during) {
+  try {
+    const Patience patience(timeout);
+    Roster roster = invitation.roster();
+    locate(roster, invitation.cards, patience);
+    roster.family = std::move(family);
+    return form(std::move(roster), patience, timeout, isa, during);
+  } catch (...) {
+    Envoy::get().close(invitation.id);
+    throw;
+  }
+}
+
 std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> timeout,
                              const TakeKnocks& lobby) {
   old.require_open();
@@ -238,10 +261,12 @@ std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> time
     if (timeout) validate_timeout(*timeout);
     if (count < 0) throw std::invalid_argument(concat("count is ", count, ", which is negative"));
     // A part of a job would give out ids that others have.
-    if (!roster.family->is_root(roster) || roster.members != roster.origins) {
+    if (roster.next_id == 0) {
       throw std::invalid_argument(
           "only the communicator of a whole job can grow, not a part of it");
     }
+    // If only some ranks got through, the others could shrink to the same epoch.
+    if (!roster.elastic) throw std::invalid_argument("only an elastic communicator can grow");
   } catch (const std::invalid_argument& error) {
     old.run_rejected(Collective::grow, error.what(), Mode::blocking);
     throw;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "communicator/engine.hpp"
+#include "communicator/invitation.hpp"
 #include "rendezvous/door.hpp"
 
 // A newcomer knocks with its card. In grow() every member introduces itself, and if the newcomer
@@ -14,6 +15,10 @@ namespace closeranks::internal {
 /// machine's first rank looks at the job's door.
 std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> timeout,
                              const TakeKnocks& lobby);
+
+/// Forms the epoch. If that fails, the others learn that this rank has departed from it.
+std::shared_ptr<Engine> take_up(const Invitation& invitation, std::shared_ptr<Family> family,
+                                Seconds timeout, Isa isa, const char* during);
 
 /// Unless it is `networked`, only a job that is all on this host can admit it.
 std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Seconds timeout);

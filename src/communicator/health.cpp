@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "communicator/family.hpp"
 #include "platform/launcher_link.hpp"
 
 namespace closeranks::internal {
@@ -27,18 +28,27 @@ std::exception_ptr error_for(const Fault& fault, const std::string& consequence)
   return std::make_exception_ptr(Error(message, fault.members));
 }
 
+std::exception_ptr Health::eviction() const {
+  const Proceedings proceedings = seat_.proceedings();
+  const auto& outcome = proceedings.successor ? proceedings.successor : proceedings.verdict;
+  const bool outvoted = outcome && !std::ranges::binary_search(outcome->members, roster_.rank);
+  return std::make_exception_ptr(
+      Evicted(concat(name({roster_.rank}), " is evicted: ",
+                     outvoted ? "the others go on without it"
+                              : "it lost touch with a quorum of the members",
+                     " (", fault().message, ")"),
+              ids_of({roster_.rank})));
+}
+
 std::exception_ptr Health::error() const {
   Fault cause = fault();
   const Proceedings proceedings = seat_.proceedings();
   if (seat_.evicted()) {
-    const auto& outcome = proceedings.successor ? proceedings.successor : proceedings.verdict;
-    const bool outvoted = outcome && !std::ranges::binary_search(outcome->members, roster_.rank);
-    return std::make_exception_ptr(
-        Evicted(concat(name({roster_.rank}), " is evicted: ",
-                       outvoted ? "the others go on without it"
-                                : "it lost touch with a quorum of the members",
-                       " (", cause.message, ")"),
-                ids_of({roster_.rank})));
+    // To have no quorum in a part of the job says nothing of this rank's place in the whole.
+    const bool only_outnumbered =
+        !proceedings.verdict && !proceedings.successor && !roster_.family->is_root(roster_) &&
+        std::ranges::count(cause.members, roster_.members[roster_.rank]) == 0;
+    if (!only_outnumbered) return eviction();
   }
   std::vector<int> lost;
   for (int rank = 0; proceedings.verdict && rank < roster_.size(); ++rank) {

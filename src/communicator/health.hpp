@@ -36,6 +36,8 @@ class Health {
   /// These two are for when it is broken: why, and what calls raise.
   Fault fault() const { return segment_.notices.fault(); }
   std::exception_ptr error() const;
+  /// What shrink() raises once this rank is evicted, as does a call whose verdict it cannot learn.
+  std::exception_ptr eviction() const;
 
   /// Whether the rank has died, fallen silent or closed the communicator.
   bool gone(int rank) const;

@@ -20,13 +20,16 @@ struct Invitation {
   /// Throws closeranks::Error for malformed bytes.
   static Invitation decode(ByteSpan bytes);
 
+  void add_newcomer(const FullCard& card);
   /// Without ways or family. Throws closeranks::Error unless this process is invited.
   Roster roster() const;
 
   GroupId id;
   bool elastic;
-  int ever;
+  int width;
+  int next_id;
   std::vector<int> members;
+  std::vector<int> origins;
   std::vector<FullCard> cards;
 };
 

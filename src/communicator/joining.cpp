@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 #include <numeric>
 #include <set>
 
@@ -13,6 +14,7 @@
 #include "communicator/growing.hpp"
 #include "communicator/locating.hpp"
 #include "platform/identity.hpp"
+#include "platform/launcher_link.hpp"
 #include "rendezvous/job_store.hpp"
 #include "rendezvous/roll_call.hpp"
 
@@ -57,12 +59,27 @@ void compare_expectations(const Roster& roster, const std::vector<Card>& cards) 
 std::shared_ptr<Engine> form_first_epoch(Roster roster, const Patience& patience, Isa isa,
                                          Engine* parent) {
   roster.start_afresh();
+  if (parent == nullptr && roster.members == roster.origins) roster.next_id = roster.size();
   roster.family =
       parent != nullptr ? parent->roster().family : Family::found(roster.id.communicator);
   auto engine = form(std::move(roster), patience, patience.timeout(), isa, "init", parent);
   meet_first(*engine, patience);
+  if (parent == nullptr) tell_launcher_of_admission(engine->roster().members[engine->rank()]);
   return engine;
 }
+
+/// What has been said under a name is never unsaid, so a name serves only once.
+class UsedNames {
+ public:
+  bool claim(std::uint64_t name) {
+    const std::lock_guard lock(mutex_);
+    return names_.insert(name).second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::uint64_t> names_;
+};
 
 std::shared_ptr<Engine> meet_in_job_store(const Identity& identity, const Options& options) {
   std::vector<int> members(identity.size);
@@ -140,6 +157,9 @@ std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
     roster.id.communicator = mix(roster.id.communicator, process);
   }
   if (roster.rank < 0) throw std::invalid_argument("this process is not among the ranks to join");
+  if (!per_process<UsedNames>().claim(roster.id.communicator)) {
+    throw std::invalid_argument("these ranks have met under this uuid before; use a fresh one");
+  }
   const Patience patience(options.timeout);
   locate(roster, decoded, patience);
   return form_first_epoch(std::move(roster), patience, choose_isa(settings.isa), parent);

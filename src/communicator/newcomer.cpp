@@ -1,7 +1,9 @@
+#include <mutex>
+#include <set>
+
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/family.hpp"
-#include "communicator/forming.hpp"
 #include "communicator/growing.hpp"
 #include "communicator/inbox.hpp"
 #include "communicator/invitation.hpp"
@@ -13,6 +15,63 @@ namespace {
 
 constexpr std::chrono::milliseconds kBetweenKnocks{50};
 constexpr std::chrono::seconds kTimeToAnswerIntroduction{3};
+
+/// Takes the members' parcels for the life of the process, since an invitation that it does not
+/// take up must be declined: the members would wait for its vote.
+class Reception final : public Envoy::Addressee {
+ public:
+  /// Parcels are kept for as long as it lives.
+  class Visit {
+   public:
+    Visit() : reception_(per_process<Reception>()) {
+      const std::lock_guard lock(reception_.mutex_);
+      reception_.expecting_ = true;
+      Envoy::get().subscribe(kToNewcomers, reception_.self_);
+    }
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+    ~Visit() {
+      const std::lock_guard lock(reception_.mutex_);
+      reception_.expecting_ = false;
+      reception_.introductions_.clear();
+      if (const auto unused = std::exchange(reception_.invitation_, {}))
+        Envoy::get().close(unused->id);
+    }
+
+    Inbox::Parcels take_introductions() {
+      const std::lock_guard lock(reception_.mutex_);
+      return std::exchange(reception_.introductions_, {});
+    }
+    std::optional<Invitation> take_invitation() {
+      const std::lock_guard lock(reception_.mutex_);
+      return std::exchange(reception_.invitation_, {});
+    }
+
+   private:
+    Reception& reception_;
+  };
+
+  void take_parcel(ProcessId sender, ByteSpan parcel) override {
+    Reader reader(parcel);
+    const std::lock_guard lock(mutex_);
+    if (reader.get<ToNewcomer>() == ToNewcomer::introduction) {
+      if (expecting_) append(introductions_.emplace_back(sender, Bytes()).second, reader.rest());
+    } else if (Invitation invitation = Invitation::decode(reader.rest());
+               seen_.insert(invitation.id).second) {
+      if (!std::exchange(expecting_, false)) return Envoy::get().close(invitation.id);
+      invitation_ = std::move(invitation);
+    }
+    Endpoint::get().doorbell().ring(kCallers);
+  }
+
+ private:
+  const std::shared_ptr<Reception> self_{this, [](Reception* /*never_destroyed*/) {}};
+  std::mutex mutex_;
+  bool expecting_ = false;
+  Inbox::Parcels introductions_;
+  std::optional<Invitation> invitation_;
+  std::set<GroupId> seen_;  ///< Every member sends the same invitation.
+};
 
 void answer_introduction(const FullCard& mine, ProcessId member, Reader introduction) {
   const auto topic = introduction.get<GroupId>();
@@ -34,19 +93,15 @@ std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Sec
   const Isa isa = choose_isa(settings.isa);
   FullCard mine{own_card(settings)};
   if (networked || !settings.shared_memory) mine.network = own_network_card(settings);
-  const auto inbox = Inbox::open(kToNewcomers);
+  Reception::Visit visit;
   const Patience patience(timeout);
 
   std::optional<Invitation> invitation;
   const auto read_parcels = [&] {
-    for (const auto& [sender, parcel] : inbox->take_all()) {
-      Reader reader(parcel);
-      if (reader.get<ToNewcomer>() == ToNewcomer::introduction) {
-        answer_introduction(mine, sender, reader);
-      } else if (!invitation) {
-        invitation = Invitation::decode(reader.rest());
-      }
+    for (const auto& [sender, parcel] : visit.take_introductions()) {
+      answer_introduction(mine, sender, Reader(parcel));
     }
+    invitation = visit.take_invitation();
     return invitation.has_value();
   };
   while (!invitation) {
@@ -60,12 +115,9 @@ std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Sec
     sleep_until(Patience(kBetweenKnocks), read_parcels);
   }
 
-  const Patience forming(timeout);
-  Roster roster = invitation->roster();
-  tell_launcher_of_admission(roster.members[roster.rank]);
-  locate(roster, invitation->cards, forming);
-  roster.family = Family::found(roster.id.communicator);
-  return form(std::move(roster), forming, timeout, isa, "init");
+  const Roster invited = invitation->roster();
+  tell_launcher_of_admission(invited.members[invited.rank]);
+  return take_up(*invitation, Family::found(invitation->id.communicator), timeout, isa, "init");
 }
 
 }  // namespace closeranks::internal

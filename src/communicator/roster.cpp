@@ -28,7 +28,8 @@ Roster Roster::part(GroupId part_id, const std::vector<int>& ranks) const {
           .members = pick(members),
           .elastic = elastic,
           .origins = pick(origins),
-          .ever = ever,
+          .width = width,
+          .next_id = next_id,
           .machines = pick(machines),
           .hosts = pick(hosts),
           .peers = pick(peers),
@@ -38,8 +39,9 @@ Roster Roster::part(GroupId part_id, const std::vector<int>& ranks) const {
 }
 
 void Roster::start_afresh() {
-  ever = size();
-  origins.resize(ever);
+  width = size();
+  next_id = 0;
+  origins.resize(width);
   std::iota(origins.begin(), origins.end(), 0);
 }
 

@@ -41,9 +41,11 @@ struct Roster {
   int rank;
   std::vector<int> members;
   bool elastic = false;
-  /// Each rank's number among all that the communicator has ever had, and how many those are.
+  /// Each rank's original rank, and how many of those there are. A newcomer takes a vacant one.
   std::vector<int> origins;
-  int ever = 0;
+  int width = 0;
+  /// For the next newcomer. Zero unless the communicator is that of a whole job.
+  int next_id = 0;
   /// Equal for ranks on one machine, whatever the transport between them.
   std::vector<int> machines;
   /// Equal for ranks that share memory.

@@ -35,8 +35,7 @@ std::vector<int> ranks_to_exclude(const Roster& roster, const std::vector<int>& 
     // An error may name a member of another communicator, or of an earlier epoch.
     if (std::ranges::count(roster.members, id) != 0) {
       ranks.push_back(roster.rank_of(id));
-    } else if (roster.family->is_root(roster) && id >= roster.ever &&
-               id > std::ranges::max(roster.members)) {
+    } else if (roster.next_id != 0 && id >= roster.next_id) {
       throw std::invalid_argument(concat("cannot exclude ", id, ", which never was a member"));
     }
   }
@@ -66,11 +65,12 @@ std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
   Proceedings proceedings;
   const bool in_time = sleep_until(patience, [&] {
     proceedings = seat.proceedings();
-    return proceedings.successor || seat.evicted();
+    return proceedings.successor || seat.evicted() || old.closed();
   });
+  old.require_open();
   if (!in_time) throw shrink_timed_out(health, proceedings.awaited, patience.timeout());
   old.fail_all();
-  if (seat.evicted() || !proceedings.successor) std::rethrow_exception(health.error());
+  if (seat.evicted() || !proceedings.successor) std::rethrow_exception(health.eviction());
 
   old.claim_succession();
   auto engine = form(roster.part(roster.id.next(), proceedings.successor->members),
@@ -85,10 +85,14 @@ std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
 
 void interrupt(Engine& engine) {
   engine.require_open();
+  if (engine.interrupted()) return;
   Family& family = *engine.roster().family;
-  const std::optional<Fault> cause = family.first_fault();
+  Health& health = engine.health();
+  // One that broke long ago must not reach what has been repaired since.
+  const std::uint64_t generation = family.generation_of(health.broken() ? &engine : nullptr);
+  const std::optional<Fault> cause = health.broken() ? health.fault() : family.first_fault();
   if (!cause) give_up_epoch(engine, {}, "called interrupt");
-  family.interrupt(cause ? *cause : engine.health().fault());
+  family.interrupt(generation, cause ? *cause : health.fault());
 }
 
 bool agree(Engine& engine, bool flag) {

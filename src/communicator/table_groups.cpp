@@ -47,7 +47,7 @@ Work TableGroups::barrier(std::span<const std::int32_t> entries, std::optional<S
   lock.unlock();
   if (!engine) {
     const Roster& whole = parent_.roster();
-    engine = find_or_form(roster_of(ElasticTable::decode(entries, whole.ever), whole),
+    engine = find_or_form(roster_of(ElasticTable::decode(entries, whole.width), whole),
                           timeout.value_or(parent_.health().timeout()));
     const std::lock_guard relock(mutex_);
     latest_entries_.assign(entries.begin(), entries.end());
@@ -106,8 +106,9 @@ void TableGroups::call_the_roll(const Roster& roster, const Patience& patience) 
       fault = {Fault::Kind::lost, ids_in(roster, lost),
                concat("barrier failed: the job has lost ", name_ranks(ids_in(roster, lost)))};
     }
-    return absent.empty() || fault;
+    return absent.empty() || fault || parent_.closed();
   });
+  parent_.require_open();
   if (!in_time) {
     fault = {Fault::Kind::timeout, ids_in(roster, absent),
              concat("barrier timed out after ", patience.timeout().count(), " s waiting for ",
@@ -115,7 +116,7 @@ void TableGroups::call_the_roll(const Roster& roster, const Patience& patience) 
   }
   if (!fault) return;
   Envoy::get().send(processes, roster.id, encode_fault(*fault));
-  std::rethrow_exception(error_for(*fault, "this table is of no further use"));
+  std::rethrow_exception(error_for(*fault, "this table works again only after shrink()"));
 }
 
 void TableGroups::close(bool failing) {

@@ -11,7 +11,7 @@ void tell_launcher_of_loss(const std::vector<int>& members);
 /// Tells it that the whole job has agreed to go on without `members`.
 void tell_launcher_of_eviction(const std::vector<int>& members);
 
-/// Tells it that this newcomer no longer knocks, and is now `member`.
+/// Tells it that this process has joined the job, as `member`.
 void tell_launcher_of_admission(int member);
 
 }  // namespace closeranks::internal

@@ -77,16 +77,17 @@ void fuzz_network_card(Script& script) {
 }
 
 void fuzz_invitation(Script& script) {
-  Invitation sample{{1, 2}, script.flip(), script.get()};
+  Invitation sample{{1, 2}, script.flip()};
   for (int member = script.below(4); member > 0; --member) {
-    sample.members.push_back(member);
-    sample.cards.push_back({{}, NetworkCard{1, false, {IpAddress()}}});
+    sample.add_newcomer({{}, NetworkCard{1, false, {IpAddress()}}});
   }
   Bytes bytes = sample.encode();
   while (!script.over()) bytes[script.size() % bytes.size()] ^= std::byte{script.get()};
   const Invitation invitation = Invitation::decode(bytes);
   require(invitation.cards.size() == invitation.members.size());
-  for (const int member : invitation.members) require(member >= 0 && member < invitation.ever);
+  for (std::size_t rank = 0; rank < invitation.members.size(); ++rank) {
+    require(invitation.origins.at(rank) >= 0 && invitation.origins[rank] < invitation.width);
+  }
 }
 
 void fuzz_ucx_greeting(Script& script) {

@@ -261,3 +261,56 @@ def test_across_hosts(letters, founders, victim, way, tmp_path):
         )
     members = [member for member in range(len(letters)) if member != victim]
     assert [results[process] for process in members] == [members] * len(members)
+
+
+def test_a_replacement_takes_the_lost_ranks_place_in_the_elastic_table():
+    def meet(comm):
+        comm.barrier(elastic_info=comm.elastic_info(6))
+        return comm.elastic_info(6).tolist(), comm.elastic_info(6, exclude=[3]).tolist()
+
+    results = run_growing(
+        3, 1, lambda comm: meet(lose(comm, 1).grow(1)), lambda _: meet(cr.init(LIMIT)), may_die=[1]
+    )
+    del results[1]
+    assert results == [([0, 3, 0, 6, 0, 1, 2, 0, 1, 2], [1, 2, 0, 4, 0, -1, 1, 0, 2, -1])] * 3
+
+
+def test_a_newcomer_that_gives_up_as_it_is_invited_can_be_left_behind():
+    """It answers both members at once, but its invitation waits for a second one, who is mute."""
+
+    def founder(comm):
+        for card_is_in in knocked:
+            assert card_is_in.wait(LIMIT)
+        cr._native.set_lobby(comm, lambda: list(cards))
+        grown = comm.grow(1)
+        assert grown.members == [0, 1, 2]
+        members = grown.shrink().members
+        gone_on.set()
+        return members
+
+    def newcomer(index):
+        def knock(card):
+            if not knocked[index].is_set():
+                cards.append(card)
+                knocked[index].set()
+            if index == 1:
+                gone_on.wait(LIMIT)
+
+        with pytest.raises(cr.Timeout):
+            cr._native.join_as_newcomer(knock, 1)
+        assert gone_on.wait(LIMIT)
+
+    knocked, gone_on = [FORK.Event(), FORK.Event()], FORK.Event()
+    with FORK.Manager() as manager:
+        cards = manager.list()
+        assert run_growing(2, 2, founder, newcomer)[:2] == [[0, 1]] * 2
+
+
+def test_only_an_elastic_communicator_grows():
+    def body(rank):
+        comm = cr.init()
+        with pytest.raises(ValueError, match="only an elastic communicator can grow"):
+            comm.grow()
+        comm.barrier()
+
+    run_ranks(2, body)

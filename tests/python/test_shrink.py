@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -360,3 +361,76 @@ def test_bad_arguments_break_nothing():
         check_sum(comm)
 
     run_joined(2, body, env=ELASTIC)
+
+
+def test_a_frozen_partner_is_a_failure_and_not_this_ranks_eviction():
+    def body(world):
+        pair, table = world.split(world.rank // 2), world.elastic_info(exclude=[2, 3])
+        if world.rank < 2:
+            world.barrier(elastic_info=table)
+        world.barrier()
+        if world.rank == 0:
+            time.sleep(0.05)
+            signal_self_soon(signal.SIGSTOP, 0)
+            time.sleep(60)
+        if world.rank == 1:
+            for call in (pair.barrier, lambda: world.barrier(elastic_info=table)):
+                with pytest.raises(cr.RankFailure) as caught:
+                    call()
+                assert caught.value.members == [0]
+            with pytest.raises(cr.Evicted):
+                pair.shrink()
+        members = world.shrink().members
+        if world.rank == 1:
+            os.kill(frozen.value, signal.SIGKILL)
+        return members
+
+    def join(rank):
+        if rank == 0:
+            frozen.value = os.getpid()
+        return body(cr.init(elastic=True))
+
+    frozen = FORK.RawValue("i")
+    assert run_ranks(4, join, env=QUICK_HEARTBEAT, may_die=[0])[1:] == [[1, 2, 3]] * 3
+
+
+def test_interrupt_works_again_and_spares_what_was_repaired():
+    def body(world):
+        stale, first, second = (world.split(0) for _ in range(3))
+        for _ in range(2):
+            first.barrier()
+            if world.rank == 0:
+                first.interrupt()
+            with pytest.raises(cr.Error, match="called interrupt"):
+                second.barrier()
+            first, second = first.shrink(), second.shrink()
+        world = world.shrink()
+        stale.interrupt()
+        for _ in range(100):
+            check_sum(world)
+
+    run_joined(2, body, env=ELASTIC)
+
+
+def test_close_ends_a_shrink_that_waits():
+    def body(comm):
+        if comm.rank == 1:
+            return ended.wait(20)
+        threading.Timer(0.1, comm.close).start()
+        with pytest.raises(cr.Error, match="closed"):
+            comm.shrink()
+        return ended.set()
+
+    ended = FORK.Event()
+    assert run_joined(2, body, env=ELASTIC) == [None, True]
+
+
+def test_ranks_cannot_meet_twice_under_one_name():
+    def body(comm):
+        own = np.frombuffer(cr._native.own_card(), np.uint8)
+        cards = [row.tobytes() for row in comm.all_gather(own[None])]
+        check_sum(cr._native.join_by_cards(cards, [0, 1], 7, 20))
+        with pytest.raises(ValueError, match="use a fresh one"):
+            cr._native.join_by_cards(cards, [0, 1], 7, 20)
+
+    run_joined(2, body)

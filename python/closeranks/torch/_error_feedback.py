@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from closeranks._native import Communicator
+from closeranks._native import Communicator, hosts
 
 # On the wire, this many values share a scale, counted from the start of each rank's piece.
 _BLOCK = 128
@@ -59,12 +59,9 @@ class FeedbackAverage:
 
 
 def _neighbours(comm: Communicator) -> list[int]:
-    """The ranks whose values reach this one unrounded: in int8, a 1 beside 1000 becomes 0."""
-    probe = torch.zeros(comm.size, comm.size, 2, dtype=torch.float32, device="cpu")
-    probe[:, :, 0] = 1000
-    probe[:, comm.rank, 1] = 1
-    arrived = comm.reduce_scatter(probe, wire="int8")[0, :, 1]
-    return [rank for rank in range(comm.size) if arrived[rank]]
+    """The ranks that share memory with this one, whose values reach it unrounded."""
+    labels = hosts(comm)
+    return [rank for rank, label in enumerate(labels) if label == labels[comm.rank]]
 
 
 def _cut(count: int, parts: int) -> list[slice]:

@@ -224,7 +224,7 @@ std::vector<int> ExpertLayer::rebalance() {
 std::vector<int> ExpertLayer::elastic_numbering(std::span<const std::int32_t> elastic_info) const {
   const Site now = site();
   const Roster& roster = now.engine->roster();
-  ElasticTable table = ElasticTable::decode(elastic_info, roster.ever);
+  ElasticTable table = ElasticTable::decode(elastic_info, roster.width);
   const bool whole = elastic_info[0] == 0;
   if (whole) table.shared_ranks = counts_.shared_ranks;
   const int routing = static_cast<int>(table.origins.size()) - table.shared_ranks;
