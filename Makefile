@@ -116,6 +116,9 @@ test-cpp-asan: export ASAN_OPTIONS := intercept_tls_get_addr=0
 # ThreadSanitizer would hold up every rank's exit for a second.
 test-cpp-tsan: export TSAN_OPTIONS := atexit_sleep_ms=0
 
+# Each test is a job of several processes already, so more workers would only crowd them.
+PYTEST := pytest -n 2 --dist worksteal
+
 test: test-cpp test-newest test-oldest
 
 test-cpp: $(CPP_VARIANTS:%=test-cpp-%)
@@ -128,13 +131,13 @@ test-cpp-%: $(TOOLS)/.cmake FORCE
 	$(if $(filter-out plain,$*),$(FIXED_ADDRESSES)) \
 		ctest --test-dir build/$* --parallel $(JOBS) --output-on-failure --no-tests=error
 
-test-newest: build/megatron/.ready
-test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.ready
+test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.ready \
+		build/megatron/.ready
 	@echo "==> The first run downloads GPT-2 from Hugging Face (550 MB)"
-	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" pytest $(PYTEST_ARGS)
+	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" $(PYTEST) $(PYTEST_ARGS)
 
 test-oldest: $(OLDEST)/.closeranks
-	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" pytest tests/python/test_torch_*.py $(PYTEST_ARGS)
+	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" $(PYTEST) tests/python/test_torch_*.py $(PYTEST_ARGS)
 
 chaos: $(NEWEST)/.closeranks
 	@scripts/require iproute2 nftables

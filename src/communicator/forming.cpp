@@ -21,7 +21,9 @@ std::vector<int> neighbours_in(const Roster& roster) {
 Fd await_segment(const Roster& roster, int leader, const Patience& patience, const Engine* parent) {
   Fd segment;
   sleep_until(patience, [&] {
-    const bool hopeless = roster.lost(leader) || (parent != nullptr && parent->interrupted());
+    const bool hopeless = roster.peers[leader]->buried() ||
+                          roster.contacts[leader]->silent.load() ||
+                          (parent != nullptr && parent->interrupted());
     segment = Endpoint::get().take_segment(roster.id);
     return segment || hopeless;
   });

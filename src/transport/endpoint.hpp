@@ -33,6 +33,8 @@ class Peer {
   /// Once this is true, everything that the process wrote to shared memory before it began to die
   /// is visible.
   bool dead() const { return dead_.load() || lifeline().cut(); }
+  /// Later than dead(): once all that it sent has been taken in.
+  bool buried() const { return dead_.load(); }
   Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(doorbell_page_.data()); }
 
  private:

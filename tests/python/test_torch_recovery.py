@@ -252,7 +252,7 @@ def test_a_newcomer_skips_any_rendezvous(meeting, tmp_path):
         assert_job_is([0, 1])
         assert_job_is(communicator(dist.new_group()).members)
 
-    run_ranks(2, body, timeout=30)
+    run_ranks(2, body, timeout=30, env={"CLOSERANKS_ELASTIC": "1"})
 
 
 def test_the_example_loses_a_rank_and_regains_one(monkeypatch):

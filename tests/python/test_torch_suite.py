@@ -20,11 +20,10 @@ OLDEST_TORCH = next(iter(PASSED_BY_GLOO))
 
 
 @pytest.mark.timeout(460)
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_passes_all_that_gloo_passes_and_more(transport, monkeypatch):
+def test_passes_all_that_gloo_passes_and_more(monkeypatch):
     version = importlib.metadata.version("torch").partition("+")[0]
-    if transport != "auto" and version == OLDEST_TORCH:
-        pytest.skip("the transport does not depend on torch's version")
+    # The transport does not depend on torch's version, so each version takes one.
+    transport = "auto" if version == OLDEST_TORCH else "tcp"
     monkeypatch.setenv("CLOSERANKS_TRANSPORT", transport)
     command = [sys.executable, RUNNER, "closeranks", "--world-size=3", "--timeout=30"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as runner:
