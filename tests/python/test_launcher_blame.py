@@ -23,6 +23,20 @@ def test_blames_a_rank_that_closes_and_exits_after_its_victims(tmp_path):
         assert job.lines[-1].endswith("failed first: exit code 7")
 
 
+def test_reports_are_read_as_they_come_so_that_none_waits_or_is_lost(tmp_path):
+    source = """
+        import socket
+        name = f"\\0closeranks/launcher/{os.geteuid()}/0/{os.environ['TORCHELASTIC_RUN_ID']}"
+        sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        sender.connect(name)
+        sender.settimeout(10)
+        for _ in range(1000): sender.send(b"joined 0 0")
+    """
+    with Launcher(tmp_path) as launcher:
+        job = launcher.run(1, source)
+        assert job.finish() == 0, job.output
+
+
 def test_the_earliest_report_that_names_a_failed_rank_decides():
     failures = [Failure(rank, 100 + rank, 1, 0.0) for rank in range(3)]
     assert first_failure(failures, [{5}, {2}, {1, 2}]).rank == 2

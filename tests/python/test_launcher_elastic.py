@@ -37,7 +37,8 @@ def start_impatiently(launcher, ranks, nodes="", env=None, **flags):
     caller = (
         "import sys; from closeranks.cli.job import Nodes, Patience, run_job; sys.exit(run_job("
         f"[sys.executable, 'script.py'], {ranks}, nodes=Nodes({nodes}), **{flags},"
-        "patience=Patience(0, 0.5, 0, for_stragglers=0.2, for_other_hosts=0.5)))"
+        "patience=Patience(0, 0.5, 0, for_stragglers=0.2, for_other_hosts=0.5,"
+        "after_eviction=0.2)))"
     )
     return launcher.start([sys.executable, "-c", caller], env=env)
 
@@ -60,14 +61,57 @@ def test_fails_as_the_first_rank_did_if_all_fail(launcher):
     assert "rank 1" in job.lines[-1]
 
 
-def test_fails_if_a_rank_that_was_left_fails(launcher):
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_failure_after_the_last_call_counts_whoever_ends_first(launcher, first):
+    source = f"""
+    if rank == {first}: open("pid", "w").write(str(os.getpid()))
+    comm.barrier()
+    while rank != {first} and os.path.exists("/proc/" + open("pid").read()): time.sleep(0.01)
+    sys.exit(5 if rank == 0 else 0)
+    """
+    assert launcher.run(2, JOIN + source, ["--elastic"]).finish() == 5
+
+
+def test_catching_a_failure_without_shrinking_is_no_recovery(launcher):
     source = """
-        if rank == 0: open("pid", "w").write(str(os.getpid())); sys.exit(0)
+    if rank == 1: sys.exit(5)
+    try: comm.barrier()
+    except cr.RankFailure: say("caught")
+    """
+    job = launcher.run(2, JOIN + source, ["--elastic"])
+    assert (job.finish(), job.lines.count("caught")) == (5, 1), job.output
+
+
+def test_a_failure_before_init_stops_the_job(launcher):
+    launcher.write_script("    if rank == 1: sys.exit(say('crash') or 3)" + JOIN)
+    job = start_impatiently(launcher, 2, respawn=True)
+    assert (job.finish(), job.lines.count("crash")) == (3, 1), job.output
+    assert "closeranks: rank 1 has failed; terminating rank 0" in job.lines
+
+
+def test_a_late_report_of_init_saves_the_job(launcher):
+    source = """
+        if "CLOSERANKS_JOIN" in os.environ: sys.exit(say("replaced"))
+        if rank == 1: open("pid", "w").write(str(os.getpid())); sys.exit(3)
         while not os.path.exists("pid") or os.path.exists("/proc/" + open("pid").read()):
             time.sleep(0.01)
-        sys.exit(5)
+        import socket
+        name = f"\\0closeranks/launcher/{os.geteuid()}/0/{os.environ['TORCHELASTIC_RUN_ID']}"
+        time.sleep(0.05)
+        for report in (b"joined 0 0", b"evicted 1"):
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(report, name)
+        input()
     """
-    assert launcher.run(2, source, ["--elastic"]).finish() == 5
+    job = launcher.run(2, source, ["--respawn"])
+    job.expect("replaced")
+    job.process.stdin.write(b"\n")
+    job.process.stdin.flush()
+    assert job.finish() == 0, job.output
+
+
+def test_a_program_need_not_call_init(launcher):
+    job = launcher.run(2, "say('done')", ["--respawn"])
+    assert (job.finish(), job.lines) == (0, ["done"] * 2)
 
 
 def test_forgives_a_rank_that_was_left_behind_and_ends_last(launcher):
@@ -95,7 +139,11 @@ def test_a_replacement_gets_the_same_cpus_and_is_waited_for(launcher):
 
 
 def test_a_crashing_rank_is_replaced_only_so_often(launcher):
-    job = launcher.run(2, "input() if rank == 0 else sys.exit(say('crash') or 1)", ["--respawn"])
+    source = """
+    if rank == 1: say("crash")
+    if "CLOSERANKS_JOIN" in os.environ: sys.exit(1)
+    """
+    job = launcher.run(2, source + JOIN + "    lose(1); input()", ["--respawn"])
     job.expect("no other is started")
     job.process.stdin.write(b"\n")
     job.process.stdin.flush()
@@ -147,6 +195,19 @@ def test_a_frozen_rank_is_replaced(launcher):
     """
     job = launcher.run(3, JOIN + source, ["--respawn"], env=QUICK_HEARTBEAT)
     assert (job.finish(), job.lines.count("[0, 1, 3]")) == (0, 3), job.output
+
+
+def test_a_hung_rank_that_was_excluded_is_replaced(launcher):
+    source = """
+    if not replacement:
+        if rank == 1: time.sleep(100)
+        comm = comm.shrink(exclude=[1]).grow(1)
+    say(comm.members)
+    """
+    launcher.write_script(JOIN + source)
+    job = start_impatiently(launcher, 2, respawn=True)
+    assert (job.finish(), job.lines.count("[0, 2]")) == (0, 2), job.output
+    assert job.lines[0].endswith("which had been evicted")
 
 
 def test_a_signal_ends_the_job_without_replacements(launcher):

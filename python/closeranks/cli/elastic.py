@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from closeranks.cli import processes, verdict
-from closeranks.cli.losses import Admission, LossReports
+from closeranks.cli.losses import Admission, Loss, LossReports
 from closeranks.cli.plan import RankPlan, is_newcomer
 from closeranks.cli.ranks import Ranks
 from closeranks.cli.supervisor import Patience, Supervisor
@@ -35,10 +35,14 @@ class _Life:
     respawns: int = 0
     admitted_at: float = math.inf
     missed: bool = False  # a call of the others failed for want of it
-    evicted: bool = False  # the job has gone on without it
+    evicted_at: float = math.inf  # when the job went on without it
     frozen: bool = False
     killed: bool = False
     dismissed: bool = False  # its end says nothing about the job
+
+    @property
+    def evicted(self) -> bool:
+        return self.evicted_at < math.inf
 
     @property
     def working(self) -> bool:
@@ -49,17 +53,18 @@ class _Life:
         return self.member is not None and not self.evicted
 
     @property
-    def counts(self) -> bool:
-        """Whether its failure spoils a job that others have finished."""
-        return self.member is not None and not self.missed
-
-    @property
     def spare(self) -> bool:
         return self.respawns > 0 and self.member is None
 
+    def evict(self) -> None:
+        self.evicted_at = min(self.evicted_at, time.monotonic())
+
 
 class ElasticSupervisor(Supervisor):
-    """A failure counts only if no member finished after it and none had gone on without it."""
+    """Forgives the failure of a rank that the members shrank away, if one of them finishes.
+
+    Until the first init has completed nobody can shrink or grow, so a failure ends the job.
+    """
 
     def __init__(
         self,
@@ -72,8 +77,8 @@ class ElasticSupervisor(Supervisor):
         super().__init__(ranks, losses, launcher, patience)
         self._elasticity = elasticity
         self._lives: dict[int, _Life] = {}
-        self._named: list[set[int]] = []  # as verdict takes them: by the launcher's numbers
         self._ended: dict[int, _Life] = {}  # by pid, for self._failures
+        self._founded = False
         self._finished = False
         self._suspended = False
         self._idle_since = math.inf
@@ -81,10 +86,8 @@ class ElasticSupervisor(Supervisor):
 
     def _start(self, plan: RankPlan) -> None:
         member = None if is_newcomer(plan.environment) else plan.rank
+        self._founded |= member is None
         self._lives[plan.rank] = _Life(plan, self._ranks.start(plan), member)
-
-    def _descriptors(self) -> Sequence[int]:
-        return [self._losses.fileno()]
 
     def _next_deadline(self) -> float:
         return min(super()._next_deadline(), self._review_at)
@@ -95,22 +98,37 @@ class ElasticSupervisor(Supervisor):
             self._idle_since = math.inf
         super()._on_signal(number)
 
-    def _read_reports(self) -> None:
-        for report in self._losses.take():
-            if isinstance(report, Admission):
-                if (life := self._lives.get(report.rank)) and life.member is None:
-                    life.member, life.admitted_at = report.member, time.monotonic()
-                continue
-            lives = [*self._lives.values(), *self._ended.values()]
-            named = [life for life in lives if life.member in report.members]
-            if any(not life.missed for life in named):
-                self._named.append({life.plan.rank for life in named})
-            for life in named:
-                life.missed = True
-                life.evicted |= report.evicted
+    def _on_admission(self, admission: Admission) -> None:
+        if not (self._founded or self._stopping):
+            self._on_founding()
+        life = self._lives.get(admission.rank)
+        if life is None or life.belongs or life.member == admission.member:
+            return
+        life.member, life.admitted_at = admission.member, time.monotonic()
+        life.missed, life.evicted_at = False, math.inf
+        # The members that shrank its predecessors away may all be on other hosts.
+        for earlier in self._ended.values():
+            if earlier.plan.rank == admission.rank:
+                earlier.evict()
+
+    def _on_founding(self) -> None:
+        """One founder's report speaks for all, even for those that died before they sent theirs."""
+        self._founded = True
+        self._terminate_at = math.inf
+        for failure in self._failures:
+            self._go_on_after(failure, self._ended[failure.pid])
+
+    def _on_loss(self, loss: Loss) -> None:
+        lives = [*self._lives.values(), *self._ended.values()]
+        named = [life for life in lives if life.member in loss.members]
+        if any(not life.missed for life in named):
+            self._named.append({life.plan.rank for life in named})
+        for life in named:
+            life.missed = True
+            if loss.evicted:
+                life.evict()
 
     def _on_exits(self, exits: Sequence[tuple[int, int, int]]) -> None:
-        self._read_reports()
         ended = [(self._lives.pop(rank), code) for rank, _, code in exits]
         for life, code in ended:
             if life.dismissed:
@@ -122,14 +140,18 @@ class ElasticSupervisor(Supervisor):
                 self._on_failure(life, code)
             elif not (life.spare or life.evicted):
                 self._finished = True
-                self._failures.clear()
-                self._ended.clear()
 
     def _on_failure(self, life: _Life, code: int) -> None:
         failure = verdict.Failure(life.plan.rank, life.pid, code, time.monotonic())
         if not life.spare:
             self._failures.append(failure)
             self._ended[life.pid] = life
+        if self._founded:
+            self._go_on_after(failure, life)
+        else:
+            self._terminate_soon()
+
+    def _go_on_after(self, failure: verdict.Failure, life: _Life) -> None:
         who = f"{'the replacement for ' * (life.respawns > 0)}rank {failure.rank} (pid {life.pid})"
         outcome = self._replace(life) if self._elasticity.respawn else ""
         if not outcome and any(other.working for other in self._lives.values()):
@@ -168,14 +190,21 @@ class ElasticSupervisor(Supervisor):
             life.frozen = processes.is_stopped(life.pid)
         if any(life.working for life in lives):
             self._idle_since = math.inf
-            for life in lives:
-                if self._elasticity.respawn and life.frozen and life.evicted:
-                    self._kill(life, "was frozen and evicted")
+            if self._elasticity.respawn:
+                self._kill_evicted(lives, now)
             return
         self._idle_since = min(self._idle_since, now)
         for life in lives:
             if now - self._idle_since >= self._seconds_to_linger(life):
                 self._dismiss(life)
+
+    def _kill_evicted(self, lives: Sequence[_Life], now: float) -> None:
+        """Makes room for their replacements."""
+        for life in lives:
+            if life.evicted and life.frozen:
+                self._kill(life, "was frozen and evicted")
+            elif now - life.evicted_at >= self._patience.after_eviction:
+                self._kill(life, "had been evicted")
 
     def _seconds_to_linger(self, life: _Life) -> float:
         """How long `life` may stay once no member works on this host."""
@@ -191,8 +220,7 @@ class ElasticSupervisor(Supervisor):
         return self._patience.after_signal
 
     def _dismiss(self, life: _Life) -> None:
-        # Unless the job is known to have ended well, a member's end is its failure.
-        life.dismissed = self._finished or life.spare
+        life.dismissed = life.spare or (self._finished and not life.belongs)
         if life.member is None:
             self._kill(life, "was still waiting to join")
         else:
@@ -204,11 +232,8 @@ class ElasticSupervisor(Supervisor):
         verdict.say(f"killed rank {life.plan.rank} (pid {life.pid}), which {reason}")
 
     def _conclude(self) -> int:
-        if not self._stopping:
-            self._read_reports()
-            if self._finished:
-                self._failures = [f for f in self._failures if self._ended[f.pid].counts]
-            return verdict.report(self._failures, self._named) if self._failures else 0
-        self._failures.clear()
-        self._all_succeeded &= self._finished
+        if self._founded and (self._finished or self._stopping):
+            self._failures = [f for f in self._failures if self._ended[f.pid].belongs]
+        if self._stopping:
+            self._all_succeeded &= self._finished
         return super()._conclude()

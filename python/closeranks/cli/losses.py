@@ -23,11 +23,10 @@ class Admission(NamedTuple):
 
 
 class LossReports:
-    """The reports wait in the socket's queue. When it is full, the earliest are those kept."""
+    """The socket's queue is short. While it is full, ranks wait or their reports are lost."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         node, run = environment["GROUP_RANK"], environment["TORCHELASTIC_RUN_ID"]
-        self._losses: list[set[int]] = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         # The job can do without.
         with contextlib.suppress(OSError):
@@ -52,8 +51,3 @@ class LossReports:
                 yield Loss(set(numbers), text.startswith(b"evicted"))
             elif len(numbers) == 2:
                 yield Admission(*numbers)
-
-    def so_far(self) -> list[set[int]]:
-        """The ranks that each report of a loss names, earliest report first."""
-        self._losses += [report.members for report in self.take() if isinstance(report, Loss)]
-        return self._losses

@@ -28,10 +28,11 @@ secret on all of them, or anyone who can reach the master's port can join the jo
 """
 
 _ELASTIC_DESCRIPTION = """\
-The exit status is 0 if the ranks that were left on this host finished well. Ranks that
-are still waiting to join then, or were evicted, are killed. To add ranks later, start
-the job with a CLOSERANKS_JOB and a --master-port of your own, and the new ranks with
-the same two and CLOSERANKS_JOIN=1. The members admit them in comm.grow().
+A rank's failure fails the job unless the others go on without it by comm.shrink() and
+finish well. Until the first init() has completed, a failure stops the job as usual.
+Ranks that still wait to join at the end, or were evicted, are killed. To add ranks
+later, start the job with a CLOSERANKS_JOB and a --master-port of your own, and the new
+ranks with the same two and CLOSERANKS_JOIN=1. The members admit them in comm.grow().
 """
 
 _EXAMPLES = """\
@@ -81,8 +82,8 @@ def _add_elastic_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--respawn",
         action="store_true",
-        help="as --elastic, and start a replacement for a rank that fails, "
-        f"at most {MOST_RESPAWNS_IN_A_ROW} times in a row",
+        help="as --elastic, and start a replacement for a rank that fails, or that lingers "
+        f"after its eviction, at most {MOST_RESPAWNS_IN_A_ROW} times in a row",
     )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from closeranks.cli import processes, verdict
-from closeranks.cli.losses import LossReports
+from closeranks.cli.losses import Admission, Loss, LossReports
 from closeranks.cli.plan import RankPlan
 from closeranks.cli.ranks import Ranks
 
@@ -31,6 +31,7 @@ class Patience(NamedTuple):
     # In an elastic job, once no member works on this host; then SIGKILL.
     for_stragglers: float = 1.0  # for ranks that still knock, or are frozen and evicted
     for_other_hosts: float = 600.0  # for them, if the job may be going on elsewhere
+    after_eviction: float = 1.0  # for a rank that is to be replaced to end; then SIGKILL
 
 
 class Supervisor:
@@ -44,6 +45,7 @@ class Supervisor:
         self._launcher = launcher
         self._patience = patience
         self._failures: list[verdict.Failure] = []
+        self._named: list[set[int]] = []  # the ranks that each report of a loss names
         self._received: dict[int, float] = {}  # terminating signal -> when, first one first
         self._all_succeeded = True
         self._stopping = False
@@ -69,29 +71,41 @@ class Supervisor:
     def _start(self, plan: RankPlan) -> None:
         self._ranks.start(plan)
 
-    def _descriptors(self) -> Sequence[int]:
-        """Those besides its own that wake the supervisor. _on_exits() must read them."""
-        return ()
-
     def _next_deadline(self) -> float:
         return min(self._terminate_at, self._kill_at)
 
     def _watch(self, child_ended: int) -> None:
         events = select.poll()
-        for descriptor in (child_ended, self._launcher.fileno(), *self._descriptors()):
+        for descriptor in (child_ended, self._launcher.fileno(), self._losses.fileno()):
             events.register(descriptor, select.POLLIN)
         while self._ranks.running:
             remaining = self._next_deadline() - time.monotonic()
             ready = dict(events.poll(None if remaining == math.inf else max(remaining, 0) * 1000))
             if child_ended in ready:
                 os.read(child_ended, 4096)
-            self._on_exits(self._ranks.reap())
+            exits = self._ranks.reap()
+            self._read_reports()  # after reaping, to have all that those ranks said
+            self._on_exits(exits)
             if self._launcher.fileno() in ready:
                 if not (numbers := self._launcher.recv(64)):
                     return
                 for number in numbers:
                     self._on_signal(number)
             self._enforce_deadlines()
+
+    def _read_reports(self) -> None:
+        for report in self._losses.take():
+            if isinstance(report, Admission):
+                self._on_admission(report)
+            else:
+                self._on_loss(report)
+
+    def _on_admission(self, admission: Admission) -> None:
+        """Matters only to an elastic job."""
+
+    def _on_loss(self, loss: Loss) -> None:
+        if loss.members not in self._named:
+            self._named.append(loss.members)
 
     def _on_exits(self, exits: Sequence[tuple[int, int, int]]) -> None:
         for rank, pid, code in exits:
@@ -102,9 +116,12 @@ class Supervisor:
             return
         self._all_succeeded = False
         if not self._stopping:
-            now = time.monotonic()
-            self._failures.append(verdict.Failure(rank, pid, code, now))
-            self._terminate_at = min(self._terminate_at, now + self._patience.after_failure)
+            self._failures.append(verdict.Failure(rank, pid, code, time.monotonic()))
+            self._terminate_soon()
+
+    def _terminate_soon(self) -> None:
+        deadline = time.monotonic() + self._patience.after_failure
+        self._terminate_at = min(self._terminate_at, deadline)
 
     def _on_signal(self, number: int) -> None:
         if number in USER_SIGNALS:
@@ -130,7 +147,7 @@ class Supervisor:
         if not self._ranks.running:
             return
         if time.monotonic() >= self._terminate_at:
-            culprit = verdict.first_failure(self._failures, self._losses.so_far()).rank
+            culprit = verdict.first_failure(self._failures, self._named).rank
             verdict.say(f"rank {culprit} has failed; terminating {self._running_text()}")
             self._stop(signal.SIGTERM)
         if time.monotonic() >= self._kill_at:
@@ -143,7 +160,7 @@ class Supervisor:
 
     def _conclude(self) -> int:
         if self._failures:
-            return verdict.report(self._failures, self._losses.so_far())
+            return verdict.report(self._failures, self._named)
         if self._all_succeeded:
             return 0
         number = next(iter(self._received))
