@@ -16,12 +16,13 @@ struct BatchState;
 }  // namespace internal
 
 struct ExpertOptions {
-  /// How many ranks hold each routed expert.
-  int replicas = 1;
+  /// How many ranks hold each routed expert: by default 1, or the most that `placement` has.
+  std::optional<int> replicas{};
   /// Experts that every active token goes to. Their ids follow the routed ones.
   int shared_experts = 0;
-  /// How many ranks hold only those: a multiple of their number, and by default that number.
-  std::optional<int> shared_ranks{};
+  /// How many ranks hold only those: a multiple of their number, and by default that number or as
+  /// many as `placement` has.
+  std::optional<int> shared_expert_ranks{};
   /// For each expert, the ranks that hold it. By default the first ranks hold the shared experts,
   /// and the others equal runs of the routed ones.
   std::optional<std::vector<std::vector<int>>> placement{};
@@ -44,7 +45,7 @@ class Batch {
   void wait() const;
   bool done() const;
 
-  /// (rows, hidden), by local expert, then by source rank, then by token. Codes are uint8.
+  /// (rows, hidden), by local expert, then by source rank, then by token. Codes are uint8, or int8.
   Array rows() const;
   /// With keep_quantized, one for each 128 values of a row.
   std::span<const float> scales() const;

@@ -27,6 +27,8 @@ def decode(codes: Array, format: str, dtype: Any = "float32") -> Array:
     `dtype` is float32, bfloat16 or float16, by name or as a framework's object. Each holds every
     code exactly.
     """
+    if isinstance(codes, np.ndarray) and format == "hif8" and codes.dtype.name == "hifloat8":
+        return _native.decode(codes.view(np.uint8), format, dtype_name(dtype))  # type: ignore[return-value]
     return _native.decode(codes, format, dtype_name(dtype))
 
 

@@ -48,7 +48,8 @@ class Mesh:
     def __getitem__(self, axes: str) -> Communicator:
         """Return the ranks that differ from this one only along `axes`, such as "tp" or "dp-cp".
 
-        It is not a collective. Axes that give the same groups give the same communicator.
+        It is not a collective. Axes that give the same groups give the same communicator; to
+        use two of them from different threads, or close one, take its `split(0)`.
         """
         return self._communicators[self._layout.partition_along(axes)]
 

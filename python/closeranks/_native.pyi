@@ -312,9 +312,9 @@ class Experts:
         comm: Communicator,
         num_experts: int,
         *,
-        replicas: int = 1,
+        replicas: int | None = None,
         shared_experts: int = 0,
-        shared_ranks: int | None = None,
+        shared_expert_ranks: int | None = None,
         placement: Iterable[Iterable[int]] | None = None,
     ) -> None: ...
     @overload

@@ -95,13 +95,18 @@ class DelayedScaling:
         A step is forgotten if it saw only zeros, or an Inf or NaN on any rank. If the collective
         fails nothing has changed, so it can be repeated after `shrink`.
         """
-        amax = self._step_amax
+        amax, past = self._step_amax, 0.0
+        kept = list(self._history)
         if comm is not None:
-            amax = float(comm.all_reduce(np.array([amax]), op="max")[0])
+            # A newcomer's history is shorter, so the ranks pool what they remember too.
+            recent = kept[1:] if len(kept) == self._history.maxlen else kept
+            mine = [amax, max(kept, default=0.0), max(recent, default=0.0)]
+            amax, past, still_past = comm.all_reduce(np.array(mine), op="max").tolist()
         self._step_amax = 0.0
         if 0 < amax < math.inf:
             self._history.append(amax)
-            self._assumed_amax = max(self._history) * self._headroom
+            past = still_past if comm is not None else 0.0
+        self._assumed_amax = max([past, *self._history]) * self._headroom
 
     def _observe(self, amax: float) -> None:
         self._step_amax = max(self._step_amax, math.inf if math.isnan(amax) else amax)

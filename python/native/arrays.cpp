@@ -1,8 +1,6 @@
 #include "arrays.hpp"
 
 #include <nanobind/ndarray.h>
-
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
 #include <array>
@@ -224,7 +222,7 @@ nb::object ArrayKind::adopt(std::shared_ptr<void> memory, DType dtype,
   // NumPy takes bfloat16 only as a view of another dtype.
   const bool viewed = numpy_dtype_ && dtype == DType::bfloat16;
   Code code = dtype == DType::bfloat16 ? Code::Bfloat : Code::Float;
-  if (dtype == DType::int64) code = Code::Int;
+  if (dtype == DType::int64 || dtype == DType::int8) code = Code::Int;
   if (dtype == DType::uint8 || viewed) code = Code::UInt;
   const nb::dlpack::dtype type{static_cast<std::uint8_t>(code),
                                static_cast<std::uint8_t>(8 * internal::item_size(dtype)), 1};

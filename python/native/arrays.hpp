@@ -45,7 +45,8 @@ class ArrayKind {
  public:
   explicit ArrayKind(nb::handle model);
 
-  /// An array over `memory`, which it keeps alive. `dtype` is the model's, uint8, int64 or float32.
+  /// An array over `memory`, which it keeps alive. `dtype` is the model's, uint8, int8, int64 or
+  /// float32.
   nb::object adopt(std::shared_ptr<void> memory, DType dtype,
                    const std::vector<std::size_t>& shape) const;
 

@@ -244,16 +244,9 @@ void close(PyCommunicator& self) {
   without_gil([&] { self.engine->close(); });
 }
 
-/// A last overload, so that a call whose arguments fit no signature still takes its turn.
 auto unfit_call(Collective collective) {
   return [collective](PyCommunicator& self, const nb::args& args, const nb::kwargs& keywords) {
-    const Mode mode =
-        keywords.contains("async_op") ? to_mode(keywords["async_op"]) : Mode::blocking;
-    return run_collective(self, collective, mode, [&](Call& /*call*/, Held& /*held*/) {
-      throw TypeError(concat(internal::traits_of(collective).name, "() cannot be called with ",
-                             args.size(), " positional arguments and the keywords ",
-                             nb::str(keywords.keys()).c_str()));
-    });
+    reject_signature(*self.engine, collective, args, keywords);
   };
 }
 

@@ -43,7 +43,7 @@ nb::object copy_of(const PyBatch& batch, const std::vector<Item>& items,
 nb::object rows_of(PyBatch& batch) {
   const internal::Delivery& delivery = batch.state.finished();
   if (!batch.rows) {
-    batch.rows = batch.kind.adopt(delivery.rows, delivery.quantized ? DType::uint8 : delivery.dtype,
+    batch.rows = batch.kind.adopt(delivery.rows, delivery.dtype,
                                   {delivery.routing->rows(), delivery.hidden});
   }
   return batch.rows;
@@ -67,9 +67,11 @@ const PyBatch& to_batch(handle object) {
 }
 
 void construct(PyExperts* self, const PyCommunicator& comm, handle num_experts, handle replicas,
-               handle shared_experts, handle shared_ranks, handle placement) {
-  ExpertOptions options{to_int(replicas, "replicas"), to_int(shared_experts, "shared_experts")};
-  if (!shared_ranks.is_none()) options.shared_ranks = to_int(shared_ranks, "shared_ranks");
+               handle shared_experts, handle shared_expert_ranks, handle placement) {
+  ExpertOptions options{{}, to_int(shared_experts, "shared_experts")};
+  if (!replicas.is_none()) options.replicas = to_int(replicas, "replicas");
+  if (!shared_expert_ranks.is_none())
+    options.shared_expert_ranks = to_int(shared_expert_ranks, "shared_expert_ranks");
   if (!placement.is_none()) {
     options.placement.emplace();
     for (const handle ranks : placement)
@@ -139,6 +141,12 @@ nb::object combine(const PyExperts& self, handle outputs, handle batch, handle w
   return conclude(std::move(work), std::move(held), mode);
 }
 
+auto unfit_call_of_experts(Collective collective) {
+  return [collective](const PyExperts& self, const nb::args& args, const nb::kwargs& keywords) {
+    reject_signature(*self.current().site().engine, collective, args, keywords);
+  };
+}
+
 void bind_batch(nb::module_& module) {
   const auto routing = [](const PyBatch& self) { return self.state.finished().routing; };
   nb::class_<PyBatch>(module, "Batch", "The tokens that one dispatch brought to this rank.")
@@ -180,8 +188,10 @@ void bind_experts(nb::module_& module) {
       module, "Experts",
       "Sends tokens to the ranks that hold their experts, and brings back the results.")
       .def("__init__", construct, nb::arg("comm"), any("num_experts"), nb::kw_only(),
-           any("replicas") = 1, any("shared_experts") = 0, any("shared_ranks") = nb::none(),
-           any("placement") = nb::none())
+           any("replicas") = nb::none(), any("shared_experts") = 0,
+           any("shared_expert_ranks") = nb::none(), any("placement") = nb::none(),
+           "`placement` lists the ranks of each expert. A newcomer passes an empty list for each, "
+           "and then calls rebalance() with the others.")
       .def("dispatch", dispatch, any("x"), any("expert_ids"), nb::kw_only(),
            any("mask") = nb::none(), wire, any("keep_quantized") = false,
            any("drop_missing") = false, async_op,
@@ -221,6 +231,9 @@ void bind_experts(nb::module_& module) {
             return self.current().elastic_numbering(to_ints(table, "elastic_info"));
           },
           any("elastic_info"), "For each routed id of Ascend's numbering, the expert's id here.")
+      .def("dispatch", unfit_call_of_experts(Collective::dispatch))
+      .def("combine", unfit_call_of_experts(Collective::combine))
+      .def("rebalance", unfit_call_of_experts(Collective::rebalance))
       .attr("__module__") = "closeranks";
   module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),
              wire);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "base/text.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -71,6 +72,17 @@ void reject_current(internal::Engine& engine, internal::Collective collective, M
   }
   const WithoutGil unlocked;
   engine.run_rejected(collective, reason, mode);
+}
+
+void reject_signature(internal::Engine& engine, internal::Collective collective,
+                      const nb::args& args, const nb::kwargs& keywords) {
+  const Mode mode = keywords.contains("async_op") ? to_mode(keywords["async_op"]) : Mode::blocking;
+  Held nothing;
+  prepare_in_turn(engine, collective, mode, nothing, [&] {
+    throw TypeError(internal::concat(
+        internal::traits_of(collective).name, "() cannot be called with ", args.size(),
+        " positional arguments and the keywords ", nb::str(keywords.keys()).c_str()));
+  });
 }
 
 void bind_work(nb::module_& module) {

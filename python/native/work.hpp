@@ -50,6 +50,10 @@ nb::object conclude(Work work, Held held, Mode mode);
 /// Takes the turn of the call whose preparation threw the exception that is being handled.
 void reject_current(internal::Engine& engine, internal::Collective collective, Mode mode);
 
+/// For a last overload: a call whose arguments fit no signature takes its turn, and throws.
+void reject_signature(internal::Engine& engine, internal::Collective collective,
+                      const nb::args& args, const nb::kwargs& keywords);
+
 /// Runs prepare(), which borrows into `held`. If that throws, the call still takes its turn.
 template <class Prepare>
 void prepare_in_turn(internal::Engine& engine, internal::Collective collective, Mode mode,

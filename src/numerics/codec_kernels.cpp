@@ -131,6 +131,8 @@ float scale_for(float amax, const ScaleRule& rule) {
   constexpr std::int32_t kSmallestE8m0 = kSmallestNormal / 2;
   const float scale = amax / rule.target;
   auto bits = bits_as<std::int32_t>(scale);
+  constexpr std::int32_t kLargestE8m0 = kInfinityBits - kSmallestNormal;
+  if (rule.power_of_two && bits > kLargestE8m0) bits = kLargestE8m0;
   // A subnormal scale is so coarse that rounding it down would push amax out of range.
   if (bits < kSmallestNormal && double{scale} * rule.target < amax) ++bits;
   if (!rule.power_of_two) return bits == 0 ? 1 : bits_as<float>(bits);

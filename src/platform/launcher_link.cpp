@@ -35,11 +35,11 @@ void tell_launcher_of_loss(const std::vector<int>& members) {
   tell_launcher(join(members, " "), MSG_DONTWAIT);
 }
 
+// The job's status depends on these two, so they wait for room in the launcher's queue.
 void tell_launcher_of_eviction(const std::vector<int>& members) {
-  tell_launcher("evicted " + join(members, " "), MSG_DONTWAIT);
+  tell_launcher("evicted " + join(members, " "), 0);
 }
 
-// Nobody repeats this news, so it waits for room in the launcher's queue.
 void tell_launcher_of_admission(int member) {
   tell_launcher(concat("joined ", environment_value("RANK").value_or(""), " ", member), 0);
 }

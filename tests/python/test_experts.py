@@ -39,7 +39,7 @@ def make_case(seed, size, *, experts=None, k=None, tokens=None, hidden=None, pla
     shared = 0 if plain else rng.randint(0, min(2, size - 1))
     shared_ranks = shared * rng.randint(1, (size - 1) // shared) if shared else 0
     replicas = 1 if plain else rng.randint(1, min(3, size - shared_ranks))
-    options = {"replicas": replicas, "shared_experts": shared, "shared_ranks": shared_ranks}
+    options = {"replicas": replicas, "shared_experts": shared, "shared_expert_ranks": shared_ranks}
     experts, k = experts or rng.choice([1, 3, 8, 33]), k or rng.randint(1, 8)
     hidden = hidden or rng.choice([1, 7, 129, 1000, 40_000])
     dtype, one_expert = rng.choice(DTYPES), not plain and rng.random() < 0.2
@@ -185,6 +185,8 @@ def test_8_bit_rows_do_not_depend_on_the_placement(hosts):
         assert decoded.scales is None and kept.scales.shape == (len(kept.rows), 3)
         values = kept.rows.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
         assert np.array_equal(values * kept.scales.repeat(128, 1)[:, :300], decoded.rows)
+        signed = experts.dispatch(-np.ones_like(x), ids, wire="int8", keep_quantized=True)
+        assert signed.rows.dtype == np.int8 and (signed.rows == -127).all()
 
     with placed(hosts):
         run_joined(3, body)
@@ -220,6 +222,7 @@ def test_mistakes_are_named_and_hang_nobody(transport):
                 r"which is \(6, 8\), not \(5, 8\)",
             ),
             ("combine", {"weights": weights[:, :1]}, ValueError, "weights must have the shape"),
+            ("dispatch", {"active": None}, TypeError, "cannot be called with"),
             ("combine", {"batch": None}, TypeError, "batch must be what dispatch returned"),
             ("combine", {"batch": stale}, ValueError, "stale"),
             ("combine", {"batch": foreign}, ValueError, "another Experts object"),
@@ -231,9 +234,11 @@ def test_mistakes_are_named_and_hang_nobody(transport):
             cr.Experts(comm, 4, placement=[[comm.rank]] * 4).dispatch(x, ids)
         with pytest.raises(cr.Mismatch, match="rank 1 has another num_experts, replicas"):
             cr.Experts(comm, 4, replicas=1 + comm.rank).rebalance()
+        with pytest.raises(cr.Mismatch, match="a newcomer must start from one in which no expert"):
+            cr.Experts(comm, 4, placement=[[comm.rank]] * 4).rebalance()
         for options, message in [
             ({"replicas": 3}, "3 replicas need as many ranks"),
-            ({"shared_ranks": 1}, "1 shared ranks do not divide among 0"),
+            ({"shared_expert_ranks": 1}, "1 shared ranks do not divide among 0"),
             ({"placement": [[0]] * 3}, "lists 3 experts, not 4"),
             ({"placement": [[0, 0]] * 4}, "expert 0 twice"),
             ({"placement": [[2]] * 4}, "a rank of expert 0"),

@@ -27,7 +27,7 @@ def lose(comm, victim):
 
 def test_the_default_placement_and_its_numbering_are_ascends():
     def body(comm):
-        experts = cr.Experts(comm, 12, shared_experts=1, shared_ranks=2)
+        experts = cr.Experts(comm, 12, shared_experts=1, shared_expert_ranks=2)
         assert experts.placement == [[2 + expert // 2] for expert in range(12)] + [[0, 1]]
         assert experts.elastic_numbering(comm.elastic_info(12, 2)) == list(range(12))
         own_id = np.full((1, 1), comm.rank, np.float32)
@@ -130,3 +130,11 @@ def test_a_rank_that_holds_nothing_takes_over_a_shared_expert():
 
     after = [[1], [1], [2], [2], [0], [3]]
     assert run_joined(4, body) == [([], after)] * 3 + [([5], after)]
+
+
+def test_rebalancing_keeps_the_replicas_of_a_given_placement():
+    def body(comm):
+        experts = cr.Experts(comm, 3, placement=[[0, 1], [1, 2], [0, 2]])
+        return experts.rebalance(), experts.placement
+
+    assert run_joined(3, body) == [([], [[0, 1], [1, 2], [0, 2]])] * 3

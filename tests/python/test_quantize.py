@@ -228,3 +228,29 @@ def test_ranks_that_gather_different_formats_are_told():
         return cr.quantize(np.float32(7 * comm.rank), "e4m3").all_gather(comm).dequantize().tolist()
 
     assert run_joined(2, body) == [[0, 7]] * 2
+
+
+def test_a_rank_without_a_history_gets_the_delayed_scale_of_the_others():
+    def body(comm):
+        scaling, scales = cr.formats.DelayedScaling(history=2), []
+        if comm.rank == 0:
+            cr.quantize(np.float32([896]), "e4m3", scaling)
+            scaling.update()
+        for _ in range(3):
+            scales.append(cr.quantize(np.float32([448]), "e4m3", scaling).scales.item())
+            scaling.update(comm)
+        return scales[1:]
+
+    assert run_joined(2, body) == [[2, 1]] * 2
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2", "hif8", "int8"])
+def test_an_mx_scale_that_would_overflow_is_capped(format):
+    values = cr.quantize(np.float32([3e38, 1]), format, "mx", target=1).dequantize()
+    assert values[0] == pytest.approx(3e38, rel=0.15)
+
+
+def test_hifloat8s_own_dtype_decodes():
+    values = np.float32([1.125, -20, 384])
+    own = values.astype(cr.formats.Recipe("hif8").dtype("weights", "numpy"))
+    assert np.array_equal(cr.formats.decode(own, "hif8"), values)

@@ -1,6 +1,5 @@
 """An average over an 8-bit wire that knows exactly what its rounding has lost."""
 
-import torch
 from torch import Tensor
 
 from closeranks._native import Communicator, hosts

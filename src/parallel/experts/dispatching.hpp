@@ -21,7 +21,7 @@ struct Delivery {
   std::shared_ptr<const Placement> placement;
   std::shared_ptr<const Choices> choices;
   std::shared_ptr<const Routing> routing;
-  DType dtype;
+  DType dtype;  ///< Of `rows`.
   std::size_t hidden;
   bool quantized;  ///< If so, `rows` has a code for each value, and `scales` one for each block.
   std::shared_ptr<std::byte> rows;

@@ -12,10 +12,25 @@
 namespace closeranks::internal {
 namespace {
 
+/// Among the experts [first, last) of a given placement, and at least 1.
+int most_holders(const ExpertOptions& options, int first, int last) {
+  std::size_t most = 1;
+  if (!options.placement) return 1;
+  for (int expert = std::max(first, 0); expert < last && expert < std::ssize(*options.placement);
+       ++expert) {
+    most = std::max(most, (*options.placement)[expert].size());
+  }
+  return static_cast<int>(most);
+}
+
 ExpertCounts checked_counts(int num_experts, const ExpertOptions& options) {
   constexpr int kMostExperts = 1 << 20;
-  const ExpertCounts counts{num_experts, options.replicas, options.shared_experts,
-                            options.shared_ranks.value_or(options.shared_experts)};
+  const int most_routed = most_holders(options, 0, num_experts);
+  const int most_shared = most_holders(options, num_experts, kMostExperts);
+  const ExpertCounts counts{
+      num_experts, options.replicas.value_or(most_routed), options.shared_experts,
+      options.shared_expert_ranks.value_or(
+          static_cast<int>(std::int64_t{options.shared_experts} * most_shared))};
   const auto require = [&](const char* name, int value, int lowest) {
     if (value >= lowest && value <= kMostExperts) return;
     throw std::invalid_argument(
@@ -24,7 +39,7 @@ ExpertCounts checked_counts(int num_experts, const ExpertOptions& options) {
   require("num_experts", counts.routed, 1);
   require("replicas", counts.replicas, 1);
   require("shared_experts", counts.shared, 0);
-  require("shared_ranks", counts.shared_ranks, counts.shared);
+  require("shared_expert_ranks", counts.shared_ranks, counts.shared);
   if (counts.shared == 0 ? counts.shared_ranks != 0 : counts.shared_ranks % counts.shared != 0) {
     throw std::invalid_argument(concat(counts.shared_ranks, " shared ranks do not divide among ",
                                        counts.shared, " shared experts"));
@@ -64,6 +79,29 @@ std::vector<float> spread_weights(const Array& weights, const Choices& choices, 
   return all;
 }
 
+void compare_views(Engine& engine, const ExpertCounts& counts, const Placement& placement) {
+  struct View {
+    ExpertCounts counts;
+    std::uint64_t placement;  ///< Zero for a rank that knows none.
+  };
+  const View mine{counts, placement.copies() == 0 ? 0 : placement.digest()};
+  std::vector<View> views(engine.size());
+  engine.run({Collective::rebalance, Array(&mine, 1), views}, Mode::blocking);
+  std::uint64_t known = 0;
+  for (int rank = 0; rank < engine.size(); ++rank) {
+    if (views[rank].counts != views[0].counts) {
+      throw Mismatch(concat("rebalance: rank ", rank,
+                            " has another num_experts, replicas, "
+                            "shared_experts or shared_expert_ranks than rank 0"));
+    }
+    if (known == 0) known = views[rank].placement;
+    if (views[rank].placement == 0 || views[rank].placement == known) continue;
+    throw Mismatch(concat("rebalance: rank ", rank,
+                          " has another placement than the ranks before it; "
+                          "a newcomer must start from one in which no expert has a rank"));
+  }
+}
+
 }  // namespace
 
 const Delivery& BatchState::finished() const {
@@ -101,7 +139,8 @@ BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery de
     if (batch.delivery->quantized && wire == Wire::none) {
       throw std::invalid_argument("rows can be kept quantized only with a wire format");
     }
-    batch.delivery->dtype = tokens.dtype();
+    const DType codes = wire == Wire::int8 ? DType::int8 : DType::uint8;
+    batch.delivery->dtype = batch.delivery->quantized ? codes : tokens.dtype();
     batch.delivery->hidden = shape.columns;
     return std::make_shared<Dispatching>(
         tokens, RowFormat(site.engine->isa(), tokens.dtype(), shape.columns, wire), batch.delivery);
@@ -192,14 +231,7 @@ void ExpertLayer::move_to(std::shared_ptr<Engine> engine) {
 std::vector<int> ExpertLayer::rebalance() {
   const Site now = site();
   Engine& engine = *now.engine;
-  std::vector<ExpertCounts> all_counts(engine.size());
-  engine.run({Collective::rebalance, Array(&counts_, 1), all_counts}, Mode::blocking);
-  for (int rank = 0; rank < engine.size(); ++rank) {
-    if (all_counts[rank] == all_counts[0]) continue;
-    throw Mismatch(concat("rebalance: rank ", rank,
-                          " has another num_experts, replicas, "
-                          "shared_experts or shared_ranks than rank 0"));
-  }
+  compare_views(engine, counts_, *now.placement);
   std::vector<std::uint8_t> mine(counts_.total());
   for (const int expert : now.placement->experts_on(engine.rank())) mine[expert] = 1;
   std::vector<std::uint8_t> held(mine.size() * engine.size());

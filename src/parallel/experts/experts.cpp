@@ -28,8 +28,7 @@ bool Batch::done() const { return state_->work.done(); }
 
 Array Batch::rows() const {
   const internal::Delivery& delivery = state_->finished();
-  return matrix_at(delivery.rows.get(), delivery.quantized ? DType::uint8 : delivery.dtype,
-                   delivery.routing->rows(), delivery.hidden);
+  return matrix_at(delivery.rows.get(), delivery.dtype, delivery.routing->rows(), delivery.hidden);
 }
 
 std::span<const float> Batch::scales() const { return state_->finished().scales; }
