@@ -3,6 +3,7 @@
 #   make demo      GPT-2 over two ranks, on Gloo and then on closeranks (DEMO_ARGS=--help)
 #   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
 #   make chaos     1,200 random kills, freezes and partitions; needs root (CHAOS_ARGS=--help)
+#   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
 #   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)
 #   make lint      lint-cpp and lint-python
 #   make format    rewrites the sources in the project's style
@@ -26,6 +27,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
+.PHONY: chaos-experts
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
 .NOTPARALLEL:
@@ -142,6 +144,9 @@ test-oldest: $(OLDEST)/.closeranks
 chaos: $(NEWEST)/.closeranks
 	@scripts/require iproute2 nftables
 	$(NEWEST)/bin/python tests/python/chaos.py $(CHAOS_ARGS)
+
+chaos-experts: $(NEWEST)/.closeranks
+	$(NEWEST)/bin/python tests/python/chaos_experts.py $(CHAOS_ARGS)
 
 # Style
 

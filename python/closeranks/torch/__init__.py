@@ -5,7 +5,7 @@
 
 from closeranks.torch import _version  # noqa: F401, I001 (checks torch before the rest needs it)
 
-from closeranks.torch import parallel
+from closeranks.torch import moe, parallel
 from closeranks.torch._compression import compress_all_gather, compress_ddp, compress_reduce_scatter
 from closeranks.torch._device_mesh import device_mesh
 from closeranks.torch._recovery import grow, recover
@@ -18,6 +18,7 @@ __all__ = [
     "compress_reduce_scatter",
     "device_mesh",
     "grow",
+    "moe",
     "parallel",
     "recover",
     "replace_gloo",

@@ -1,0 +1,147 @@
+"""Dispatch and combine for autograd. Each is the other's backward."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from closeranks import _native
+from closeranks._native import Experts
+
+
+class _Choices:
+    """Which of this rank's (tokens, k) choices were sent, and which were dropped."""
+
+    def __init__(
+        self, experts: Experts, expert_ids: Tensor, mask: Tensor | None, any_dropped: bool
+    ) -> None:
+        self.sent = expert_ids >= 0
+        if mask is not None:
+            self.sent &= mask if mask.dim() == 2 else mask[:, None]
+        self.dropped = torch.zeros_like(self.sent)
+        if any_dropped:
+            missing = torch.tensor([not ranks for ranks in experts.placement])
+            self.dropped = self.sent & missing[expert_ids.where(self.sent, 0)]
+            self.sent &= ~self.dropped
+
+    def renormalise(self, weights: Tensor) -> Tensor:
+        """The weights that combine applies, as a function that autograd can follow."""
+        sent = weights.float().where(self.sent, 0)
+        kept = sent.sum(1, keepdim=True)
+        lost = weights.float().where(self.dropped, 0).sum(1, keepdim=True)
+        return sent * (1 + lost / kept.where(kept != 0, torch.inf))
+
+
+class Batch:
+    """As closeranks.Batch, with `rows` in the autograd graph. Only dispatch makes one."""
+
+    def __init__(self, routed: _native.Batch, rows: Tensor, choices: _Choices) -> None:
+        self._routed, self._choices = routed, choices
+        self.rows = rows
+        self.counts: Tensor = routed.counts
+        self.local_experts = routed.local_experts
+        self.load: Tensor = routed.load
+        self.dropped: Tensor = routed.dropped
+
+
+def dispatch(
+    experts: Experts,
+    x: Tensor,
+    expert_ids: Tensor,
+    *,
+    mask: Tensor | None = None,
+    wire: str | None = None,
+    drop_missing: bool = False,
+) -> Batch:
+    """Experts.dispatch, differentiable in `x`. Gradients travel without `wire`."""
+    if not all(isinstance(each, Tensor) for each in (x, expert_ids, x if mask is None else mask)):
+        # A bad call takes its turn, so that the other ranks raise too.
+        with contextlib.suppress(TypeError):
+            experts.dispatch(None, None)
+        raise TypeError("x, expert_ids and mask must be torch tensors")
+    routed = experts.dispatch(x, expert_ids, mask=mask, wire=wire, drop_missing=drop_missing)
+    choices = _Choices(experts, expert_ids, mask, routed.dropped.numel() > 0)
+    # Other ranks' gradients pass through this one, even if nothing of its own needs any.
+    anchor = torch.empty(0, requires_grad=True)
+    return Batch(routed, _Dispatched.apply(x, anchor, experts, routed, expert_ids.shape), choices)
+
+
+def combine(
+    experts: Experts, outputs: Tensor, batch: Batch, weights: Tensor, *, wire: str | None = None
+) -> Tensor:
+    """Experts.combine, differentiable in `outputs` and `weights`.
+
+    Its backward is a collective, so every rank must run backward through the result, even if that
+    is empty.
+    """
+    if not (isinstance(batch, Batch) and all(isinstance(x, Tensor) for x in (outputs, weights))):
+        with contextlib.suppress(TypeError):
+            experts.combine(None, None, None)  # type: ignore[call-overload]
+        raise TypeError("outputs and weights must be torch tensors, and batch from moe.dispatch")
+    # With `rows` as an input, backward reaches the dispatch even if `outputs` ignores them.
+    result: Tensor = _Combined.apply(outputs, weights, batch.rows, experts, batch, wire)
+    return result
+
+
+class _Dispatched(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        _x: Tensor,
+        _anchor: Tensor,
+        experts: Experts,
+        routed: _native.Batch,
+        ids_shape: torch.Size,
+    ) -> Tensor:
+        context.call = experts, routed, ids_shape
+        # The batch's own tensor would close a cycle that the collector cannot see.
+        rows: Tensor = routed.rows.detach()
+        return rows
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        experts, routed, ids_shape = context.call
+        summed = _native.combine_as_weighted(experts, gradient, routed, torch.ones(ids_shape))
+        return summed, None, None, None, None
+
+
+class _Combined(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        outputs: Tensor,
+        weights: Tensor,
+        _rows: Tensor,
+        experts: Experts,
+        batch: Batch,
+        wire: str | None,
+    ) -> Tensor:
+        result: Tensor = experts.combine(outputs, batch._routed, weights, wire=wire)
+        context.call = experts, batch._routed, batch._choices
+        context.save_for_backward(outputs, weights)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        experts, routed, choices = context.call
+        outputs, weights = context.saved_tensors
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            applied = choices.renormalise(weights)
+        top_k = weights.size(1)
+        # The shared experts have one more column between them, of weight 1.
+        columns = _native.column_of_rows(routed).clamp(max=top_k)[:, None]
+        factors = torch.nn.functional.pad(applied.detach(), (0, 1), value=1.0)
+        factors = _native.dispatch_again(experts, factors, routed).gather(1, columns)
+        by_row = _native.dispatch_again(experts, gradient, routed).float()
+
+        # Each row's product goes home in the column of its choice, where all other rows have 0.
+        products = by_row.new_zeros(len(columns), top_k + 1)
+        products.scatter_(1, columns, (by_row * outputs).sum(1, keepdim=True))
+        products = _native.combine_as_weighted(experts, products, routed, torch.ones_like(applied))
+        (for_weights,) = torch.autograd.grad(applied, weights, products[:, :top_k])
+        return by_row * factors, for_weights, None, None, None, None
