@@ -55,11 +55,6 @@ nb::object scales_of(const PyBatch& batch) {
   return copy_of(batch, delivery.scales, {delivery.routing->rows(), delivery.blocks_per_row()});
 }
 
-nb::object dropped_choices_of(const PyBatch& batch) {
-  const std::vector<std::size_t>& dropped = batch.state.finished().choices->dropped;
-  return copy_of(batch, std::vector<std::int64_t>(dropped.begin(), dropped.end()));
-}
-
 const PyBatch& to_batch(handle object) {
   if (nb::isinstance<PyBatch>(object)) return nb::cast<const PyBatch&>(object);
   throw TypeError(std::string("batch must be what dispatch returned, not ") +
@@ -174,7 +169,6 @@ void bind_batch(nb::module_& module) {
       .attr("__module__") = "closeranks";
   module.def("column_of_rows",
              [=](const PyBatch& self) { return copy_of(self, routing(self)->column_of_row()); });
-  module.def("dropped_choices", dropped_choices_of);
 }
 
 }  // namespace

@@ -37,16 +37,34 @@ Task Combining::run(Exchange& exchange, std::uint64_t /*largest_note*/) {
       exchange.staging(window * routing_->columns() * (2 * ranks + 1) * format_.bytes());
   outgoing_.resize(ranks);
   incoming_.resize(ranks);
-  for (std::size_t first = 0; first < tokens; first += window) {
-    const std::size_t last = std::min(first + window, tokens);
+  for (std::size_t first = 0, last = 0; first < tokens; first = last) {
+    last = std::min(first + window, tokens);
+    if (!exchange.spans_hosts()) {
+      last = end_of_step(first, last, lane_bytes(exchange.slots()) / format_.bytes());
+    }
     std::byte* room = staging;
     plan(exchange.rank(), first, last, room);
     start_rows_between_hosts(exchange, format_.bytes(), outgoing_, incoming_, room);
-    co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_);
+    co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_, /*lend=*/true);
     exchange.courier().need_all_moved();
     co_await exchange.courier().arrival();
     add_up(exchange.rank(), first, std::min<std::size_t>(last, result_.axes()[0].extent));
   }
+}
+
+// Rows that take one step are added where they arrive, which saves a copy.
+std::size_t Combining::end_of_step(std::size_t first, std::size_t last, std::size_t rows_per_lane) {
+  std::size_t end = last;
+  for (int source = 0; source < std::ssize(outgoing_); ++source) {
+    row_counts_.assign(outgoing_.size(), 0);
+    for (std::size_t token = first; token < end; ++token) {
+      for (const std::int32_t copy : routing_->choices(source, token)) {
+        const int holder = copy < 0 ? source : routing_->placement().rank_of(copy);
+        if (holder != source && ++row_counts_[holder] > rows_per_lane) end = token;
+      }
+    }
+  }
+  return end == first ? last : end;
 }
 
 void Combining::plan(int rank, std::size_t first, std::size_t last, std::byte*& room) {

@@ -23,6 +23,8 @@ class Combining final : public Routine {
   Task run(Exchange& exchange, std::uint64_t largest_note) override;
 
  private:
+  /// Where the tokens from `first` must end to pass in one step, or `last` if not even one does.
+  std::size_t end_of_step(std::size_t first, std::size_t last, std::size_t rows_per_lane);
   void plan(int rank, std::size_t first, std::size_t last, std::byte*& room);
   void add_up(int rank, std::size_t first, std::size_t last);
 

@@ -95,7 +95,7 @@ Task Dispatching::run(Exchange& exchange, std::uint64_t most_tokens) {
     exchange.courier().need_all_moved();
     co_await exchange.courier().arrival();
     plan_on_host(topology);
-    co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_);
+    co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_, /*lend=*/false);
     for (int source = 0; source < exchange.size(); ++source) {
       if (source != rank_) deliver(source);
     }

@@ -65,12 +65,16 @@ void RowFormat::unpack(const std::byte* row, std::byte* plain) const {
 }
 
 // No rank needs a lane to itself, so the others' are wider.
+std::size_t lane_bytes(const Slots& slots) {
+  return slots.capacity() / std::max(slots.size() - 1, 1) / kCacheLine * kCacheLine;
+}
+
 Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
-                       const std::vector<Region>& incoming) {
+                       std::vector<Region>& incoming, bool lend) {
   Slots& slots = exchange.slots();
   if (slots.size() == 1) co_return;
   const std::vector<int>& neighbours = exchange.topology().neighbours();
-  const std::size_t lane = slots.capacity() / (slots.size() - 1) / kCacheLine * kCacheLine;
+  const std::size_t lane = lane_bytes(slots);
   const auto lane_of = [&](int from, int to) { return (to - (to > from ? 1 : 0)) * lane; };
   std::size_t longest = 0;
   for (const int rank : neighbours) {
@@ -85,11 +89,17 @@ Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists
     }
     co_await exchange.step_with(longest);
     for (int place = 0; place < slots.size(); ++place) {
-      if (place == slots.rank()) continue;
       longest = std::max<std::size_t>(longest, slots.stamp(place)[0]);
-      const Region& piece = incoming[neighbours[place]];
-      piece.write(offset, piece.clip(offset, lane),
-                  slots.inbox(place, slots.capacity()) + lane_of(place, slots.rank()));
+    }
+    for (int place = 0; place < slots.size(); ++place) {
+      if (place == slots.rank()) continue;
+      Region& piece = incoming[neighbours[place]];
+      const std::byte* from = slots.inbox(place, slots.capacity()) + lane_of(place, slots.rank());
+      if (lend && longest <= lane) {
+        piece = Region(const_cast<std::byte*>(from), piece.bytes());
+      } else {
+        piece.write(offset, piece.clip(offset, lane), from);
+      }
     }
     offset += lane;
   } while (offset < longest);

@@ -47,10 +47,15 @@ class RowFormat {
 /// The rows for each rank.
 using RowLists = std::vector<std::vector<const std::byte*>>;
 
+/// How many bytes a rank can pass to each other rank of its host in one step.
+std::size_t lane_bytes(const Slots& slots);
+
 /// These two fill `incoming[r]` with the rows that rank r lists for this one: the first for the
 /// other ranks of this host, the second for remote ones, which takes `room` for what it sends.
+/// With `lend`, if one step is enough, `incoming[r]` instead becomes a view of r's slot, which
+/// lasts until the next step.
 Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
-                       const std::vector<Region>& incoming);
+                       std::vector<Region>& incoming, bool lend);
 void start_rows_between_hosts(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
                               const std::vector<Region>& incoming, std::byte*& room);
 
