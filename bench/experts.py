@@ -74,6 +74,7 @@ def run_rank(arguments: argparse.Namespace, mpi: OpenMpi) -> None:
     store = (arguments.meet_in / "torch").as_uri()
     dist.init_process_group("gloo", store, rank=comm.rank, world_size=comm.size)
     ours = dist.new_group(backend="closeranks")
+    assert isinstance(ours, dist.ProcessGroup)
     for tokens, top_k, experts in CASES:
         case = Case.random(comm.rank, tokens, top_k, experts, arguments.hidden)
         sides = {

@@ -97,7 +97,7 @@ class OpenMpi:
     """Its default error handler ends the job, so there is no status to check."""
 
     def __init__(self, library: Path) -> None:
-        self._library = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+        self._library = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         self._library.MPI_Init(None, None)
 
     def finalize(self) -> None:

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 
 import torch
-from transformers import DynamicCache, MixtralConfig, MixtralForCausalLM
+from transformers import DynamicCache, DynamicLayer, MixtralConfig, MixtralForCausalLM
 
 import closeranks as cr
 from closeranks.torch.moe import ExpertParallel
@@ -64,11 +64,12 @@ class Server:
         while count > 0:
             cached = cache.get_seq_length()
             try:
-                logits = self.model(torch.tensor([fresh]), past_key_values=cache).logits
+                logits = self.model(torch.tensor([fresh]), cache=cache).logits
             except cr.RankFailure:
                 # The other replicas take over. The layers before the failure forget this step.
                 self.comm = self.comm.shrink()
                 for layer in cache.layers:
+                    assert isinstance(layer, DynamicLayer)
                     layer.crop(cached - layer.get_seq_length())
                 continue
             fresh, count = [int(logits[0, -1].argmax())], count - 1
