@@ -72,7 +72,7 @@ void Envoy::watch(ProcessId process) {
   tell_council([process](Council& council) { council.detector().watch(process, Clock::now()); });
 }
 
-void Envoy::open(const Roster& roster, std::weak_ptr<Client> client) {
+void Envoy::open(const Roster& roster, const std::weak_ptr<Client>& client) {
   Electorate electorate{{}, roster.members, roster.rank};
   std::vector<ProcessId> watched;
   for (int rank = 0; rank < roster.size(); ++rank) {
@@ -261,8 +261,11 @@ bool Envoy::flush() {
     const auto way = way_to(process);
     for (; way && !letters.empty(); letters.pop_front()) {
       Bytes& letter = letters.front();
-      const ByteSpan rest = way->peer ? Endpoint::send_letter(*way->peer, letter) : ByteSpan();
-      if (!way->peer) way->link->send_letter(std::move(letter));
+      if (!way->peer) {
+        way->link->send_letter(std::move(letter));
+        continue;
+      }
+      const ByteSpan rest = Endpoint::send_letter(*way->peer, letter);
       if (rest.empty()) continue;
       letter.erase(letter.begin(), letter.end() - std::ssize(rest));
       all = false;

@@ -50,7 +50,7 @@ class Envoy {
   void watch(ProcessId process);
 
   /// Watches the ranks on this host, and those whose link is in use; if elastic, all.
-  void open(const Roster& roster, std::weak_ptr<Client> client);
+  void open(const Roster& roster, const std::weak_ptr<Client>& client);
   void close(GroupId group);
   /// Runs `errand` on the thread.
   void tell_council(std::function<void(Council&)> errand);

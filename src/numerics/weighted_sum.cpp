@@ -6,6 +6,17 @@
 namespace closeranks::internal::CLOSERANKS_KERNELS {
 namespace {
 
+Floats times(Floats values, float weight) { return values * weight; }
+
+BFloat16Pairs::Wide times(const BFloat16Pairs::Wide& values, float weight) {
+  return {values.low * weight, values.high * weight};
+}
+
+/// BFloat16Pairs cannot narrow a NaN that has bits in its low half.
+float without_payload(float weight) {
+  return __builtin_isnan(weight) ? __builtin_nanf("") : weight;
+}
+
 template <class Format>
 void add_weighted(const WeightedRows& args) {
   using Packed = typename Format::Packed;
@@ -19,9 +30,10 @@ void add_weighted(const WeightedRows& args) {
     Wide sums[kChains]{};
     for (int row = 0; row < args.row_count; ++row) {
       const std::byte* from = args.rows[row] + offset;
-      const float weight = args.weights[row];
+      const float weight = without_payload(args.weights[row]);
       for (std::size_t chain = 0; chain < kChains; ++chain) {
-        sums[chain] += Format::widen(load<Packed>(from + chain * sizeof(Packed))) * weight;
+        const Wide values = Format::widen(load<Packed>(from + chain * sizeof(Packed)));
+        sums[chain] = sums[chain] + times(values, weight);
       }
     }
     for (std::size_t chain = 0; chain < kChains; ++chain) {
@@ -34,7 +46,7 @@ void add_weighted(const WeightedRows& args) {
     for (int row = 0; row < args.row_count; ++row) {
       Packed packed{};
       __builtin_memcpy(&packed, args.rows[row] + offset, left);
-      sum += Format::widen(packed) * args.weights[row];
+      sum = sum + times(Format::widen(packed), without_payload(args.weights[row]));
     }
     const Packed result = Format::narrow(sum);
     __builtin_memcpy(args.output + offset, &result, left);
@@ -45,7 +57,7 @@ void add_weighted(const WeightedRows& args) {
 
 WeightedSum find_weighted_sum(DType dtype) {
   if (dtype == DType::float32) return add_weighted<Native<float>>;
-  if (dtype == DType::bfloat16) return add_weighted<BFloat16>;
+  if (dtype == DType::bfloat16) return add_weighted<BFloat16Pairs>;
   return dtype == DType::float16 ? add_weighted<Float16> : nullptr;
 }
 

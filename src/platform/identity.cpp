@@ -131,8 +131,9 @@ Identity identity_from_environment() {
 }
 
 JobAddress job_address_for_member() {
-  Launch launch = with_run_id(read_launch());
   const Settings settings = read_settings();
+  if (settings.join) return job_address_for_newcomer();
+  Launch launch = with_run_id(read_launch());
   // A job on one host opens itself to the network only if it has a secret.
   if (launch.size == 1) launch.hosts = Launch::Hosts::one;
   if (launch.hosts == Launch::Hosts::one && !settings.job.empty()) {

@@ -24,7 +24,7 @@ endif()
 
 # The suites that use a communicator are the transports' conformance suite.
 set(conformance "*/Collectives.*:Reproducibility.*:Progress.*:Split.*:Threads.*:Messages.*")
-string(APPEND conformance ":Mismatches.*:Faults.*:Recovery.*")
+string(APPEND conformance ":PackedCalls.*:ExpertCalls.*:Mismatches.*:Faults.*:Recovery.*")
 set(transports tcp)
 get_target_property(definitions closeranks_internals INTERFACE_COMPILE_DEFINITIONS)
 if(CLOSERANKS_HAS_UCX IN_LIST definitions)

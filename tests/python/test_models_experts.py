@@ -1,6 +1,7 @@
 """Expert-parallel models of transformers, with seeded random weights, against a single process."""
 
 import copy
+import itertools
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import closeranks as cr
 from chaos_experts import example, greedy_answer, run_kills
+from closeranks.torch import _expert_model
 from closeranks.torch.moe import ExpertParallel
 from ranks import FORK, run_joined, run_ranks
 from torch_jobs import die
@@ -154,3 +156,41 @@ def test_random_kills_yield_no_wrong_token():
     assert tally["killed in dispatch"] + tally["killed in combine"] == 6
     assert tally["right tokens"] > 0
     assert tally["wrong tokens"] == 0
+
+
+def test_a_failed_sum_of_gradients_changes_none():
+    oracle = make_qwen()
+
+    calls = itertools.count(1)
+
+    def die_at_the_third(parameter):
+        return die() if next(calls) == 3 else parameter.grad
+
+    def body(comm):
+        model, text = copy.deepcopy(oracle), text_of(comm.rank)
+        parallel = ExpertParallel(model, comm, replicas=2)
+        model(text, labels=text).loss.backward()
+        before = [each.grad.clone() for each in model.parameters()]
+        if comm.rank == 2:
+            _expert_model._gradient_of = die_at_the_third
+        with pytest.raises(cr.RankFailure):
+            parallel.sum_gradients(comm)
+        return all(map(torch.equal, before, (each.grad for each in model.parameters())))
+
+    assert run_joined(3, body, env={"CLOSERANKS_ELASTIC": "1"}, may_die=[2])[:2] == [True, True]
+
+
+def test_a_rank_whose_experts_get_no_rows_still_runs_backward():
+    oracle = example.make_model()
+
+    def body(comm):
+        model = copy.deepcopy(oracle)
+        ExpertParallel(model, comm)
+        layer = model.model.layers[0].mlp.experts
+        x = torch.ones(3, model.config.hidden_size)
+        y = layer(x, torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1))
+        gradients = torch.autograd.grad(y.sum(), list(layer.parameters()))
+        comm.barrier()
+        return any(bool(each.any()) for each in gradients)
+
+    assert run_joined(2, body) == [True, False]

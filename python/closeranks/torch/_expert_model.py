@@ -80,10 +80,10 @@ class _LocalExperts(nn.Module):
         pieces = torch.split(batch.rows, batch.counts.tolist()) if batch.local_experts else ()
         outputs = [batch.rows[:0]]
         for expert, rows in zip(batch.local_experts, pieces, strict=True):
-            if len(rows):
-                gate, up = nn.functional.linear(rows, self.gate_up_proj[str(expert)]).chunk(2, -1)
-                output = nn.functional.linear(self.act_fn(gate) * up, self.down_proj[str(expert)])
-                outputs.append(output.to(rows.dtype))
+            # Even on no rows, or autograd could prune this rank's part of a backward collective.
+            gate, up = nn.functional.linear(rows, self.gate_up_proj[str(expert)]).chunk(2, -1)
+            output = nn.functional.linear(self.act_fn(gate) * up, self.down_proj[str(expert)])
+            outputs.append(output.to(rows.dtype))
         return combine(experts, torch.cat(outputs), batch, top_k_weights, wire=wire)
 
 
@@ -93,6 +93,7 @@ class ExpertParallel:
     Each rank then runs the model on inputs of its own, and all run it equally often. One placement
     serves all layers. A newcomer passes one in which no expert has a rank, and calls rebalance().
     `dropped` counts this rank's tokens that lost an expert to `drop_missing`, in each layer.
+    The model's state_dict then holds only local experts, which the original class cannot load.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class ExpertParallel:
         model: nn.Module,
         comm: Communicator,
         *,
-        replicas: int = 1,
+        replicas: int | None = None,
         placement: Iterable[Iterable[int]] | None = None,
         wire: str | None = None,
         drop_missing: bool = False,
@@ -117,7 +118,8 @@ class ExpertParallel:
             )
         count = len(next(iter(found.values())).get_parameter(_MATRICES[0]))
         self._experts = Experts(comm, count, replicas=replicas, placement=placement)
-        self._model, self._replicas = model, replicas
+        self._model = model
+        self._replicas = replicas or max(1, *map(len, self._experts.placement))
         self._wire, self._drop_missing = wire, drop_missing
         self.dropped = 0
         self._stacks: dict[str, _Stack] = {}
@@ -189,7 +191,8 @@ class ExpertParallel:
         """A collective, after backward. Gives each parameter the gradient of all ranks' losses.
 
         A replica has only the gradient of the rows that came to it, so the replicas of an expert
-        add theirs up, to equal bits. All other parameters' are summed over all ranks.
+        add theirs up, to equal bits. All other parameters' are summed over all ranks. After an error no
+        gradient has changed, but a dead replica's share is lost, so run the step again.
         """
         self._experts.move_to(comm)
         routes = [
@@ -200,21 +203,21 @@ class ExpertParallel:
             if len(holders) > 1
         ]
         of_experts = {matrix for stack in self._stacks.values() for matrix in stack.values()}
-        for parameter in self._model.parameters():
-            if parameter.requires_grad:
-                parameter.grad = _gradient_of(parameter)
-                if parameter not in of_experts:
-                    comm.all_reduce(parameter.grad, out=parameter.grad)
+        totals = {
+            each: _gradient_of(each) if each in of_experts else comm.all_reduce(_gradient_of(each))
+            for each in self._model.parameters()
+            if each.requires_grad
+        }
         trained = torch.tensor([any(each.requires_grad for each in of_experts)])
-        if not routes or not comm.all_reduce(trained, "max"):
-            return
-        for stack in self._stacks.values():
+        for stack in self._stacks.values() if routes and comm.all_reduce(trained, "max") else ():
             sums: dict[int, Tensor] = {}
             for expert, part in stack.swap(comm, routes, _gradient_of):
                 sums[expert] = part.float() + sums.get(expert, 0)
             for expert, total in sums.items():
-                if (gradient := stack[str(expert)].grad) is not None:
-                    gradient.copy_(total)
+                if (matrix := stack[str(expert)]) in totals:
+                    totals[matrix] = total.to(matrix.dtype)
+        for parameter, total in totals.items():
+            parameter.grad = total
 
 
 def _gradient_of(parameter: Tensor) -> Tensor:
