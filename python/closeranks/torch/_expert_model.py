@@ -191,8 +191,8 @@ class ExpertParallel:
         """A collective, after backward. Gives each parameter the gradient of all ranks' losses.
 
         A replica has only the gradient of the rows that came to it, so the replicas of an expert
-        add theirs up, to equal bits. All other parameters' are summed over all ranks. After an error no
-        gradient has changed, but a dead replica's share is lost, so run the step again.
+        add theirs up, to equal bits. All other parameters' are summed over all ranks. After an
+        error none has changed, but a dead replica's share is lost, so run the step again.
         """
         self._experts.move_to(comm)
         routes = [
@@ -209,7 +209,8 @@ class ExpertParallel:
             if each.requires_grad
         }
         trained = torch.tensor([any(each.requires_grad for each in of_experts)])
-        for stack in self._stacks.values() if routes and comm.all_reduce(trained, "max") else ():
+        replicas_differ = bool(routes) and bool(comm.all_reduce(trained, "max").item())
+        for stack in self._stacks.values() if replicas_differ else ():
             sums: dict[int, Tensor] = {}
             for expert, part in stack.swap(comm, routes, _gradient_of):
                 sums[expert] = part.float() + sums.get(expert, 0)
