@@ -36,7 +36,7 @@ FAULTS_PER_JOB = {"kills": 50, "freezes": 20, "partitions": 20}
 
 
 def run_job(kind, seed, count, *, elastic=True, until=()):
-    """Returns the job, for its tally and defects. It ends early on a defect named in `until`."""
+    """Returns the job. It ends early on a defect named in `until`, or when it cannot regrow."""
     letters, transport = LAYOUTS[kind][seed % len(LAYOUTS[kind])]
     with Job(seed, letters, transport, HEARTBEATS[kind], elastic) as job:
         try:
@@ -49,6 +49,8 @@ def run_job(kind, seed, count, *, elastic=True, until=()):
                 job.suspects.clear()
                 job.tally.update([kind, f"{kind} on {letters} over {transport}"])
                 FAULTS[kind](job, random.Random(f"{seed}/{number}/{kind}"), veteran)
+                if not elastic:
+                    raise Stuck
                 job.start_newcomers()
                 job.await_work(job.ranks)
                 if any(defect in until for defect, _ in job.defects):

@@ -46,7 +46,7 @@ def kill(job, rng, spared):
         "all but one",
     ]
     (kind,) = rng.choices(kinds, [6, 3, 4, 4, 2, 1])
-    if kind == "rank 0" and job.ranks[0] is spared:
+    if not job.elastic or (kind == "rank 0" and job.ranks[0] is spared):
         kind = "one"
     if kind == "rank 0":
         candidates = job.ranks[:1]

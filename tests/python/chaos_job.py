@@ -61,7 +61,7 @@ class Job(contextlib.ExitStack):
 
     def __init__(self, seed, letters, transport, heartbeat, elastic=True):
         super().__init__()
-        self.seed, self.heartbeat = seed, heartbeat
+        self.seed, self.heartbeat, self.elastic = seed, heartbeat, elastic
         self.tally, self.defects = collections.Counter(), []
         self.ranks, self.suspects = [], set()
         self._members, self._verdicts, self._last_counts = {}, {}, []

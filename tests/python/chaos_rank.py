@@ -82,7 +82,7 @@ class Rank:
         successor = comm
         while successor is comm:
             self._step(*plan_step(rng, comm, self._arena, size))
-            if not self._error and not full:
+            if not self._error and not full and comm.elastic:
                 self._gauges.activity = IN_GROW
                 verdict, grown = self._attempt(comm.grow)
                 self._record(verdict)

@@ -29,8 +29,8 @@ def test_freezes(seed):
 
 
 def test_a_job_that_is_not_elastic_fails_the_checks():
-    job = run_job("kills", 1, 200, elastic=False, until={"changed input", "split verdict"})
-    assert kinds_of_defect(job) & {"changed input", "split verdict"}
+    jobs = (run_job("kills", seed, 1, elastic=False) for seed in range(200))
+    assert any(kinds_of_defect(job) & {"changed input", "split verdict"} for job in jobs)
 
 
 def test_a_planted_leak_is_found(monkeypatch):
