@@ -1,3 +1,4 @@
+#include "communicator/family.hpp"
 #include "communicator/seat.hpp"
 #include "platform/launcher_link.hpp"
 #include "stand_ins.hpp"
@@ -19,6 +20,8 @@ Network& Network::get() { return *current_network; }
 void Seat::convene(const Fault& /*cause*/) {}
 
 void Seat::resign() {}
+
+void Family::take_parcel(ProcessId /*sender*/, ByteSpan /*parcel*/) {}
 
 void Seat::ping(ProcessId /*process*/) {}
 
