@@ -7,7 +7,8 @@ FUZZ_CXX := clang++ -std=c++20 -O1 -gline-tables-only -fno-omit-frame-pointer -I
 # Each of these is compiled as one unit, as the library's layers are.
 FUZZ_UNIT_base := $(wildcard src/base/*.cpp)
 FUZZ_UNIT_kernels := src/numerics/kernels.cpp
-FUZZ_UNIT_numerics := $(patsubst %,src/numerics/%.cpp,reduce stages subtrees)
+FUZZ_UNIT_codecs := src/numerics/codec_kernels.cpp src/numerics/weighted_sum.cpp
+FUZZ_UNIT_numerics := $(patsubst %,src/numerics/%.cpp,reduce stages subtrees wire_codec)
 FUZZ_UNIT_transport := $(patsubst %,src/transport/%.cpp,doorbell notices rings slots ucx/greeter \
 	$(addprefix net/,channel flow frame_reader frame_writer handshake link))
 FUZZ_UNIT_membership := $(wildcard src/membership/*.cpp)
@@ -25,8 +26,8 @@ FUZZ_FLAGS += -D__SANITIZE_ADDRESS__
 # Clang 14 cannot compile coroutines with this check.
 FUZZ_FLAGS += -fno-sanitize=function
 # The kernels parse nothing, so only their bounds matter. The rest would take minutes to compile.
-$(FUZZ_BUILD)/kernels.o: FUZZ_FLAGS := -fsanitize=address -O0 -DCLOSERANKS_KERNELS=portable \
-	-DCLOSERANKS_KERNELS_PORTABLE -DCLOSERANKS_VECTOR_BYTES=16
+$(FUZZ_BUILD)/kernels.o $(FUZZ_BUILD)/codecs.o: FUZZ_FLAGS := -fsanitize=address -O0 \
+	-DCLOSERANKS_KERNELS=portable -DCLOSERANKS_KERNELS_PORTABLE -DCLOSERANKS_VECTOR_BYTES=16
 
 .PHONY: fuzz fuzz-tools
 
@@ -51,7 +52,7 @@ $(FUZZ_BUILD)/%.o: tests/fuzz/fuzz.mk | fuzz-tools
 
 $(FUZZ_BUILD)/store_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o,store base)
 $(FUZZ_BUILD)/link_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o, \
-	link base kernels numerics transport collectives communicator)
+	link base kernels codecs numerics transport collectives communicator)
 $(FUZZ_BUILD)/council_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o,council membership base)
 $(FUZZ_BUILD)/store_fuzzer $(FUZZ_BUILD)/link_fuzzer $(FUZZ_BUILD)/council_fuzzer:
 	$(FUZZ_CXX) -fsanitize=fuzzer,address,undefined $^ -o $@
