@@ -57,4 +57,6 @@ $(FUZZ_BUILD)/council_fuzzer: $(patsubst %,$(FUZZ_BUILD)/%.o,council membership 
 $(FUZZ_BUILD)/store_fuzzer $(FUZZ_BUILD)/link_fuzzer $(FUZZ_BUILD)/council_fuzzer:
 	$(FUZZ_CXX) -fsanitize=fuzzer,address,undefined $^ -o $@
 
+# Or make would try to build these from the rule for objects.
+$(FUZZ_BUILD)/%.d: ;
 -include $(wildcard $(FUZZ_BUILD)/*.d)

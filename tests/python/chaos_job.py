@@ -18,9 +18,9 @@ from clusters import new_cluster
 from ranks import FORK
 
 PATIENCE = 20
-# A rank may come to keep the door for newcomers. It also keeps some spare buffers, and a few words
-# on each epoch and member that it has seen.
-SLACK = {"descriptors": 2, "threads": 0, "shared mappings": 0, "heap bytes": 4 << 20}
+# A rank may come to keep the door for newcomers, and an inquest into a death may hold a socket for
+# seconds. It also keeps some spare buffers, and a few words on each epoch and member it has seen.
+SLACK = {"descriptors": 4, "threads": 0, "shared mappings": 0, "heap bytes": 4 << 20}
 SAMPLES = 3
 
 

@@ -30,4 +30,6 @@ $(SIMULATE_BUILD)/%.o: tests/simulation/simulation.mk
 $(SIMULATE_BUILD)/closeranks_simulation: $(SIMULATE_BUILD)/world.o $(SIMULATE_BUILD)/membership.o
 	$(SIMULATE_CXX) $^ -o $@
 
+# Or make would try to build these from the rule for objects.
+$(SIMULATE_BUILD)/%.d: ;
 -include $(wildcard $(SIMULATE_BUILD)/*.d)
