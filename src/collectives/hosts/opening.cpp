@@ -120,9 +120,11 @@ Task run_across_hosts(Exchange& exchange) {
     all.add(reader.get<Summary>());
     of_host = reader.rest();
   }
+  // Whatever a peer claims, a barrier has no data for a large call's algorithm to work on.
+  const bool bare = exchange.call().traits().input == Form::none && !exchange.call().routine;
   if (exchange.rejected() || all.differences != 0 || all.balance != 0) {
     co_await report_mismatch(exchange);
-  } else if (all.riderless == 0) {
+  } else if (bare || (all.riderless == 0 && !exchange.call().runs_after_check())) {
     unload_riders(exchange, blobs.by_host);
   } else {
     co_await run_large(exchange, here.largest, all.largest);
