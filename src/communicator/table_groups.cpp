@@ -93,10 +93,17 @@ void TableGroups::call_the_roll(const Roster& roster, const Patience& patience) 
   }
   Envoy::get().send(processes, roster.id, {});
 
+  // A rank may have given up and left already. Why it did is then among the parcels that came early.
+  const auto delivered = std::make_shared<std::atomic<bool>>(false);
+  Envoy::get().tell_council([delivered](Council& /*council*/) {
+    *delivered = true;
+    Endpoint::get().doorbell().ring(kCallers);
+  });
+
   std::optional<Fault> fault;
   const bool in_time = sleep_until(patience, [&] {
     std::vector<int> lost = absent;
-    std::erase_if(lost, [&](int rank) { return !roster.lost(rank); });
+    std::erase_if(lost, [&](int rank) { return !*delivered || !roster.lost(rank); });
     for (const auto& [sender, parcel] : inbox->take_all()) {
       if (!parcel.empty() && !fault) fault = decode_fault(parcel);
       std::erase_if(absent, [&, from = sender](int rank) { return processes[rank] == from; });

@@ -135,6 +135,7 @@ def test_a_timeout_names_all_who_are_missing_and_breaks_only_that_table(calls_be
         if comm.rank != 1:
             with pytest.raises(cr.Timeout):
                 comm.barrier(elastic_info=table)
+        comm.barrier()
         return named
 
     assert run_joined(5, body, env=ELASTIC) == [None, None, [0, 3], None, [0, 3]]
