@@ -15,3 +15,6 @@ add_executable(bench_recovery_cost recovery_cost.cpp)
 foreach(program closeranks cost)
   target_link_libraries(bench_recovery_${program} PRIVATE bench_loop closeranks::closeranks)
 endforeach()
+
+add_executable(bench_round_trip round_trip.cpp)
+target_link_libraries(bench_round_trip PRIVATE Threads::Threads)

@@ -93,7 +93,7 @@ def run_rank(arguments: argparse.Namespace, mpi: OpenMpi) -> None:
 
 def main() -> int:
     arguments = parse_arguments()
-    peer = next(peer for peer in peers_for("all_to_all", RANKS) if peer.name == "Open MPI")
+    peer = next(peer for peer in peers_for(RANKS) if peer.name == "Open MPI")
     mpirun = Path(peer.command[0])
     if not mpirun.exists():
         sys.exit(f"{os.path.relpath(mpirun)} is missing; `make bench-experts` makes it")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <exception>
 #include <stdexcept>
@@ -25,6 +26,21 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+/// The least sample that this share of them does not exceed.
+double percentile(std::vector<double>& samples, double share) {
+  std::ranges::sort(samples);
+  const double place = std::ceil(share * static_cast<double>(samples.size()));
+  return samples[static_cast<std::size_t>(place) - 1];
+}
+
+/// In seconds.
+struct Times {
+  /// Over batches, of the slowest rank's time per call.
+  double median;
+  /// Over single calls, on the rank where it is highest.
+  double p99;
+};
+
 class Measurement {
  public:
   Measurement(Backend& backend, Collective collective, std::size_t bytes)
@@ -36,49 +52,73 @@ class Measurement {
   /// Makes one call on new data, which nothing that earlier calls left behind can match.
   void check() {
     trial_.fill(++seed_);
-    calls_since_fill_ = 0;
+    calls_since_fill_ = 1;
     const int root = root_;
-    time_batch(1);
+    call();
     if (backend_.largest(trial_.correct(root) ? 0 : 1) != 0) {
       throw std::runtime_error("wrong result at " + std::to_string(bytes_) + " bytes");
     }
   }
 
-  /// The median over batches of the seconds per call.
-  double median(double seconds) {
+  Times measure(Buffers buffers, double seconds) {
     const int most_calls = std::min(kMaxBatchCalls, trial_.calls_per_fill());
     int calls = 1;
     // Doubling the batch is also the warm-up.
-    while (time_batch(calls) < kBatchSeconds && calls < most_calls) {
+    while (time_each(calls, buffers) < kBatchSeconds && calls < most_calls) {
       calls = std::min(2 * calls, most_calls);
     }
-    std::vector<double> samples;
+    single_calls_.clear();
+    // Reading the clock takes a good part of a small call, so warm batches run without it too.
+    const bool untimed_too = buffers == Buffers::warm && calls > 1;
+    std::vector<double> batches;
     const auto start = Clock::now();
-    while (samples.size() < kMinBatches || backend_.largest(seconds_since(start)) < seconds) {
-      samples.push_back(time_batch(calls) / calls);
+    while (batches.size() < kMinBatches || backend_.largest(seconds_since(start)) < seconds) {
+      const double timed = time_each(calls, buffers);
+      batches.push_back((untimed_too ? time_together(calls) : timed) / calls);
     }
-    std::ranges::sort(samples);
-    return samples[samples.size() / 2];
+    return {percentile(batches, 0.5), backend_.largest(percentile(single_calls_, 0.99))};
   }
 
  private:
-  /// The seconds that the slowest rank takes for this many calls in a row.
-  double time_batch(int calls) {
+  void call() {
+    backend_.run(trial_.call(root_));
+    // With a fixed root, a broadcast could run ahead of its receivers.
+    if (++root_ == ranks_) root_ = 0;
+  }
+
+  void start_batch(int calls) {
     if (calls_since_fill_ + calls > trial_.calls_per_fill()) {
-      trial_.fill(seed_);
+      trial_.rewrite();
       calls_since_fill_ = 0;
     }
     calls_since_fill_ += calls;
     // A rank may sleep through the first meeting; all leave the second together.
     backend_.largest(0);
     backend_.largest(0);
+  }
+
+  /// The seconds that the slowest rank takes for this many calls in a row.
+  double time_together(int calls) {
+    start_batch(calls);
     const auto start = Clock::now();
-    for (int i = 0; i < calls; ++i) {
-      backend_.run(trial_.call(root_));
-      // With a fixed root, a broadcast could run ahead of its receivers.
-      if (++root_ == ranks_) root_ = 0;
-    }
+    for (int i = 0; i < calls; ++i) call();
     return backend_.largest(seconds_since(start));
+  }
+
+  /// The same with each call timed and recorded, and the writing of fresh inputs left out.
+  double time_each(int calls, Buffers buffers) {
+    single_calls_.resize(single_calls_.size() + calls);
+    if (buffers == Buffers::fresh) trial_.rewrite();
+    start_batch(calls);
+    double total = 0;
+    for (double& seconds : std::span(single_calls_).last(calls)) {
+      if (buffers == Buffers::fresh && total > 0) trial_.rewrite();
+      const auto start = Clock::now();
+      call();
+      seconds = seconds_since(start);
+      total += seconds;
+    }
+    return backend_.largest(total);
   }
 
   Backend& backend_;
@@ -88,21 +128,28 @@ class Measurement {
   std::uint32_t seed_ = 0;
   std::int64_t calls_since_fill_ = 0;
   int root_ = 0;
+  std::vector<double> single_calls_;
 };
+
+void report(Backend& backend, const Options& options, Collective collective, std::size_t bytes) {
+  Measurement measurement(backend, collective, bytes);
+  measurement.check();
+  for (const Buffers buffers : options.buffers) {
+    const Times times = measurement.measure(buffers, options.seconds);
+    if (backend.rank() != 0) continue;
+    std::printf("%s,%s,%zu,%.4f,%.4f\n", name_of(collective), name_of(buffers), bytes,
+                times.median * 1e6, times.p99 * 1e6);
+    std::fflush(stdout);
+  }
+  measurement.check();
+}
 
 }  // namespace
 
 int run_benchmark(Backend& backend, int argc, char** argv) try {
   const Options options = parse_options(argc, argv);
-  for (const std::size_t bytes : options.sizes) {
-    Measurement measurement(backend, options.collective, bytes);
-    measurement.check();
-    const double seconds = measurement.median(options.seconds);
-    measurement.check();
-    if (backend.rank() == 0) {
-      std::printf("%s,%zu,%.4f\n", name_of(options.collective), bytes, seconds * 1e6);
-      std::fflush(stdout);
-    }
+  for (const Collective collective : options.collectives) {
+    for (const std::size_t bytes : options.sizes) report(backend, options, collective, bytes);
   }
   return 0;
 } catch (const std::exception& error) {

@@ -14,17 +14,20 @@ namespace {
 
 constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
                             "broadcast"};
-constexpr const char* kUsage = "usage: [--collective NAME] [--seconds PER_SIZE] BYTES...";
+constexpr std::array kBufferNames{"warm", "fresh"};
+constexpr const char* kUsage =
+    "usage: [--collective NAME]... [--buffers warm|fresh]... [--seconds PER_CASE] BYTES...";
 // MPI counts elements in an int.
 constexpr std::size_t kMaxBytes = std::size_t{4} << 30;
 constexpr double kMaxSeconds = 3600;
 
-Collective parse_collective(std::string_view text) {
-  const auto found = std::find(kNames.begin(), kNames.end(), text);
-  if (found == kNames.end()) {
-    throw std::invalid_argument("there is no collective '" + std::string(text) + "'");
-  }
-  return static_cast<Collective>(found - kNames.begin());
+template <class Choice>
+Choice parse_choice(std::string_view text, const auto& names) {
+  const auto found = std::find(names.begin(), names.end(), text);
+  if (found != names.end()) return static_cast<Choice>(found - names.begin());
+  std::string message = std::string(text) + " is none of:";
+  for (const char* name : names) message.append(" ").append(name);
+  throw std::invalid_argument(message);
 }
 
 template <class Number>
@@ -41,13 +44,16 @@ Number parse_positive(std::string_view text, Number limit) {
 }  // namespace
 
 Options parse_options(int argc, char** argv) {
-  const std::array<option, 3> flags{{{"collective", required_argument, nullptr, 'c'},
+  const std::array<option, 4> flags{{{"buffers", required_argument, nullptr, 'b'},
+                                     {"collective", required_argument, nullptr, 'c'},
                                      {"seconds", required_argument, nullptr, 's'},
                                      {}}};
   Options options;
   for (int flag = 0; (flag = getopt_long(argc, argv, "", flags.data(), nullptr)) != -1;) {
     if (flag == 'c') {
-      options.collective = parse_collective(optarg);
+      options.collectives.push_back(parse_choice<Collective>(optarg, kNames));
+    } else if (flag == 'b') {
+      options.buffers.push_back(parse_choice<Buffers>(optarg, kBufferNames));
     } else if (flag == 's') {
       options.seconds = parse_positive(optarg, kMaxSeconds);
     } else {
@@ -56,11 +62,15 @@ Options parse_options(int argc, char** argv) {
   }
   for (int i = optind; i < argc; ++i) options.sizes.push_back(parse_positive(argv[i], kMaxBytes));
   if (options.sizes.empty()) throw std::invalid_argument(kUsage);
+  if (options.collectives.empty()) options.collectives = {Collective::all_reduce};
+  if (options.buffers.empty()) options.buffers = {Buffers::warm};
   return options;
 }
 
 const char* name_of(Collective collective) {
   return kNames.at(static_cast<std::size_t>(collective));
 }
+
+const char* name_of(Buffers buffers) { return kBufferNames.at(static_cast<std::size_t>(buffers)); }
 
 }  // namespace bench

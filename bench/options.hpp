@@ -1,17 +1,22 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "backend.hpp"
 
 namespace bench {
 
+/// A warm input is as the last call left it. A fresh one is written anew before every call.
+enum class Buffers : std::uint8_t { warm, fresh };
+
 struct Options {
-  Collective collective = Collective::all_reduce;
+  std::vector<Collective> collectives;
+  std::vector<Buffers> buffers;
   /// In bytes, of the larger of a rank's input and output.
   std::vector<std::size_t> sizes;
-  /// How long to measure each size.
+  /// How long to measure each case.
   double seconds = 0.2;
 };
 
@@ -19,5 +24,6 @@ struct Options {
 Options parse_options(int argc, char** argv);
 
 const char* name_of(Collective collective);
+const char* name_of(Buffers buffers);
 
 }  // namespace bench

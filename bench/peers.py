@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-BUILD = Path(__file__).resolve().parent.parent / "build"
+BUILD = Path(os.environ.get("BENCH_PEERS", Path(__file__).resolve().parent.parent / "build"))
+# closeranks' own programs, which may be from another build than the peers.
+PROGRAMS = Path(os.environ.get("BENCH_PROGRAMS", BUILD / "bench" / "bench")).resolve()
 
 
 class Peer(NamedTuple):
@@ -16,9 +18,13 @@ class Peer(NamedTuple):
     environment: Mapping[str, str]
     is_mpi: bool = False
     unfit: str = ""  # why it cannot take part
+    only: str = ""  # its one collective, if it lacks the others
+
+    def has(self, collective: str) -> bool:
+        return self.only in ("", collective)
 
 
-def peers_for(collective: str, ranks: int) -> list[Peer]:
+def peers_for(ranks: int) -> list[Peer]:
     """closeranks comes first."""
     binding = _binding(ranks)
     default_open_mpi = _open_mpi(ranks, btl="self,sm")
@@ -28,15 +34,15 @@ def peers_for(collective: str, ranks: int) -> list[Peer]:
     ]
     # MPICH has its own shared memory, but always starts a network module too.
     mpich_shm = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
-    floor_fits = collective == "all_reduce" and ranks == 2 and binding != "none"
-    no_floor = "" if floor_fits else "it is an all_reduce for 2 ranks with a CPU each"
+    floor_fits = ranks == 2 and binding != "none"
+    no_floor = "" if floor_fits else "it is for 2 ranks with a CPU each"
     return [
         Peer("closeranks", _under_our_launcher(ranks, "closeranks"), {}),
         default_open_mpi,
         _with_component(default_open_mpi, "sm"),
         _with_component(default_open_mpi, "xhc"),
         Peer("MPICH", mpich, mpich_shm, is_mpi=True),
-        Peer("floor", _under_our_launcher(ranks, "floor"), {}, unfit=no_floor),
+        Peer("floor", _under_our_launcher(ranks, "floor"), {}, unfit=no_floor, only="all_reduce"),
     ]
 
 
@@ -49,7 +55,8 @@ def tcp_peers_for(ranks: int) -> list[Peer]:
 
 
 def _under_our_launcher(ranks: int, backend: str) -> list[str]:
-    return [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), _executable(backend)]
+    program = str(PROGRAMS / f"bench_{backend}")
+    return [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), program]
 
 
 def _open_mpi(ranks: int, **parameters: str) -> Peer:

@@ -13,12 +13,13 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from compare import DEFAULT_SIZES, CannotRun
 from peers import BUILD, Peer, tcp_peers_for
+from tables import markdown_table
 
 from closeranks.cli.bench_cases import format_size, parse_size
 from closeranks.cli.bench_report import format_number
 from closeranks.cli.run import rank_count
+from native import CannotRun, add_sizes
 
 PROGRAMS = BUILD / "bench" / "bench"
 PATIENCE_SECONDS = 3
@@ -31,13 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-n", dest="ranks", metavar="N", type=rank_count, default=4, help="(4)")
     parser.add_argument("--size", type=parse_size, default=16 << 10, help="amid the kill (16k)")
     parser.add_argument("--rounds", type=int, default=20, help="kills for each peer (20)")
-    parser.add_argument(
-        "--sizes",
-        nargs="+",
-        type=parse_size,
-        default=[parse_size(size) for size in DEFAULT_SIZES.split()],
-        help=f"for the cost, on 2 ranks (default: {DEFAULT_SIZES})",
-    )
+    add_sizes(parser, "for the cost, on 2 ranks")
     parser.add_argument("--seconds", type=float, default=0.5, help="per size of the cost (0.5)")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.seconds > 0 or arguments.ranks < 2:
@@ -107,13 +102,6 @@ def time_one_kill(peer: Peer, ranks: int, victim: int, size: int) -> tuple[float
     return float(times[1]) / 1000, float(times[2]) / 1000
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * (width - 1) + ":" for width in widths]
-    for row in (rows[0], rule, *rows[1:]):
-        print("|", " | ".join(map(str.rjust, row, widths)), "|")
-
-
 def compare_recovery(ranks: int, size: int, rounds: int) -> None:
     ours = Peer("closeranks", [str(PROGRAMS / "bench_recovery_closeranks")], {})
     peers = [ours, *ulfm_peers(ranks)]
@@ -139,7 +127,7 @@ def compare_recovery(ranks: int, size: int, rounds: int) -> None:
             times = statistics.median(errors), medians[name], min(results), max(results)
             figures = [format_number(time) for time in times]
         rows.append([name, f"{len(pairs)} of {rounds}", *figures])
-    print_table(rows)
+    print(markdown_table(rows))
     own = medians.pop(ours.name)
     if medians:
         print(f"\nFastest ULFM / closeranks: {min(medians.values()) / own:.2f}")
@@ -159,7 +147,7 @@ def compare_cost(sizes: Sequence[int], seconds: float) -> None:
             plain, elastic = float(times[1]), float(times[2])
             rows[-1] += [format_number(plain), format_number(elastic), f"{elastic / plain:.2f}"]
     print("\n### all_reduce, float32, 2 ranks: microseconds per call\n")
-    print_table(rows)
+    print(markdown_table(rows))
 
 
 def main() -> int:

@@ -38,12 +38,24 @@ void Trial::fill(std::uint32_t seed) {
   if (output_.data() != input_.data()) {
     std::ranges::fill(output_, std::numeric_limits<float>::quiet_NaN());
   }
-  for (std::size_t i = 0; i < input_.size(); ++i) input_[i] = value(rank_, i);
+  std::ranges::fill(input_, 0.0F);
+  add_input(rank_, 0, input_);
+  std::copy_n(input_.begin(), std::min(kBlockCount, input_.size()), first_inputs_.begin());
+}
+
+void Trial::rewrite() {
+  for (std::size_t i = 0; i < input_.size(); i += kBlockCount) {
+    std::copy_n(first_inputs_.begin(), std::min(kBlockCount, input_.size() - i), &input_[i]);
+  }
 }
 
 bool Trial::correct(int root) const {
-  for (std::size_t i = 0; i < output_.size(); ++i) {
-    if (output_[i] != expected(i, root)) return false;
+  for (std::size_t i = 0; i < output_.size();) {
+    std::array<float, kBlockCount> block{};
+    const auto expected = std::span(block).first(std::min(kBlockCount, piece_ - i % piece_));
+    add_expected(i, root, expected);
+    if (!std::equal(expected.begin(), expected.end(), &output_[i])) return false;
+    i += expected.size();
   }
   return true;
 }
@@ -56,33 +68,36 @@ int Trial::calls_per_fill() const {
 }
 
 // A hash, so that any rank can work out any other's input without being told.
-float Trial::value(int rank, std::size_t index) const {
-  auto bits = static_cast<std::uint32_t>(index) + (seed_ * ranks_ + rank + 1) * 0x9e3779b9U;
-  bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
-  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
-  return static_cast<float>(static_cast<std::int32_t>(bits) >> (31 - kValueBits));
+void Trial::add_input(int rank, std::size_t index, std::span<float> sums) const {
+  auto key = static_cast<std::uint32_t>(index) + (seed_ * ranks_ + rank + 1) * 0x9e3779b9U;
+  for (float& sum : sums) {
+    std::uint32_t bits = key++;
+    bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
+    bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
+    sum += static_cast<float>(static_cast<std::int32_t>(bits) >> (31 - kValueBits));
+  }
 }
 
-float Trial::sum(std::size_t index) const {
-  float total = 0;
-  for (int rank = 0; rank < ranks_; ++rank) total += value(rank, index);
-  return total;
-}
-
-float Trial::expected(std::size_t index, int root) const {
+void Trial::add_expected(std::size_t index, int root, std::span<float> sums) const {
+  const auto source = static_cast<int>(index / piece_);
+  const std::size_t own_piece = rank_ * piece_;
   switch (collective_) {
     case Collective::all_reduce:
-      return sum(index);
+      for (int rank = 0; rank < ranks_; ++rank) add_input(rank, index, sums);
+      break;
     case Collective::all_gather:
-      return value(static_cast<int>(index / piece_), index % piece_);
+      add_input(source, index % piece_, sums);
+      break;
     case Collective::reduce_scatter:
-      return sum(rank_ * piece_ + index);
+      for (int rank = 0; rank < ranks_; ++rank) add_input(rank, own_piece + index, sums);
+      break;
     case Collective::all_to_all:
-      return value(static_cast<int>(index / piece_), rank_ * piece_ + index % piece_);
+      add_input(source, own_piece + index % piece_, sums);
+      break;
     case Collective::broadcast:
+      add_input(root, index, sums);
       break;
   }
-  return value(root, index);
 }
 
 }  // namespace bench

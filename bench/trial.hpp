@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -20,6 +21,9 @@ class Trial {
 
   /// Writes this rank's input, and spoils an output that is apart from it.
   void fill(std::uint32_t seed);
+  /// Writes the whole input again at the speed of memory, after which only fill() makes it
+  /// checkable.
+  void rewrite();
   Call call(int root) const { return {collective_, input_, output_, root}; }
   /// Whether the output is that of one call after fill().
   bool correct(int root) const;
@@ -27,13 +31,16 @@ class Trial {
   int calls_per_fill() const;
 
  private:
+  static constexpr std::size_t kBlockCount = 1024;
+
   struct Free {
     void operator()(float* memory) const { std::free(memory); }
   };
 
-  float value(int rank, std::size_t index) const;
-  float sum(std::size_t index) const;
-  float expected(std::size_t index, int root) const;
+  /// Adds a rank's input, from an index on, to the sums.
+  void add_input(int rank, std::size_t index, std::span<float> sums) const;
+  /// The same for the inputs that make up the output from an index on, within one piece.
+  void add_expected(std::size_t index, int root, std::span<float> sums) const;
 
   Collective collective_;
   int rank_;
@@ -43,6 +50,7 @@ class Trial {
   std::unique_ptr<float, Free> memory_;
   std::span<float> input_;
   std::span<float> output_;
+  std::array<float, kBlockCount> first_inputs_{};
 };
 
 }  // namespace bench

@@ -1,0 +1,52 @@
+"""One collective's times over the sizes, peer beside peer."""
+
+import statistics
+from collections.abc import Iterable
+
+from tables import markdown_table
+
+from closeranks.cli.bench_cases import format_size
+from closeranks.cli.bench_report import format_number
+from native import Case, Results
+
+
+class Comparison:
+    def __init__(self, results: Results, collective: str, buffers: str) -> None:
+        self.sizes = results.plan.sizes
+        self.ours = results.peers[0].name
+        self.mpis = [peer.name for peer in results.peers if peer.is_mpi]
+        cases = [Case(collective, buffers, size) for size in self.sizes]
+        self.times = {
+            name: [times[case] for case in cases]
+            for name, times in results.times.items()
+            if cases[0] in times
+        }
+
+    def ratios(self, rivals: Iterable[str]) -> list[float]:
+        """The fastest rival's median over ours at each size; empty if either side is missing."""
+        theirs = [self.times[name] for name in rivals if name in self.times]
+        if not theirs or self.ours not in self.times:
+            return []
+        return [
+            min(times.median for times in others) / own.median
+            for own, *others in zip(self.times[self.ours], *theirs, strict=True)
+        ]
+
+    def table(self) -> str:
+        rows = [["", *map(format_size, self.sizes), "geometric mean"]]
+        for name, times in self.times.items():
+            cells = (f"{format_number(median)} ({format_number(p99)})" for median, p99 in times)
+            rows.append([name, *cells, ""])
+        if ratios := self.ratios(self.mpis):
+            cells = (f"{ratio:.2f}" for ratio in [*ratios, statistics.geometric_mean(ratios)])
+            rows.append([f"fastest MPI / {self.ours}", *cells])
+            return markdown_table(rows)
+        return markdown_table([row[:-1] for row in rows])
+
+
+def footnotes(results: Results) -> str:
+    notes = [f"Not measured: {name} ({reason})." for name, reason in results.reasons.items()]
+    if trips := results.round_trips:
+        typical = f"{statistics.median(trips):.2f} µs, from {min(trips):.2f} to {max(trips):.2f}"
+        notes.append(f"A flag's round trip between two CPUs, taken before each turn: {typical}.")
+    return "\n\n".join(notes)

@@ -1,0 +1,153 @@
+"""Runs the peers' measuring programs in turn, and gathers their times."""
+
+import argparse
+import itertools
+import os
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from peers import PROGRAMS, Peer
+
+from closeranks.cli.bench_cases import parse_size
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+BUFFERS = ("warm", "fresh")
+PATIENCE_SECONDS = 30
+PATIENCE_SECONDS_PER_BYTE = 1e-7
+
+
+class CannotRun(Exception):
+    pass
+
+
+class Case(NamedTuple):
+    collective: str
+    buffers: str
+    size: int
+
+
+class Times(NamedTuple):
+    """In microseconds."""
+
+    median: float
+    p99: float
+
+
+class Plan(NamedTuple):
+    collectives: Sequence[str]
+    buffers: Sequence[str]
+    sizes: Sequence[int]
+    rounds: int
+    seconds: float  # for each case and round
+
+    def cases(self) -> list[Case]:
+        return [Case(*case) for case in itertools.product(*self[:3])]
+
+
+@dataclass
+class Results:
+    peers: Sequence[Peer]  # closeranks comes first
+    plan: Plan
+    times: dict[str, dict[Case, Times]] = field(default_factory=dict)  # by peer
+    reasons: dict[str, str] = field(default_factory=dict)  # why a peer has no times
+    round_trips: list[float] = field(default_factory=list)
+
+
+def add_sizes(
+    parser: argparse.ArgumentParser, what: str, default: str = "8 64 1k 16k 64k 256k 1M 4M 16M 64M"
+) -> None:
+    sizes = [parse_size(size) for size in default.split()]
+    parser.add_argument(
+        "--sizes", nargs="+", type=parse_size, default=sizes, help=f"{what} (default: {default})"
+    )
+
+
+def flag_round_trip() -> float | None:
+    """Microseconds for a flag to reach another CPU and come back, if that can be measured."""
+    try:
+        return float(subprocess.check_output([PROGRAMS / "bench_round_trip"], timeout=10))
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def launch(peer: Peer, arguments: Sequence[str], patience: float) -> str:
+    """What the peer's program prints."""
+    for path in (peer.command[0], peer.command[-1]):
+        if not os.path.exists(path):
+            raise CannotRun(f"{os.path.basename(path)} is missing; `make bench-peers` makes it")
+    with subprocess.Popen(
+        [*peer.command, *arguments],
+        env={**os.environ, **peer.environment},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as launcher:
+        try:
+            output, errors = launcher.communicate(timeout=patience)
+        except subprocess.TimeoutExpired:
+            launcher.terminate()  # unlike a kill, this lets it stop its ranks
+            try:
+                launcher.wait(timeout=10)
+            except subprocess.TimeoutExpired:
+                launcher.kill()
+            raise CannotRun(f"it did not finish in {patience:.0f} s") from None
+    if launcher.returncode != 0:
+        sys.stderr.write(errors)
+        cause = re.search(r"(?<=error: ).*", errors) or re.search(r"\w.*", errors + output)
+        raise CannotRun(f"exit status {launcher.returncode}: {cause[0] if cause else 'no message'}")
+    return output
+
+
+def run_once(peer: Peer, plan: Plan) -> dict[Case, Times]:
+    plan = plan._replace(collectives=[name for name in plan.collectives if peer.has(name)])
+    cases = plan.cases()
+    arguments = [
+        *(f"--collective={name}" for name in plan.collectives),
+        *(f"--buffers={name}" for name in plan.buffers),
+        f"--seconds={plan.seconds}",
+        *map(str, plan.sizes),
+    ]
+    work = sum(plan.seconds + case.size * PATIENCE_SECONDS_PER_BYTE for case in cases)
+    output = launch(peer, arguments, PATIENCE_SECONDS + work)
+    lines = re.findall(r"^(\w+),(\w+),(\d+),([\d.]+),([\d.]+)$", output, re.MULTILINE)
+    times = {
+        Case(collective, buffers, int(size)): Times(float(median), float(p99))
+        for collective, buffers, size, median, p99 in lines
+    }
+    if times.keys() != set(cases):
+        raise CannotRun(f"it gave {len(times)} of {len(cases)} times")
+    return times
+
+
+def measure(peers: Sequence[Peer], plan: Plan) -> Results:
+    """Each figure is the median over the rounds. A peer that fails once has none."""
+    results = Results(peers, plan)
+    wanted = [peer for peer in peers if any(map(peer.has, plan.collectives))]
+    results.reasons = {peer.name: peer.unfit for peer in wanted if peer.unfit}
+    turns: dict[str, list[dict[Case, Times]]] = {peer.name: [] for peer in wanted}
+    for number, peer in itertools.product(range(1, plan.rounds + 1), wanted):
+        if peer.name in results.reasons:
+            continue
+        note = ""
+        if trip := flag_round_trip():
+            results.round_trips.append(trip)
+            note = f" (flag round trip {trip:.2f} us)"
+        print(f"round {number}/{plan.rounds}: {peer.name}{note}", file=sys.stderr)
+        try:
+            turns[peer.name].append(run_once(peer, plan))
+        except CannotRun as reason:
+            results.reasons[peer.name] = str(reason)
+    for name, rounds in turns.items():
+        if name not in results.reasons:
+            results.times[name] = {
+                case: Times(*map(statistics.median, zip(*(t[case] for t in rounds), strict=True)))
+                for case in rounds[0]
+            }
+    return results
