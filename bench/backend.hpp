@@ -36,7 +36,7 @@ class Backend {
 };
 
 /// Measures what the command line asks for and returns the exit status. Rank 0 prints a line
-/// "collective,buffers,bytes,median,p99" for each case, with the times in microseconds.
+/// "collective,buffers,bytes,median,p99,flag round trip" for each case, in microseconds.
 int run_benchmark(Backend& backend, int argc, char** argv);
 
 }  // namespace bench

@@ -7,10 +7,10 @@ import argparse
 import sys
 
 from comparison import Comparison, footnotes
-from peers import peers_for, tcp_peers_for
+from peers import confine_to_cores, peers_for, tcp_peers_for
 
 from closeranks.cli.run import rank_count
-from native import BUFFERS, COLLECTIVES, Plan, add_sizes, measure
+from native import BUFFERS, COLLECTIVES, Plan, add_sizes, measure, usual_round_trip
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -23,7 +23,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tcp", action="store_true", help="over loopback TCP, not shared memory")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each peer (default: 5)")
     parser.add_argument("--seconds", type=float, default=0.1, help="per case and turn (0.1)")
+    parser.add_argument(
+        "--round-trip",
+        type=float,
+        metavar="MICROSECONDS",
+        help="of a flag, at which to measure (default: the usual one here; 0 for any)",
+    )
     arguments = parser.parse_args()
+    if not (arguments.round_trip or 0) >= 0:
+        parser.error("--round-trip must be at least 0")
     if arguments.rounds < 1 or not arguments.seconds > 0:
         parser.error("--rounds and --seconds must be above 0")
     return arguments
@@ -31,6 +39,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
+    round_trip = 0.0
+    if not arguments.tcp and confine_to_cores(arguments.ranks) and arguments.ranks > 1:
+        round_trip = usual_round_trip() if arguments.round_trip is None else arguments.round_trip
     ours, *others = (tcp_peers_for if arguments.tcp else peers_for)(arguments.ranks)
     if arguments.peers is not None:
         words = [word.lower() for word in arguments.peers]
@@ -41,6 +52,7 @@ def main() -> int:
         arguments.sizes,
         arguments.rounds,
         arguments.seconds,
+        round_trip,
     )
     results = measure([ours, *others], plan)
     over = " over loopback TCP" if arguments.tcp else ""
@@ -48,7 +60,9 @@ def main() -> int:
         for buffers in plan.buffers:
             print(f"\n### {collective}, float32, {arguments.ranks} ranks{over}, {buffers} buffers")
             print(f"\n{Comparison(results, collective, buffers).table()}")
-    print(f"\nMicroseconds per call: median (p99).\n\n{footnotes(results)}")
+    print(
+        f"\nMicroseconds per call: median (p99) †another flag round trip.\n\n{footnotes(results)}"
+    )
     return int(ours.name in results.reasons)
 
 

@@ -7,12 +7,13 @@ from tables import markdown_table
 
 from closeranks.cli.bench_cases import format_size
 from closeranks.cli.bench_report import format_number
-from native import Case, Results
+from native import Case, Results, Times
 
 
 class Comparison:
     def __init__(self, results: Results, collective: str, buffers: str) -> None:
         self.sizes = results.plan.sizes
+        self.round_trip = results.plan.round_trip
         self.ours = results.peers[0].name
         self.mpis = [peer.name for peer in results.peers if peer.is_mpi]
         cases = [Case(collective, buffers, size) for size in self.sizes]
@@ -35,18 +36,21 @@ class Comparison:
     def table(self) -> str:
         rows = [["", *map(format_size, self.sizes), "geometric mean"]]
         for name, times in self.times.items():
-            cells = (f"{format_number(median)} ({format_number(p99)})" for median, p99 in times)
-            rows.append([name, *cells, ""])
+            rows.append([name, *map(self._cell, times), ""])
         if ratios := self.ratios(self.mpis):
             cells = (f"{ratio:.2f}" for ratio in [*ratios, statistics.geometric_mean(ratios)])
             rows.append([f"fastest MPI / {self.ours}", *cells])
             return markdown_table(rows)
         return markdown_table([row[:-1] for row in rows])
 
+    def _cell(self, times: Times) -> str:
+        cell = f"{format_number(times.median)} ({format_number(times.p99)})"
+        return cell if times.is_at(self.round_trip) else f"{cell} †{times.round_trip:.2f}"
+
 
 def footnotes(results: Results) -> str:
     notes = [f"Not measured: {name} ({reason})." for name, reason in results.reasons.items()]
     if trips := results.round_trips:
         typical = f"{statistics.median(trips):.2f} µs, from {min(trips):.2f} to {max(trips):.2f}"
-        notes.append(f"A flag's round trip between two CPUs, taken before each turn: {typical}.")
+        notes.append(f"A flag's round trip between the CPUs took {typical}.")
     return "\n\n".join(notes)

@@ -1,21 +1,15 @@
 // What the hardware allows: an all_reduce for two ranks with no check, deadline or sleep.
 // Start it with `closeranks run -n 2`. The library only introduces the ranks and collects times.
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cerrno>
 #include <cstdio>
 #include <stdexcept>
-#include <string>
-#include <system_error>
 
 #include "backend.hpp"
 #include "closeranks/closeranks.hpp"
+#include "shared_memory.hpp"
 
 namespace bench {
 namespace {
@@ -31,31 +25,16 @@ struct Outbox {
 };
 using Shared = std::array<Outbox, 2>;
 
-void require(bool succeeded, const char* action) {
-  if (!succeeded) throw std::system_error(errno, std::generic_category(), action);
-}
-
-Shared& map_shared(closeranks::Communicator& comm) {
-  if (comm.size() != 2) throw std::invalid_argument("the floor needs 2 ranks");
-  const int own = memfd_create("floor", 0);
-  require(own >= 0 && ftruncate(own, sizeof(Shared)) == 0, "create shared memory");
-  std::array<int, 2> pid_and_fd{getpid(), own};
-  comm.broadcast(pid_and_fd, pid_and_fd, 0);
-  const auto [pid, fd] = pid_and_fd;
-  const auto path = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd);
-  const int file = open(path.c_str(), O_RDWR);
-  require(file >= 0, "open shared memory");
-  void* memory = mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  require(memory != MAP_FAILED, "map shared memory");
-  return *static_cast<Shared*>(memory);
-}
-
 void add_to_both(float* __restrict data, float* __restrict slot, std::size_t count) {
   for (std::size_t i = 0; i < count; ++i) slot[i] = data[i] += slot[i];
 }
 
 class Floor final : public Backend {
  public:
+  Floor() {
+    if (comm_.size() != 2) throw std::invalid_argument("the floor needs 2 ranks");
+  }
+
   int rank() const override { return rank_; }
   int size() const override { return 2; }
 
@@ -104,7 +83,7 @@ class Floor final : public Backend {
 
   closeranks::Communicator comm_ = closeranks::init();
   int rank_ = comm_.rank();
-  Shared& shared_ = map_shared(comm_);
+  Shared& shared_ = map_shared<Shared>(*this);
   Outbox& own_ = shared_[rank_];
   Outbox& peer_ = shared_[1 - rank_];
   std::uint64_t step_ = 0;

@@ -11,6 +11,7 @@
 
 #include "backend.hpp"
 #include "options.hpp"
+#include "placement.hpp"
 #include "trial.hpp"
 
 namespace bench {
@@ -39,6 +40,8 @@ struct Times {
   double median;
   /// Over single calls, on the rank where it is highest.
   double p99;
+  /// Of a flag, as the median over batches.
+  double round_trip;
 };
 
 class Measurement {
@@ -60,7 +63,8 @@ class Measurement {
     }
   }
 
-  Times measure(Buffers buffers, double seconds) {
+  Times measure(Buffers buffers, double seconds, Placement& placement) {
+    placement.await();
     const int most_calls = std::min(kMaxBatchCalls, trial_.calls_per_fill());
     int calls = 1;
     // Doubling the batch is also the warm-up.
@@ -71,12 +75,24 @@ class Measurement {
     // Reading the clock takes a good part of a small call, so warm batches run without it too.
     const bool untimed_too = buffers == Buffers::warm && calls > 1;
     std::vector<double> batches;
-    const auto start = Clock::now();
-    while (batches.size() < kMinBatches || backend_.largest(seconds_since(start)) < seconds) {
+    std::vector<double> round_trips;
+    placement.await();
+    for (double spent = 0; batches.size() < kMinBatches || spent < seconds;) {
+      const auto start = Clock::now();
       const double timed = time_each(calls, buffers);
-      batches.push_back((untimed_too ? time_together(calls) : timed) / calls);
+      const double batch = untimed_too ? time_together(calls) : timed;
+      const double elapsed = backend_.largest(seconds_since(start));
+      if (placement.acceptable()) {
+        batches.push_back(batch / calls);
+        round_trips.push_back(placement.round_trip());
+        spent += elapsed;
+      } else {
+        single_calls_.resize(single_calls_.size() - calls);
+        placement.await(elapsed);
+      }
     }
-    return {percentile(batches, 0.5), backend_.largest(percentile(single_calls_, 0.99))};
+    return {percentile(batches, 0.5), backend_.largest(percentile(single_calls_, 0.99)),
+            percentile(round_trips, 0.5)};
   }
 
  private:
@@ -131,14 +147,15 @@ class Measurement {
   std::vector<double> single_calls_;
 };
 
-void report(Backend& backend, const Options& options, Collective collective, std::size_t bytes) {
+void report(Backend& backend, Placement& placement, const Options& options, Collective collective,
+            std::size_t bytes) {
   Measurement measurement(backend, collective, bytes);
   measurement.check();
   for (const Buffers buffers : options.buffers) {
-    const Times times = measurement.measure(buffers, options.seconds);
+    const Times times = measurement.measure(buffers, options.seconds, placement);
     if (backend.rank() != 0) continue;
-    std::printf("%s,%s,%zu,%.4f,%.4f\n", name_of(collective), name_of(buffers), bytes,
-                times.median * 1e6, times.p99 * 1e6);
+    std::printf("%s,%s,%zu,%.4f,%.4f,%.4f\n", name_of(collective), name_of(buffers), bytes,
+                times.median * 1e6, times.p99 * 1e6, times.round_trip * 1e6);
     std::fflush(stdout);
   }
   measurement.check();
@@ -148,8 +165,11 @@ void report(Backend& backend, const Options& options, Collective collective, std
 
 int run_benchmark(Backend& backend, int argc, char** argv) try {
   const Options options = parse_options(argc, argv);
+  Placement placement(backend, options);
   for (const Collective collective : options.collectives) {
-    for (const std::size_t bytes : options.sizes) report(backend, options, collective, bytes);
+    for (const std::size_t bytes : options.sizes) {
+      report(backend, placement, options, collective, bytes);
+    }
   }
   return 0;
 } catch (const std::exception& error) {

@@ -17,6 +17,8 @@ from closeranks.cli.bench_cases import parse_size
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 BUFFERS = ("warm", "fresh")
+# Flag round trips within this factor count as the same placement of the CPUs, as in placement.hpp.
+SPREAD = 2
 PATIENCE_SECONDS = 30
 PATIENCE_SECONDS_PER_BYTE = 1e-7
 
@@ -36,6 +38,10 @@ class Times(NamedTuple):
 
     median: float
     p99: float
+    round_trip: float  # of a flag meanwhile; 0 if it was not watched
+
+    def is_at(self, round_trip: float) -> bool:
+        return not self.round_trip or 1 / SPREAD < self.round_trip / round_trip < SPREAD
 
 
 class Plan(NamedTuple):
@@ -44,6 +50,8 @@ class Plan(NamedTuple):
     sizes: Sequence[int]
     rounds: int
     seconds: float  # for each case and round
+    round_trip: float = 0  # the flag round trip at which to measure; 0 for any
+    patience: float = 2  # the seconds that a turn may lose in waiting for it
 
     def cases(self) -> list[Case]:
         return [Case(*case) for case in itertools.product(*self[:3])]
@@ -67,12 +75,17 @@ def add_sizes(
     )
 
 
-def flag_round_trip() -> float | None:
-    """Microseconds for a flag to reach another CPU and come back, if that can be measured."""
+def flag_round_trips() -> list[float]:
+    """Samples of the microseconds for a flag to reach another CPU and come back, if any."""
     try:
-        return float(subprocess.check_output([PROGRAMS / "bench_round_trip"], timeout=10))
+        output = subprocess.check_output([PROGRAMS / "bench_round_trip"], timeout=10)
     except (OSError, subprocess.SubprocessError):
-        return None
+        return []
+    return [float(line) for line in output.split()]
+
+
+def usual_round_trip() -> float:
+    return statistics.median_low([trip for _ in range(9) for trip in flag_round_trips()] or [0])
 
 
 def launch(peer: Peer, arguments: Sequence[str], patience: float) -> str:
@@ -114,20 +127,30 @@ def run_once(peer: Peer, plan: Plan) -> dict[Case, Times]:
         f"--seconds={plan.seconds}",
         *map(str, plan.sizes),
     ]
-    work = sum(plan.seconds + case.size * PATIENCE_SECONDS_PER_BYTE for case in cases)
+    if plan.round_trip:
+        arguments[:0] = [f"--round-trip={plan.round_trip}", f"--patience={plan.patience}"]
+    work = plan.patience + sum(
+        plan.seconds + case.size * PATIENCE_SECONDS_PER_BYTE for case in cases
+    )
     output = launch(peer, arguments, PATIENCE_SECONDS + work)
-    lines = re.findall(r"^(\w+),(\w+),(\d+),([\d.]+),([\d.]+)$", output, re.MULTILINE)
+    lines = re.findall(r"^(\w+),(\w+),(\d+),([\d.]+),([\d.]+),([\d.]+)$", output, re.MULTILINE)
     times = {
-        Case(collective, buffers, int(size)): Times(float(median), float(p99))
-        for collective, buffers, size, median, p99 in lines
+        Case(collective, buffers, int(size)): Times(*map(float, figures))
+        for collective, buffers, size, *figures in lines
     }
     if times.keys() != set(cases):
         raise CannotRun(f"it gave {len(times)} of {len(cases)} times")
     return times
 
 
+def typical(turns: Sequence[Times], round_trip: float) -> Times:
+    """The medians over the turns that were at this round trip, or over all if none was."""
+    fitting = [times for times in turns if times.is_at(round_trip)] or turns
+    return Times(*map(statistics.median, zip(*fitting, strict=True)))
+
+
 def measure(peers: Sequence[Peer], plan: Plan) -> Results:
-    """Each figure is the median over the rounds. A peer that fails once has none."""
+    """A peer that fails once has no times."""
     results = Results(peers, plan)
     wanted = [peer for peer in peers if any(map(peer.has, plan.collectives))]
     results.reasons = {peer.name: peer.unfit for peer in wanted if peer.unfit}
@@ -135,19 +158,18 @@ def measure(peers: Sequence[Peer], plan: Plan) -> Results:
     for number, peer in itertools.product(range(1, plan.rounds + 1), wanted):
         if peer.name in results.reasons:
             continue
-        note = ""
-        if trip := flag_round_trip():
-            results.round_trips.append(trip)
-            note = f" (flag round trip {trip:.2f} us)"
-        print(f"round {number}/{plan.rounds}: {peer.name}{note}", file=sys.stderr)
+        print(f"{' '.join(plan.collectives)}, {number}/{plan.rounds}: {peer.name}", file=sys.stderr)
+        if not plan.round_trip:
+            results.round_trips += flag_round_trips()
         try:
             turns[peer.name].append(run_once(peer, plan))
         except CannotRun as reason:
             results.reasons[peer.name] = str(reason)
     for name, rounds in turns.items():
         if name not in results.reasons:
-            results.times[name] = {
-                case: Times(*map(statistics.median, zip(*(t[case] for t in rounds), strict=True)))
-                for case in rounds[0]
+            times = {
+                case: typical([t[case] for t in rounds], plan.round_trip) for case in rounds[0]
             }
+            results.times[name] = times
+            results.round_trips += [each.round_trip for each in times.values() if each.round_trip]
     return results

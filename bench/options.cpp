@@ -16,10 +16,12 @@ constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "all_t
                             "broadcast"};
 constexpr std::array kBufferNames{"warm", "fresh"};
 constexpr const char* kUsage =
-    "usage: [--collective NAME]... [--buffers warm|fresh]... [--seconds PER_CASE] BYTES...";
+    "usage: [--collective NAME]... [--buffers warm|fresh]... [--seconds PER_CASE]\n"
+    "       [--round-trip MICROSECONDS [--patience SECONDS]] BYTES...";
 // MPI counts elements in an int.
 constexpr std::size_t kMaxBytes = std::size_t{4} << 30;
 constexpr double kMaxSeconds = 3600;
+constexpr double kMaxRoundTripMicroseconds = 1e6;
 
 template <class Choice>
 Choice parse_choice(std::string_view text, const auto& names) {
@@ -44,7 +46,9 @@ Number parse_positive(std::string_view text, Number limit) {
 }  // namespace
 
 Options parse_options(int argc, char** argv) {
-  const std::array<option, 4> flags{{{"buffers", required_argument, nullptr, 'b'},
+  const std::array<option, 6> flags{{{"round-trip", required_argument, nullptr, 'r'},
+                                     {"patience", required_argument, nullptr, 'p'},
+                                     {"buffers", required_argument, nullptr, 'b'},
                                      {"collective", required_argument, nullptr, 'c'},
                                      {"seconds", required_argument, nullptr, 's'},
                                      {}}};
@@ -56,6 +60,10 @@ Options parse_options(int argc, char** argv) {
       options.buffers.push_back(parse_choice<Buffers>(optarg, kBufferNames));
     } else if (flag == 's') {
       options.seconds = parse_positive(optarg, kMaxSeconds);
+    } else if (flag == 'r') {
+      options.round_trip = parse_positive(optarg, kMaxRoundTripMicroseconds) * 1e-6;
+    } else if (flag == 'p') {
+      options.patience = parse_positive(optarg, kMaxSeconds);
     } else {
       throw std::invalid_argument(kUsage);
     }

@@ -18,6 +18,10 @@ struct Options {
   std::vector<std::size_t> sizes;
   /// How long to measure each case.
   double seconds = 0.2;
+  /// If above 0, the seconds of a flag's round trip at which to measure.
+  double round_trip = 0;
+  /// How many seconds the whole run may lose in waiting for that.
+  double patience = 3;
 };
 
 /// Throws std::invalid_argument for a bad command line.

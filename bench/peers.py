@@ -54,6 +54,17 @@ def tcp_peers_for(ranks: int) -> list[Peer]:
     return [Peer("closeranks", ours, {"CLOSERANKS_TRANSPORT": "tcp"}), open_mpi]
 
 
+def confine_to_cores(count: int) -> bool:
+    """Leaves this process and all that it starts the first cores, if there are that many.
+
+    Those are the ones that the MPIs bind to, whereas our launcher would spread out.
+    """
+    cpus = _one_cpu_per_core()
+    if len(cpus) >= count:
+        os.sched_setaffinity(0, cpus[:count])
+    return len(cpus) >= count
+
+
 def _under_our_launcher(ranks: int, backend: str) -> list[str]:
     program = str(PROGRAMS / f"bench_{backend}")
     return [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), program]
@@ -102,12 +113,15 @@ def _executable(backend: str) -> str:
 
 def _binding(ranks: int) -> str:
     """The largest thing of which each rank can have its own."""
-    cpus = os.sched_getaffinity(0)
-    if ranks > len(cpus):
+    if ranks > len(os.sched_getaffinity(0)):
         return "none"
+    return "core" if ranks <= len(_one_cpu_per_core()) else "hwthread"
+
+
+def _one_cpu_per_core() -> list[int]:
+    cpus = sorted(os.sched_getaffinity(0), reverse=True)
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     try:
-        cores = len({Path(siblings.format(cpu)).read_text() for cpu in cpus})
+        return sorted({Path(siblings.format(cpu)).read_text(): cpu for cpu in cpus}.values())
     except OSError:
-        cores = len(cpus)
-    return "core" if ranks <= cores else "hwthread"
+        return sorted(cpus)

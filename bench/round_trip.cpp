@@ -1,30 +1,19 @@
-// Prints the microseconds that a flag takes to the second CPU and back. No collective is faster
-// than half of it, and on a virtual machine it changes whenever the host moves the CPUs.
+// Prints several times the microseconds that a flag takes to the second CPU and back. The naps in
+// between let the host of a virtual machine move the CPUs, as it will during a benchmark.
 
 #include <sched.h>
 
-#include <algorithm>
-#include <array>
-#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <thread>
 #include <vector>
 
+#include "rally.hpp"
+
 namespace {
 
-constexpr int kBatches = 21;
-constexpr int kTripsPerBatch = 500;
-
-struct alignas(128) Flag {
-  std::atomic<int> trip{0};
-
-  void raise(int number) { trip.store(number, std::memory_order_release); }
-  void await(int number) const {
-    while (trip.load(std::memory_order_acquire) < number) {
-    }
-  }
-};
+constexpr int kSamples = 9;
+constexpr std::chrono::milliseconds kNap{3};
 
 std::vector<int> allowed_cpus() {
   cpu_set_t set{};
@@ -50,26 +39,15 @@ int main() {
     std::fprintf(stderr, "error: a round trip needs two CPUs\n");
     return 1;
   }
-  Flag there;
-  Flag back;
-  const std::jthread echo([&] {
-    move_to(cpus[1]);
-    for (int trip = 1; trip <= kBatches * kTripsPerBatch; ++trip) {
-      there.await(trip);
-      back.raise(trip);
-    }
-  });
+  bench::Rally rally;
   move_to(cpus[0]);
-  std::array<std::chrono::duration<double, std::micro>, kBatches> batches{};
-  int trip = 0;
-  for (auto& batch : batches) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < kTripsPerBatch; ++i) {
-      there.raise(++trip);
-      back.await(trip);
-    }
-    batch = std::chrono::steady_clock::now() - start;
+  for (int i = 0; i < kSamples; ++i) {
+    std::this_thread::sleep_for(kNap);
+    const std::jthread other([&] {
+      move_to(cpus[1]);
+      rally.answer();
+    });
+    std::this_thread::yield();  // it starts on this CPU
+    std::printf("%.4f\n", rally.serve() * 1e6);
   }
-  std::ranges::sort(batches);
-  std::printf("%.4f\n", batches[kBatches / 2].count() / kTripsPerBatch);
 }
