@@ -8,6 +8,9 @@ namespace closeranks::internal {
 
 void copy_in_vectors(void* to, const void* from, std::size_t bytes);
 
+/// memcpy that writes past the caches, where the CPU can. The bytes are visible when it returns.
+void stream_bytes(void* to, const void* from, std::size_t bytes);
+
 /// memcpy for data. Above 2 KiB glibc uses `rep movsb`, which on AMD's Zen 3 is twenty times slower
 /// when the target lies just past the source within a page.
 inline void copy_bytes(void* to, const void* from, std::size_t bytes) {

@@ -79,15 +79,14 @@ Fd create_shared_memory(const char* label, std::size_t bytes) {
   return file;
 }
 
-Mapping::Mapping(const Fd& file, std::size_t bytes) : bytes_(bytes) {
+Mapping::Mapping(const Fd& file, std::size_t least_bytes) {
   struct stat status {};
   if (fstat(file.get(), &status) != 0) throw_system_error("inspect shared memory");
-  if (static_cast<std::size_t>(status.st_size) != bytes) {
-    throw Error("a peer's shared memory has an unexpected size");
-  }
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  bytes_ = static_cast<std::size_t>(status.st_size);
+  if (bytes_ < least_bytes) throw Error("a peer's shared memory has an unexpected size");
+  void* address = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (address == MAP_FAILED) throw_system_error("map shared memory");
-  madvise(address, bytes, MADV_DONTFORK);
+  madvise(address, bytes_, MADV_DONTFORK);
   data_ = static_cast<std::byte*>(address);
 }
 

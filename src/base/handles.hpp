@@ -70,13 +70,14 @@ Fd create_shared_memory(const char* label, std::size_t bytes);
 class Mapping {
  public:
   Mapping() = default;
-  /// Throws unless the file has exactly `bytes`.
-  Mapping(const Fd& file, std::size_t bytes);
+  /// Throws unless the file has at least `least_bytes`.
+  Mapping(const Fd& file, std::size_t least_bytes);
   Mapping(Mapping&& other) noexcept { *this = std::move(other); }
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
 
   std::byte* data() const { return data_; }
+  std::size_t size() const { return bytes_; }
   /// Lets go of the file. The addresses stay valid, and keep(copy) fills in what is to keep its
   /// value.
   void detach(const std::function<void(std::byte*)>& keep);

@@ -185,13 +185,4 @@ std::vector<std::int64_t> Region::shape() const {
   return extents;
 }
 
-void copy_range(const Region& from, const Region& to, std::size_t offset, std::size_t bytes,
-                std::byte* scratch) {
-  if (bytes == 0 || from.same_as(to)) return;
-  if (from.contiguous()) return to.write(offset, bytes, from.at(offset));
-  if (to.contiguous()) return from.read(offset, bytes, to.at(offset));
-  from.read(offset, bytes, scratch);
-  to.write(offset, bytes, scratch);
-}
-
 }  // namespace closeranks::internal

@@ -81,8 +81,4 @@ class Region {
   bool contiguous_ = true;
 };
 
-/// Copies a range from one region to the same range of another, through `scratch` if need be.
-void copy_range(const Region& from, const Region& to, std::size_t offset, std::size_t bytes,
-                std::byte* scratch);
-
 }  // namespace closeranks::internal

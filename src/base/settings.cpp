@@ -26,11 +26,14 @@ constexpr const char* kStore = "CLOSERANKS_STORE";
 constexpr const char* kElastic = "CLOSERANKS_ELASTIC";
 constexpr const char* kHeartbeat = "CLOSERANKS_HEARTBEAT";
 constexpr const char* kJoin = "CLOSERANKS_JOIN";
-constexpr auto kKnownNames = std::to_array<std::string_view>(
-    {kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin, kReplaceGloo, kStore, kTransport});
+constexpr const char* kThreads = "CLOSERANKS_THREADS";
+constexpr auto kKnownNames =
+    std::to_array<std::string_view>({kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin,
+                                     kReplaceGloo, kStore, kThreads, kTransport});
 
 constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
 constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"};
+constexpr std::array kThreadCounts{"auto", "1", "2", "3", "4", "5", "6", "7", "8"};
 constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
 
 template <class Choices>
@@ -106,6 +109,9 @@ Settings read_settings() {
   settings.elastic = read_switch(kElastic);
   settings.join = read_switch(kJoin);
   settings.heartbeat_limit = read_heartbeat_limit().value_or(settings.heartbeat_limit);
+  if (const std::size_t threads = read_choice(kThreads, kThreadCounts).value_or(0); threads != 0) {
+    settings.threads = static_cast<int>(threads);
+  }
   return settings;
 }
 

@@ -24,6 +24,7 @@ struct Settings {
   std::string store;
   bool elastic = false;
   bool join = false;
+  std::optional<int> threads;
   std::chrono::duration<double> heartbeat_limit{10};
 };
 

@@ -14,9 +14,6 @@ constexpr std::size_t round_up(std::size_t value, std::size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-/// A peer on another core usually answers within this many polls, a microsecond or two in all.
-inline constexpr int kPollsBeforeYielding = 64;
-
 /// Tells the core that it is in a spin loop.
 inline void cpu_relax() {
 #if defined(__x86_64__)

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "base/system.hpp"
+#include "base/tuning.hpp"
 #include "collectives/exchange.hpp"
 #include "collectives/task.hpp"
 
@@ -19,27 +21,29 @@ Task share_array(Exchange& exchange);
 /// scatter and all_to_all: each rank with an input has a piece for each rank.
 Task deal_pieces(Exchange& exchange);
 
+/// Puts up to `limit` bytes of each other rank's piece, from `offset` on, into its lane.
+void stage_pieces(Exchange& exchange, std::size_t offset, std::size_t limit, std::size_t lane);
+
 /// For a call that runs_after_check(), on any number of hosts.
 Task run_after_check(Exchange& exchange, std::uint64_t largest_note);
 
 /// Tells all ranks how they disagree, and throws Mismatch.
 Task report_mismatch(Exchange& exchange);
 
-/// Up to this many bytes every rank reduces the whole array, which takes one step instead of two.
-inline std::size_t one_step_limit(int ranks) {
-  return ranks == 2 ? 2 << 10 : (16 << 10) / ranks + 256;
-}
-
-/// A slot that holds something for each rank is cut into equal lanes. This is their width when no
-/// piece exceeds `largest` bytes. It is a whole number of elements of any dtype that can be
+/// A slot that holds something for several ranks is cut into equal lanes. This is their width when
+/// no piece exceeds `largest` bytes. It is a whole number of elements of any dtype that can be
 /// reduced.
-inline std::size_t lane_width(const Slots& slots, std::size_t largest) {
+inline std::size_t lane_width(const Slots& slots, std::size_t largest, std::size_t lanes) {
   constexpr std::size_t kWidestElement = 16;
   if (largest <= kWidestElement) return kWidestElement;
-  const auto ranks = static_cast<std::size_t>(slots.size());
-  const std::size_t needed = round_up(largest, kCacheLine);
-  if (needed * ranks <= slots.capacity()) return needed;
-  return slots.capacity() / ranks / kCacheLine * kCacheLine;
+  const std::size_t needed =
+      largest <= Slots::kInlineBytes ? Slots::kInlineBytes : round_up(largest, kCacheLine);
+  if (needed * lanes <= slots.capacity()) return needed;
+  return slots.capacity() / lanes / kCacheLine * kCacheLine;
 }
+
+/// A writer needs no lane for itself. Two ranks then use the same lines of the slots they trade.
+inline std::size_t other_ranks(const Slots& slots) { return std::max(slots.size() - 1, 1); }
+inline std::size_t lane_of(int writer, int reader) { return reader - (reader > writer ? 1 : 0); }
 
 }  // namespace closeranks::internal

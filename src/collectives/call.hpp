@@ -93,6 +93,19 @@ struct Call {
   }
 };
 
+/// A call with no wire format or timeout, whose pieces are equal slices along the first dim.
+struct PlainCall {
+  Collective collective;
+  const Array& input;
+  const Array& output;
+  Reduction reduction;
+  int root = 0;
+};
+
+inline bool is_plain(const Pieces& pieces) {
+  return pieces.dim() == 0 && pieces.splits().empty() && pieces.list().empty();
+}
+
 inline const Array& first_array(const Pieces& pieces) {
   return pieces.list().empty() ? pieces.whole() : pieces.list().front();
 }

@@ -104,6 +104,8 @@ Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
       factors_(members.size()) {
   inputs_.reserve(members.size());
   outputs_.reserve(members.size());
+  // A link may still be sending from a slot after its step.
+  if (size_ == 2 && !spans_hosts_) slots.trade_slots();
 }
 
 bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
@@ -119,9 +121,21 @@ bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
     // Algorithms read a range of every input before they write that range of any output.
     copy_inputs_unless(
         [](const Region& input, const Region& output) { return input.same_as(output); });
+    prepare_mover();
   }
   task_ = choose_algorithm(*this);
   return task_.resume();
+}
+
+void Exchange::prepare_mover() {
+  const auto total = [](const std::vector<Region>& regions) {
+    std::size_t bytes = 0;
+    for (const Region& region : regions) bytes += region.bytes();
+    return bytes;
+  };
+  const bool in_place = call().traits().input == call().traits().output && !inputs_.empty() &&
+                        !outputs_.empty() && inputs_[0].same_as(outputs_[0]);
+  mover_.begin(total(inputs_), total(outputs_), in_place, signed_call_->blocking);
 }
 
 void Exchange::begin_vote() { task_ = meet_across_hosts(*this); }

@@ -8,6 +8,8 @@
 
 #include "base/region.hpp"
 #include "collectives/courier.hpp"
+#include "collectives/mover.hpp"
+#include "collectives/offering.hpp"
 #include "collectives/signature.hpp"
 #include "collectives/task.hpp"
 #include "collectives/topology.hpp"
@@ -49,6 +51,8 @@ class Exchange {
 
   // For algorithms.
   Slots& slots() const { return slots_; }
+  Mover& mover() { return mover_; }
+  Offering& offering() { return offering_; }
   Courier& courier() const { return courier_; }
   const Topology& topology() const { return topology_; }
   int rank() const { return rank_; }
@@ -98,6 +102,7 @@ class Exchange {
   friend struct Task::promise_type;
 
   bool all_agree();
+  void prepare_mover();
   void save_inputs_at_risk(Undo& undo);
   template <class Harmless>
   void copy_inputs_unless(Harmless&& harmless);
@@ -118,6 +123,8 @@ class Exchange {
   std::vector<std::uint64_t> notes_;
   std::vector<const std::byte*> sources_;
   std::vector<double> factors_;
+  Mover mover_;
+  Offering offering_;
   Undo* staged_undo_ = nullptr;
   Bytes input_copy_;
   Bytes staging_;

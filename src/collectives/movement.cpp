@@ -24,8 +24,8 @@ void copy_own_piece(Exchange& exchange, std::size_t offset, std::size_t limit) {
   };
   const Region& input = own(exchange.inputs());
   Slots& slots = exchange.slots();
-  copy_range(input, own(exchange.outputs()), offset, input.clip(offset, limit),
-             slots.outbox(slots.capacity()));
+  exchange.mover().copy(input, own(exchange.outputs()), offset, input.clip(offset, limit),
+                        slots.outbox(slots.capacity()));
 }
 
 }  // namespace
@@ -41,40 +41,48 @@ Task share_array(Exchange& exchange) {
     if (has_readers && !exchange.inputs().empty()) {
       const Region& input = exchange.inputs()[0];
       const std::size_t bytes = input.clip(offset, chunk);
-      input.read(offset, bytes, slots.outbox(bytes));
+      if (call.collective == Collective::broadcast && input.contiguous() && bytes != 0) {
+        exchange.offering().copy(slots.outbox(bytes), input.at(offset), bytes);
+      } else {
+        exchange.mover().stage(input, offset, bytes, slots.outbox(bytes));
+      }
     }
     co_await exchange.step();
     copy_own_piece(exchange, offset, chunk);
     for_each_incoming(exchange, [&](int source, const Region& output) {
       const std::size_t bytes = output.clip(offset, chunk);
-      output.write(offset, bytes, slots.inbox(source, bytes));
+      exchange.mover().deliver(output, offset, bytes, slots.inbox(source, bytes));
     });
     offset += chunk;
   } while (offset < exchange.largest_note());
 }
 
+void stage_pieces(Exchange& exchange, std::size_t offset, std::size_t limit, std::size_t lane) {
+  const std::vector<Region>& pieces = exchange.inputs();
+  std::byte* outbox = exchange.slots().outbox(lane * other_ranks(exchange.slots()));
+  for (int rank = 0; rank < std::ssize(pieces); ++rank) {
+    if (rank == exchange.rank()) continue;
+    exchange.mover().stage(pieces[rank], offset, pieces[rank].clip(offset, limit),
+                           outbox + lane_of(exchange.rank(), rank) * lane);
+  }
+}
+
 // A sender narrows its lanes only if all its pieces fit one step, so offsets agree on all ranks.
 Task deal_pieces(Exchange& exchange) {
   Slots& slots = exchange.slots();
-  const std::vector<Region>& pieces = exchange.inputs();
-  const auto ranks = static_cast<std::size_t>(exchange.size());
-  const auto me = static_cast<std::size_t>(exchange.rank());
-  const std::size_t widest = lane_width(slots, slots.capacity());
-  const std::size_t own_lane = lane_width(slots, exchange.note(exchange.rank()));
+  const std::size_t lanes = other_ranks(slots);
+  const int me = exchange.rank();
+  const std::size_t widest = lane_width(slots, slots.capacity(), lanes);
 
   std::size_t offset = 0;
   do {
-    for (std::size_t rank = 0; rank < pieces.size(); ++rank) {
-      if (rank == me) continue;
-      pieces[rank].read(offset, pieces[rank].clip(offset, widest),
-                        slots.outbox(own_lane * ranks) + rank * own_lane);
-    }
+    stage_pieces(exchange, offset, widest, lane_width(slots, exchange.note(me), lanes));
     co_await exchange.step();
     copy_own_piece(exchange, offset, widest);
     for_each_incoming(exchange, [&](int source, const Region& output) {
-      const std::size_t lane = lane_width(slots, exchange.note(source));
-      output.write(offset, output.clip(offset, widest),
-                   slots.inbox(source, lane * ranks) + me * lane);
+      const std::size_t lane = lane_width(slots, exchange.note(source), lanes);
+      exchange.mover().deliver(output, offset, output.clip(offset, widest),
+                               slots.inbox(source, lane * lanes) + lane_of(source, me) * lane);
     });
     offset += widest;
   } while (offset < exchange.largest_note());

@@ -6,8 +6,6 @@
 namespace closeranks::internal {
 namespace {
 
-constexpr std::size_t kLargestHalf = 64 << 10;
-
 /// A range of the arrays that this rank reduces.
 struct Share {
   const Region& input;
@@ -16,27 +14,34 @@ struct Share {
   std::size_t bytes;
 };
 
-/// The other ranks' parts lie `position` bytes into their payloads of `payload_bytes`. `spare` is
+/// Another rank's part lies position(rank) bytes into its payload of `payload_bytes`. `spare` is
 /// free room for the share. If `copy` is not null it gets the result too; it may be `spare`.
+template <class Position>
 void reduce_share(Exchange& exchange, const Share& share, std::size_t payload_bytes,
-                  std::size_t position, std::byte* spare, std::byte* copy) {
+                  const Position& position, std::byte* spare, std::byte* copy) {
   if (share.bytes == 0) return;
   const std::byte** sources = exchange.sources();
   for (int rank = 0; rank < exchange.size(); ++rank) {
-    sources[rank] = exchange.slots().inbox(rank, payload_bytes) + position;
+    sources[rank] = exchange.slots().inbox(rank, payload_bytes) + position(rank);
     exchange.factors()[rank] = std::bit_cast<double>(exchange.note(rank));
   }
-  if (!share.input.contiguous()) share.input.read(share.offset, share.bytes, spare);
+  const Mover& mover = exchange.mover();
+  if (!share.input.contiguous()) mover.stage(share.input, share.offset, share.bytes, spare);
   sources[exchange.rank()] = share.input.contiguous() ? share.input.at(share.offset) : spare;
 
-  const bool direct = share.output != nullptr && share.output->contiguous();
+  const bool direct = share.output != nullptr && share.output->contiguous() && !mover.streams();
   std::byte* packed = copy != nullptr ? copy : spare;
-  const std::size_t count = share.bytes / first_array(exchange.call().input).item_size();
-  exchange.kernel()({sources, exchange.size(), count,
-                     direct ? share.output->at(share.offset) : packed, direct ? copy : nullptr,
-                     exchange.factors()});
-  if (share.output != nullptr && !direct) share.output->write(share.offset, share.bytes, packed);
+  const std::size_t item_size = first_array(exchange.call().input).item_size();
+  mover.reduce(exchange.kernel(),
+               {sources, exchange.size(), share.bytes / item_size,
+                direct ? share.output->at(share.offset) : packed, direct ? copy : nullptr,
+                exchange.factors()},
+               item_size);
+  if (share.output != nullptr && !direct)
+    mover.deliver(*share.output, share.offset, share.bytes, packed);
 }
+
+std::size_t at_start(int /*rank*/) { return 0; }
 
 const Region* output_if_any(const Exchange& exchange) {
   return exchange.outputs().empty() ? nullptr : exchange.outputs().data();
@@ -49,7 +54,7 @@ Task reduce_in_one_step(Exchange& exchange) {
   exchange.save_output(input.bytes());
   co_await exchange.step();
   if (const Region* output = output_if_any(exchange)) {
-    reduce_share(exchange, {input, output, 0, input.bytes()}, input.bytes(), 0,
+    reduce_share(exchange, {input, output, 0, input.bytes()}, input.bytes(), at_start,
                  slots.outbox(slots.capacity()), nullptr);
   }
 }
@@ -63,26 +68,29 @@ Task reduce_in_pipeline(Exchange& exchange) {
   const Region* output = output_if_any(exchange);
   const auto ranks = static_cast<std::size_t>(exchange.size());
   const auto me = static_cast<std::size_t>(exchange.rank());
-  const std::size_t lane = lane_width(slots, (input.bytes() + ranks - 1) / ranks);
+  const std::size_t lane = lane_width(slots, (input.bytes() + ranks - 1) / ranks, ranks);
   const std::size_t chunk = lane * ranks;
 
   for (std::size_t start = 0; start < input.bytes() + chunk; start += chunk) {
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       const std::size_t offset = start + rank * lane;
       if (rank != me)
-        input.read(offset, input.clip(offset, lane), slots.outbox(chunk) + rank * lane);
+        exchange.mover().stage(input, offset, input.clip(offset, lane),
+                               slots.outbox(chunk) + rank * lane);
     }
     exchange.save_output(start + chunk);
     co_await exchange.step();
     const std::size_t own = start + me * lane;
-    reduce_share(exchange, {input, output, own, input.clip(own, lane)}, chunk, me * lane,
-                 slots.outbox(chunk) + me * lane, slots.outbox(chunk) + me * lane);
+    reduce_share(
+        exchange, {input, output, own, input.clip(own, lane)}, chunk,
+        [&](int /*rank*/) { return me * lane; }, slots.outbox(chunk) + me * lane,
+        slots.outbox(chunk) + me * lane);
     if (start == 0 || output == nullptr) continue;
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       if (rank == me) continue;
       const std::size_t offset = start - chunk + rank * lane;
-      output->write(offset, output->clip(offset, lane),
-                    slots.inbox(static_cast<int>(rank), chunk) + rank * lane);
+      exchange.mover().deliver(*output, offset, output->clip(offset, lane),
+                               slots.inbox(static_cast<int>(rank), chunk) + rank * lane);
     }
   }
 }
@@ -95,28 +103,30 @@ Task reduce_in_pair(Exchange& exchange) {
   const Region* output = output_if_any(exchange);
   const int peer = 1 - exchange.rank();
   const std::size_t room = slots.capacity();
-  const std::size_t half = std::min(round_up((input.bytes() + 1) / 2, kCacheLine), kLargestHalf);
+  const std::size_t half = std::min(round_up((input.bytes() + 1) / 2, kCacheLine), room / 2);
   const std::size_t own = exchange.rank() * half;
   const std::size_t theirs = peer * half;
 
   for (std::size_t start = 0; start < input.bytes() + 2 * half; start += 2 * half) {
-    input.read(start + theirs, input.clip(start + theirs, half), slots.outbox(room));
+    exchange.mover().stage(input, start + theirs, input.clip(start + theirs, half),
+                           slots.outbox(room));
     exchange.save_output(start + 2 * half);
     co_await exchange.step();
+    if (start < input.bytes()) slots.keep_slots();
     // The next outbox is the slot of the step before, which the peer has now finished with.
     if (start != 0 && output != nullptr) {
       const std::size_t offset = start - 2 * half + theirs;
-      output->write(offset, output->clip(offset, half), slots.outbox(room));
+      exchange.mover().deliver(*output, offset, output->clip(offset, half), slots.outbox(room));
     }
-    reduce_share(exchange, {input, output, start + own, input.clip(start + own, half)}, room, 0,
-                 slots.outbox(room), const_cast<std::byte*>(slots.inbox(peer, room)));
+    reduce_share(exchange, {input, output, start + own, input.clip(start + own, half)}, room,
+                 at_start, slots.outbox(room), const_cast<std::byte*>(slots.inbox(peer, room)));
   }
 }
 
 }  // namespace
 
 Task reduce_array(Exchange& exchange) {
-  if (exchange.inputs()[0].bytes() <= one_step_limit(exchange.size()))
+  if (exchange.inputs()[0].bytes() <= tuning::one_step_limit(exchange.size()))
     return reduce_in_one_step(exchange);
   return exchange.size() == 2 ? reduce_in_pair(exchange) : reduce_in_pipeline(exchange);
 }
@@ -124,23 +134,20 @@ Task reduce_array(Exchange& exchange) {
 Task reduce_pieces(Exchange& exchange) {
   Slots& slots = exchange.slots();
   const std::vector<Region>& pieces = exchange.inputs();
-  const auto me = static_cast<std::size_t>(exchange.rank());
+  const int me = exchange.rank();
   std::size_t largest = 0;
   for (const Region& piece : pieces) largest = std::max(largest, piece.bytes());
-  const std::size_t lane = lane_width(slots, largest);
-  const std::size_t payload = lane * pieces.size();
+  const std::size_t lane = lane_width(slots, largest, other_ranks(slots));
+  const std::size_t payload = lane * other_ranks(slots);
+  const auto position = [&](int rank) { return lane_of(rank, me) * lane; };
 
   std::size_t offset = 0;
   do {
-    for (std::size_t rank = 0; rank < pieces.size(); ++rank) {
-      if (rank == me) continue;
-      pieces[rank].read(offset, pieces[rank].clip(offset, lane),
-                        slots.outbox(payload) + rank * lane);
-    }
+    stage_pieces(exchange, offset, lane, lane);
     co_await exchange.step();
     reduce_share(exchange,
                  {pieces[me], output_if_any(exchange), offset, pieces[me].clip(offset, lane)},
-                 payload, me * lane, slots.outbox(slots.capacity()), nullptr);
+                 payload, position, slots.outbox(slots.capacity()), nullptr);
     offset += lane;
   } while (offset < largest);
 }

@@ -12,23 +12,22 @@
 namespace closeranks::internal {
 namespace {
 
-std::uint64_t mix_shape(std::uint64_t state, const Region& region) {
+std::uint64_t shape_digest(const Region& region) {
+  std::uint64_t state = 0;
   for (int dim = 0; dim < region.ndim(); ++dim) state = mix(state, region.extent(dim));
   return state;
-}
-
-std::uint64_t transfer_term(int source, int destination, const Region& region) {
-  return mix_shape(mix(mix(0, source), destination), region);
 }
 
 void sign_pairwise(const Call& call, int rank, int size, Signature& signature) {
   const Form input = call.input_form(rank);
   const Form output = call.output_form(rank);
   for_each_region(input, call.input, size, [&](int index, const Region& region) {
-    signature.balance += transfer_term(rank, input == Form::array ? call.root : index, region);
+    signature.balance +=
+        transfer_term(rank, input == Form::array ? call.root : index, shape_digest(region));
   });
   for_each_region(output, call.output, size, [&](int index, const Region& region) {
-    signature.balance -= transfer_term(output == Form::array ? call.root : index, rank, region);
+    signature.balance -=
+        transfer_term(output == Form::array ? call.root : index, rank, shape_digest(region));
   });
   if (call.collective == Collective::all_to_all) {
     signature.common = mix(signature.common, axis_of(call.input));
@@ -38,7 +37,7 @@ void sign_pairwise(const Call& call, int rank, int size, Signature& signature) {
 void sign_pieces(const Pieces& pieces, int size, Signature& signature) {
   signature.common = mix(signature.common, axis_of(pieces));
   for_each_region(Form::pieces, pieces, size, [&](int /*rank*/, const Region& region) {
-    signature.common = mix_shape(signature.common, region);
+    signature.common = mix(signature.common, shape_digest(region));
   });
 }
 

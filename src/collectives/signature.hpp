@@ -28,11 +28,17 @@ inline std::uint64_t digest_of(Collective collective, const Array& array, Op op,
   return mix(mix(array.item_size(), kinds), root);
 }
 
+/// The term of Signature::balance for a piece whose extents mix to `shape`.
+inline std::uint64_t transfer_term(int source, int destination, std::uint64_t shape) {
+  return mix(mix(shape, source), destination);
+}
+
 /// A call that is ready to take its turn.
 struct SignedCall {
   Call call;
   Signature signature;
   ReduceKernel kernel = nullptr;
+  bool blocking = false;
   std::string batch;  ///< If it is the first of several that stand or fall together: what they are.
   std::string rejection;  ///< If not empty: why this rank cannot make the call.
 };

@@ -1,20 +1,13 @@
 #include "communicator/activity.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 
 #include "base/patience.hpp"
+#include "base/spinning.hpp"
 #include "base/system.hpp"
 #include "closeranks/errors.hpp"
 
 namespace closeranks::internal {
-namespace {
-
-// Yielding lets a peer that shares this core run, and costs far less than a sleep and a wake-up.
-constexpr std::chrono::microseconds kYieldFor{1000};
-
-}  // namespace
 
 template <class Done>
 bool Activity::drive(Done&& done, TimePoint give_up) {
@@ -29,7 +22,7 @@ bool Activity::drive(Done&& done, TimePoint give_up) {
       if (give_up != kNever && Clock::now() >= give_up) return done();
       continue;
     }
-    if (polls < kPollsBeforeYielding) {
+    if (polls < tuning::kPollsBeforeYielding && Spinning::pays()) {
       ++polls;
       cpu_relax();
       continue;
@@ -39,13 +32,13 @@ bool Activity::drive(Done&& done, TimePoint give_up) {
     if (now >= interrupt_check_due || interrupt_check_due == kNever) {
       interrupt_check_due = now + kInterruptInterval;
     }
-    sleep_from = std::min(sleep_from, now + kYieldFor);
+    sleep_from = std::min(sleep_from, now + tuning::kYieldFor);
     const std::uint32_t ticket = doorbell_.ticket();
     const TimePoint deadline = supervise(now);
     if (done()) break;
     if (now >= give_up) return false;
     if (now < sleep_from) {
-      sched_yield();
+      Spinning::yield();
       continue;
     }
     const Counted sleeper(sleeping_drivers_);

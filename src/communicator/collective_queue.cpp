@@ -24,14 +24,12 @@ CollectiveQueue::CollectiveQueue(const Roster& roster, const Topology& topology,
       health_(health),
       courier_(roster.links, roster.id),
       exchange_(segment.slots, courier_, topology, roster.members, isa),
-      shortcut_(segment.slots, segment.notices, isa, topology.hosts() == 1) {}
+      shortcut_(segment.slots, segment.notices, exchange_.offering(), isa, topology.hosts() == 1) {}
 
-bool CollectiveQueue::try_shortcut(const Array& input, const Array& output, Reduction reduction,
-                                   std::unique_lock<std::mutex>& turn) {
+bool CollectiveQueue::try_shortcut(const PlainCall& call, std::unique_lock<std::mutex>& turn) {
   turn = std::unique_lock(mutex_);
-  if (first_ == nullptr && !closed_ && !health_.broken() &&
-      shortcut_.applies(input, output, reduction.op)) {
-    retaking_ = !shortcut_.attempt(input, output, reduction);
+  if (first_ == nullptr && !closed_ && !health_.broken() && shortcut_.applies(call)) {
+    retaking_ = !shortcut_.attempt(call);
     if (!retaking_) ledger_.conclude();
     return !retaking_;
   }

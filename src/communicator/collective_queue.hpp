@@ -35,8 +35,9 @@ class CollectiveQueue final : public Activity {
   /// Queues the request and those chained to it, and starts it if it is first.
   void submit(CollectiveRequest& request, std::unique_lock<std::mutex> turn = {});
   /// True if the call is done. If not, it must be submitted with `turn`, which keeps its place.
-  bool try_shortcut(const Array& input, const Array& output, Reduction reduction,
-                    std::unique_lock<std::mutex>& turn);
+  bool try_shortcut(const PlainCall& call, std::unique_lock<std::mutex>& turn);
+  /// Before the first call.
+  Mover& mover() { return exchange_.mover(); }
   /// Refuses further requests.
   void close();
   /// As Envoy::Client's. The communicator must be broken.

@@ -12,6 +12,7 @@
 namespace closeranks {
 
 using internal::Collective;
+using internal::is_plain;
 
 void Work::wait() const {
   if (request_) engine_->wait(*request_);
@@ -71,7 +72,8 @@ int Communicator::nodes() const { return engine().machines().hosts(); }
 
 Work Communicator::all_reduce(const Array& input, const Array& output, Reduction reduction,
                               Mode mode, Wire wire) {
-  if (wire == Wire::none) return engine().all_reduce(input, output, reduction, mode);
+  if (wire == Wire::none)
+    return engine().run_plain({Collective::all_reduce, input, output, reduction}, mode);
   return engine().run({Collective::all_reduce, input, output, reduction, 0, {}, wire}, mode);
 }
 
@@ -82,10 +84,15 @@ Work Communicator::reduce(const Array& input, const Array& output, int root, Red
 
 Work Communicator::broadcast(const Array& input, const Array& output, int root, Mode mode,
                              Wire wire) {
+  if (wire == Wire::none)
+    return engine().run_plain({Collective::broadcast, input, output, {}, root}, mode);
   return engine().run({Collective::broadcast, input, output, {}, root, {}, wire}, mode);
 }
 
 Work Communicator::all_gather(const Array& input, const Pieces& output, Mode mode, Wire wire) {
+  if (wire == Wire::none && is_plain(output)) {
+    return engine().run_plain({Collective::all_gather, input, output.whole()}, mode);
+  }
   return engine().run({Collective::all_gather, input, output, {}, 0, {}, wire}, mode);
 }
 
@@ -99,10 +106,16 @@ Work Communicator::scatter(const Pieces& input, const Array& output, int root, M
 
 Work Communicator::reduce_scatter(const Pieces& input, const Array& output, Reduction reduction,
                                   Mode mode, Wire wire) {
+  if (wire == Wire::none && is_plain(input)) {
+    return engine().run_plain({Collective::reduce_scatter, input.whole(), output, reduction}, mode);
+  }
   return engine().run({Collective::reduce_scatter, input, output, reduction, 0, {}, wire}, mode);
 }
 
 Work Communicator::all_to_all(const Pieces& input, const Pieces& output, Mode mode, Wire wire) {
+  if (wire == Wire::none && is_plain(input) && is_plain(output)) {
+    return engine().run_plain({Collective::all_to_all, input.whole(), output.whole()}, mode);
+  }
   return engine().run({Collective::all_to_all, input, output, {}, 0, {}, wire}, mode);
 }
 

@@ -18,6 +18,11 @@ std::vector<std::shared_ptr<Peer>> neighbours_of(const Roster& roster) {
 
 }  // namespace
 
+const Sizing& Engine::sizing_for(const Roster& roster) {
+  return Sizing::of_process(
+      static_cast<int>(std::ranges::count(roster.machines, roster.machines[roster.rank])));
+}
+
 std::shared_ptr<Engine> Engine::make(Roster roster, const Fd& segment, Seconds timeout, Isa isa) {
   // A forked child must not so much as lock what the parent's threads may have held.
   std::shared_ptr<Engine> engine(new Engine(std::move(roster), segment, timeout, isa),
@@ -41,7 +46,10 @@ Engine::Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa)
       health_(roster_, topology_, segment_, timeout),
       collectives_(roster_, topology_, segment_, health_, isa),
       post_(roster_, topology_, segment_, health_),
-      tables_(*this) {}
+      tables_(*this) {
+  const Sizing& sizing = sizing_for(roster_);
+  collectives_.mover().tune(sizing.stream_from, sizing.threads);
+}
 
 Engine::~Engine() {
   leave();
@@ -154,6 +162,7 @@ Work Engine::launch(Mode mode, Start&& start, Arguments&&... arguments) {
 
 void Engine::sign_or_reject(SignedCall& signed_call, Mode mode) {
   try {
+    signed_call.blocking = mode == Mode::blocking;
     sign(signed_call, rank(), size(), isa_);
   } catch (const std::invalid_argument& error) {
     run_rejected(signed_call.call.collective, error.what(), mode);
@@ -183,18 +192,20 @@ Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
   return work;
 }
 
-Work Engine::all_reduce(const Array& input, const Array& output, Reduction reduction, Mode mode) {
+Work Engine::run_plain(const PlainCall& call, Mode mode) {
   require_own_process();
   std::unique_lock<std::mutex> turn;
-  if (mode == Mode::blocking && collectives_.try_shortcut(input, output, reduction, turn))
-    return {};
-  return run({Collective::all_reduce, input, output, reduction}, mode, std::move(turn));
+  if (mode == Mode::blocking && collectives_.try_shortcut(call, turn)) return {};
+  return run({call.collective, call.input, call.output, call.reduction, call.root}, mode,
+             std::move(turn));
 }
 
 Work Engine::run(Call&& call, Mode mode) {
-  if (call.collective != Collective::all_reduce || call.wire != Wire::none)
+  if (call.runs_after_check() || call.timeout || !is_plain(call.input) || !is_plain(call.output)) {
     return run(std::move(call), mode, {});
-  return all_reduce(call.input.whole(), call.output.whole(), call.reduction, mode);
+  }
+  return run_plain(
+      {call.collective, call.input.whole(), call.output.whole(), call.reduction, call.root}, mode);
 }
 
 Work Engine::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {

@@ -17,6 +17,7 @@
 #include "communicator/post_office.hpp"
 #include "communicator/roster.hpp"
 #include "communicator/table_groups.hpp"
+#include "platform/sizing.hpp"
 #include "transport/segment.hpp"
 
 namespace closeranks::internal {
@@ -27,6 +28,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   /// `segment` is the memory of this rank's host.
   static std::shared_ptr<Engine> make(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
   ~Engine();
+
+  static const Sizing& sizing_for(const Roster& roster);
 
   int rank() const { return roster_.rank; }
   int size() const { return roster_.size(); }
@@ -44,7 +47,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
 
   Work run(Call&& call, Mode mode);
   /// As run(), but makes no Call unless it has to.
-  Work all_reduce(const Array& input, const Array& output, Reduction reduction, Mode mode);
+  Work run_plain(const PlainCall& call, Mode mode);
   /// Calls that are all checked before any of them moves data. The Work is that of the last.
   Work run_batch(std::vector<Call> calls, Mode mode);
   /// Takes the turn of a call whose arguments are bad, so that the other ranks raise Mismatch. The

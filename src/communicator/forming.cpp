@@ -73,7 +73,10 @@ std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds ti
   const bool stranded = !leads && !segment;
   const bool leader_lost = roster.lost(leader);
   // A stranded rank needs memory too, to take part in the recovery.
-  if (!segment) segment = create_shared_memory("closeranks", Segment::bytes(neighbours.size()));
+  if (!segment) {
+    const std::size_t bytes = Segment::bytes(neighbours.size(), Engine::sizing_for(roster).piece);
+    segment = create_shared_memory("closeranks", bytes);
+  }
   if (leads) hand_out(roster, segment, patience);
 
   auto engine = Engine::make(std::move(roster), segment, timeout, isa);

@@ -193,7 +193,7 @@ class Admission {
     });
     std::vector<std::uint8_t> verdicts(pairs.size());
     std::ranges::transform(pairs, verdicts.begin(), fit);
-    old_.all_reduce(verdicts, verdicts, {Op::min}, Mode::blocking);
+    old_.run_plain({Collective::all_reduce, verdicts, verdicts, Op::min}, Mode::blocking);
     std::vector<FullCard> passed;
     for (std::size_t index = 0; index < candidates.size(); ++index) {
       if (verdicts[index] != 0) passed.push_back(candidates[index]);

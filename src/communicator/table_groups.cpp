@@ -93,7 +93,8 @@ void TableGroups::call_the_roll(const Roster& roster, const Patience& patience) 
   }
   Envoy::get().send(processes, roster.id, {});
 
-  // A rank may have given up and left already. Why it did is then among the parcels that came early.
+  // A rank may have given up and left already. Why it did is then among the parcels that came
+  // early.
   const auto delivered = std::make_shared<std::atomic<bool>>(false);
   Envoy::get().tell_council([delivered](Council& /*council*/) {
     *delivered = true;

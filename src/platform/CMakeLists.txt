@@ -1,2 +1,2 @@
 target_sources(closeranks PRIVATE
-  cgroup.cpp cpus.cpp identity.cpp interfaces.cpp launcher_link.cpp launchers.cpp)
+  cgroup.cpp cpus.cpp identity.cpp interfaces.cpp launcher_link.cpp launchers.cpp sizing.cpp)

@@ -2,27 +2,25 @@
 
 #include <algorithm>
 
+#include "base/tuning.hpp"
+
 namespace closeranks::internal {
 
 // A rank's share of a slot should stay in its second-level cache, yet be worth the step.
-std::size_t Slots::capacity_for(std::size_t ranks) {
-  return std::clamp<std::size_t>(ranks * (64 << 10), 128 << 10, 1 << 20);
+std::size_t Slots::bytes(std::size_t ranks, std::size_t piece) {
+  const std::size_t capacity = std::clamp(ranks * piece / 2, piece, tuning::kLargestSlot);
+  return WakeList::bytes(ranks) + 2 * ranks * (round_up(capacity, 32 << 10) + kOverhead);
 }
 
-// The spare line keeps the prefetcher from pairing a header with another slot's data.
-std::size_t Slots::stride_for(std::size_t ranks) { return capacity_for(ranks) + 2 * kCacheLine; }
-
-std::size_t Slots::bytes(std::size_t ranks) {
-  return WakeList::bytes(ranks) + 2 * ranks * stride_for(ranks);
-}
-
-Slots::Slots(std::byte* memory, int rank, Peers peers)
-    : sleepers_(memory, peers),
-      slots_(memory + WakeList::bytes(peers.size())),
-      capacity_(capacity_for(peers.size())),
-      stride_(stride_for(peers.size())),
+Slots::Slots(std::span<std::byte> memory, int rank, Peers peers)
+    : sleepers_(memory.data(), peers),
+      slots_(memory.data() + WakeList::bytes(peers.size())),
+      stride_((memory.size() - WakeList::bytes(peers.size())) / (2 * peers.size())),
+      capacity_(stride_ - kOverhead),
       rank_(rank),
-      size_(static_cast<int>(peers.size())) {}
+      size_(static_cast<int>(peers.size())) {
+  for (const int step : {0, 1}) header(rank_, step).stamp = {};
+}
 
 std::vector<int> Slots::absent() const {
   std::vector<int> ranks;

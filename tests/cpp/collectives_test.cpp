@@ -1,18 +1,24 @@
 #include <array>
 #include <cstdint>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <thread>
 #include <vector>
 
+#include "base/tuning.hpp"
 #include "ranks.hpp"
 
 namespace closeranks::testing {
 namespace {
 
+namespace tuning = internal::tuning;
+
 using Values = std::vector<std::int64_t>;
 
 // Either side of: the inline payload, the one-step limit, a slot, and several slots.
-constexpr std::array<std::size_t, 9> kCounts{0, 1, 4, 5, 1024, 1025, 16384, 16385, 100'003};
+constexpr std::array<std::size_t, 9> kCounts{0, 1, 4, 5, 4096, 4097, 16384, 16385, 100'003};
 
 Values values_of(int owner, std::size_t count, int piece = 0) {
   Values values(count);
@@ -143,6 +149,92 @@ TEST_P(Collectives, AnOutputMayOverlapItsInput) {
   });
 }
 
+// Each rank's mode differs, so the shortcut meets both itself and the general way.
+void check_even_calls(Communicator& comm, std::size_t count, Mode mode, bool in_place) {
+  const int me = comm.rank();
+  const Values own = values_of(me, count);
+  const Values addends = chain(comm.size(), [&](int rank) { return values_of(me, count, rank); });
+  Values whole(addends.size());
+  Values apart = own;
+  const std::span piece(in_place ? whole.data() + me * count : apart.data(), count);
+
+  std::ranges::copy(own, piece.begin());
+  comm.all_gather(piece, whole, mode).wait();
+  EXPECT_TRUE(whole == chain(comm.size(), [&](int rank) { return values_of(rank, count); }));
+
+  whole = addends;
+  comm.reduce_scatter(whole, piece, Op::sum, mode).wait();
+  EXPECT_TRUE(std::ranges::equal(piece, sum_of(comm.size(), count, me)));
+
+  whole = addends;
+  comm.all_to_all(in_place ? whole : addends, whole, mode).wait();
+  EXPECT_TRUE(whole == chain(comm.size(), [&](int rank) { return values_of(rank, count, me); }));
+
+  comm.barrier(std::nullopt, mode).wait();
+  std::ranges::copy(own, piece.begin());
+  comm.all_reduce(in_place ? Array(piece) : Array(own), piece, Op::sum, mode).wait();
+  EXPECT_TRUE(std::ranges::equal(piece, sum_of(comm.size(), count)));
+
+  const int root = static_cast<int>(count % comm.size());
+  std::ranges::copy(own, piece.begin());
+  comm.broadcast(in_place ? Array(piece) : Array(own), piece, root, mode).wait();
+  EXPECT_TRUE(std::ranges::equal(piece, values_of(root, count)));
+}
+
+TEST_P(Collectives, EvenCallsInPlaceAndApart) {
+  run_ranks({GetParam()}, [](Communicator& comm) {
+    for (const std::size_t count : {1, 2, 3, 4, 5, 513, 4096, 4097, 8193, 20'001}) {
+      for (int turn = 0; turn < (count < 1000 ? 12 : 3); ++turn) {
+        SCOPED_TRACE(::testing::Message() << count << " elements, turn " << turn);
+        const bool late = turn % 3 == 2 && comm.rank() == turn % comm.size();
+        check_even_calls(comm, count, late ? Mode::async : Mode::blocking, turn % 2 == 0);
+      }
+    }
+  });
+}
+
+// The third rank's lanes are wider than the first's, whose own pieces are all alike.
+TEST(Shortcuts, OnePeerOfAnAllToAllMayHaveLargerPieces) {
+  run_ranks({3}, [](Communicator& comm) {
+    const auto count = [](int from, int to) { return from == 2 && to == 1 ? 100 : 2; };
+    const int me = comm.rank();
+    Values sent_splits;
+    Values received_splits;
+    for (int rank = 0; me != 0 && rank < 3; ++rank) {
+      sent_splits.push_back(count(me, rank));
+      received_splits.push_back(count(rank, me));
+    }
+    const Values sent = chain(3, [&](int to) { return values_of(me, count(me, to), to); });
+    const Values expected =
+        chain(3, [&](int from) { return values_of(from, count(from, me), me); });
+    for (int turn = 0; turn < 50; ++turn) {
+      Values received(expected.size());
+      comm.all_to_all({sent, 0, sent_splits}, {received, 0, received_splits});
+      EXPECT_EQ(received, expected);
+    }
+  });
+}
+
+class LargeCalls : public ::testing::TestWithParam<int> {};
+
+// The ranks' threads differ, and only the first rank's decide the size of the slots.
+TEST_P(LargeCalls, StreamAndUseSeveralThreads) {
+  run_processes({GetParam()}, [](int rank) {
+    setenv("CLOSERANKS_THREADS", rank == 1 ? "1" : "3", 1);
+    Communicator comm = init();
+    const std::size_t count = tuning::kSmallestCallForThreads / sizeof(std::int64_t) + 3;
+    check_even_calls(comm, count, Mode::blocking, comm.size() == 3);
+    int helpers = 0;
+    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string name;
+      std::ifstream(task.path() / "comm") >> name;
+      helpers += name == "cr-crew" ? 1 : 0;
+    }
+    EXPECT_EQ(helpers, rank == 1 ? 0 : 2);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Ranks, LargeCalls, ::testing::Values(2, 3));
 INSTANTIATE_TEST_SUITE_P(Ranks, Collectives, ::testing::Values(1, 2, 3, 5));
 
 TEST(Reproducibility, SixRanksSumInTheTreeOrder) {

@@ -71,7 +71,8 @@ void copy_own_piece(Exchange& exchange) {
   const Region output = piece_from(exchange, exchange.rank());
   const std::size_t room = exchange.slots().capacity();
   for (std::size_t offset = 0; offset < output.bytes(); offset += room) {
-    copy_range(input, output, offset, output.clip(offset, room), exchange.slots().outbox(room));
+    exchange.mover().copy(input, output, offset, output.clip(offset, room),
+                          exchange.slots().outbox(room));
   }
 }
 
@@ -134,7 +135,7 @@ Task deal_to_others(Exchange& exchange, std::span<const Region> outgoing,
   if (meanwhile) meanwhile();
 
   Slots& slots = exchange.slots();
-  const std::size_t lane = lane_width(slots, slots.capacity());
+  const std::size_t lane = lane_width(slots, slots.capacity(), slots.size());
   for (std::size_t offset = 0; slots.size() > 1 && offset < largest; offset += lane) {
     for (int place = 0; place < slots.size(); ++place) {
       if (place == slots.rank()) continue;

@@ -47,9 +47,8 @@ std::vector<Region> only_for_root(const Exchange& exchange, const Region& whole)
 // A round's result goes out while it is still in the cache, and comes back to memory that has just
 // been read.
 Task all_reduce_in_rounds(Exchange& exchange) {
-  constexpr std::size_t kBytesPerOwner = 1 << 20;
   const Region& input = exchange.inputs()[0];
-  const std::size_t round = kBytesPerOwner * exchange.size();
+  const std::size_t round = tuning::kBytesPerRound * exchange.size();
   for (std::size_t start = 0; start < input.bytes(); start += round) {
     const std::vector<Region> inputs = cut_evenly(input.range(start, round), exchange.size());
     const std::vector<Region> outputs =

@@ -85,7 +85,7 @@ Task send_host_partials(Job& job, Chunk& chunk) {
   const std::size_t item_size = job.partials.item_size();
   // The widest items are not packed, and at the most ranks a lane has no room for a grain of them.
   const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialForm::kGrain;
-  const std::size_t lane = lane_width(slots, slots.capacity()) / grain * grain;
+  const std::size_t lane = lane_width(slots, slots.capacity(), slots.size()) / grain * grain;
   const auto own = static_cast<std::size_t>(topology.own_place());
   std::vector<Region> parts(slots.size());
   std::byte* outgoing = chunk.outgoing;

@@ -1,5 +1,6 @@
 #include "collectives/hosts/riders.hpp"
 
+#include "base/tuning.hpp"
 #include "collectives/hosts/hosts.hpp"
 #include "collectives/hosts/partials.hpp"
 
@@ -9,9 +10,6 @@ namespace {
 // In a slot, a rider follows its length. Unless it is to be reduced, so does each of its pieces.
 using Length = std::uint64_t;
 
-constexpr std::size_t kLongestRider = 120 << 10;
-constexpr std::size_t kAllRidersTogether = 240 << 10;
-
 std::size_t input_bytes(const Exchange& exchange) {
   std::size_t bytes = 0;
   for (const Region& input : exchange.inputs()) bytes += input.bytes();
@@ -19,8 +17,8 @@ std::size_t input_bytes(const Exchange& exchange) {
 }
 
 bool fits(const Exchange& exchange, std::size_t bytes) {
-  return bytes <= kLongestRider && (exchange.call().traits().root_side == RootSide::input ||
-                                    bytes * exchange.size() <= kAllRidersTogether);
+  return bytes <= tuning::kLongestRider && (exchange.call().traits().root_side == RootSide::input ||
+                                            bytes * exchange.size() <= tuning::kAllRidersTogether);
 }
 
 void read_inputs(const Exchange& exchange, std::byte* to) {
@@ -33,8 +31,8 @@ void read_inputs(const Exchange& exchange, std::byte* to) {
 bool load_reduction(Exchange& exchange, std::byte* slot) {
   const Length length = input_bytes(exchange);
   const Partials& partials = Partials::of(exchange);
-  if (length > kLongestRider ||
-      length / partials.item_size() * partials.total_width() > kAllRidersTogether) {
+  if (length > tuning::kLongestRider ||
+      length / partials.item_size() * partials.total_width() > tuning::kAllRidersTogether) {
     return false;
   }
   std::memcpy(slot, &length, sizeof length);

@@ -4,6 +4,7 @@
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
+#include "collectives/algorithms.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -64,9 +65,8 @@ void RowFormat::unpack(const std::byte* row, std::byte* plain) const {
   codec_ ? codec_->decode(row, hidden_, dtype_, plain) : copy_bytes(plain, row, plain_bytes());
 }
 
-// No rank needs a lane to itself, so the others' are wider.
 std::size_t lane_bytes(const Slots& slots) {
-  return slots.capacity() / std::max(slots.size() - 1, 1) / kCacheLine * kCacheLine;
+  return lane_width(slots, slots.capacity(), other_ranks(slots));
 }
 
 Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
@@ -75,7 +75,6 @@ Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists
   if (slots.size() == 1) co_return;
   const std::vector<int>& neighbours = exchange.topology().neighbours();
   const std::size_t lane = lane_bytes(slots);
-  const auto lane_of = [&](int from, int to) { return (to - (to > from ? 1 : 0)) * lane; };
   std::size_t longest = 0;
   for (const int rank : neighbours) {
     if (rank != exchange.rank()) longest = std::max(longest, outgoing[rank].size() * row_bytes);
@@ -85,7 +84,7 @@ Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists
     for (int place = 0; place < slots.size(); ++place) {
       if (place == slots.rank()) continue;
       read_rows(outgoing[neighbours[place]], row_bytes, offset, lane,
-                slots.outbox(slots.capacity()) + lane_of(slots.rank(), place));
+                slots.outbox(slots.capacity()) + lane_of(slots.rank(), place) * lane);
     }
     co_await exchange.step_with(longest);
     for (int place = 0; place < slots.size(); ++place) {
@@ -94,7 +93,8 @@ Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists
     for (int place = 0; place < slots.size(); ++place) {
       if (place == slots.rank()) continue;
       Region& piece = incoming[neighbours[place]];
-      const std::byte* from = slots.inbox(place, slots.capacity()) + lane_of(place, slots.rank());
+      const std::byte* from =
+          slots.inbox(place, slots.capacity()) + lane_of(place, slots.rank()) * lane;
       if (lend && longest <= lane) {
         piece = Region(const_cast<std::byte*>(from), piece.bytes());
       } else {

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <limits>
+
+#include "base/region.hpp"
+#include "numerics/reduce.hpp"
+
+namespace closeranks::internal {
+
+/// Moves the bytes of a call between its arrays and the slots, in the way that suits its size:
+/// through the caches or past them, on one thread or several.
+class Mover {
+ public:
+  void tune(std::size_t stream_from, int threads) {
+    stream_from_ = stream_from;
+    idle_threads_ = threads;
+  }
+
+  /// `in_place` is whether the call reads what it writes, which brings that into the cache anyway.
+  /// Only a `blocking` call leaves the rank's other cores idle.
+  void begin(std::size_t input_bytes, std::size_t output_bytes, bool in_place, bool blocking);
+
+  /// Whether results should go through a slot, so that deliver() can stream them.
+  bool streams() const { return streams_; }
+
+  void stage(const Region& input, std::size_t offset, std::size_t bytes, std::byte* slot) const {
+    threads_ == 1 ? input.read(offset, bytes, slot) : stage_together(input, offset, bytes, slot);
+  }
+  void deliver(const Region& output, std::size_t offset, std::size_t bytes,
+               const std::byte* from) const {
+    threads_ == 1 && !streams_ ? output.write(offset, bytes, from)
+                               : deliver_large(output, offset, bytes, from);
+  }
+  /// To the same range of the output, through `scratch` if need be.
+  void copy(const Region& input, const Region& output, std::size_t offset, std::size_t bytes,
+            std::byte* scratch) const;
+  void reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t item_size) const;
+
+ private:
+  void stage_together(const Region& input, std::size_t offset, std::size_t bytes,
+                      std::byte* slot) const;
+  void deliver_large(const Region& output, std::size_t offset, std::size_t bytes,
+                     const std::byte* from) const;
+
+  std::size_t stream_from_ = std::numeric_limits<std::size_t>::max();
+  int idle_threads_ = 1;
+  int threads_ = 1;
+  bool streams_ = false;
+};
+
+}  // namespace closeranks::internal
