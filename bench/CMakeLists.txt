@@ -1,4 +1,4 @@
-# mpi.cpp is not here: bench.mk compiles it once for each MPI, with that MPI's own mpicxx.
+# mpi.cpp is not here: bench.mk compiles it once for each MPI.
 add_library(bench_loop OBJECT loop.cpp options.cpp trial.cpp)
 
 foreach(backend closeranks floor)

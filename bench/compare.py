@@ -7,10 +7,11 @@ import argparse
 import sys
 
 from comparison import Comparison, footnotes
+from flags import add_sizes, add_timing, chosen_round_trip
 from peers import confine_to_cores, peers_for, tcp_peers_for
 
 from closeranks.cli.run import rank_count
-from native import BUFFERS, COLLECTIVES, Plan, add_sizes, measure, usual_round_trip
+from native import BUFFERS, COLLECTIVES, Plan, measure
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -21,27 +22,15 @@ def parse_arguments() -> argparse.Namespace:
     add_sizes(parser, "of a rank's larger buffer")
     parser.add_argument("--peers", nargs="*", metavar="WORD", help="only those with it in the name")
     parser.add_argument("--tcp", action="store_true", help="over loopback TCP, not shared memory")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each peer (default: 5)")
-    parser.add_argument("--seconds", type=float, default=0.1, help="per case and turn (0.1)")
-    parser.add_argument(
-        "--round-trip",
-        type=float,
-        metavar="MICROSECONDS",
-        help="of a flag, at which to measure (default: the usual one here; 0 for any)",
-    )
-    arguments = parser.parse_args()
-    if not (arguments.round_trip or 0) >= 0:
-        parser.error("--round-trip must be at least 0")
-    if arguments.rounds < 1 or not arguments.seconds > 0:
-        parser.error("--rounds and --seconds must be above 0")
-    return arguments
+    add_timing(parser, rounds=5, seconds=0.1)
+    return parser.parse_args()
 
 
 def main() -> int:
     arguments = parse_arguments()
     round_trip = 0.0
     if not arguments.tcp and confine_to_cores(arguments.ranks) and arguments.ranks > 1:
-        round_trip = usual_round_trip() if arguments.round_trip is None else arguments.round_trip
+        round_trip = chosen_round_trip(arguments)
     ours, *others = (tcp_peers_for if arguments.tcp else peers_for)(arguments.ranks)
     if arguments.peers is not None:
         words = [word.lower() for word in arguments.peers]

@@ -12,6 +12,8 @@ from native import Case, Results, Times
 
 class Comparison:
     def __init__(self, results: Results, collective: str, buffers: str) -> None:
+        self.collective = collective
+        self.buffers = buffers
         self.sizes = results.plan.sizes
         self.round_trip = results.plan.round_trip
         self.ours = results.peers[0].name
@@ -33,10 +35,17 @@ class Comparison:
             for own, *others in zip(self.times[self.ours], *theirs, strict=True)
         ]
 
-    def table(self) -> str:
-        rows = [["", *map(format_size, self.sizes), "geometric mean"]]
-        for name, times in self.times.items():
-            rows.append([name, *map(self._cell, times), ""])
+    def is_steady(self, rivals: Iterable[str]) -> bool:
+        """Whether our times and the rivals' are all from one placement of the CPUs."""
+        rows = (self.times.get(name, []) for name in (self.ours, *rivals))
+        return all(times.is_at(self.round_trip) for row in rows for times in row)
+
+    def cells(self, name: str) -> list[str]:
+        return [self._cell(times) for times in self.times[name]]
+
+    def table(self, corner: str = "") -> str:
+        rows = [[corner, *map(format_size, self.sizes), "geometric mean"]]
+        rows += ([name, *self.cells(name), ""] for name in self.times)
         if ratios := self.ratios(self.mpis):
             cells = (f"{ratio:.2f}" for ratio in [*ratios, statistics.geometric_mean(ratios)])
             rows.append([f"fastest MPI / {self.ours}", *cells])

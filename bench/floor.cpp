@@ -18,9 +18,16 @@ constexpr std::size_t kSlotCount = std::size_t{128} * 1024 / sizeof(float);
 // Up to here, saving an exchange is worth summing everything twice.
 constexpr std::size_t kTinyCount = 2048 / sizeof(float);
 
+/// A message that shares its flag's cache line, and so arrives with it.
+struct alignas(128) Line {
+  std::atomic<std::uint64_t> step;
+  std::array<float, 14> data;
+};
+
 /// What one rank publishes. The slots alternate, so that one is filled while the other is read.
 struct Outbox {
   alignas(128) std::atomic<std::uint64_t> step;
+  std::array<Line, 2> lines;
   alignas(4096) std::array<std::array<float, kSlotCount>, 2> slots;
 };
 using Shared = std::array<Outbox, 2>;
@@ -43,6 +50,7 @@ class Floor final : public Backend {
       throw std::invalid_argument("the floor has only all_reduce");
     }
     const std::span<float> data = call.output;
+    if (data.size() <= own_.lines[0].data.size()) return sum_in_line(data);
     if (data.size() <= kTinyCount) return sum_whole(data);
     for (std::size_t done = 0; done < data.size(); done += 2 * kSlotCount) {
       sum_halves(data.subspan(done, std::min(2 * kSlotCount, data.size() - done)));
@@ -59,6 +67,17 @@ class Floor final : public Backend {
     own_.step.store(++step_, std::memory_order_release);
     while (peer_.step.load(std::memory_order_acquire) < step_) {
     }
+  }
+
+  void sum_in_line(std::span<float> data) {
+    turn_ ^= 1;
+    Line& mine = own_.lines[turn_];
+    const Line& theirs = peer_.lines[turn_];
+    std::ranges::copy(data, mine.data.data());
+    mine.step.store(++step_, std::memory_order_release);
+    while (theirs.step.load(std::memory_order_acquire) < step_) {
+    }
+    for (std::size_t i = 0; i < data.size(); ++i) data[i] += theirs.data[i];
   }
 
   void sum_whole(std::span<float> data) {

@@ -21,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr double kBatchSeconds = 2e-3;
 constexpr int kMaxBatchCalls = 1000;
-constexpr std::size_t kMinBatches = 5;
+constexpr std::size_t kMinBatches = 3;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();

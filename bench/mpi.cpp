@@ -1,4 +1,4 @@
-// Any MPI. Compile it with that MPI's mpicxx and start it with its mpirun.
+// Any MPI. Link it with that MPI's library and start it with its mpirun.
 
 #include <mpi.h>
 

@@ -1,6 +1,5 @@
 """Runs the peers' measuring programs in turn, and gathers their times."""
 
-import argparse
 import itertools
 import os
 import re
@@ -13,14 +12,12 @@ from typing import NamedTuple
 
 from peers import PROGRAMS, Peer
 
-from closeranks.cli.bench_cases import parse_size
-
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 BUFFERS = ("warm", "fresh")
 # Flag round trips within this factor count as the same placement of the CPUs, as in placement.hpp.
 SPREAD = 2
-PATIENCE_SECONDS = 30
-PATIENCE_SECONDS_PER_BYTE = 1e-7
+LIMIT_SECONDS = 30
+LIMIT_SECONDS_PER_BYTE = 3e-7
 
 
 class CannotRun(Exception):
@@ -56,6 +53,11 @@ class Plan(NamedTuple):
     def cases(self) -> list[Case]:
         return [Case(*case) for case in itertools.product(*self[:3])]
 
+    def time_limit(self) -> float:
+        """The seconds after which a turn counts as hung."""
+        work = sum(self.seconds + case.size * LIMIT_SECONDS_PER_BYTE for case in self.cases())
+        return LIMIT_SECONDS + self.patience + work
+
 
 @dataclass
 class Results:
@@ -64,15 +66,6 @@ class Results:
     times: dict[str, dict[Case, Times]] = field(default_factory=dict)  # by peer
     reasons: dict[str, str] = field(default_factory=dict)  # why a peer has no times
     round_trips: list[float] = field(default_factory=list)
-
-
-def add_sizes(
-    parser: argparse.ArgumentParser, what: str, default: str = "8 64 1k 16k 64k 256k 1M 4M 16M 64M"
-) -> None:
-    sizes = [parse_size(size) for size in default.split()]
-    parser.add_argument(
-        "--sizes", nargs="+", type=parse_size, default=sizes, help=f"{what} (default: {default})"
-    )
 
 
 def flag_round_trips() -> list[float]:
@@ -84,11 +77,7 @@ def flag_round_trips() -> list[float]:
     return [float(line) for line in output.split()]
 
 
-def usual_round_trip() -> float:
-    return statistics.median_low([trip for _ in range(9) for trip in flag_round_trips()] or [0])
-
-
-def launch(peer: Peer, arguments: Sequence[str], patience: float) -> str:
+def launch(peer: Peer, arguments: Sequence[str], limit: float) -> str:
     """What the peer's program prints."""
     for path in (peer.command[0], peer.command[-1]):
         if not os.path.exists(path):
@@ -103,14 +92,14 @@ def launch(peer: Peer, arguments: Sequence[str], patience: float) -> str:
         errors="replace",
     ) as launcher:
         try:
-            output, errors = launcher.communicate(timeout=patience)
+            output, errors = launcher.communicate(timeout=limit)
         except subprocess.TimeoutExpired:
             launcher.terminate()  # unlike a kill, this lets it stop its ranks
             try:
                 launcher.wait(timeout=10)
             except subprocess.TimeoutExpired:
                 launcher.kill()
-            raise CannotRun(f"it did not finish in {patience:.0f} s") from None
+            raise CannotRun(f"it did not finish in {limit:.0f} s") from None
     if launcher.returncode != 0:
         sys.stderr.write(errors)
         cause = re.search(r"(?<=error: ).*", errors) or re.search(r"\w.*", errors + output)
@@ -129,10 +118,7 @@ def run_once(peer: Peer, plan: Plan) -> dict[Case, Times]:
     ]
     if plan.round_trip:
         arguments[:0] = [f"--round-trip={plan.round_trip}", f"--patience={plan.patience}"]
-    work = plan.patience + sum(
-        plan.seconds + case.size * PATIENCE_SECONDS_PER_BYTE for case in cases
-    )
-    output = launch(peer, arguments, PATIENCE_SECONDS + work)
+    output = launch(peer, arguments, plan.time_limit())
     lines = re.findall(r"^(\w+),(\w+),(\d+),([\d.]+),([\d.]+),([\d.]+)$", output, re.MULTILINE)
     times = {
         Case(collective, buffers, int(size)): Times(*map(float, figures))

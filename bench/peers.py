@@ -1,15 +1,18 @@
 """The programs that the native benchmark compares, each at its best settings."""
 
+import functools
 import os
+import platform
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 BUILD = Path(os.environ.get("BENCH_PEERS", Path(__file__).resolve().parent.parent / "build"))
 # closeranks' own programs, which may be from another build than the peers.
 PROGRAMS = Path(os.environ.get("BENCH_PROGRAMS", BUILD / "bench" / "bench")).resolve()
+_LOOPBACK = ("-hosts", "127.0.0.1", "-localhost", "127.0.0.1")
 
 
 class Peer(NamedTuple):
@@ -18,37 +21,42 @@ class Peer(NamedTuple):
     environment: Mapping[str, str]
     is_mpi: bool = False
     unfit: str = ""  # why it cannot take part
-    only: str = ""  # its one collective, if it lacks the others
+    only: Collection[str] = ()  # its collectives, if it lacks some
 
     def has(self, collective: str) -> bool:
-        return self.only in ("", collective)
+        return not self.only or collective in self.only
 
 
 def peers_for(ranks: int) -> list[Peer]:
     """closeranks comes first."""
-    binding = _binding(ranks)
-    default_open_mpi = _open_mpi(ranks, btl="self,sm")
-    mpich = [
-        *(_mpirun("mpich"), "-n", str(ranks), "-launcher", "fork", "-bind-to", binding),
-        *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1", _executable("mpich")),
-    ]
-    # MPICH has its own shared memory, but always starts a network module too.
-    mpich_shm = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
-    floor_fits = ranks == 2 and binding != "none"
-    no_floor = "" if floor_fits else "it is for 2 ranks with a CPU each"
+    open_mpi = _open_mpi(ranks, btl="self,sm")
+    # For the other collectives, sm and xhc would only repeat the default.
+    partial = open_mpi._replace(only=["all_reduce", "broadcast"])
+    no_floor = "" if ranks == 2 and _binding(ranks) != "none" else "it is for 2 ranks, a CPU each"
     return [
-        Peer("closeranks", _under_our_launcher(ranks, "closeranks"), {}),
-        default_open_mpi,
-        _with_component(default_open_mpi, "sm"),
-        _with_component(default_open_mpi, "xhc"),
-        Peer("MPICH", mpich, mpich_shm, is_mpi=True),
-        Peer("floor", _under_our_launcher(ranks, "floor"), {}, unfit=no_floor, only="all_reduce"),
+        Peer("closeranks", under_our_launcher(ranks, PROGRAMS / "bench_closeranks"), {}),
+        open_mpi,
+        # Without the kernel's single copy, it is faster at some sizes and slower at others.
+        _open_mpi(ranks, btl="self,sm", smsc="^cma")._replace(name="Open MPI, no CMA"),
+        _with_component(partial, "sm"),
+        _with_component(partial, "xhc"),
+        _ucc(ranks),
+        _mpich(ranks),
+        _intel_mpi(ranks),
+        _tuned_as_for_xeon(_intel_mpi(ranks)),
+        Peer(
+            "floor",
+            under_our_launcher(ranks, PROGRAMS / "bench_floor"),
+            {},
+            unfit=no_floor,
+            only=["all_reduce"],
+        ),
     ]
 
 
 def tcp_peers_for(ranks: int) -> list[Peer]:
     """The same over loopback TCP."""
-    ours = _under_our_launcher(ranks, "closeranks")
+    ours = under_our_launcher(ranks, PROGRAMS / "bench_closeranks")
     # Those collectives components would go round TCP, through shared memory of their own.
     open_mpi = _open_mpi(ranks, btl="self,tcp", btl_tcp_if_include="lo", coll="^sm,xhc,han")
     return [Peer("closeranks", ours, {"CLOSERANKS_TRANSPORT": "tcp"}), open_mpi]
@@ -65,9 +73,8 @@ def confine_to_cores(count: int) -> bool:
     return len(cpus) >= count
 
 
-def _under_our_launcher(ranks: int, backend: str) -> list[str]:
-    program = str(PROGRAMS / f"bench_{backend}")
-    return [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), program]
+def under_our_launcher(ranks: int, *program: str | Path) -> list[str]:
+    return [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), *map(str, program)]
 
 
 def _open_mpi(ranks: int, **parameters: str) -> Peer:
@@ -95,12 +102,68 @@ def _with_component(open_mpi: Peer, component: str) -> Peer:
         environment={**open_mpi.environment, f"OMPI_MCA_coll_{component}_priority": "100"},
     )
     # It would ignore the setting of a component that it lacks, and run as the default does.
-    ompi_info = Path(open_mpi.command[0]).with_name("ompi_info")
-    if ompi_info.exists():
-        listing = subprocess.run([ompi_info, "--parsable"], capture_output=True, text=True).stdout
-        if f"mca:coll:{component}:" not in listing:
-            return peer._replace(unfit=f"this build has no {component} component")
+    listing = _components(Path(open_mpi.command[0]).with_name("ompi_info"))
+    if listing and f"mca:coll:{component}:" not in listing:
+        hint = ", which is new in Open MPI 6" if component == "xhc" else ""
+        return peer._replace(unfit=f"this build has no {component} component{hint}")
     return peer
+
+
+@functools.cache
+def _components(ompi_info: Path) -> str:
+    try:
+        return subprocess.run([ompi_info, "--parsable"], capture_output=True, text=True).stdout
+    except OSError:
+        return ""
+
+
+def _ucc(ranks: int) -> Peer:
+    """From conda-forge, since PyPI's Open MPI is built without UCC."""
+    # By default it takes UCX only for a network card.
+    ucx = {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
+    pypi = _open_mpi(ranks, btl="self,sm", coll_ucc_enable="1", **ucx)
+    mpirun = BUILD / "conda" / "openmpi" / "bin" / "mpirun"
+    peer = pypi._replace(
+        command=[str(mpirun), *pypi.command[1:-1], _executable("ucc")],
+        environment={**pypi.environment, "UCX_TLS": "self,sm"},
+    )
+    if not mpirun.exists():
+        peer = peer._replace(
+            unfit="only conda-forge's build has it; install micromamba to get that"
+        )
+    return _with_component(peer, "ucc")._replace(name="Open MPI UCC")
+
+
+def _mpich(ranks: int) -> Peer:
+    command = [
+        *(_mpirun("mpich"), "-n", str(ranks), "-launcher", "fork", "-bind-to", _binding(ranks)),
+        *(*_LOOPBACK, _executable("mpich")),
+    ]
+    # It has its own shared memory, but always starts a network module too.
+    environment = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    return Peer("MPICH", command, environment, is_mpi=True)
+
+
+def _intel_mpi(ranks: int) -> Peer:
+    root = BUILD / "venv" / "intelmpi"
+    command = [
+        *(str(root / "bin" / "mpiexec.hydra"), "-n", str(ranks), "-bootstrap", "fork"),
+        *(*_LOOPBACK, _executable("intelmpi")),
+    ]
+    environment = {"I_MPI_ROOT": str(root), "I_MPI_FABRICS": "shm"}
+    if _binding(ranks) == "none":
+        environment |= {"I_MPI_PIN": "0", "I_MPI_WAIT_MODE": "1"}
+    unfit = "" if platform.machine() == "x86_64" else "it is for x86-64 only"
+    return Peer("Intel MPI", command, environment, is_mpi=True, unfit=unfit)
+
+
+def _tuned_as_for_xeon(intel: Peer) -> Peer:
+    """On other makers' CPUs it takes generic settings, which are slower for large calls."""
+    tuning = f"{intel.environment['I_MPI_ROOT']}/opt/mpi/etc/tuning_icx_shm.dat"
+    settings = {"I_MPI_SHM": "clx_avx2", "I_MPI_TUNING_BIN": tuning}
+    return intel._replace(
+        name="Intel MPI, Xeon tuning", environment={**intel.environment, **settings}
+    )
 
 
 def _mpirun(package: str) -> str:

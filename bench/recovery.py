@@ -13,15 +13,16 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from peers import BUILD, Peer, tcp_peers_for
+from flags import add_sizes
+from peers import BUILD, PROGRAMS, Peer, tcp_peers_for
 from tables import markdown_table
 
 from closeranks.cli.bench_cases import format_size, parse_size
 from closeranks.cli.bench_report import format_number
 from closeranks.cli.run import rank_count
-from native import CannotRun, add_sizes
+from native import CannotRun
 
-PROGRAMS = BUILD / "bench" / "bench"
+ULFM_PROGRAM = BUILD / "bench" / "bench" / "bench_recovery_ulfm"
 PATIENCE_SECONDS = 3
 PLACEMENTS = ("out of place", "in place")
 
@@ -43,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
 def ulfm_peers(ranks: int) -> list[Peer]:
     _, open_mpi = tcp_peers_for(ranks)
     launcher, *options, _ = open_mpi.command
-    command = [launcher, "--with-ft", "ulfm", *options, str(PROGRAMS / "bench_recovery_ulfm")]
+    command = [launcher, "--with-ft", "ulfm", *options, str(ULFM_PROGRAM)]
     environment = {
         name: value for name, value in open_mpi.environment.items() if name != "OMPI_MCA_coll"
     } | {"OMPI_MCA_btl": "self,sm"}

@@ -5,7 +5,9 @@ import re
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,11 +58,18 @@ def process_sizes() -> Counter[str]:
 
 
 def segment_sizes() -> Counter[str]:
-    mappings = re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())
-    segments = [mapping for mapping in mappings if "memfd:closeranks" in mapping]
-    if not segments:
+    sizes: Counter[str] = Counter()
+    is_segment = False
+    # Line by line: the whole text would grow the very heap that is being measured.
+    with Path("/proc/self/smaps").open() as lines:
+        for line in lines:
+            if re.match(r"[0-9a-f]+-", line):
+                is_segment = "memfd:closeranks" in line
+            elif is_segment:
+                sizes += kernel_sizes(line)
+    if not sizes:
         raise RuntimeError("found no mapping of memfd:closeranks")
-    return sum(map(kernel_sizes, segments), Counter())
+    return sizes
 
 
 def call_everything(comm: cr.Communicator, x: Floats, y: Floats) -> None:
@@ -85,16 +94,23 @@ def call_everything(comm: cr.Communicator, x: Floats, y: Floats) -> None:
         send.wait()
 
 
-def report_staging(size: int) -> None:
-    x, y = np.ones(size // 4, np.float32), np.ones(size // 4, np.float32)
+class Staging(NamedTuple):
+    """Bytes per rank, after calls of a size."""
+
+    size: int
+    shared: float
+    private: float
+    mapped: float
+
+
+def measure_staging(sizes: Sequence[int]) -> tuple[cr.Communicator, list[Staging]]:
+    """After small calls of every kind, and then after those of each size."""
+    x, y = np.ones(max(sizes) // 4, np.float32), np.ones(max(sizes) // 4, np.float32)
     before = process_sizes()
     comm = cr.init()
-    if comm.rank == 0:
-        target = format_size(STAGING_TARGET)
-        print(f"\n### Staging, {comm.size} ranks: MiB per rank (target: at most {target})\n")
-        print("| after calls of | shared | private | total | shared, if all were touched |")
-        print("|---|---:|---:|---:|---:|")
-    for count, repeats in ((comm.size, SMALL_CALLS), (len(x) - len(x) % comm.size, 1)):
+    stages = []
+    large = ((size // 4 // comm.size * comm.size, 1) for size in sizes)
+    for count, repeats in ((comm.size, SMALL_CALLS), *large):
         for _ in range(repeats):
             call_everything(comm, x[:count], y[:count])
         comm.barrier()
@@ -106,17 +122,39 @@ def report_staging(size: int) -> None:
         # Pss divides each page among the ranks that map it, so the mean counts it once.
         shared = comm.all_reduce(np.array([segment["Pss"]], float), "avg")[0]
         private = comm.all_reduce(np.array([growth], float), "max")[0]
-        figures = (shared, private, shared + private, segment["Size"] / comm.size)
-        if comm.rank == 0:
-            cells = [format_size(count * 4), *(f"{figure / MIB:.2f}" for figure in figures)]
-            print("|", " | ".join(cells), "|")
+        stages.append(Staging(count * 4, shared, private, segment["Size"] / comm.size))
+    return comm, stages
+
+
+def report_staging(size: int) -> None:
+    comm, stages = measure_staging([size])
+    if comm.rank != 0:
+        return
+    target = format_size(STAGING_TARGET)
+    print(f"\n### Staging, {comm.size} ranks: MiB per rank (target: at most {target})\n")
+    print("| after calls of | shared | private | total | shared, if all were touched |")
+    print("|---|---:|---:|---:|---:|")
+    for stage in stages:
+        figures = (stage.shared, stage.private, stage.shared + stage.private, stage.mapped)
+        cells = [format_size(stage.size), *(f"{figure / MIB:.2f}" for figure in figures)]
+        print("|", " | ".join(cells), "|")
+
+
+def report_growth(size: int, factor: int) -> None:
+    """Prints the bytes at both sizes, for `make bench`."""
+    comm, (_, *stages) = measure_staging([size, factor * size])
+    if comm.rank == 0:
+        print(*(stage.shared + stage.private for stage in stages))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", dest="ranks", metavar="N", type=rank_count, default=8)
     parser.add_argument("--size", type=parse_size, default="64M", help="of the large calls")
-    parser.add_argument("--as-rank", choices=("waiting", "staging"), help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--as-rank", choices=("waiting", "staging", "growth"), help=argparse.SUPPRESS
+    )
+    parser.add_argument("--factor", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.ranks < 2 or arguments.size < 4 * arguments.ranks:
         parser.error("staging needs at least 2 ranks, and 4 bytes for each")
@@ -124,6 +162,8 @@ def main() -> int:
         report_waiting(cr.init())
     elif arguments.as_rank == "staging":
         report_staging(arguments.size)
+    elif arguments.as_rank == "growth":
+        report_growth(arguments.size, arguments.factor)
     else:
         rank = [sys.executable, __file__, *sys.argv[1:], "--as-rank"]
         return run_job([*rank, "waiting"], 2) or run_job([*rank, "staging"], arguments.ranks)

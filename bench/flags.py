@@ -1,0 +1,52 @@
+"""Command-line flags that the native benchmarks share."""
+
+import argparse
+import statistics
+
+from closeranks.cli.bench_cases import parse_size
+from native import flag_round_trips
+
+
+def add_sizes(
+    parser: argparse.ArgumentParser, what: str, default: str = "8 64 1k 16k 64k 256k 1M 4M 16M 64M"
+) -> None:
+    sizes = [parse_size(size) for size in default.split()]
+    parser.add_argument(
+        "--sizes", nargs="+", type=parse_size, default=sizes, help=f"{what} (default: {default})"
+    )
+
+
+def add_timing(parser: argparse.ArgumentParser, rounds: int, seconds: float) -> None:
+    def positive_count(text: str) -> int:
+        if int(text) < 1:
+            raise ValueError(text)
+        return int(text)
+
+    def time(text: str) -> float:
+        if not 0 <= float(text) <= 3600:
+            raise ValueError(text)
+        return float(text)
+
+    def positive_time(text: str) -> float:
+        if not time(text):
+            raise ValueError(text)
+        return time(text)
+
+    parser.add_argument(
+        "--rounds", type=positive_count, default=rounds, help=f"turns for each peer ({rounds})"
+    )
+    parser.add_argument(
+        "--seconds", type=positive_time, default=seconds, help=f"per case and turn ({seconds})"
+    )
+    parser.add_argument(
+        "--round-trip",
+        type=time,
+        metavar="MICROSECONDS",
+        help="of a flag, at which to measure (default: the usual one here; 0 for any)",
+    )
+
+
+def chosen_round_trip(arguments: argparse.Namespace) -> float:
+    if arguments.round_trip is not None:
+        return float(arguments.round_trip)
+    return statistics.median_low([trip for _ in range(9) for trip in flag_round_trips()] or [0])
