@@ -36,13 +36,22 @@ constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"}
 constexpr std::array kThreadCounts{"auto", "1", "2", "3", "4", "5", "6", "7", "8"};
 constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
 
+std::string lower_case(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(letter & 0xff));
+  return text;
+}
+
+/// For values in which neither case nor spaces mean anything.
+std::string folded(std::string text) {
+  std::erase_if(text, [](char letter) { return std::isspace(letter & 0xff) != 0; });
+  return lower_case(std::move(text));
+}
+
 template <class Choices>
 std::optional<std::size_t> read_choice(const char* name, const Choices& choices) {
   const auto value = environment_value(name);
   if (!value) return std::nullopt;
-  std::string lower = *value;
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(letter & 0xff));
-  const auto found = std::find(choices.begin(), choices.end(), lower);
+  const auto found = std::find(choices.begin(), choices.end(), folded(*value));
   if (found == choices.end()) {
     throw std::invalid_argument(concat(name, " is '", *value, "'; choose from ", join(choices)));
   }
@@ -51,27 +60,51 @@ std::optional<std::size_t> read_choice(const char* name, const Choices& choices)
 
 bool read_switch(const char* name) { return read_choice(name, kSwitchNames).value_or(0) % 2 == 1; }
 
+/// A number, and a unit unless it is seconds.
+std::optional<double> parse_seconds(std::string_view text) {
+  struct Unit {
+    std::array<std::string_view, 4> names;
+    double seconds;
+  };
+  constexpr Unit kUnits[] = {{{"s", "sec", "second", "seconds"}, 1},
+                             {{"ms", "msec", "millisecond", "milliseconds"}, 1e-3},
+                             {{"m", "min", "minute", "minutes"}, 60},
+                             {{"h", "hr", "hour", "hours"}, 3600}};
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto [rest, error] = std::from_chars(text.data(), end, number);
+  if (error != std::errc()) return std::nullopt;
+  const std::string name = rest == end ? "s" : folded({rest, end});
+  for (const Unit& unit : kUnits) {
+    if (std::ranges::count(unit.names, name) != 0) return number * unit.seconds;
+  }
+  return std::nullopt;
+}
+
 std::optional<std::chrono::duration<double>> read_heartbeat_limit() {
   constexpr double kShortest = 0.2;
   constexpr double kLongest = 86400;
   const auto text = environment_value(kHeartbeat);
   if (!text) return std::nullopt;
-  double seconds = 0;
-  const char* end = text->data() + text->size();
-  if (std::from_chars(text->data(), end, seconds).ptr == end && seconds >= kShortest &&
-      seconds <= kLongest) {
-    return std::chrono::duration<double>(seconds);
-  }
+  const double seconds = parse_seconds(*text).value_or(0);
+  if (seconds >= kShortest && seconds <= kLongest) return std::chrono::duration<double>(seconds);
   throw std::invalid_argument(concat(kHeartbeat, " is '", *text,
                                      "'; give a number of seconds from ", kShortest, " to ",
-                                     kLongest));
+                                     kLongest, ", or a time such as 10s, 500ms or 2min"));
+}
+
+/// Only a URL's scheme has no case.
+std::string read_store() {
+  const std::string url = environment_value(kStore).value_or("");
+  const auto scheme = url.find("://");
+  return scheme == url.npos ? url : lower_case(url.substr(0, scheme)) + url.substr(scheme);
 }
 
 void warn_about_unknown_names() {
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     std::string_view name(*entry);
     name = name.substr(0, name.find('='));
-    if (!name.starts_with("CLOSERANKS_")) continue;
+    if (!lower_case(std::string(name)).starts_with("closeranks_")) continue;
     if (std::find(kKnownNames.begin(), kKnownNames.end(), name) != kKnownNames.end()) continue;
     const auto warning = concat("closeranks: ignoring the unknown setting ", name,
                                 "; the settings are ", join(kKnownNames), "\n");
@@ -105,7 +138,7 @@ Settings read_settings() {
   if (transport.ends_with("tcp")) settings.fabric = Fabric::tcp;
   if (transport.ends_with("ucx")) settings.fabric = Fabric::ucx;
   settings.interface = environment_value(kInterface).value_or("");
-  settings.store = environment_value(kStore).value_or("");
+  settings.store = read_store();
   settings.elastic = read_switch(kElastic);
   settings.join = read_switch(kJoin);
   settings.heartbeat_limit = read_heartbeat_limit().value_or(settings.heartbeat_limit);

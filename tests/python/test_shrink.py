@@ -342,7 +342,7 @@ def test_ranks_that_differ_on_elastic_are_told():
     run_ranks(2, body)
 
 
-@pytest.mark.parametrize("limit", ["0.1", "soon", "nan", "1e9", "1s"])
+@pytest.mark.parametrize("limit", ["0.1", "soon", "nan", "1e9", "1x"])
 def test_a_bad_heartbeat_limit_is_refused(limit):
     def body(rank):
         with pytest.raises(ValueError, match=r"CLOSERANKS_HEARTBEAT .* from 0.2"):

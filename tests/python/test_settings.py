@@ -1,0 +1,60 @@
+"""Settings as people type them."""
+
+import os
+
+import pytest
+
+import closeranks as cr
+from ranks import run_program, run_ranks
+
+NAMES = "ELASTIC HEARTBEAT INTERFACE ISA JOB JOIN REPLACE_GLOO STORE TRANSPORT"
+
+
+def init_with(**settings):
+    before = dict(os.environ)
+    os.environ.update({f"CLOSERANKS_{name}": value for name, value in settings.items()})
+    try:
+        return cr.init(timeout=20)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def test_case_spaces_and_blanks_do_not_matter(tmp_path):
+    def body(rank):
+        for blank in ("", " \t"):
+            assert not init_with(**dict.fromkeys(NAMES.split(), blank)).elastic
+        for text in ("1", "TRUE", " Yes ", "on\r"):
+            assert init_with(ELASTIC=text).elastic
+        for text in ("0", "False", " NO", "Off\n"):
+            assert not init_with(ELASTIC=text).elastic
+        init_with(ISA=" Portable", TRANSPORT="SHM + TCP", STORE=f" FILE://{tmp_path}/Case ")
+
+    run_ranks(1, body)
+
+
+def test_a_time_takes_a_unit():
+    """The range, from 0.2 s to 24 h, shows what each is worth."""
+
+    def body(rank):
+        inside = "10|10s|10 S|.5s|500ms|200 MS|86400000ms|1440m|1440 min|0.01 minutes|24h|1 Hour"
+        for text in inside.split("|"):
+            init_with(HEARTBEAT=text)
+        outside = "199ms|86401s|1441min|24.1h|0|-5s|s|ten|1,5|1 0|10 s s|1m30s|inf|'10'"
+        for text in outside.split("|"):
+            with pytest.raises(ValueError, match=r"HEARTBEAT is .* such as 10s") as caught:
+                init_with(HEARTBEAT=text)
+            assert f"'{text}'" in str(caught.value)
+
+    run_ranks(1, body)
+
+
+def test_a_store_keeps_the_case_of_its_path(tmp_path):
+    run_ranks(2, lambda rank: init_with(STORE=f" FILE://{tmp_path}/Mixed ").barrier())
+    assert [path.name for path in tmp_path.iterdir()] == ["Mixed"]
+
+
+def test_a_name_in_lower_case_warns():
+    program = "import closeranks as cr; assert not cr.init().elastic"
+    (output,) = run_program(1, program, env={"closeranks_elastic": "1"})
+    assert "unknown setting closeranks_elastic" in output
