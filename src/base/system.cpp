@@ -2,12 +2,12 @@
 
 #include <pthread.h>
 #include <sys/random.h>
-#include <sys/resource.h>
 
 #include <cerrno>
 #include <csignal>
 #include <system_error>
 
+#include "base/descriptor_limit.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 
@@ -33,12 +33,8 @@ class SignalsBlocked {
 
 void throw_system_error(const char* action) {
   const int code = errno;
-  std::string message = concat("could not ", action, ": ", std::generic_category().message(code));
-  rlimit limit{};
-  if ((code == EMFILE || code == ETOOMANYREFS) && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    message += concat(" (the limit is ", limit.rlim_cur, "; raise it with ulimit -n)");
-  }
-  throw Error(message);
+  throw Error(concat("could not ", action, ": ", std::generic_category().message(code),
+                     descriptor_advice(code)));
 }
 
 std::uint64_t random_word() {

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "base/descriptor_limit.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 
@@ -94,7 +95,11 @@ std::vector<IpAddress> resolve(const std::string& name) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   std::vector<IpAddress> addresses;
-  if (getaddrinfo(name.c_str(), nullptr, &hints, &found) != 0) return addresses;
+  errno = 0;
+  if (getaddrinfo(name.c_str(), nullptr, &hints, &found) != 0) {
+    note_if_out_of_descriptors(errno);
+    return addresses;
+  }
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
     if (const auto address = IpAddress::from_sockaddr(entry->ai_addr))
       addresses.push_back(*address);

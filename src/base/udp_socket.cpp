@@ -3,14 +3,19 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <cerrno>
 #include <cstring>
 #include <span>
+
+#include "base/descriptor_limit.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 Fd open_udp_socket(int family) {
-  return Fd(socket(family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  Fd made(socket(family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!made) note_if_out_of_descriptors(errno);
+  return made;
 }
 
 template <class Raw>

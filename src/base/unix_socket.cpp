@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "base/patience.hpp"
+#include "base/descriptor_limit.hpp"
 #include "base/system.hpp"
 
 namespace closeranks::internal {
@@ -68,10 +68,7 @@ Fd accept_anyone(const Fd& listener) {
   const int number = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (number >= 0) return Fd(number);
   // The listener stays readable while descriptors are short, and its thread must not spin.
-  if (errno == EMFILE || errno == ENFILE) {
-    report_descriptor_shortage();
-    usleep(10'000);
-  }
+  if (note_if_out_of_descriptors(errno)) usleep(10'000);
   return {};
 }
 
@@ -97,7 +94,9 @@ bool send_packet(const Fd& socket, std::span<const std::byte> packet,
     rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
     std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
   }
-  return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) >= 0;
+  if (sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) >= 0) return true;
+  note_if_out_of_descriptors(errno);
+  return false;
 }
 
 Received receive_packet(const Fd& socket, std::span<std::byte>& packet,
@@ -107,7 +106,7 @@ Received receive_packet(const Fd& socket, std::span<std::byte>& packet,
   if (length < 0) {
     return errno == EAGAIN || errno == EINTR ? Received::nothing_yet : Received::closed;
   }
-  if ((message.header.msg_flags & MSG_CTRUNC) != 0) report_descriptor_shortage();
+  if ((message.header.msg_flags & MSG_CTRUNC) != 0) note_if_out_of_descriptors(EMFILE);
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     std::vector<int> numbers((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));

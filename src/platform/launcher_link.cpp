@@ -4,8 +4,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstddef>
 
+#include "base/descriptor_limit.hpp"
 #include "base/handles.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
@@ -22,6 +24,7 @@ void tell_launcher(const std::string& message, int flags) {
   sockaddr_un address{AF_UNIX, {}};
   const std::size_t copied = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
   const Fd sender(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!sender) note_if_out_of_descriptors(errno);
   const timeval longest_wait{1, 0};
   setsockopt(sender.get(), SOL_SOCKET, SO_SNDTIMEO, &longest_wait, sizeof longest_wait);
   sendto(sender.get(), message.data(), message.size(), MSG_NOSIGNAL | flags,

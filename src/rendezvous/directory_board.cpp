@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "base/descriptor_limit.hpp"
 #include "base/handles.hpp"
 #include "base/hash.hpp"
 #include "base/system.hpp"
@@ -91,7 +92,9 @@ std::filesystem::path DirectoryBoard::path_of(const std::string& key) const {
 }
 
 void DirectoryBoard::fail(const char* action) const {
-  const std::string reason = std::generic_category().message(errno);
+  const int error = errno;
+  const std::string reason =
+      concat(std::generic_category().message(error), descriptor_advice(error));
   throw Error(concat("init: could not ", action, " ", folder_.parent_path().string(),
                      ", which CLOSERANKS_STORE names: ", reason));
 }

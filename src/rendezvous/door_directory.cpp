@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "base/descriptor_limit.hpp"
 #include "base/handles.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
@@ -64,11 +65,13 @@ class DirectoryPorter final : public Porter {
       sealed.push_back(contents(path));
       unlink(path.c_str());
     }
+    note_if_out_of_descriptors(error.value());
   }
 
  private:
   static std::string contents(const std::filesystem::path& path) {
     const Fd file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC));
+    if (!file) note_if_out_of_descriptors(errno);
     std::string bytes(kLongestSealed + 1, '\0');
     const ssize_t length = file ? read(file.get(), bytes.data(), bytes.size()) : 0;
     return bytes.substr(0, length > 0 ? static_cast<std::size_t>(length) : 0);

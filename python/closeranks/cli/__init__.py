@@ -5,15 +5,28 @@ from collections.abc import Sequence
 
 from closeranks import _native
 from closeranks.cli import bench, run
+from closeranks.cli.verdict import explain_if_out_of_descriptors
 
 # Each has add_parser(subparsers), which sets the default `handler`: arguments -> exit status.
 _COMMANDS = (run, bench)
+
+_EXAMPLES = """\
+examples:
+  closeranks run -n 4 train.py             four ranks on this host
+  closeranks run -n 4 --elastic train.py   the same, going on if one of them dies
+  closeranks bench                         how fast all_reduce is here
+  closeranks bench --compare gloo          the same through torch, beside Gloo
+
+`closeranks COMMAND --help` tells more.
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="closeranks",
         description="Collective communication for tensor- and expert-parallel models.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"closeranks {_native.__version__}")
@@ -21,5 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in _COMMANDS:
         command.add_parser(subparsers)
     arguments = parser.parse_args(argv)
-    status: int = arguments.handler(arguments)
+    try:
+        status: int = arguments.handler(arguments)
+    except OSError as error:
+        if not explain_if_out_of_descriptors(error):
+            raise
+        return 1
     return status

@@ -96,8 +96,9 @@ def _supervise(
             Supervisor(*parts) if elasticity is None else ElasticSupervisor(*parts, elasticity)
         )
         status = supervisor.run(plans)
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
+    except BaseException as error:
+        if not verdict.explain_if_out_of_descriptors(error):
+            sys.excepthook(*sys.exc_info())
     finally:
         os._exit(status)
 

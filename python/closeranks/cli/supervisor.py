@@ -179,5 +179,6 @@ def _open_child_alarm() -> int:
 
 def _report_start_error(plan: RankPlan, error: OSError) -> int:
     hint = " (is its #! line right?)" if error.errno in (errno.ENOEXEC, errno.ENOENT) else ""
+    hint += verdict.descriptor_advice(error)
     verdict.say(f"cannot start '{plan.command[0]}' as rank {plan.rank}: {error.strerror}{hint}")
     return 127 if error.errno == errno.ENOENT else 126

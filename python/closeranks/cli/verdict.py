@@ -1,6 +1,7 @@
 """Which rank is to blame for a failed job, and how to say so."""
 
 import contextlib
+import errno
 import os
 import signal
 from collections.abc import Sequence
@@ -82,6 +83,19 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def descriptor_advice(error: OSError) -> str:
+    if error.errno != errno.EMFILE:
+        return ""
+    return f" (the limit is {os.sysconf('SC_OPEN_MAX')}; raise it with ulimit -n)"
+
+
+def explain_if_out_of_descriptors(error: BaseException) -> bool:
+    if not isinstance(error, OSError) or error.errno != errno.EMFILE:
+        return False
+    say(f"{error.strerror}{descriptor_advice(error)}")
+    return True
 
 
 def say(message: str) -> None:

@@ -8,6 +8,7 @@
 #include <list>
 #include <vector>
 
+#include "base/descriptor_limit.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 
@@ -86,6 +87,10 @@ void find(void* handle, const char* name, Pointer& pointer) {
 }
 
 Library load() {
+  // UCX aborts the process if it runs out of descriptors as it starts.
+  if (const std::string advice = descriptor_advice_if_scarce(); !advice.empty()) {
+    throw Error("could not start UCX" + advice);
+  }
   void* handle = open_library();
   Library library{};
 #define CLOSERANKS_FIND(name) find(handle, "ucp_" #name, library.name);
@@ -109,7 +114,8 @@ Library load() {
 void Library::check(ucs_status_t status, const char* action) const {
   if (status == UCS_OK) return;
   throw Error(concat("UCX could not ", action, ": ", status_string(status),
-                     " (check the UCX_* variables; UCX_LOG_LEVEL=info says more)"));
+                     " (check the UCX_* variables; UCX_LOG_LEVEL=info says more)",
+                     descriptor_advice_if_scarce()));
 }
 
 const Library& ucp() {

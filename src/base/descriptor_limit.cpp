@@ -1,0 +1,53 @@
+#include "base/descriptor_limit.hpp"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+
+#include "base/patience.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+int descriptor_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<int>(limit.rlim_cur);  // Linux keeps it within an int.
+}
+
+}  // namespace
+
+std::string descriptor_advice(int error) {
+  if (error == ENFILE) return " (the limit is the whole host's; raise it with sysctl fs.file-max)";
+  // The same limit holds for the descriptors that a user's processes have sent and not received.
+  if (error != EMFILE && error != ETOOMANYREFS) return "";
+  return " (the limit is " + std::to_string(descriptor_limit()) + "; raise it with ulimit -n)";
+}
+
+std::string descriptor_advice_if_scarce() {
+  constexpr int kPlenty = 32;
+  int unused = 0;
+  for (int number = descriptor_limit(); number-- > 0 && unused < kPlenty;) {
+    if (fcntl(number, F_GETFD) < 0) ++unused;
+  }
+  return unused < kPlenty ? "; few descriptors are left" + descriptor_advice(EMFILE) : "";
+}
+
+bool note_if_out_of_descriptors(int error) {
+  const std::string advice = descriptor_advice(error);
+  if (advice.empty()) return false;
+  // A collective that waits for the connection can say only that it timed out.
+  static std::atomic<bool> warned{false};
+  if (!warned.exchange(true)) {
+    std::fputs(("closeranks: this rank has run out of descriptors" + advice + "\n").c_str(),
+               stderr);
+  }
+  report_descriptor_shortage();
+  errno = error;
+  return true;
+}
+
+}  // namespace closeranks::internal
