@@ -18,7 +18,9 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+# Only what the public headers declare is visible.
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
@@ -42,14 +44,18 @@ target_include_directories(closeranks
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(closeranks PUBLIC Threads::Threads)
+# Whatever links the static library keeps its copy to itself, and calls it directly.
+target_compile_options(closeranks PRIVATE -fno-semantic-interposition)
+target_link_options(closeranks INTERFACE LINKER:--exclude-libs,libcloseranks.a)
 
 # The library with its private headers, for the tests and the Python module.
 add_library(closeranks_internals INTERFACE)
 target_include_directories(closeranks_internals INTERFACE src)
 target_link_libraries(closeranks_internals INTERFACE closeranks)
 
+# Each may include only those before it, which scripts/check-layers checks.
 foreach(layer base numerics platform rendezvous transport membership collectives communicator
-              parallel)
+              parallel capi)
   add_subdirectory(src/${layer})
 endforeach()
 
@@ -68,15 +74,21 @@ if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
   endforeach()
 endif()
 
+include(cmake/shared.cmake)
+include(cmake/install.cmake)
 if(CLOSERANKS_PYTHON)
   add_subdirectory(python/native)
-else()
-  include(cmake/install.cmake)
 endif()
 if(CLOSERANKS_TESTS)
+  enable_language(C)
   enable_testing()
+  # ThreadSanitizer can find nothing in a test that has one thread.
+  string(COMPARE NOTEQUAL "${CLOSERANKS_SANITIZE}" thread with_single_threaded_tests)
+  add_subdirectory(tests/c)
   add_subdirectory(tests/cpp)
-  add_subdirectory(tests/simulation)
+  if(with_single_threaded_tests)
+    add_subdirectory(tests/simulation)
+  endif()
 endif()
 if(CLOSERANKS_BENCH)
   add_subdirectory(bench)

@@ -13,6 +13,8 @@
 
 namespace closeranks {
 
+#pragma GCC visibility push(default)
+
 /// A view of the caller's memory. One made from a pointer to const is never written.
 class Array {
  public:
@@ -116,5 +118,7 @@ class Pieces {
   std::vector<std::int64_t> splits_;
   std::vector<Array> list_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace closeranks

@@ -13,9 +13,12 @@
 namespace closeranks {
 
 namespace internal {
+class CCall;
 class Engine;
 struct Request;
 }  // namespace internal
+
+#pragma GCC visibility push(default)
 
 using Seconds = std::chrono::duration<double>;
 
@@ -136,6 +139,7 @@ class Communicator {
 
  private:
   friend class Experts;
+  friend class internal::CCall;
 
   internal::Engine& engine() const;
 
@@ -152,5 +156,7 @@ struct Options {
 /// Joins all ranks of the job that the environment describes. Without one, the job is this process.
 /// With CLOSERANKS_JOIN it waits instead until the running job admits it in grow().
 Communicator init(const Options& options = {});
+
+#pragma GCC visibility pop
 
 }  // namespace closeranks

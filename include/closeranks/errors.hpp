@@ -7,6 +7,8 @@
 
 namespace closeranks {
 
+#pragma GCC visibility push(default)
+
 /// Base of the errors that arise between ranks. A bad argument is a std::invalid_argument.
 class Error : public std::runtime_error {
  public:
@@ -49,5 +51,7 @@ class TypeError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace closeranks

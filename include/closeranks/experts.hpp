@@ -15,6 +15,8 @@ class ExpertLayer;
 struct BatchState;
 }  // namespace internal
 
+#pragma GCC visibility push(default)
+
 struct ExpertOptions {
   /// How many ranks hold each routed expert: by default 1, or the most that `placement` has.
   std::optional<int> replicas{};
@@ -94,5 +96,7 @@ class Experts {
  private:
   std::shared_ptr<internal::ExpertLayer> layer_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace closeranks

@@ -12,6 +12,9 @@
 // not overlap. A bad argument throws TypeError or std::invalid_argument. The bits are the same on
 // every CPU. With a `seed`, rounding is stochastic; without, it is to nearest.
 namespace closeranks {
+
+#pragma GCC visibility push(default)
+
 namespace formats {
 
 /// Unscaled, to uint8 codes in e4m3, e5m2 or hif8. With `saturate`, what is too large, Inf
@@ -41,5 +44,7 @@ struct Quantized {
 /// Finite values stay finite. Inf and NaN stay non-finite; in int8 they make their scale NaN.
 Quantized quantize(const Array& values, Wire format, Scaling scaling = Scaling::tensor,
                    std::optional<std::uint64_t> seed = {});
+
+#pragma GCC visibility pop
 
 }  // namespace closeranks

@@ -14,6 +14,8 @@ namespace internal {
 class RankLayout;
 }  // namespace internal
 
+#pragma GCC visibility push(default)
+
 /// Two grids over the same ranks, as in Megatron-LM. The dense one has the axes tp, cp, dp and pp,
 /// and the experts' has etp, ep, edp and the same pp. dp and edp take the ranks that are left.
 struct MeshShape {
@@ -53,5 +55,7 @@ class Mesh {
   std::shared_ptr<const internal::RankLayout> layout_;
   std::vector<Communicator> communicators_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace closeranks

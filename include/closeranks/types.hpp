@@ -6,6 +6,8 @@
 
 namespace closeranks {
 
+#pragma GCC visibility push(default)
+
 enum class DType : std::uint8_t {
   boolean,
   int8,
@@ -62,5 +64,7 @@ constexpr DType dtype_of() {
     return DType::opaque;
   }
 }
+
+#pragma GCC visibility pop
 
 }  // namespace closeranks
