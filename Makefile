@@ -2,6 +2,7 @@
 #
 #   make demo      GPT-2 over two ranks, on Gloo and then on closeranks (DEMO_ARGS=--help)
 #   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
+#   make test-clang, test-aarch64, test-install   Clang's warnings, Arm's bits, the packages
 #   make chaos     1,200 random kills, freezes and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
 #   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)
@@ -27,7 +28,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
-.PHONY: chaos-experts
+.PHONY: chaos-experts tools downloads test-clang lint-layers
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
 .NOTPARALLEL:
@@ -79,10 +80,18 @@ build/megatron/.ready: requirements/megatron.txt | $(NEWEST)/.ready
 	$(UV) pip install --python $(NEWEST) --no-deps --target $(@D) -r $<
 	@touch $@
 
+# For .ci/run, which downloads the large ones while it compiles.
+tools: $(TOOLS)/.cmake $(LINTERS)/.ready
+downloads: $(NEWEST)/.ready $(OLDEST)/.ready build/venv/openmpi/.ready build/venv/mpich/.ready \
+	build/megatron/.ready
+
 # The package: one wheel, built incrementally, serves both versions of torch.
 
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -type f -print)
+
+# A warning of some other compiler must not stop a user's build.
+WHEEL_WERROR := $(if $(CI),ON,OFF)
 
 # Changes only with the list of sources, so that removing a file rebuilds the wheel too.
 build/package-sources: FORCE
@@ -94,7 +103,8 @@ build/wheel/.built: $(PACKAGE_SOURCES) build/package-sources $(TOOLS)/.ready $(T
 	@echo "==> Building closeranks"
 	@rm -rf $(@D)
 	$(UV) build --wheel --no-build-isolation --python $(TOOLS) --out-dir $(@D) \
-		-C build-dir=build/python
+		-C build-dir=build/python -C cmake.define.CLOSERANKS_TESTS=OFF \
+		-C cmake.define.CLOSERANKS_WERROR=$(WHEEL_WERROR)
 	@touch $@
 
 build/venv/%/.closeranks: build/venv/%/.ready build/wheel/.built
@@ -125,13 +135,27 @@ test: test-cpp test-newest test-oldest
 
 test-cpp: $(CPP_VARIANTS:%=test-cpp-%)
 
+CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+
+# It shares the wheel's build, so that the library is optimised only once.
+test-cpp-plain: build/wheel/.built FORCE
+	@scripts/require libgtest-dev libucx-dev pkg-config
+	cmake -S . -B build/python --log-level=WARNING -DCLOSERANKS_TESTS=ON
+	cmake --build build/python
+	$(CTEST) build/python
+
 test-cpp-%: $(TOOLS)/.cmake FORCE
 	@scripts/require libgtest-dev libucx-dev
 	cmake -S . -B build/$* -G Ninja --log-level=WARNING \
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_WERROR=ON $(FLAGS_$*)
 	cmake --build build/$*
-	$(if $(filter-out plain,$*),$(FIXED_ADDRESSES)) \
-		ctest --test-dir build/$* --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(FIXED_ADDRESSES) $(CTEST) build/$*
+
+test-clang: $(TOOLS)/.cmake
+	@scripts/require clang libucx-dev
+	cmake -S . -B build/clang -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER=clang++ \
+		-DCLOSERANKS_WERROR=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-O0
+	cmake --build build/clang
 
 test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.ready \
 		build/megatron/.ready
@@ -150,9 +174,12 @@ chaos-experts: $(NEWEST)/.closeranks
 
 # Style
 
-CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp'))
+CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.[ch]pp' '*.[ch]'))
 
-lint: lint-python lint-cpp
+lint: lint-layers lint-cpp lint-python
+
+lint-layers:
+	$(PYTHON) scripts/check-layers
 
 lint-python: $(LINTERS)/.ready $(NEWEST)/.closeranks
 	$(LINTERS)/bin/ruff check
@@ -165,10 +192,8 @@ lint-cpp: $(LINTERS)/.ready $(TOOLS)/.cmake
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_BENCH=ON \
 		-DCLOSERANKS_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(TOOLS)/bin/python"
-	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet \
-		-p build/tidy --extra-arg=-isystem"$(CURDIR)/$(LINTERS)/include" \
-		--extra-arg=-I"$(CURDIR)/src" --extra-arg=-I"$(CURDIR)/include" \
-		--extra-arg=-fno-caret-diagnostics
+	JOBS=$(JOBS) $(PYTHON) scripts/tidy build/tidy $(filter %.cpp %.c,$(CPP_FILES)) -- \
+		-isystem"$(CURDIR)/$(LINTERS)/include" -I"$(CURDIR)/src" -I"$(CURDIR)/include"
 
 format: $(LINTERS)/.ready
 	@scripts/require git clang-format
@@ -178,5 +203,7 @@ format: $(LINTERS)/.ready
 
 include bench/bench.mk
 include bench/quality.mk
+include tests/aarch64/aarch64.mk
 include tests/fuzz/fuzz.mk
+include tests/package/installs.mk
 include tests/simulation/simulation.mk

@@ -1,0 +1,29 @@
+"""The check on the layers must be able to fail."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+
+
+def test_an_include_against_the_layers_is_found(tmp_path):
+    bad = {
+        "src/base/up.cpp": '#include "parallel/mesh.hpp"',
+        "src/base/angled.hpp": "#  include <parallel/mesh.hpp>",
+        "src/base/public.cpp": '#include "closeranks/mesh.hpp"',
+        "src/base/relative.cpp": '#include "base/../parallel/mesh.hpp"',
+        "src/unlisted/any.cpp": "",
+        "include/closeranks/leaky.hpp": '#include "base/text.hpp"',
+    }
+    good = {
+        "CMakeLists.txt": "foreach(layer base\n parallel)",
+        "src/parallel/down.cpp": '#include <sys/mman.h>\n#include "base/text.hpp"',
+    }
+    for name, text in (bad | good).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, SCRIPTS / "check-layers"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
+    assert ended.returncode == 1
+    assert {line.partition(":")[0] for line in ended.stderr.splitlines()} == set(bad)
