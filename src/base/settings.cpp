@@ -12,6 +12,8 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "base/accelerator_choice.hpp"
+#include "base/setting_names.hpp"
 #include "base/text.hpp"
 
 namespace closeranks::internal {
@@ -28,10 +30,11 @@ constexpr const char* kHeartbeat = "CLOSERANKS_HEARTBEAT";
 constexpr const char* kJoin = "CLOSERANKS_JOIN";
 constexpr const char* kThreads = "CLOSERANKS_THREADS";
 constexpr auto kKnownNames =
-    std::to_array<std::string_view>({kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin,
-                                     kReplaceGloo, kStore, kThreads, kTransport});
+    std::to_array<std::string_view>({kAcceleratorSetting, kElastic, kHeartbeat, kInterface, kIsa,
+                                     kJob, kJoin, kReplaceGloo, kStore, kThreads, kTransport});
 
 constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
+constexpr std::array kAcceleratorNames{"tpu", "ascend", "nvidia", "amd", "auto", "none"};
 constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"};
 constexpr std::array kThreadCounts{"auto", "1", "2", "3", "4", "5", "6", "7", "8"};
 constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
@@ -48,14 +51,19 @@ std::string folded(std::string text) {
 }
 
 template <class Choices>
-std::optional<std::size_t> read_choice(const char* name, const Choices& choices) {
-  const auto value = environment_value(name);
+std::optional<std::size_t> parse_choice(const char* name, const std::optional<std::string>& value,
+                                        const Choices& choices) {
   if (!value) return std::nullopt;
   const auto found = std::find(choices.begin(), choices.end(), folded(*value));
   if (found == choices.end()) {
     throw std::invalid_argument(concat(name, " is '", *value, "'; choose from ", join(choices)));
   }
   return found - choices.begin();
+}
+
+template <class Choices>
+std::optional<std::size_t> read_choice(const char* name, const Choices& choices) {
+  return parse_choice(name, environment_value(name), choices);
 }
 
 bool read_switch(const char* name) { return read_choice(name, kSwitchNames).value_or(0) % 2 == 1; }
@@ -116,6 +124,19 @@ void warn_about_unknown_names() {
 
 const char* name_of(Isa isa) { return kIsaNames.at(static_cast<std::size_t>(isa)); }
 
+const char* name_of(AcceleratorKind kind) {
+  return kAcceleratorNames.at(static_cast<std::size_t>(kind));
+}
+
+AcceleratorChoice parse_accelerator_choice(const std::optional<std::string>& value) {
+  const auto index = parse_choice(kAcceleratorSetting, value, kAcceleratorNames);
+  const std::string_view name = index ? kAcceleratorNames.at(*index) : "auto";
+  if (name == "auto" || name == "none") return {.none = name == "none"};
+  return {.forced = static_cast<AcceleratorKind>(*index)};
+}
+
+std::vector<std::string> setting_names() { return {kKnownNames.begin(), kKnownNames.end()}; }
+
 std::optional<std::string> environment_value(const char* name) {
   const char* raw = std::getenv(name);
   const std::string_view value(raw == nullptr ? "" : raw);
@@ -128,6 +149,7 @@ std::optional<std::string> environment_value(const char* name) {
 Settings read_settings() {
   static std::atomic<bool> names_checked{false};
   if (!names_checked.exchange(true)) warn_about_unknown_names();
+  parse_accelerator_choice(environment_value(kAcceleratorSetting));
   Settings settings;
   if (const auto isa = read_choice(kIsa, kIsaNames)) settings.isa = static_cast<Isa>(*isa);
   settings.job = environment_value(kJob).value_or("");
