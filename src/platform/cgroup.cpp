@@ -18,11 +18,11 @@ struct Mount {
   fs::path directory;
 };
 
-bool lists_cpu(const std::string& controllers) {
-  return ("," + controllers + ",").find(",cpu,") != std::string::npos;
+bool lists(const std::string& controllers, const std::string& controller) {
+  return ("," + controllers + ",").find("," + controller + ",") != std::string::npos;
 }
 
-std::vector<Mount> read_cpu_mounts(const fs::path& root) {
+std::vector<Mount> read_mounts(const fs::path& root, const std::string& controller) {
   std::vector<Mount> mounts;
   std::ifstream file(root / "proc/self/mountinfo");
   for (std::string line; std::getline(file, line);) {
@@ -31,7 +31,7 @@ std::vector<Mount> read_cpu_mounts(const fs::path& root) {
     fields >> skipped >> skipped >> skipped >> top_group >> mount_point;
     while (fields >> skipped && skipped != "-") continue;
     fields >> type >> skipped >> options;
-    if (type == "cgroup2" || (type == "cgroup" && lists_cpu(options))) {
+    if (type == "cgroup2" || (type == "cgroup" && lists(options, controller))) {
       mounts.push_back({type == "cgroup2" ? Version::v2 : Version::v1, top_group,
                         root / fs::path(mount_point).relative_path()});
     }
@@ -39,17 +39,19 @@ std::vector<Mount> read_cpu_mounts(const fs::path& root) {
   return mounts;
 }
 
-fs::path read_own_group(const fs::path& root, Version version) {
+fs::path read_own_group(const fs::path& root, Version version, const std::string& controller) {
   std::ifstream file(root / "proc/self/cgroup");
   std::string id, controllers, group;
   while (std::getline(file, id, ':') && std::getline(file, controllers, ':') &&
          std::getline(file, group)) {
-    if (version == Version::v2 ? controllers.empty() : lists_cpu(controllers)) return group;
+    if (version == Version::v2 ? controllers.empty() : lists(controllers, controller)) {
+      return group;
+    }
   }
   return {};
 }
 
-std::optional<double> read_limit(const fs::path& directory, Version version) {
+std::optional<double> read_cpu_limit(const fs::path& directory, Version version) {
   // "No limit" is "max" in v2, which reads as 0, and -1 in v1.
   double quota = 0;
   double period = 0;
@@ -63,13 +65,23 @@ std::optional<double> read_limit(const fs::path& directory, Version version) {
   return quota / period;
 }
 
-}  // namespace
+std::optional<std::uint64_t> read_byte_limit(const fs::path& directory, Version version) {
+  // "No limit" is "max" in v2, which reads as 0, and nearly 2^63 in v1.
+  std::uint64_t bytes = 0;
+  std::ifstream(directory / (version == Version::v2 ? "memory.max" : "memory.limit_in_bytes")) >>
+      bytes;
+  if (bytes == 0 || bytes >= std::uint64_t{1} << 62) return std::nullopt;
+  return bytes;
+}
 
-std::optional<double> read_cpu_quota(const fs::path& root) {
-  std::optional<double> tightest;
-  for (const Mount& mount : read_cpu_mounts(root)) {
+template <class Limit>
+std::optional<Limit> tightest_limit(const fs::path& root, const std::string& controller,
+                                    std::optional<Limit> (*read_limit)(const fs::path&, Version)) {
+  std::optional<Limit> tightest;
+  for (const Mount& mount : read_mounts(root, controller)) {
     // A container's mount starts at its own group, not at the top of the hierarchy.
-    const auto descent = read_own_group(root, mount.version).lexically_relative(mount.top_group);
+    const auto descent =
+        read_own_group(root, mount.version, controller).lexically_relative(mount.top_group);
     if (descent.empty() || *descent.begin() == "..") continue;
     fs::path directory = mount.directory;
     for (const auto& step : "." / descent) {
@@ -79,6 +91,16 @@ std::optional<double> read_cpu_quota(const fs::path& root) {
     }
   }
   return tightest;
+}
+
+}  // namespace
+
+std::optional<double> read_cpu_quota(const fs::path& root) {
+  return tightest_limit(root, "cpu", read_cpu_limit);
+}
+
+std::optional<std::uint64_t> read_memory_limit(const fs::path& root) {
+  return tightest_limit(root, "memory", read_byte_limit);
 }
 
 }  // namespace closeranks::internal

@@ -172,4 +172,32 @@ std::vector<CpuShare> share_cores(const std::vector<Core>& cores, int ranks,
   return shares;
 }
 
+std::vector<CpuShare> deal_by_node(const std::vector<CpuShare>& shares,
+                                   const std::vector<Core>& cores,
+                                   const std::vector<std::optional<int>>& wanted) {
+  const auto reaches = [&](const CpuShare& share, std::optional<int> node) {
+    return std::ranges::any_of(cores, [&](const Core& core) {
+      return core.node == node &&
+             std::ranges::find_first_of(core.cpus, share.cpus) != core.cpus.end();
+    });
+  };
+  std::vector<CpuShare> left = shares;
+  std::vector<CpuShare> dealt(shares.size());
+  std::vector<std::size_t> unserved;
+  for (std::size_t rank = 0; rank < dealt.size(); ++rank) {
+    const auto node = rank < wanted.size() ? wanted[rank] : std::nullopt;
+    const auto near = !node ? left.end() : std::ranges::find_if(left, [&](const CpuShare& share) {
+      return reaches(share, node);
+    });
+    if (near == left.end()) {
+      unserved.push_back(rank);
+      continue;
+    }
+    dealt[rank] = *near;
+    left.erase(near);
+  }
+  for (std::size_t index = 0; index < left.size(); ++index) dealt[unserved[index]] = left[index];
+  return dealt;
+}
+
 }  // namespace closeranks::internal

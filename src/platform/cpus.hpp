@@ -35,4 +35,10 @@ std::vector<Core> read_cores(const std::vector<int>& cpus, const std::filesystem
 std::vector<CpuShare> share_cores(const std::vector<Core>& cores, int ranks,
                                   std::optional<double> quota = std::nullopt);
 
+/// Deals `shares` out anew, so that as many ranks as can get one on the NUMA node that `wanted`
+/// names for them. No share changes, so a rank that makes no use of its accelerator loses nothing.
+std::vector<CpuShare> deal_by_node(const std::vector<CpuShare>& shares,
+                                   const std::vector<Core>& cores,
+                                   const std::vector<std::optional<int>>& wanted);
+
 }  // namespace closeranks::internal

@@ -2,13 +2,14 @@
 
 #include <unistd.h>
 
-#include <charconv>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
+#include <utility>
 
 #include "base/settings.hpp"
 #include "base/text.hpp"
+#include "platform/parsing.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -22,7 +23,7 @@ constexpr const char* kInteractiveStep = "4294967290";
 
 std::string text_of(const char* name) { return environment_value(name).value_or(""); }
 
-std::optional<Launch> read_ranks(const char* rank_name, const char* size_name,
+std::optional<Launch> read_ranks(const char* launcher, const char* rank_name, const char* size_name,
                                  const char* local_size_name = nullptr) {
   const auto rank = read_number(rank_name);
   const auto size = read_number(size_name);
@@ -38,7 +39,7 @@ std::optional<Launch> read_ranks(const char* rank_name, const char* size_name,
         concat(size_name, " is ", *size, ", but a job takes at most ", kMostRanks));
   }
   if (*rank >= *size) refuse(rank_name, *rank);
-  Launch launch{*rank, *size};
+  Launch launch{.rank = *rank, .size = *size, .launcher = launcher};
   if (const auto local = local_size_name ? read_number(local_size_name) : std::nullopt) {
     if (*local > *size) refuse(local_size_name, *local);
     launch.hosts = *local == *size ? Hosts::one : Hosts::several;
@@ -47,8 +48,8 @@ std::optional<Launch> read_ranks(const char* rank_name, const char* size_name,
 }
 
 std::optional<Launch> read_open_mpi() {
-  auto launch =
-      read_ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE");
+  auto launch = read_ranks("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                           "OMPI_COMM_WORLD_LOCAL_SIZE");
   if (launch) launch->id = text_of("PMIX_NAMESPACE");
   return launch;
 }
@@ -67,7 +68,7 @@ std::string find_hydra_proxy() {
 
 std::optional<Launch> read_pmi() {
   if (!environment_value("PMI_SIZE")) return std::nullopt;
-  auto launch = read_ranks("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS");
+  auto launch = read_ranks("PMI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS");
   if (launch && launch->hosts == Hosts::one) launch->id = find_hydra_proxy();
   return launch;
 }
@@ -76,7 +77,7 @@ std::optional<Launch> read_srun() {
   // A batch script has SLURM_PROCID and SLURM_NTASKS too, but none of the step's variables.
   const std::string step = text_of("SLURM_STEP_ID");
   if (!environment_value("SLURM_STEP_NUM_TASKS") || step == kInteractiveStep) return std::nullopt;
-  auto launch = read_ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+  auto launch = read_ranks("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   if (!launch) return launch;
   if (const auto nodes = read_number("SLURM_STEP_NUM_NODES")) {
     launch->hosts = *nodes == 1 ? Hosts::one : Hosts::several;
@@ -113,6 +114,21 @@ bool valid_ranges(const std::string& text) {
   return true;
 }
 
+/// This host's entry in a list like "4(x2),3".
+std::optional<int> slurm_tasks_here() {
+  int node = read_number("SLURM_NODEID").value_or(0);
+  for (const std::string& run : split_list(text_of("SLURM_STEP_TASKS_PER_NODE"))) {
+    int tasks = 0;
+    int nodes = 1;
+    std::istringstream numbers(run);
+    if (!(numbers >> tasks)) break;
+    if (!numbers.eof()) numbers.ignore(2) >> nodes;
+    if (node < nodes) return tasks;
+    node -= nodes;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Launch read_launch() {
@@ -127,7 +143,8 @@ Launch read_launch() {
                    ? ""
                    : concat(", and it conflicts with the launcher's ", launch.size, " ranks")));
   }
-  Launch launch = read_ranks("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE").value_or(Launch());
+  Launch launch = read_ranks("torchrun or the like", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+                      .value_or(Launch());
   launch.id = text_of("TORCHELASTIC_RUN_ID");
   if (!launch.id.empty() || launch.size == 1) return launch;
   // A wrapper script has copied the rank, and the launcher around it still knows the hosts.
@@ -139,16 +156,35 @@ Launch read_launch() {
   return launch;
 }
 
+LocalPlace read_local_place() {
+  const Launch launch = read_launch();
+  if (launch.size == 1) return {};
+  const std::pair<const char*, std::optional<int>> sources[] = {
+      {"LOCAL_RANK", read_number("LOCAL_WORLD_SIZE")},
+      {"OMPI_COMM_WORLD_LOCAL_RANK", read_number("OMPI_COMM_WORLD_LOCAL_SIZE")},
+      {"MPI_LOCALRANKID", read_number("MPI_LOCALNRANKS")},
+      {"SLURM_LOCALID", slurm_tasks_here()},
+  };
+  for (const auto& [name, size] : sources) {
+    const auto rank = read_number(name);
+    if (!rank || !size) continue;
+    if (*rank >= *size) {
+      throw std::invalid_argument(
+          concat(name, " is ", *rank, ", but this host has ", *size, " ranks"));
+    }
+    return {*rank, *size, (launch.size - 1) / *size + 1};
+  }
+  if (launch.hosts == Hosts::one) return {launch.rank, launch.size};
+  throw std::invalid_argument(
+      "the launcher does not say which ranks share this host: set LOCAL_RANK and LOCAL_WORLD_SIZE, "
+      "or pass local_rank and local_size");
+}
+
 std::optional<int> read_number(const char* name) {
   const auto text = environment_value(name);
   if (!text) return std::nullopt;
-  int number = 0;
-  const char* end = text->data() + text->size();
-  const auto [stop, error] = std::from_chars(text->data(), end, number);
-  if (error != std::errc() || stop != end || number < 0) {
-    throw std::invalid_argument(concat(name, " is '", *text, "', which is not a whole number"));
-  }
-  return number;
+  if (const auto number = whole_number(*text)) return number;
+  throw std::invalid_argument(concat(name, " is '", *text, "', which is not a whole number"));
 }
 
 std::optional<std::string> first_host(const std::string& host_list) {

@@ -15,10 +15,21 @@ struct Launch {
   Hosts hosts = Hosts::unknown;
   std::string id;         ///< Tells this launch from others. Empty if the launcher has none.
   std::string host_list;  ///< In Slurm's notation, and only under Slurm.
+  const char* launcher = "none";
 };
 
 /// The innermost launcher: torchrun or the like, then mpirun, then srun. A world of one without.
 Launch read_launch();
+
+/// A rank's place among those of its host.
+struct LocalPlace {
+  int rank = 0;
+  int size = 1;
+  int hosts = 1;  ///< Of the job, if all have as many ranks.
+};
+
+/// As the launcher tells it before the ranks have met. Throws std::invalid_argument if it does not.
+LocalPlace read_local_place();
 
 /// Throws std::invalid_argument if the variable holds anything but a whole number.
 std::optional<int> read_number(const char* name);
