@@ -1,8 +1,8 @@
 #include "transport/ucx/devices.hpp"
 
 #include <algorithm>
-#include <fstream>
 
+#include "platform/parsing.hpp"
 #include "transport/ucx/ucx.hpp"
 
 namespace closeranks::internal {
@@ -10,21 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    entries.push_back(entry->path());
-  }
-  return entries;
-}
-
-bool is_active(const fs::path& port) {
-  std::string state;
-  std::getline(std::ifstream(port / "state"), state);
-  return state == "4: ACTIVE";
-}
+bool is_active(const fs::path& port) { return read_line(port / "state") == "4: ACTIVE"; }
 
 }  // namespace
 
