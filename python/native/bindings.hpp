@@ -28,6 +28,7 @@ void bind_formats(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_joining(nb::module_& module);
 void bind_mesh(nb::module_& module);
+void bind_platform(nb::module_& module);
 void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type);
 void bind_torch_calls(nb::module_& module);
 void bind_work(nb::module_& module);

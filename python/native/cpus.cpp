@@ -1,7 +1,9 @@
 #include "platform/cpus.hpp"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <utility>
@@ -12,10 +14,12 @@
 namespace closeranks::python {
 namespace {
 
-std::vector<std::pair<std::vector<int>, int>> share_cpus(int ranks) {
-  const auto cores = internal::read_cores(internal::allowed_cpus());
+std::vector<std::pair<std::vector<int>, int>> share_cpus(
+    int ranks, const std::vector<std::optional<int>>& nodes, const std::string& root) {
+  const auto cores = internal::read_cores(internal::allowed_cpus(), root);
+  const auto even = internal::share_cores(cores, ranks, internal::read_cpu_quota(root));
   std::vector<std::pair<std::vector<int>, int>> shares;
-  for (auto& share : internal::share_cores(cores, ranks, internal::read_cpu_quota())) {
+  for (auto& share : internal::deal_by_node(even, cores, nodes)) {
     shares.emplace_back(std::move(share.cpus), share.threads);
   }
   return shares;
@@ -24,7 +28,8 @@ std::vector<std::pair<std::vector<int>, int>> share_cpus(int ranks) {
 }  // namespace
 
 void bind_cpus(nanobind::module_& module) {
-  module.def("share_cpus", &share_cpus, nanobind::arg("ranks"),
+  module.def("share_cpus", &share_cpus, nanobind::arg("ranks"), nanobind::arg("nodes"),
+             nanobind::arg("root"),
              "For each rank, the CPUs to pin it to (none: do not pin) and its compute threads.");
 }
 

@@ -64,5 +64,6 @@ NB_MODULE(_native, module) {
   bind_experts(module);
   bind_joining(module);
   bind_mesh(module);
+  bind_platform(module);
   bind_torch_calls(module);
 }
