@@ -5,6 +5,7 @@ import sys as _sys
 import typing as _typing
 
 from closeranks import _native, sharding
+from closeranks._bootstrap import bootstrap
 from closeranks._errors import Error, Evicted, Mismatch, RankFailure, Timeout
 from closeranks._mesh import Mesh
 from closeranks._native import Batch, Communicator, Experts, Work, __version__
@@ -25,6 +26,7 @@ __all__ = [
     "Timeout",
     "Work",
     "__version__",
+    "bootstrap",
     "formats",
     "init",
     "quantize",

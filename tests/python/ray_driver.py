@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 import closeranks as cr
+from fake_hosts import FakeHost
 
 
 @ray.remote(num_cpus=0)
@@ -65,6 +67,25 @@ def check_a_placement_group():
     assert [len(ray.get(each.run.remote(lambda: ray.get_gpu_ids()))) for each in spawned] == [1, 0]
     assert ray.get(spawned[0].run.remote(cr.ray.count_nodes)) == 2
     remove_placement_group(group)
+
+
+def check_only_actors_with_an_accelerator_are_bootstrapped():
+    host = FakeHost(Path("gpus").resolve())
+    host.add_nvidia(0)
+    host.add_nvidia(1)
+    root = str(host.root)
+
+    def move_in():
+        cr._bootstrap.ROOT = root
+        os.environ["CLOSERANKS_INTERFACE"] = "eth0"
+
+    def read():
+        return [os.environ.get(name) for name in ("NCCL_SOCKET_IFNAME", "LOCAL_RANK")]
+
+    pair = [start_on("other"), start_on("other", num_gpus=1)]
+    ray.get([each.run.remote(move_in) for each in pair], timeout=30)
+    cr.ray.join(pair)
+    assert ray.get([each.run.remote(read) for each in pair]) == [[None, None], ["=eth0", None]]
 
 
 def check_nodes_without_an_accelerator_do_not_count():

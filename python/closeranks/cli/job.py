@@ -24,6 +24,7 @@ from closeranks.cli.supervisor import TERMINATING_SIGNALS, USER_SIGNALS, Patienc
 _RELAYED_SIGNALS = (*TERMINATING_SIGNALS, *USER_SIGNALS, signal.SIGTSTP, signal.SIGWINCH)
 _DEFAULT_PATIENCE = Patience()
 _ONE_NODE = Nodes()
+_USAGE_ERROR = 2  # as argparse has it
 
 
 def run_job(
@@ -49,14 +50,18 @@ def run_job(
     with contextlib.ExitStack() as held:
         if nodes.master_port is None:
             nodes = nodes._replace(master_port=held.enter_context(reserve_port()).getsockname()[1])
-        plans = plan_ranks(
-            command,
-            ranks,
-            nodes=nodes,
-            bind=bind,
-            elastic=elasticity is not None,
-            inherited=inherited,
-        )
+        try:
+            plans = plan_ranks(
+                command,
+                ranks,
+                nodes=nodes,
+                bind=bind,
+                elastic=elasticity is not None,
+                inherited=inherited,
+            )
+        except ValueError as error:
+            verdict.say(str(error))
+            return _USAGE_ERROR
         return _run_plans(plans, patience, elasticity)
 
 

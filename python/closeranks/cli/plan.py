@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from closeranks import _native
+from closeranks import _bootstrap, _native
 
 
 class RankPlan(NamedTuple):
@@ -57,6 +57,7 @@ def plan_ranks(
     elastic: bool,
     inherited: Mapping[str, str],
 ) -> list[RankPlan]:
+    """Raises ValueError if the ranks do not fit this host's accelerators."""
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     shared = {**defaults, **inherited, **_job_variables(ranks, nodes), **_job_names(nodes)}
     if elastic:
@@ -65,10 +66,16 @@ def plan_ranks(
     if (elastic or is_newcomer(inherited)) and has_secret(inherited):
         shared["CLOSERANKS_JOB"] = inherited["CLOSERANKS_JOB"]
     pin = bind and not _names_cpus_for_openmp(inherited)
+    host = _bootstrap.look_at_host(shared)
+    bootstraps = [
+        host.plan(_native.Origin.launcher, each, ranks, nodes.total) for each in range(ranks)
+    ]
+    shares = _native.share_cpus(ranks, [node for _, node, _ in bootstraps], _bootstrap.ROOT)
     plans = []
-    for local_rank, (cpus, threads) in enumerate(_native.share_cpus(ranks)):
+    for local_rank, (cpus, threads) in enumerate(shares):
         rank = nodes.this * ranks + local_rank
-        environment = shared | dict.fromkeys(("RANK", "ROLE_RANK"), str(rank))
+        environment = shared | bootstraps[local_rank][0]
+        environment |= dict.fromkeys(("RANK", "ROLE_RANK"), str(rank))
         environment["LOCAL_RANK"] = str(local_rank)
         if not environment.get("OMP_NUM_THREADS", "").strip():
             environment["OMP_NUM_THREADS"] = str(threads)

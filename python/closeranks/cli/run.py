@@ -23,6 +23,9 @@ torchrun's environment variables. Everything after the program goes to it untouc
 If a rank fails, the rest are stopped and the exit status is that of the first to fail.
 Signals are passed on to every rank; a second Ctrl-C kills them. Rank 0 reads stdin.
 
+On a host with TPUs, NPUs or GPUs each rank also gets the variables for its device, which
+`closeranks doctor -n N` shows. CLOSERANKS_ACCELERATOR=none leaves them out.
+
 For a job on several hosts, run it on each with the same N. Set CLOSERANKS_JOB to one
 secret on all of them, or anyone who can reach the master's port can join the job.
 """

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from closeranks import _native
+from closeranks import _bootstrap, _native
 from closeranks._errors import Error
 from closeranks.ray._lobby import Founding, Visit, take_knocks
 from closeranks.ray._store import Meeting
@@ -47,9 +47,16 @@ def rejoin(
         raise TypeError("founder must be a Ray actor handle, as returned by Class.remote()")
     visit = Visit(name, founder_id)
     comm = _native.join_as_newcomer(visit.knock, timeout)
+    _prepare_accelerators(comm)
     _native.set_lobby(comm, visit.take_knocks)
     _communicators[name] = comm
     return comm
+
+
+def _prepare_accelerators(comm: _native.Communicator) -> None:
+    # An actor that asked Ray for no accelerator has no claim to those of its host.
+    if any(ray.get_runtime_context().get_accelerator_ids().values()):
+        _bootstrap.prepare(_native.Origin.scheduler, comm.local_rank, comm.local_size, comm.nodes)
 
 
 def id_of(actor: ActorHandle[Any]) -> str:
@@ -71,6 +78,7 @@ def join_here(
         comm = _native.join_through(Meeting(store, rank), rank, members, timeout, elastic)
     except Error as error:
         return error
+    _prepare_accelerators(comm)
     _native.set_lobby(comm, functools.partial(take_knocks, founding))
     _communicators[founding.name] = comm
     return None
