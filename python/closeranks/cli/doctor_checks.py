@@ -1,0 +1,109 @@
+"""Puts the doctor's report together. It is what --json prints, so its keys are public."""
+
+import os
+import subprocess
+import sys
+import time
+
+from closeranks import _bootstrap, _native
+from closeranks.cli import doctor_host, doctor_software
+from closeranks.cli.doctor_findings import Facts, Findings
+from closeranks.cli.plan import Nodes, plan_ranks
+
+_FEWEST_TEST_RANKS = 2
+_MOST_TEST_RANKS = 8
+_SECONDS_FOR_TEST = 90
+# These would take the self-test to somebody's real job.
+_LEFT_OUT_OF_TEST = ("CLOSERANKS_JOIN", "CLOSERANKS_STORE", doctor_software.SECRET)
+_DRAWN_AT_LAUNCH = {
+    "MASTER_PORT": "(a free port)",
+    "TORCHELASTIC_RUN_ID": "(random)",
+    doctor_software.SECRET: "(random)",
+}
+
+
+def examine(ranks: int | None) -> Facts:
+    findings = Findings()
+    shown, good = doctor_software.check_settings(findings)
+    # A bad setting has been named once, and should not hide what else is wrong.
+    with doctor_software.only_settings(good):
+        host = _native.describe_host(_bootstrap.ROOT)
+        accelerators = _bootstrap.look_at_host(os.environ)
+        ranks = ranks or _usual_ranks(accelerators)
+        cpus = doctor_host.check_cpus(host, ranks, findings)
+        launcher = doctor_software.check_launcher(findings)
+        report = {
+            "versions": doctor_software.check_versions(findings),
+            "cpus": {**cpus, "instruction_set": doctor_software.instruction_set(good)},
+            "accelerators": doctor_host.check_accelerators(accelerators, ranks, findings),
+            "network": doctor_host.check_network(host, findings),
+            "limits": doctor_host.check_limits(host, ranks, findings),
+            "launcher": launcher,
+            "settings": shown,
+            "ranks": _check_plan(ranks, findings),
+            "self_test": _test(min(max(ranks, _FEWEST_TEST_RANKS), _MOST_TEST_RANKS), findings),
+        }
+    return {"ok": findings.ok, "problems": findings.problems, **report}
+
+
+def _usual_ranks(host: _native.AcceleratorHost) -> int:
+    used = [kind for kind in host.describe() if kind["kind"] == host.chosen()]
+    return sum(len(kind["visible"]) for kind in used) or _FEWEST_TEST_RANKS
+
+
+def _check_plan(ranks: int, findings: Findings) -> list[Facts]:
+    """Each rank's CPUs, and the variables that differ from this process's."""
+    try:
+        plans = plan_ranks([], ranks, nodes=Nodes(), bind=True, elastic=False, inherited=os.environ)
+    except ValueError as error:
+        problem, _, fix = str(error).partition("; ")
+        findings.error(f"`closeranks run -n {ranks}` would fail: {problem}", fix or "change -n")
+        return []
+    return [
+        {
+            "rank": plan.rank,
+            "cpus": list(plan.cpus),
+            "environment": {
+                name: _DRAWN_AT_LAUNCH.get(name, value)
+                for name, value in sorted(plan.environment.items())
+                if os.environ.get(name) != value
+            },
+        }
+        for plan in plans
+    ]
+
+
+def _test(ranks: int, findings: Findings) -> Facts:
+    environment = {k: v for k, v in os.environ.items() if k not in _LEFT_OUT_OF_TEST}
+    command = ["-m", "closeranks", "run", "-n", str(ranks), "-m", "closeranks.cli.doctor_rank"]
+    started = time.monotonic()
+    failure = _failure_of([sys.executable, *command], environment | _bootstrap.CPUS_ONLY)
+    if failure:
+        findings.error(
+            f"the self-test on {ranks} ranks failed: {failure}",
+            f"mend the cause above; to see all output: closeranks {' '.join(command[2:])}",
+        )
+    return {"ranks": ranks, "passed": not failure, "seconds": round(time.monotonic() - started, 2)}
+
+
+def _failure_of(command: list[str], environment: dict[str, str]) -> str:
+    """Empty if the job succeeds."""
+    try:
+        ended = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS_FOR_TEST,
+        )
+    except subprocess.TimeoutExpired:
+        return f"it did not end within {_SECONDS_FOR_TEST} s"
+    except OSError as error:
+        return f"it could not start: {error.strerror}"
+    if ended.returncode == 0:
+        return ""
+    # The ranks print their errors, the cause before its effects. The launcher ends with its own.
+    reasons = ended.stdout.splitlines()[:1] or ended.stderr.splitlines()[-1:]
+    return reasons[0] if reasons else f"exit status {ended.returncode}"
