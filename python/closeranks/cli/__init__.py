@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from closeranks import _native
-from closeranks.cli import bench, run
+from closeranks.cli import bench, doctor, run
 from closeranks.cli.verdict import explain_if_out_of_descriptors
 
 # Each has add_parser(subparsers), which sets the default `handler`: arguments -> exit status.
-_COMMANDS = (run, bench)
+_COMMANDS = (run, bench, doctor)
 
 _EXAMPLES = """\
 examples:

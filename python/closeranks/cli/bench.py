@@ -9,6 +9,7 @@ import json
 import os
 import sys
 
+from closeranks._bootstrap import CPUS_ONLY
 from closeranks.cli.bench_cases import COLLECTIVES, DTYPES, format_size, parse_size
 from closeranks.cli.job import run_job
 from closeranks.cli.run import rank_count
@@ -106,6 +107,7 @@ def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
     environment = {
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or "lo",
         "CLOSERANKS_REPLACE_GLOO": "0",  # or it would be compared with itself
+        **CPUS_ONLY,
     }
     return run_job(command, arguments.ranks, environment=environment)
 
