@@ -1,0 +1,266 @@
+#include <algorithm>
+#include <cstdio>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/text.hpp"
+#include "bindings.hpp"
+#include "communicator/forming.hpp"
+#include "communicator/shrinking.hpp"
+#include "gil.hpp"
+#include "mpi/xla_calls.hpp"
+
+namespace closeranks::python {
+
+struct XlaGroup {
+  /// Null if the group failed to form, for this reason.
+  std::shared_ptr<internal::Engine> engine;
+  std::string failure;
+};
+
+struct XlaTransfer {
+  XlaGroup& group;
+  Work work;
+};
+
+namespace {
+
+using internal::Collective;
+using internal::concat;
+using internal::Engine;
+
+constexpr Seconds kWaitBeforeHint{30};
+constexpr const char* kAllMustRun =
+    "under --jax every process must take part in the first computation on each group of devices";
+
+/// For an exception that cannot pass through XLA: Python raises it when it next runs code.
+void raise_later(const nb::python_error& error) {
+  const nb::gil_scoped_acquire gil;
+  const auto raise = [](void* pending) {
+    const nb::object exception = nb::steal(static_cast<PyObject*>(pending));
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    return -1;
+  };
+  Py_AddPendingCall(raise, error.value().inc_ref().ptr());
+}
+
+/// The text of the exception that is being handled.
+std::string current_failure() {
+  try {
+    throw;
+  } catch (const nb::python_error& error) {
+    raise_later(error);
+    return error.what();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+/// XLA drops the rest of a computation that fails, so this rank's later calls on any group could
+/// meet the wrong calls of its peers. Hence one failure breaks all groups.
+void break_all_groups(Engine& engine, const std::string& failure) {
+  try {
+    engine.abort("failed in JAX: " + failure);
+    internal::interrupt(engine);
+  } catch (const std::exception&) {
+    // It is closed, and so are the others.
+  }
+}
+
+/// XLA's color is the group's first device, and its key this device's rank in the group.
+struct XlaPlace {
+  int color;
+  int key;
+};
+
+std::vector<XlaPlace> gather_places(Engine& world, const XlaPlace& mine) {
+  std::vector<XlaPlace> places(world.size());
+  const Work work = world.run({Collective::split, Array(&mine, 1), places}, Mode::async);
+  try {
+    if (!work.wait(kWaitBeforeHint)) {
+      std::fprintf(stderr, "closeranks: rank %d is forming a group of devices: %s (%s)\n",
+                   world.rank(), Engine::still_waiting(work, kWaitBeforeHint).what(), kAllMustRun);
+    }
+    work.wait();
+  } catch (const Error& error) {
+    throw Error(concat("cannot form a group of devices (", kAllMustRun, "): ", error.what()));
+  }
+  return places;
+}
+
+/// Ranks that came from different computations would form a group that none of them asked for.
+void require_whole_groups(std::vector<XlaPlace> places) {
+  std::ranges::sort(places, {}, [](XlaPlace place) { return std::pair(place.color, place.key); });
+  int next_key = 0;
+  for (std::size_t at = 0; at < places.size(); ++at) {
+    if (at > 0 && places[at].color != places[at - 1].color) next_key = 0;
+    if (places[at].key != next_key++)
+      throw Error(concat("the processes ask for groups of devices that overlap: ", kAllMustRun));
+  }
+}
+
+class XlaGroups final : public XlaCalls {
+ public:
+  void start() noexcept override {
+    if (world_.engine) return;
+    try {
+      const nb::object joined = nb::module_::import_("closeranks._xla").attr("join")();
+      world_.engine = nb::cast<PyCommunicator&>(joined).engine;
+    } catch (...) {
+      world_.failure = current_failure();
+    }
+  }
+
+  void finish() noexcept override {
+    if (!world_.engine || world_.engine->inherited() || world_.engine->closed()) return;
+    bool failing = true;
+    try {
+      failing = !nb::cast<bool>(nb::module_::import_("closeranks._xla").attr("wind_down")());
+    } catch (const std::exception&) {
+      // A computation that nobody waited for has failed, or the user gave up on it.
+    }
+    // JAX goes on to wait for the other processes, which must not be waiting for this one.
+    const WithoutGil unlocked;
+    for (const auto& engine : open_engines()) {
+      try {
+        engine->close(failing);
+      } catch (const std::exception&) {
+        // An interrupted close breaks the group, which tells the others just as well.
+      }
+    }
+  }
+
+  XlaGroup* split(int color, int key) noexcept override {
+    auto group = std::make_unique<XlaGroup>();
+    if (!attempt(world_, [&](Engine& world) { group->engine = form(world, {color, key}); })) {
+      group->failure = last_error_;
+      // XLA's all_to_all complains of such a group's size before it makes a call that could fail.
+      std::fprintf(stderr, "closeranks: %s\n", last_error());
+    }
+    return group.release();
+  }
+
+  void release(XlaGroup* group) noexcept override { delete group; }
+
+  int rank(const XlaGroup* group) noexcept override {
+    const auto& engine = (group != nullptr ? *group : world_).engine;
+    return engine ? engine->rank() : -1;
+  }
+
+  int size(const XlaGroup* group) noexcept override {
+    const auto& engine = (group != nullptr ? *group : world_).engine;
+    return engine ? engine->size() : 0;
+  }
+
+  bool all_reduce(XlaGroup& group, const void* input, void* output, std::size_t count, DType dtype,
+                  Op op) noexcept override {
+    return attempt(group, [&](Engine& engine) {
+      engine.all_reduce(Array(input, count, dtype), Array(output, count, dtype), op,
+                        Mode::blocking);
+    });
+  }
+
+  bool reduce_scatter(XlaGroup& group, const void* input, void* output, std::size_t count,
+                      DType dtype, Op op) noexcept override {
+    return attempt(group, [&](Engine& engine) {
+      engine.run({Collective::reduce_scatter, Array(input, count * engine.size(), dtype),
+                  Array(output, count, dtype), op},
+                 Mode::blocking);
+    });
+  }
+
+  bool all_gather(XlaGroup& group, const void* input, void* output, std::size_t count,
+                  DType dtype) noexcept override {
+    return attempt(group, [&](Engine& engine) {
+      engine.run({Collective::all_gather, Array(input, count, dtype),
+                  Array(output, count * engine.size(), dtype)},
+                 Mode::blocking);
+    });
+  }
+
+  XlaTransfer* send(XlaGroup& group, const void* input, std::size_t count, DType dtype,
+                    int destination, int tag) noexcept override {
+    return begin(group, [&](Engine& engine) {
+      return engine.send(Array(input, count, dtype), destination, tag, Mode::async);
+    });
+  }
+
+  XlaTransfer* recv(XlaGroup& group, void* output, std::size_t count, DType dtype, int source,
+                    int tag) noexcept override {
+    return begin(group, [&](Engine& engine) {
+      return engine.recv(Array(output, count, dtype), source, tag, Mode::async);
+    });
+  }
+
+  bool wait(XlaTransfer* transfer) noexcept override {
+    const std::unique_ptr<XlaTransfer> owned(transfer);
+    return attempt(owned->group, [&](Engine&) { owned->work.wait(); });
+  }
+
+  const char* last_error() noexcept override { return last_error_.c_str(); }
+
+ private:
+  template <class Call>
+  static bool attempt(XlaGroup& group, Call&& call) {
+    if (!group.engine) {
+      last_error_ = group.failure;
+      return false;
+    }
+    try {
+      call(*group.engine);
+      return true;
+    } catch (const std::exception&) {
+      last_error_ = current_failure();
+      break_all_groups(*group.engine, last_error_);
+      return false;
+    }
+  }
+
+  template <class Start>
+  static XlaTransfer* begin(XlaGroup& group, Start&& start) {
+    XlaTransfer* transfer = nullptr;
+    attempt(group, [&](Engine& engine) { transfer = new XlaTransfer{group, start(engine)}; });
+    return transfer;
+  }
+
+  std::shared_ptr<Engine> form(Engine& world, XlaPlace mine) {
+    const std::vector<XlaPlace> places = gather_places(world, mine);
+    require_whole_groups(places);
+    // If the group of all is the world itself, a process that skips a split and goes on to a
+    // collective of all gets a Mismatch, where it would otherwise wait.
+    int rank = 0;
+    const auto in_order = [&](XlaPlace each) {
+      return each.color == mine.color && each.key == rank++;
+    };
+    if (std::ranges::all_of(places, in_order)) return world_.engine;
+    auto part = internal::split(world, mine.color, mine.key);
+    const std::lock_guard lock(mutex_);
+    parts_.emplace_back(part);
+    return part;
+  }
+
+  std::vector<std::shared_ptr<Engine>> open_engines() {
+    const std::lock_guard lock(mutex_);
+    std::vector<std::shared_ptr<Engine>> engines{world_.engine};
+    for (const auto& part : parts_) {
+      if (auto engine = part.lock()) engines.push_back(std::move(engine));
+    }
+    return engines;
+  }
+
+  static inline thread_local std::string last_error_;
+
+  XlaGroup world_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Engine>> parts_;
+};
+
+}  // namespace
+
+void bind_xla_groups(nb::module_& module) {
+  XlaCalls* calls = &internal::per_process<XlaGroups>();
+  module.attr("_xla_calls") = nb::capsule(calls, XlaCalls::kCapsule);
+}
+
+}  // namespace closeranks::python
