@@ -66,4 +66,5 @@ NB_MODULE(_native, module) {
   bind_mesh(module);
   bind_platform(module);
   bind_torch_calls(module);
+  bind_xla_groups(module);
 }
