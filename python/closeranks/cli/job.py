@@ -11,7 +11,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from closeranks.cli import processes, verdict
@@ -37,6 +37,7 @@ def run_job(
     respawn: bool = False,
     environment: Mapping[str, str] | None = None,
     patience: Patience = _DEFAULT_PATIENCE,
+    amend: Callable[[RankPlan], RankPlan] | None = None,
 ) -> int:
     """Returns the job's exit status, having explained a failure on stderr.
 
@@ -62,6 +63,8 @@ def run_job(
         except ValueError as error:
             verdict.say(str(error))
             return _USAGE_ERROR
+        if amend is not None:
+            plans = [amend(plan) for plan in plans]
         return _run_plans(plans, patience, elasticity)
 
 

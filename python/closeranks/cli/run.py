@@ -9,6 +9,7 @@ import shutil
 import sys
 
 from closeranks.cli.elastic import MOST_RESPAWNS_IN_A_ROW
+from closeranks.cli.jax_plan import for_jax
 from closeranks.cli.job import run_job
 from closeranks.cli.plan import Nodes, has_secret, is_newcomer
 
@@ -43,6 +44,7 @@ examples:
   closeranks run -n 4 train.py --steps 100
   closeranks run -n 4 -m package.module
   closeranks run -n 2 ./build/program
+  closeranks run -n 4 --jax train.py
   closeranks run -n 4 --nnodes 2 --node-rank 0 --master-addr host0 train.py
   closeranks run -n 4 --respawn train.py
   export CLOSERANKS_JOB=$(openssl rand -hex 16)
@@ -68,6 +70,11 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.add_argument("--no-bind", action="store_true", help="do not pin the ranks to cores")
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a Python module, as python -m does"
+    )
+    parser.add_argument(
+        "--jax",
+        action="store_true",
+        help="set up jax.distributed.initialize(), and run JAX's CPU collectives on closeranks",
     )
     _add_elastic_flags(parser)
     _add_node_flags(parser)
@@ -150,6 +157,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         bind=not arguments.no_bind,
         elastic=arguments.elastic,
         respawn=arguments.respawn,
+        amend=for_jax if arguments.jax else None,
     )
 
 
