@@ -202,6 +202,7 @@ format: $(LINTERS)/.ready
 	$(LINTERS)/bin/ruff format
 
 include bench/bench.mk
+include bench/jax.mk
 include bench/quality.mk
 include tests/aarch64/aarch64.mk
 include tests/fuzz/fuzz.mk

@@ -1,0 +1,150 @@
+"""Unmodified JAX programs under `closeranks run --jax`."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import socket
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from closeranks.cli.plan import reserve_port
+from launching import CLOSERANKS, Launcher
+
+HERE = Path(__file__).parent
+LIMIT = 150
+JOIN = """
+    import jax, numpy as np
+    from jax.sharding import Mesh, PartitionSpec as P
+    def psum(count=None):
+        mesh = Mesh(np.array(jax.devices()[:count]), "i")
+        add = jax.shard_map(
+            lambda x: jax.lax.psum(x, "i"), mesh=mesh, in_specs=P("i"), out_specs=P()
+        )
+        mine = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, P("i")), np.ones(1))
+        return np.asarray(jax.jit(add)(mine))[0]
+    jax.distributed.initialize()
+"""
+
+needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+
+
+@pytest.fixture
+def launcher(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("JAX_", "XLA_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with Launcher(tmp_path) as launcher:
+        yield launcher
+
+
+@contextlib.contextmanager
+def two_ports_in_a_row():
+    while True:
+        with reserve_port() as first, socket.socket() as second:
+            port = first.getsockname()[1]
+            try:
+                second.bind(("", port + 1))
+            except (OSError, OverflowError):
+                continue
+            second.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            yield port
+            return
+
+
+def run_joined(launcher, ranks, source, **options):
+    return launcher.run(
+        ranks, textwrap.dedent(JOIN) + textwrap.dedent(source), ["--jax"], **options
+    )
+
+
+@needs_jax
+def test_collectives_on_two_nodes_match_numpy(launcher):
+    with two_ports_in_a_row() as port:
+        flags = f"run -n 2 --jax --nnodes 2 --master-addr 127.0.0.1 --master-port {port}".split()
+        nodes = [
+            launcher.start([*CLOSERANKS, *flags, f"--node-rank={node}", HERE / "jax_plain_rank.py"])
+            for node in range(2)
+        ]
+        statuses = [node.finish(LIMIT) for node in nodes]
+    output = "".join(node.output for node in nodes)
+    assert (statuses, output.count("passed\n")) == ([0, 0], 4), output
+
+
+@needs_jax
+def test_the_example_trains_to_the_same_loss_as_on_gloo(launcher):
+    def train(**env):
+        example = HERE.parents[1] / "examples" / "jax_mlp.py"
+        job = launcher.start([*CLOSERANKS, "run", "-n", "2", "--jax", example], env=env)
+        assert job.finish(LIMIT) == 0, job.output
+        assert ("JAX uses gloo, not closeranks" in job.output) == bool(env)
+        return [float(loss) for loss in re.findall(r"loss (\S+)", job.output)]
+
+    ours = train()
+    assert ours == pytest.approx(train(JAX_CPU_COLLECTIVES_IMPLEMENTATION="gloo"), rel=1e-6)
+    assert len(ours) == 5 and ours[-1] < ours[0] / 4
+
+
+@needs_jax
+@pytest.mark.parametrize(
+    ("ending", "status"), [("os.kill(os.getpid(), signal.SIGKILL)", 137), ("sys.exit(3)", 3)]
+)
+def test_names_a_rank_that_is_gone(launcher, ending, status):
+    source = f"""
+        import closeranks as cr
+        assert psum() == 2
+        cr.init().barrier()
+        if rank == 1:
+            {ending}
+        try:
+            psum()
+        except Exception as error:
+            say("caught", error)
+        if {status} == 137:
+            os._exit(0)  # JAX would wait for the dead
+    """
+    job = run_joined(launcher, 2, source)
+    assert job.finish(LIMIT) == status, job.output
+    assert re.search("caught .*closeranks: all_reduce failed.*rank 1", job.output), job.output
+
+
+@needs_jax
+def test_explains_a_computation_that_leaves_out_a_process(launcher):
+    source = """
+        assert psum() == 3
+        say("got", psum(2) if rank < 2 else psum())
+    """
+    job = run_joined(launcher, 3, source)
+    assert job.finish(LIMIT) == 1, job.output
+    assert "every process must take part in the first computation" in job.output
+    assert not [line for line in job.lines if line.startswith("got ")]
+
+
+@needs_jax
+def test_refuses_several_devices_in_a_process(launcher):
+    job = run_joined(launcher, 1, "psum()", env={"JAX_NUM_CPU_DEVICES": "2"})
+    assert job.finish(LIMIT) == 1
+    assert "--jax takes one CPU device per process, not 2" in job.output
+
+
+def test_the_rest_of_mpi_says_that_it_is_missing(launcher):
+    source = "import ctypes; ctypes.CDLL(os.environ['MPITRAMPOLINE_LIB']).MPIABI_Bcast()"
+    job = launcher.run(1, source, ["--jax"])
+    assert job.finish() == 1
+    assert "MPI_Bcast is not implemented" in job.output
+
+
+@pytest.mark.parametrize("own_address", ["", "127.0.0.2:1234"])
+def test_keeps_the_coordinator_on_loopback_and_ignores_another_mpi(launcher, own_address):
+    other_mpi = {"MPITRAMPOLINE_LIB": "other.so", "MPITRAMPOLINE_DELAY_INIT": "1"}
+    env = {"JAX_COORDINATOR_ADDRESS": own_address, **other_mpi}
+    job = launcher.run(1, "json.dump(dict(os.environ), open('found', 'w'))", ["--jax"], env=env)
+    assert job.finish() == 0, job.output
+    found = json.loads((launcher.directory / "found").read_text())
+    address = own_address or f"127.0.0.1:{found['MASTER_PORT']}"
+    assert found["JAX_COORDINATOR_ADDRESS"] == found["JAX_COORDINATOR_BIND_ADDRESS"] == address
+    assert Path(found["MPITRAMPOLINE_LIB"]).is_file() and "MPITRAMPOLINE_DELAY_INIT" not in found
