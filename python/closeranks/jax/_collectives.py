@@ -1,0 +1,116 @@
+"""The public collectives."""
+
+import weakref
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from closeranks import _native
+from closeranks._native import Collective, Communicator
+from closeranks.jax._failures import forget_outdated_failure
+from closeranks.jax._primitive import Call, barrier_p, collective_p
+
+# So a jitted function can take a communicator as a plain argument, and is traced anew for another.
+jax.tree_util.register_static(Communicator)
+
+_numbers: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
+
+
+def all_reduce(
+    x: Any,
+    comm: Communicator,
+    op: str = "sum",
+    *,
+    factor: float | None = None,
+    wire: str | None = None,
+) -> Any:
+    """Combine `x` over all ranks. Its gradient is an all_reduce too."""
+    return _apply(x, _call(comm, Collective.all_reduce, op=op, factor=factor, wire=wire))
+
+
+def broadcast(x: Any, comm: Communicator, root: int = 0, *, wire: str | None = None) -> Any:
+    """Return the root's `x`. The root gets the sum of the gradients, and the others zeros."""
+    return _apply(x, _call(comm, Collective.broadcast, root=root, wire=wire))
+
+
+def all_gather(
+    x: Any,
+    comm: Communicator,
+    dim: int = 0,
+    *,
+    splits: Iterable[int] | None = None,
+    wire: str | None = None,
+) -> Any:
+    """Join every rank's `x` along `dim`. Its gradient is a reduce_scatter."""
+    call = _call(comm, Collective.all_gather, dim=dim, output_splits=_frozen(splits), wire=wire)
+    return _apply(x, call, along_dim=True)
+
+
+def reduce_scatter(
+    x: Any,
+    comm: Communicator,
+    op: str = "sum",
+    dim: int = 0,
+    *,
+    splits: Iterable[int] | None = None,
+    factor: float | None = None,
+    wire: str | None = None,
+) -> Any:
+    """Combine `x` over all ranks and return this rank's piece. Its gradient is an all_gather."""
+    cutting = {"dim": dim, "input_splits": _frozen(splits)}
+    call = _call(comm, Collective.reduce_scatter, op=op, factor=factor, wire=wire, **cutting)
+    return _apply(x, call, along_dim=True)
+
+
+def all_to_all(
+    x: Any,
+    comm: Communicator,
+    dim: int = 0,
+    *,
+    send_splits: Iterable[int] | None = None,
+    recv_splits: Iterable[int] | None = None,
+    wire: str | None = None,
+) -> Any:
+    """Cut `x` along `dim`, send piece r to rank r, and join what arrives along `dim`."""
+    splits = {"input_splits": _frozen(send_splits), "output_splits": _frozen(recv_splits)}
+    call = _call(comm, Collective.all_to_all, dim=dim, wire=wire, **splits)
+    return _apply(x, call, along_dim=True)
+
+
+def barrier(
+    comm: Communicator,
+    timeout: float | timedelta | None = None,
+    *,
+    elastic_info: Iterable[int] | None = None,
+) -> None:
+    """Wait for all ranks, or for those in the table `elastic_info`."""
+    call = _call(comm, Collective.barrier, timeout=timeout, elastic_info=_frozen(elastic_info))
+    call.plan()
+    barrier_p.bind(call=call)
+
+
+def _call(comm: Communicator, collective: Collective, **arguments: Any) -> Call:
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"comm must be a closeranks.Communicator, not {type(comm).__name__}")
+    if comm not in _numbers:
+        forget_outdated_failure()
+        _numbers[comm] = _native.xla_enrol(comm)
+    return Call(_numbers[comm], comm.rank, comm.size, collective, **arguments)
+
+
+def _frozen(numbers: Any) -> Any:
+    """`numbers` as a tuple, since JAX hashes a call. Call.plan refuses what is no list."""
+    if hasattr(numbers, "tolist") and not isinstance(numbers, jax.core.Tracer):
+        numbers = numbers.tolist()
+    return tuple(numbers) if isinstance(numbers, Iterable) else numbers
+
+
+def _apply(tree: Any, call: Call, along_dim: bool = False) -> Any:
+    arrays = jax.tree.map(jnp.atleast_1d if along_dim else jnp.asarray, tree)
+    # Checked here, while `dim` still counts the dims that the caller sees under vmap.
+    for array in jax.tree.leaves(arrays):
+        call.plan(array)
+    return jax.tree.map(lambda array: collective_p.bind(array, call=call), arrays)

@@ -1,0 +1,153 @@
+"""The JAX primitives behind the collectives: their shapes, lowering, derivatives and batching."""
+
+import dataclasses
+import functools
+from datetime import timedelta
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src import core, dispatch, effects
+from jax.extend.core import Effect, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from closeranks import _native
+from closeranks._native import Collective
+from closeranks.jax._failures import checked
+from closeranks.jax._scans import keep_in_scans
+
+_TARGET = "closeranks_collective"
+_LINEAR_OPS = ("sum", "avg", "premul_sum")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A collective's arguments. It holds no communicator, which JAX's caches would keep alive."""
+
+    communicator: int
+    rank: int
+    size: int
+    collective: Collective
+    op: str = "sum"
+    factor: float | None = None
+    wire: str | None = None
+    dim: int = 0
+    root: int = 0
+    input_splits: tuple[int, ...] | None = None
+    output_splits: tuple[int, ...] | None = None
+    timeout: float | timedelta | None = None
+    elastic_info: tuple[int, ...] | None = None
+
+    def plan(self, x: Any = None) -> tuple[list[int], list[int]]:
+        """Check the call on an input like `x`. Return it encoded, and its output's shape."""
+        if x is None:
+            return _native.xla_plan(self, (), "uint8", 1)
+        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
+            raise TypeError(f"x holds {x.dtype}; for random keys pass jax.random.key_data(x)")
+        if jax.dtypes.itemsize_bits(x.dtype) % 8:
+            raise TypeError(f"x holds {x.dtype}, whose elements are not whole bytes")
+        return _native.xla_plan(self, x.shape, x.dtype.name, x.dtype.itemsize)
+
+
+class CollectiveEffect(Effect):
+    """One for all communicators: ranks that reorder the calls of two would wait for each other."""
+
+    def __repr__(self) -> str:
+        return "closeranks"
+
+
+_EFFECT = CollectiveEffect()
+for _kinds in (
+    effects.ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,
+):
+    _kinds.add_type(CollectiveEffect)
+keep_in_scans(_EFFECT)
+
+
+def _output_of(x: Any, *, call: Call) -> tuple[Any, set[Effect]]:
+    return x.update(shape=tuple(call.plan(x)[1]), weak_type=False), {_EFFECT}
+
+
+def _lower(context: Any, *operands: Any, call: Call) -> Any:
+    token = [core.abstract_token]
+    with_token = context.replace(
+        avals_in=[*token, *context.avals_in], avals_out=[*token, *context.avals_out]
+    )
+    plan = np.array(call.plan(*context.avals_in)[0], np.int64)
+    lowering: Any = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True)
+    after, *results = lowering(with_token, context.tokens_in.get(_EFFECT), *operands, plan=plan)
+    context.set_tokens_out(mlir.TokenSet({_EFFECT: after}))
+    return results
+
+
+def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[Any, Any]:
+    if call.op not in _LINEAR_OPS:
+        raise TypeError(
+            f"{call.collective.name} with op={call.op!r} has no derivative; "
+            "pass it jax.lax.stop_gradient(x)"
+        )
+    return collective_p.bind(*primals, call=call), collective_p.bind(*tangents, call=call)
+
+
+_ADJOINTS = {
+    Collective.all_reduce: Collective.all_reduce,
+    Collective.broadcast: Collective.all_reduce,
+    Collective.all_gather: Collective.reduce_scatter,
+    Collective.reduce_scatter: Collective.all_gather,
+    Collective.all_to_all: Collective.all_to_all,
+}
+
+
+def _transpose(cotangent: Any, _x: Any, *, call: Call) -> list[Any]:
+    if call.op not in _LINEAR_OPS:
+        raise TypeError(f"{call.collective.name} with op={call.op!r} is not linear")
+    keeps_average = call.op == "avg" and call.collective == Collective.all_reduce
+    adjoint = dataclasses.replace(
+        call,
+        collective=_ADJOINTS[call.collective],
+        op="avg" if keeps_average else "sum",
+        factor=None,
+        root=0,
+        input_splits=call.output_splits,
+        output_splits=call.input_splits,
+    )
+    # A rank that made no use of the result still takes part, since its peers may have.
+    if isinstance(cotangent, ad.Zero):
+        cotangent = jnp.zeros(cotangent.aval.shape, cotangent.aval.dtype)
+    result = collective_p.bind(cotangent, call=adjoint)
+    if call.collective == Collective.broadcast:
+        return [jnp.where(call.rank == call.root, result, 0)]
+    if call.factor is not None:
+        return [result * float(call.factor)]
+    return [result / call.size if call.op == "avg" and not keeps_average else result]
+
+
+def _batch(operands: Any, axes: Any, *, call: Call) -> tuple[Any, int]:
+    shifted = dataclasses.replace(call, dim=call.dim + 1 if call.dim >= 0 else call.dim)
+    return collective_p.bind(jnp.moveaxis(operands[0], axes[0], 0), call=shifted), 0
+
+
+def _new_primitive(name: str) -> Any:
+    primitive: Any = Primitive(name)
+    primitive.def_impl(checked(functools.partial(dispatch.apply_primitive, primitive)))
+    mlir.register_lowering(primitive, _lower, platform="cpu")
+    return primitive
+
+
+jax.ffi.register_ffi_target(_TARGET, _native.xla_handler(), platform="cpu")
+
+collective_p = _new_primitive("closeranks")
+collective_p.def_effectful_abstract_eval(_output_of)
+ad.primitive_jvps[collective_p] = _jvp
+ad.primitive_transposes[collective_p] = _transpose
+batching.primitive_batchers[collective_p] = _batch
+
+barrier_p = _new_primitive("closeranks_barrier")
+barrier_p.multiple_results = True
+barrier_p.def_effectful_abstract_eval(lambda *, call: ([], {_EFFECT}))

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/dtype.hpp"
+#include "collectives/call.hpp"
+#include "communicator/engine.hpp"
+
+namespace closeranks::python {
+
+/// A collective, less its buffers, as it is compiled into an XLA program.
+struct XlaPlan {
+  std::vector<std::int64_t> encode() const;
+  static XlaPlan decode(std::span<const std::int64_t> words);
+
+  /// A dense, row-major array of the plan's elements.
+  Array view(void* data, std::span<const std::int64_t> shape) const;
+  internal::Call call(const Array& input, const Array& output) const;
+
+  std::int64_t communicator = 0;  ///< A number from XlaCommunicator::enrol.
+  internal::Collective collective = internal::Collective::barrier;
+  internal::ItemType item{};
+  Reduction reduction;
+  Wire wire = Wire::none;
+  int dim = 0;
+  int root = 0;
+  std::optional<Seconds> timeout;
+  std::vector<std::int64_t> input_splits;
+  std::vector<std::int64_t> output_splits;
+  std::optional<std::vector<int>> elastic_table;
+};
+
+/// Holds a communicator for the length of one call. A compiled program may outlive it, and so
+/// names it by a number that is never used again.
+class XlaCommunicator {
+ public:
+  static std::int64_t enrol(const std::shared_ptr<internal::Engine>& engine);
+  /// Null if it is closed or dropped.
+  static std::shared_ptr<internal::Engine> find(std::int64_t number);
+  /// Breaks those that are in a call now.
+  static void interrupt_all();
+
+  /// Throws if it is closed or dropped.
+  explicit XlaCommunicator(std::int64_t number);
+  XlaCommunicator(const XlaCommunicator&) = delete;
+  XlaCommunicator& operator=(const XlaCommunicator&) = delete;
+  ~XlaCommunicator();
+
+  internal::Engine* operator->() const { return engine_.get(); }
+
+ private:
+  std::shared_ptr<internal::Engine> engine_;
+};
+
+}  // namespace closeranks::python
