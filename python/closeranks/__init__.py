@@ -55,7 +55,7 @@ if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         # The frameworks are optional and slow to import, so their adapters load on first use.
-        if name in ("ray", "torch"):
+        if name in ("jax", "ray", "torch"):
             return _importlib.import_module(f"closeranks.{name}")
         # These import NumPy, which the launcher should not wait for.
         if name == "formats":

@@ -33,10 +33,12 @@ void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type);
 void bind_torch_calls(nb::module_& module);
 void bind_work(nb::module_& module);
 void bind_xla_groups(nb::module_& module);
+void bind_xla_calls(nb::module_& module);
 
 /// As Communicator::elastic_barrier.
 Work elastic_barrier(PyCommunicator& self, nb::handle table, nb::handle timeout, Mode mode);
 
+const char* class_name(const Error& error);
 /// The closeranks.Error of the matching class.
 nb::object to_python(const Error& error);
 

@@ -30,6 +30,8 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+}  // namespace
+
 const char* class_name(const Error& error) {
   if (dynamic_cast<const RankFailure*>(&error) != nullptr) return "RankFailure";
   if (dynamic_cast<const Timeout*>(&error) != nullptr) return "Timeout";
@@ -37,8 +39,6 @@ const char* class_name(const Error& error) {
   if (dynamic_cast<const Evicted*>(&error) != nullptr) return "Evicted";
   return "Error";
 }
-
-}  // namespace
 
 nb::object to_python(const Error& error) {
   // A long message from another rank may have been cut in the middle of a character.
@@ -67,4 +67,5 @@ NB_MODULE(_native, module) {
   bind_platform(module);
   bind_torch_calls(module);
   bind_xla_groups(module);
+  bind_xla_calls(module);
 }
