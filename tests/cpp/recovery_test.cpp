@@ -125,17 +125,31 @@ TEST(Recovery, CallsInFlightGetOneVerdictAndFailedOnesAreUndone) {
 }
 
 TEST(Recovery, AnExcludedRankIsEvicted) {
+  SharedNumber entered;
   SharedNumber gone_on;
+  SharedNumber evicted;
   run_elastic({3}, [&](Communicator& comm) {
     if (comm.rank() == 0) {
       gone_on.get();
       EXPECT_EQ(expect_error<Evicted>("go on without it", [&] { comm.shrink(); }), std::vector{0});
       expect_error<Evicted>("evicted", [&] { comm.barrier(); });
-      return;
+      return evicted.set(1);
     }
-    comm = comm.shrink(expect_error<Timeout>("waiting for rank 0", [&] { comm.barrier(0.2s); }));
+    // Rank 2 is in the barrier before the clock starts, so only rank 0 can be late.
+    const auto meet = [&] {
+      if (comm.rank() == 1) {
+        entered.get();
+        comm.barrier(0.2s);
+        return;
+      }
+      const Work waiting = comm.barrier({}, Mode::async);
+      entered.set(1);
+      waiting.wait();
+    };
+    comm = comm.shrink(expect_error<Timeout>("waiting for rank 0", meet));
     expect_members(comm, {1, 2});
     gone_on.set(1);
+    evicted.get();
   });
 }
 

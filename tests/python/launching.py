@@ -32,6 +32,13 @@ def state_of(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
+def has_died(pid):
+    try:
+        return pid != 0 and state_of(pid) == "Z"
+    except OSError:
+        return True
+
+
 class Launch:
     """A running command. Its stdout and stderr gather in `output`."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -14,6 +15,7 @@ import textwrap
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import closeranks as cr
 
@@ -75,13 +77,16 @@ def _take_place(rank, size):
     os.environ.update(variables)
 
 
-def _run_rank(body, rank, size, environment, overrides, results):
+def _run_rank(body, rank, size, environment, overrides, start, results):
+    # To collect all that the test process has imported would stall a rank for a second or so.
+    gc.freeze()
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         os.environ.update(environment)
         _take_place(rank, size)
         os.environ.update(overrides)
+        start.wait()
         results.send((True, body(rank)))
     except BaseException:
         results.send((False, traceback.format_exc()))
@@ -96,11 +101,13 @@ def run_ranks(size, body, *, timeout=60, env=None, may_die=()):
     Fails if a rank raises, outlasts `timeout`, or dies without being in `may_die`.
     """
     processes, pending, results, failures = [], {}, [None] * size, []
+    # Forks are slow, and a short timeout in the first rank must not have to cover them.
+    start = FORK.Barrier(size)
     with job_environment(size) as environment:
         try:
             for rank in range(size):
                 reader, writer = FORK.Pipe(duplex=False)
-                arguments = (body, rank, size, environment, env or {}, writer)
+                arguments = (body, rank, size, environment, env or {}, start, writer)
                 process = FORK.Process(target=_run_rank, args=arguments)
                 process.start()
                 writer.close()
@@ -135,22 +142,33 @@ def run_ranks(size, body, *, timeout=60, env=None, may_die=()):
 
 
 def run_joined(size, body, *, patience=FOREVER, **options):
-    """As run_ranks, but calls body(comm) with a communicator over all ranks."""
+    """As run_ranks, but calls body(comm) with a communicator over all ranks.
+
+    `patience` is its timeout from the moment that all have joined.
+    """
 
     def join_and_run(rank):
-        comm = cr.init(timeout=patience)
+        comm = cr.init(timeout=FOREVER)
+        if patience != FOREVER:
+            cr._native.set_timeout(comm, patience)
+            joined.wait()
         return body(comm)
 
+    joined = FORK.Barrier(size)
     return run_ranks(size, join_and_run, **options)
 
 
-def run_program(size, source, **options):
-    """Runs `source` in a fresh interpreter per rank. Returns their outputs if all exit with 0."""
+def run_program(size, source, *, exit_codes=None, **options):
+    """Runs `source` in a fresh interpreter per rank. Returns their outputs.
+
+    Each must exit with 0, or with its entry in `exit_codes`.
+    """
 
     def body(rank):
         command = [sys.executable, "-c", textwrap.dedent(source)]
         ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        assert ended.returncode == 0, f"exit code {ended.returncode}: {ended.stdout}"
+        expected = exit_codes[rank] if exit_codes else 0
+        assert ended.returncode == expected, f"exit code {ended.returncode}: {ended.stdout}"
         return ended.stdout
 
     return run_ranks(size, body, **options)
@@ -158,3 +176,17 @@ def run_program(size, source, **options):
 
 def signal_self_soon(number, delay=0.1):
     threading.Timer(delay, os.kill, (os.getpid(), number)).start()
+
+
+def interrupt_once_asleep():
+    """Sends Ctrl-C once the main thread waits. A delay could end before it has got that far."""
+
+    def watch():
+        stat, asleep_for = Path(f"/proc/self/task/{os.getpid()}/stat"), 0
+        while asleep_for < 5:
+            time.sleep(0.01)
+            asleep = stat.read_text().rpartition(")")[2].split()[0] == "S"
+            asleep_for = asleep_for + 1 if asleep else 0
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=watch, daemon=True).start()

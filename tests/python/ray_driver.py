@@ -112,7 +112,7 @@ def check_an_actor_that_dies_while_joining():
 def check_a_busy_actor_is_named():
     actors[1].run.remote(lambda: time.sleep(4))
     with pytest.raises(cr.Timeout, match="rank 1") as caught:
-        cr.ray.join(actors[:3], timeout=0.5)
+        cr.ray.join(actors[:3], timeout=2)
     assert caught.value.members == [1]
     assert_free_to_join_again(actors[:2])
 

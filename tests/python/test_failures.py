@@ -9,7 +9,16 @@ import pytest
 
 import closeranks as cr
 from cases import MOVEMENTS, REDUCTIONS
-from ranks import FOREVER, FORK, run_joined, run_program, run_ranks, signal_self_soon
+from launching import has_died, wait_until
+from ranks import (
+    FOREVER,
+    FORK,
+    interrupt_once_asleep,
+    run_joined,
+    run_program,
+    run_ranks,
+    signal_self_soon,
+)
 
 SIZE = 3
 LARGE = 3 * 2**18
@@ -115,7 +124,7 @@ def test_no_buffer_is_written_after_a_call_has_failed():
         assert (x == (7, 1)[comm.rank]).all()
 
     in_step = FORK.Barrier(2)
-    run_joined(2, body, patience=1)
+    run_joined(2, body, patience=0.2)
 
 
 def test_close_on_a_peer_is_a_rank_failure():
@@ -162,7 +171,7 @@ def test_timeout_names_the_absent_correspondent(name):
         assert_broken(comm, cr.Timeout, [1])
 
     timed_out = FORK.Barrier(2)
-    run_joined(2, body, patience=1)
+    run_joined(2, body, patience=0.2)
 
 
 def test_timeout_names_a_rank_that_froze_in_mid_call():
@@ -175,19 +184,28 @@ def test_timeout_names_a_rank_that_froze_in_mid_call():
             while True:
                 comm.all_reduce(x)
         assert caught.value.members == [1]
-        if comm.rank == 0:
+        if comm.rank != 1 and timed_out.wait() == 0:
             os.kill(victim.value, signal.SIGCONT)
 
-    victim = FORK.RawValue("i")
+    victim, timed_out = FORK.RawValue("i"), FORK.Barrier(SIZE - 1)
     run_joined(SIZE, body, patience=1)
 
 
 def test_a_barrier_may_wait_longer_than_the_communicator():
     def body(comm):
-        time.sleep(1.5 * comm.rank)
+        time.sleep(0.4 * comm.rank)
         comm.barrier(timeout=FOREVER)
 
-    run_joined(2, body, patience=1)
+    run_joined(2, body, patience=0.1)
+
+
+def test_the_timeout_of_init_is_that_of_later_calls():
+    def body(rank):
+        comm = cr.init(timeout=0.1)
+        with pytest.raises(cr.Timeout, match=r"after 0\.1 s"):
+            comm.recv(np.ones(1), 0)
+
+    run_ranks(1, body)
 
 
 @pytest.mark.parametrize("absent", [0, 2])
@@ -205,15 +223,17 @@ def test_init_names_the_absent_rank(absent):
 def test_init_names_a_rank_that_died_while_it_waited(victim):
     def body(rank):
         if rank == victim:
+            pid.value = os.getpid()
             signal_self_soon(signal.SIGKILL, 0.5)
         if rank == 2:
             if victim == 0:
                 return
-            time.sleep(1)
+            wait_until(lambda: has_died(pid.value))
         with pytest.raises(cr.RankFailure) as caught:
             cr.init(timeout=FOREVER)
         assert caught.value.members == [victim]
 
+    pid = FORK.RawValue("i", 0)
     run_ranks(SIZE, body, may_die=[victim], timeout=20)
 
 
@@ -259,7 +279,7 @@ def test_ctrl_c_ends_the_wait_and_tells_the_peers(name):
     def body(comm):
         if comm.rank == 0:
             with pytest.raises(KeyboardInterrupt):
-                signal_self_soon(signal.SIGINT)
+                interrupt_once_asleep()
                 WAITS[name](comm, np.ones(LARGE))
         elif comm.rank == 2:
             with pytest.raises(cr.Error, match="rank 0 was interrupted"):
@@ -277,7 +297,7 @@ def test_ctrl_c_ends_init(waiting):
     def body(rank):
         if rank == waiting:
             with pytest.raises(KeyboardInterrupt):
-                signal_self_soon(signal.SIGINT)
+                interrupt_once_asleep()
                 cr.init(timeout=FOREVER)
 
     run_ranks(2, body, timeout=20)

@@ -10,7 +10,7 @@ import pytest
 
 import closeranks as cr
 from clusters import layout
-from launching import state_of, wait_until
+from launching import has_died, wait_until
 from ranks import FORK, run_ranks, signal_self_soon
 
 LIMIT = 20
@@ -47,13 +47,6 @@ def work_together(comm, state=None):
 
 def join_and_work(_index):
     return work_together(cr.init(timeout=LIMIT))
-
-
-def has_died(pid):
-    try:
-        return pid != 0 and state_of(pid) == "Z"
-    except OSError:
-        return True
 
 
 def lose(comm, victim):
@@ -279,6 +272,7 @@ def test_a_newcomer_that_gives_up_as_it_is_invited_can_be_left_behind():
     """It answers both members at once, but its invitation waits for a second one, who is mute."""
 
     def founder(comm):
+        ready.wait()
         for card_is_in in knocked:
             assert card_is_in.wait(LIMIT)
         cr._native.set_lobby(comm, lambda: list(cards))
@@ -296,11 +290,12 @@ def test_a_newcomer_that_gives_up_as_it_is_invited_can_be_left_behind():
             if index == 1:
                 gone_on.wait(LIMIT)
 
+        ready.wait()
         with pytest.raises(cr.Timeout):
-            cr._native.join_as_newcomer(knock, 1)
+            cr._native.join_as_newcomer(knock, 1.5)
         assert gone_on.wait(LIMIT)
 
-    knocked, gone_on = [FORK.Event(), FORK.Event()], FORK.Event()
+    ready, knocked, gone_on = FORK.Barrier(4), [FORK.Event(), FORK.Event()], FORK.Event()
     with FORK.Manager() as manager:
         cards = manager.list()
         assert run_growing(2, 2, founder, newcomer)[:2] == [[0, 1]] * 2

@@ -101,8 +101,11 @@ def errors_of_init(size, variables_of=lambda rank: {}, timeout=1):
         os.environ.update(variables_of(rank))
         with pytest.raises((cr.Error, ValueError)) as caught:
             cr.init(timeout=timeout)
+        # A rank that left would give the others a different error.
+        failed.wait()
         return caught.value
 
+    failed = FORK.Barrier(size)
     return run_ranks(size, body, timeout=20)
 
 

@@ -17,6 +17,8 @@ JOIN = """
         if comm.members[comm.rank] == victim: os.kill(os.getpid(), number)
         try: comm.barrier()
         except cr.RankFailure: return comm.shrink()
+    def hold():
+        while not os.path.exists("proceed"): time.sleep(0.01)
 """
 QUICK_HEARTBEAT = {"CLOSERANKS_HEARTBEAT": "0.6"}
 
@@ -43,11 +45,15 @@ def start_impatiently(launcher, ranks, nodes="", env=None, **flags):
     return launcher.start([sys.executable, "-c", caller], env=env)
 
 
+def proceed_after(launcher, job, news):
+    job.expect(news)
+    (launcher.directory / "proceed").touch()
+
+
 def test_survivors_go_on(launcher):
-    launcher.write_script(
-        JOIN + "    comm = lose(0); time.sleep(0.2); say(comm.elastic, comm.members)"
-    )
+    launcher.write_script(JOIN + "    comm = lose(0); hold(); say(comm.elastic, comm.members)")
     job = start_impatiently(launcher, 3, elastic=True)
+    proceed_after(launcher, job, "the others go on")
     assert job.finish() == 0
     news, *results = sorted(job.lines, reverse=True)
     assert news.startswith("closeranks: rank 0 ")
@@ -157,8 +163,9 @@ def test_a_script_that_crashes_everywhere_fails(launcher):
 
 
 def test_a_replacement_that_nobody_admits_is_dismissed(launcher):
-    launcher.write_script(JOIN + "    lose(1); time.sleep(0.2)")
+    launcher.write_script(JOIN + "    lose(1); hold()")
     job = start_impatiently(launcher, 2, respawn=True)
+    proceed_after(launcher, job, "starting a replacement")
     assert job.finish() == 0, job.output
     assert "was still waiting to join" in job.lines[-1]
 

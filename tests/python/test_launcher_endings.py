@@ -161,7 +161,7 @@ def test_peers_of_a_failed_rank_may_speak_before_they_are_terminated(launcher):
 def test_leaves_no_descendant_when_the_ranks_exit(launcher, code):
     job = launcher.run(2, WITH_DESCENDANTS.format(daemon=True))
     job.expect("ready", 2)
-    assert len(launcher.survivors()) >= 7
+    wait_until(lambda: len(launcher.survivors()) >= 7)
     job.process.communicate(b"%d\n" % code)
     assert job.finish() == code
     assert launcher.survivors() == []

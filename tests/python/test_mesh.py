@@ -9,7 +9,7 @@ import pytest
 import closeranks as cr
 from closeranks.sharding import group_name
 from clusters import layout
-from ranks import run_joined, run_ranks
+from ranks import FORK, run_joined, run_ranks
 
 AXES = ["tp", "cp", "dp", "pp", "etp", "ep", "edp", "dp-tp", "tp-pp", "etp-ep", "tp-cp-dp-pp"]
 
@@ -115,6 +115,7 @@ def test_a_mesh_is_rebuilt_after_a_death_and_again_after_a_newcomer():
             comm = cr.init(timeout=30, elastic=True)
             first = cr.Mesh(comm, tp=2, order="dp-tp")
             names = [group_name(comm)]
+            formed.wait()  # The interruption would end a Mesh() that is still going.
             if rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             with pytest.raises(cr.RankFailure):
@@ -136,6 +137,7 @@ def test_a_mesh_is_rebuilt_after_a_death_and_again_after_a_newcomer():
         check_groups(mesh, comm)
         return group_name(comm), present_in(mesh["tp"])
 
+    formed = FORK.Barrier(4)
     results = run_ranks(5, body, may_die=[1])
     del results[1]
     assert [group for _, group in results] == [[0, 3], [2, 4], [0, 3], [2, 4]]

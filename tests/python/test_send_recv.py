@@ -201,7 +201,9 @@ def test_close_finishes_sends_and_cancels_receives():
             time.sleep(0.1)
             comm.recv(inbox, 0)
             assert_same_bits(inbox, message(1, LARGE))
+        finished.wait()
 
+    finished = FORK.Barrier(2)
     run_joined(2, body)
 
 

@@ -12,7 +12,16 @@ import pytest
 
 import closeranks as cr
 from clusters import layout
-from ranks import FORK, Died, run_joined, run_ranks, signal_self_soon
+from launching import wait_until
+from ranks import (
+    FOREVER,
+    FORK,
+    Died,
+    interrupt_once_asleep,
+    run_joined,
+    run_ranks,
+    signal_self_soon,
+)
 
 ELASTIC = {"CLOSERANKS_ELASTIC": "1"}
 QUICK_HEARTBEAT = {"CLOSERANKS_HEARTBEAT": "0.5"}
@@ -123,19 +132,21 @@ def test_a_late_rank_is_named_and_may_be_excluded(place, elastic):
             # A call to C that keeps the GIL, for twice the heartbeat limit.
             ctypes.PyDLL(None).usleep(1_000_000)
             assert gone_on.wait(20)
+            wait_until(lambda: isinstance(cr._native.fault(comm), cr.Evicted))
             with pytest.raises(cr.Evicted):
                 comm.barrier()
             with pytest.raises(cr.Evicted, match="the others go on without it"):
                 comm.shrink()
-            return None
+            return evicted.set()
         with pytest.raises(cr.Timeout) as caught:
             comm.barrier(timeout=0.8)
         new = comm.shrink(exclude=caught.value.members)
         check_sum(new)
         gone_on.set()
+        assert evicted.wait(40)
         return new.members
 
-    gone_on = FORK.Event()
+    gone_on, evicted = FORK.Event(), FORK.Event()
     with placed(place):
         results = run_joined(5, body, env={"CLOSERANKS_ELASTIC": elastic, **QUICK_HEARTBEAT})
     assert results[1:] == [[1, 2, 3, 4]] * 4
@@ -148,6 +159,7 @@ def test_shrink_names_who_has_not_called_it_and_can_be_called_again():
             return None
         with pytest.raises(cr.Timeout, match=r"shrink timed out .* waiting for rank 1") as caught:
             comm.shrink()
+        cr._native.set_timeout(comm, FOREVER)
         both_timed_out.wait()
         new = comm.shrink(caught.value.members)
         gone_on.set()
@@ -162,7 +174,7 @@ def test_shrink_after_ctrl_c_removes_nobody(elastic):
     def body(comm):
         x = values(comm.rank, 300_000)
         if comm.rank == 0:
-            signal_self_soon(signal.SIGINT)
+            interrupt_once_asleep()
             with pytest.raises(KeyboardInterrupt):
                 comm.all_reduce(x, out=x)
             interrupted.set()

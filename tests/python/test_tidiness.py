@@ -132,7 +132,7 @@ def test_ended_communicators_leave_no_descriptor_mapping_or_thread(ending):
                     made.close()
                     kept.append(made)
         del made
-        deadline = time.monotonic() + 3
+        deadline = time.monotonic() + 30
         while any(now > then for now, then in zip(holdings(), before, strict=True)):
             assert time.monotonic() < deadline, f"{before} became {holdings()}"
             time.sleep(0.01)

@@ -82,6 +82,7 @@ def test_other_backends_keep_the_store_while_its_host_lives():
         lose([1], rank)
         recover()
         assert_sums(rank, [0, 2], dist.new_group(backend="gloo"))
+        dist.barrier()  # On Gloo, a rank that exits can fail a call that it has completed.
 
     run_elastic(3, body, may_die=[1])
 
@@ -126,14 +127,18 @@ def test_recover_excludes_a_late_rank():
             repaired.wait()
             with pytest.raises(cr.Evicted):
                 recover()
-            return
-        with pytest.raises(cr.Timeout) as caught:
-            dist.barrier(timeout=timedelta(seconds=0.3))
-        recover(exclude=caught.value.members)
-        assert_job_is([0, 2])
-        repaired.wait()
+        else:
+            # Rank 2 is in the barrier before the clock starts, so only rank 1 can be late.
+            work = dist.barrier(async_op=True) if rank == 2 else None
+            entered.wait()
+            with pytest.raises(cr.Timeout) as caught:
+                work.wait() if work else dist.barrier(timeout=timedelta(seconds=0.3))
+            recover(exclude=caught.value.members)
+            assert_job_is([0, 2])
+            repaired.wait()
+        finished.wait()
 
-    repaired = FORK.Barrier(3)
+    entered, repaired, finished = FORK.Barrier(2), FORK.Barrier(3), FORK.Barrier(3)
     run_elastic(3, body)
 
 

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import closeranks as cr
 from _closeranks_entry_points import on_torch_import
 from closeranks.torch import _backend, communicator, recover
-from ranks import Died, run_ranks
+from ranks import FORK, Died, run_ranks
 from torch_jobs import assert_job_is, die, run_elastic, run_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -188,7 +188,9 @@ def test_other_errors_leave_backward_as_they_are():
         model.module.layers[0].weight.register_hook(fail)
         with pytest.raises(ZeroDivisionError):
             model(batch(rank, 0)).backward()
+        finished.wait()
 
+    finished = FORK.Barrier(2)
     run_elastic(2, body)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import signal
 
 import pytest
 import torch
@@ -23,7 +22,7 @@ from closeranks.torch import (
     recover,
 )
 from clusters import layout
-from ranks import FORK, signal_self_soon
+from ranks import FORK, interrupt_once_asleep
 from torch_jobs import assert_equal, die, run_elastic, run_job
 
 TCP = {"CLOSERANKS_TRANSPORT": "tcp"}
@@ -193,7 +192,7 @@ def test_ctrl_c_in_backward_breaks_the_group():
         for _ in range(2):
             gradient(model, gaussian(rank))
         if rank == 0:
-            signal_self_soon(signal.SIGINT)
+            interrupt_once_asleep()
         else:
             assert interrupted.wait(30)
         with pytest.raises([KeyboardInterrupt, cr.Error][rank]):

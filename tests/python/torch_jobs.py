@@ -8,14 +8,18 @@ import torch._dynamo  # DDP needs it, and each forked rank would take seconds to
 import torch.distributed as dist
 
 from closeranks.torch import communicator
-from ranks import run_ranks
+from ranks import FORK, run_ranks
 
 
 def run_job(size, body, *, backend="closeranks", **options):
     def join_and_run(rank):
         dist.init_process_group(backend)
-        return body(rank)
+        result = body(rank)
+        if "gloo" in backend:
+            finished.wait()  # On Gloo, a rank that exits can fail a call that it has completed.
+        return result
 
+    finished = FORK.Barrier(size)
     return run_ranks(size, join_and_run, **options)
 
 
