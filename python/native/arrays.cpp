@@ -11,6 +11,7 @@
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "devices.hpp"
 #include "dlpack.hpp"
 
 namespace closeranks::python {
@@ -112,7 +113,7 @@ Array view_numpy(nb::handle object, const char* name) {
 }
 
 Array view_dlpack(const nb::dlpack::dltensor& tensor, bool writable, const char* name) {
-  if (tensor.device.device_type != nb::device::cpu::value) {
+  if (tensor.device.device_type != borrowable_device) {
     throw std::invalid_argument(concat(name, " is not in CPU memory"));
   }
   const int bits = tensor.dtype.bits * tensor.dtype.lanes;

@@ -15,6 +15,7 @@ struct PyCommunicator {
   /// What all epochs of a communicator share.
   struct Lineage {
     nb::object lobby;
+    nb::object device_lane;  ///< Set by closeranks._devices, for one epoch at a time.
     std::shared_ptr<internal::Engine> latest;
   };
 

@@ -9,6 +9,7 @@
 #include "bindings.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/forming.hpp"
+#include "devices.hpp"
 #include "work.hpp"
 
 namespace closeranks::python {
@@ -97,12 +98,12 @@ void prepare_scattering(Call& call, Held& held, const internal::Engine& engine, 
 
 nb::object all_reduce(PyCommunicator& self, handle x, handle op, handle factor, handle out,
                       handle wire, handle async_op) {
-  return run_collective(self, Collective::all_reduce, to_mode(async_op),
-                        [&](Call& call, Held& held) {
-                          call.wire = to_wire(wire);
-                          call.reduction = to_reduction(op, factor);
-                          prepare_same_shape(call, held, x, out);
-                        });
+  return run_anywhere(self, Collective::all_reduce, to_mode(async_op), {x, out, wire, op, factor},
+                      [&](Call& call, Held& held) {
+                        call.wire = to_wire(wire);
+                        call.reduction = to_reduction(op, factor);
+                        prepare_same_shape(call, held, x, out);
+                      });
 }
 
 nb::object reduce(PyCommunicator& self, handle x, handle root, handle op, handle factor, handle out,
@@ -116,8 +117,9 @@ nb::object reduce(PyCommunicator& self, handle x, handle root, handle op, handle
 
 nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, handle wire,
                      handle async_op) {
-  return run_collective(
-      self, Collective::broadcast, to_mode(async_op), [&](Call& call, Held& held) {
+  return run_anywhere(
+      self, Collective::broadcast, to_mode(async_op),
+      {.x = x, .out = out, .wire = wire, .root = root}, [&](Call& call, Held& held) {
         call.wire = to_wire(wire);
         call.root = to_int(root, "root");
         const bool out_suffices = x.is_none() && !out.is_none() && call.root != self.engine->rank();
@@ -127,11 +129,12 @@ nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, ha
 
 nb::object all_gather(PyCommunicator& self, handle x, handle dim, handle splits, handle out,
                       handle wire, handle async_op) {
-  return run_collective(self, Collective::all_gather, to_mode(async_op),
-                        [&](Call& call, Held& held) {
-                          call.wire = to_wire(wire);
-                          prepare_gathering(call, held, *self.engine, x, dim, splits, out, true);
-                        });
+  return run_anywhere(self, Collective::all_gather, to_mode(async_op),
+                      {.x = x, .out = out, .wire = wire, .dim = dim, .splits = splits},
+                      [&](Call& call, Held& held) {
+                        call.wire = to_wire(wire);
+                        prepare_gathering(call, held, *self.engine, x, dim, splits, out, true);
+                      });
 }
 
 nb::object gather(PyCommunicator& self, handle x, handle root, handle dim, handle splits,
@@ -168,13 +171,15 @@ nb::object reduce_scatter(PyCommunicator& self, handle x, handle op, handle dim,
     call.reduction = to_reduction(op, factor);
     prepare_scattering(call, held, *self.engine, x, dim, splits, out);
   };
-  return run_collective(self, Collective::reduce_scatter, to_mode(async_op), prepare);
+  return run_anywhere(self, Collective::reduce_scatter, to_mode(async_op),
+                      {x, out, wire, op, factor, {}, dim, splits}, prepare);
 }
 
 nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_splits,
                       handle recv_splits, handle out, handle wire, handle async_op) {
-  return run_collective(
-      self, Collective::all_to_all, to_mode(async_op), [&](Call& call, Held& held) {
+  return run_anywhere(
+      self, Collective::all_to_all, to_mode(async_op),
+      {x, out, wire, {}, {}, {}, dim, send_splits, recv_splits}, [&](Call& call, Held& held) {
         call.wire = to_wire(wire);
         const int size = self.engine->size();
         const int axis = to_int(dim, "dim");
@@ -241,6 +246,7 @@ nb::object split(PyCommunicator& self, handle color, handle key) {
 }
 
 void close(PyCommunicator& self) {
+  release_devices(self);
   without_gil([&] { self.engine->close(); });
 }
 
@@ -252,6 +258,7 @@ auto unfit_call(Collective collective) {
 
 void leave_block(PyCommunicator& self, const nb::args& exception) {
   const bool failing = !exception.empty() && !exception[0].is_none();
+  release_devices(self, failing);
   without_gil([&] { self.engine->close(failing); });
 }
 

@@ -8,6 +8,7 @@
 #include "base/patience.hpp"
 #include "bindings.hpp"
 #include "closeranks/errors.hpp"
+#include "devices.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -68,4 +69,5 @@ NB_MODULE(_native, module) {
   bind_torch_calls(module);
   bind_xla_groups(module);
   bind_xla_calls(module);
+  bind_devices(module);
 }

@@ -7,6 +7,7 @@
 #include "communicator/elastic_table.hpp"
 #include "communicator/growing.hpp"
 #include "communicator/shrinking.hpp"
+#include "devices.hpp"
 #include "work.hpp"
 
 namespace closeranks::python {
@@ -17,6 +18,7 @@ using nb::handle;
 
 nb::object successor_of(const PyCommunicator& self, std::shared_ptr<internal::Engine> engine) {
   self.lineage->latest = engine;
+  release_devices(self);
   return nb::cast(PyCommunicator{std::move(engine), self.lineage});
 }
 

@@ -57,6 +57,7 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
   if (!signed_call.rejection.empty() || traits.input == Form::none) return fields;
 
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
+  fields.try_emplace("device", "the host");
   fields["dtype"] = ItemType::of(array).text();
   fields["op"] = name_of(call.reduction.op);
   fields["wire"] = name_of(call.wire);
@@ -147,8 +148,9 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
   if (const auto finding = compare_field(calls, "collective"); !finding.empty()) {
     return {concat("the ranks disagree on the ", finding), {}};
   }
-  for (const char* name : {"dtype", "op", "wire", "root", "dim", "count", "splits", "shape",
-                           "further tensors", "hidden size", "top-k", "placement", "batch"}) {
+  for (const char* name :
+       {"device", "dtype", "op", "wire", "root", "dim", "count", "splits", "shape",
+        "further tensors", "hidden size", "top-k", "placement", "batch"}) {
     if (auto finding = compare_field(calls, name); !finding.empty()) findings.push_back(finding);
   }
   if (findings.empty()) findings.push_back(compare_transfers(calls));

@@ -1,0 +1,168 @@
+"""What a framework supplies: one call's arrays, and the engine that moves them."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from closeranks._native import Communicator, DeviceCall
+
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+# What a rank tells the others of its device. All have "device", which names it across the job,
+# and "obstacle", which is empty unless this rank can use no engine.
+Card = dict[str, Any]
+
+
+class Engine(abc.ABC):
+    """A vendor's collectives over the ranks of one communicator.
+
+    They take flat arrays, leave them as they are, and return new ones. They may block for good if
+    a rank dies, so they run on a thread that nobody depends on.
+    """
+
+    name: str
+    card: Card
+    # The framework's module, for the functions that torch and jax.numpy have in common.
+    library: Any
+    # Whether all_to_all takes pieces of different lengths.
+    takes_splits = False
+
+    def __init__(self, comm: Communicator) -> None:
+        self.rank, self.size = comm.rank, comm.size
+        self.codecs: dict[str, Any] = {}
+
+    def obstacle_among(self, cards: list[Card]) -> str:
+        """Why it cannot join the ranks with these cards, if so. All must find the same."""
+        return ""
+
+    @abc.abstractmethod
+    def obstacle_to(self, call: DeviceCall) -> str:
+        """Why it cannot run the call, if so. It may depend only on what the ranks have compared."""
+
+    @abc.abstractmethod
+    def connect(self, cards: list[Card]) -> None: ...
+
+    def take_news(self) -> dict[str, str]:
+        """While connect() runs on another thread: what it wants the other ranks to know."""
+        return {}
+
+    def give_news(self, news: dict[str, str]) -> None:  # noqa: B027
+        pass
+
+    def abort(self) -> None:  # noqa: B027
+        """Ends what is running, if it can, and frees the engine's resources."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Raises unless the calls that the device has finished went well."""
+
+    @abc.abstractmethod
+    def all_reduce(self, x: Any, op: str) -> Any: ...
+
+    @abc.abstractmethod
+    def reduce_scatter(self, x: Any, op: str) -> Any: ...
+
+    @abc.abstractmethod
+    def all_gather(self, x: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def broadcast(self, x: Any, root: int) -> Any: ...
+
+    @abc.abstractmethod
+    def all_to_all(self, x: Any, sent: list[int], received: list[int]) -> Any:
+        """The lists count elements, and are empty for equal pieces."""
+
+    def compiled(self, step: Function) -> Function:
+        """A local step, whose arguments are this engine, something hashable, and arrays."""
+        return step
+
+    @abc.abstractmethod
+    def cast(self, x: Any, dtype: str) -> Any: ...
+
+    def divide(self, x: Any, divisor: Any) -> Any:
+        """Correctly rounded."""
+        return x / divisor
+
+    @abc.abstractmethod
+    def padded(self, x: Any, length: int) -> Any:
+        """A flat array, followed by zeros."""
+
+    @abc.abstractmethod
+    def constant(self, values: Any) -> Any:
+        """A NumPy array, on the device."""
+
+
+class Operands(abc.ABC):
+    """One call's input and output. It is made on the caller's thread."""
+
+    # The framework and platform, which all ranks must have in common.
+    kind: str
+    device: Any
+    output: Any = None
+    # Whether the caller may go on while the call runs.
+    may_overlap = True
+
+    @abc.abstractmethod
+    def __init__(self, x: Any, out: Any) -> None: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def platform_of(array: Any) -> str | None:
+        """None for an array that does not simply hold its values."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def outline(array: Any) -> tuple[tuple[int, ...], str, int]:
+        """Its shape, the name of its dtype, and the bytes of an element."""
+
+    def provide_output(self, shape: list[int]) -> None:  # noqa: B027
+        pass
+
+    @abc.abstractmethod
+    def make_engine(self, comm: Communicator) -> Engine: ...
+
+    @abc.abstractmethod
+    def compute(self, function: Callable[[Any], Result]) -> Result:
+        """Applies it to the input once that is ready, and waits until the device has finished."""
+
+    @abc.abstractmethod
+    def host_bytes(self) -> Any:
+        """A copy of the input, as a flat NumPy array of bytes."""
+
+    @abc.abstractmethod
+    def from_host_bytes(self, data: Any, shape: list[int]) -> Any: ...
+
+    @abc.abstractmethod
+    def deliver(self, result: Any) -> None:
+        """Makes the output hold the result."""
+
+
+@dataclasses.dataclass
+class Route:
+    """How the ranks have agreed to move arrays of one kind."""
+
+    engine: Engine
+    device: Any
+    # If not empty: why the engine is not used at all.
+    obstacle: str
+
+    def obstacle_to(self, call: DeviceCall) -> str:
+        if self.obstacle:
+            return self.obstacle
+        if call.wire != "none" and call.name not in ("all_gather", "broadcast"):
+            return f"no engine runs {call.name} in 8 bits"
+        return self.engine.obstacle_to(call)
+
+    def require_own_device(self, operands: Operands) -> None:
+        if not self.obstacle and operands.device != self.device:
+            raise ValueError(
+                f"x is on {operands.device}, but this communicator's engine is on {self.device}"
+            )
+
+
+def obstacle_to_reducing(call: DeviceCall, engine: str, ops: set[str], dtypes: set[str]) -> str:
+    """Sums, with a multiplication before or a division after, give floats two more operators."""
+    derived = call.op in ("avg", "premul_sum") and "float" in call.dtype
+    if call.dtype in dtypes and (call.op in ops or derived):
+        return ""
+    return f"{engine} has no {call.op!r} of {call.dtype}"

@@ -1,0 +1,109 @@
+#include "devices.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/text.hpp"
+#include "device_call.hpp"
+
+namespace closeranks::python {
+namespace {
+
+nb::object devices_function(const char* name) {
+  return nb::module_::import_("closeranks._devices").attr(name);
+}
+
+/// Has a fault on either communicator break both, and says whether they are broken. `needed_by`
+/// names the call that fails if a member of `inner` has gone; it may be empty.
+bool share_faults(PyCommunicator& outer, PyCommunicator& inner, const std::string& needed_by) {
+  internal::Health& outside = outer.engine->health();
+  internal::Health& inside = inner.engine->health();
+  const WithoutGil unlocked;
+  outside.refresh();
+  inside.refresh();
+  if (!needed_by.empty() && !outside.broken() && !inside.broken()) {
+    const std::vector<int> gone = inside.all_gone();
+    if (!gone.empty()) inside.report_gone(gone, needed_by.c_str());
+  }
+  if (outside.broken() && !inside.broken()) inside.report(outside.fault());
+  if (inside.broken() && !outside.broken()) outside.report(inside.fault());
+  return inside.broken();
+}
+
+void report_engine_timeout(PyCommunicator& self, const std::string& during) {
+  internal::Health& health = self.engine->health();
+  const std::string message = internal::concat(
+      during, " timed out after ", health.timeout().count(), " s on ",
+      health.name({self.engine->rank()}), ", although all ranks had made the call");
+  without_gil([&] { health.report({internal::Fault::Kind::timeout, {}, message}); });
+}
+
+}  // namespace
+
+void throw_if_on_device(const GivenArguments& given, const std::exception& error) {
+  const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+  if (raised != nullptr && !raised->matches(PyExc_Exception)) return;
+  if (nb::cast<bool>(devices_function("on_device")(given.x, given.out))) throw FoundOnDevice();
+}
+
+nb::object run_on_device(PyCommunicator& self, internal::Collective collective, Mode mode,
+                         const GivenArguments& given) {
+  nb::dict options;
+  for (const auto& [name, value] :
+       {std::pair("wire", given.wire), std::pair("op", given.op), std::pair("factor", given.factor),
+        std::pair("root", given.root), std::pair("dim", given.dim),
+        std::pair("splits", given.splits), std::pair("recv_splits", given.recv_splits)}) {
+    if (value) options[name] = value;
+  }
+  return devices_function("run")(nb::find(self), collective, given.x, given.out, options,
+                                 mode == Mode::async);
+}
+
+void release_devices(const PyCommunicator& self, bool failing) {
+  const nb::object lane = self.lineage->device_lane;
+  // The lane may be that of a later epoch.
+  if (!lane || self.engine->inherited() ||
+      nb::cast<std::uint64_t>(lane.attr("epoch")) != self.engine->roster().id.epoch) {
+    return;
+  }
+  self.lineage->device_lane.reset();
+  lane.attr("close")(failing);
+}
+
+void bind_devices(nb::module_& module) {
+  using Self = PyCommunicator;
+  bind_device_call(module);
+  nb::borrow<nb::class_<Self>>(module.attr("Communicator"))
+      .def(
+          "hccl_comm_name",
+          [](nb::handle_t<Self> self, nb::handle device) {
+            return devices_function("hccl_comm_name")(self, device);
+          },
+          nb::arg("device") = "npu",
+          "A collective: the name of the HCCL communicator over these ranks, which Ascend's fused "
+          "operators take as their group. It is valid until shrink(), grow() or close().");
+  module.def("device_lane", [](const Self& self) {
+    return self.lineage->device_lane ? self.lineage->device_lane : nb::none();
+  });
+  module.def("set_device_lane",
+             [](Self& self, nb::object lane) { self.lineage->device_lane = std::move(lane); });
+  module.def("borrow_cpu_memory",
+             [](bool allowed) { borrowable_device = allowed ? nb::device::cpu::value : 0; });
+  module.def("reject_call", [](Self& self, internal::Collective collective,
+                               const std::string& reason, bool async_op) {
+    without_gil([&] {
+      self.engine->run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
+    });
+  });
+  module.def("share_faults", share_faults);
+  module.def("report_engine_timeout", report_engine_timeout);
+  module.def("report_own_fault", [](Self& self, const std::string& what) {
+    without_gil([&] { self.engine->abort(what); });
+  });
+  module.def("timeout_of", [](Self& self) { return self.engine->health().timeout().count(); });
+}
+
+}  // namespace closeranks::python

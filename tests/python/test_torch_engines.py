@@ -1,0 +1,418 @@
+"""torch tensors on a device. On "cpu" they only count as such, and Gloo is the engine."""
+
+import gc
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import cases
+import closeranks as cr
+import device_cases
+from closeranks import _devices, _native
+from closeranks._devices import torch_engine
+from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices
+from layouts import Torch
+from oracle import assert_same_bits
+from ranks import FOREVER, run_joined, run_program, signal_self_soon
+
+on_each_platform = pytest.mark.parametrize("platform", PLATFORMS)
+
+
+def run_on(platform, size, body, **options):
+    """Calls body(comm, device)."""
+
+    def take_device(comm):
+        if platform == "cpu":
+            _devices.treat_cpu_as_device()
+            return body(comm, torch.device("cpu"))
+        return body(comm, torch.device("cuda", comm.rank % GPUS))
+
+    return run_joined(size, take_device, **options)
+
+
+def need_a_device_each(platform, size):
+    if platform == "cuda" and size > GPUS:
+        pytest.skip(f"NCCL needs {size} GPUs for this, and there are {GPUS}")
+
+
+def converters(device):
+    return (
+        lambda array: Torch.wrap(array.copy()).to(device),
+        lambda tensor, dtype: Torch.unwrap(tensor.cpu(), np.dtype(dtype)),
+    )
+
+
+def own(member, device):
+    return torch.arange(1000.0, device=device) + 1000 * member
+
+
+def assert_sum(result, members):
+    assert torch.equal(result.cpu(), sum(own(member, "cpu") for member in members))
+
+
+def instead_of_engine_call(name, action):
+    """Once, this rank does something else where it would enter the engine."""
+    real = getattr(torch_engine.TorchEngine, name)
+
+    def replacement(*arguments):
+        setattr(torch_engine.TorchEngine, name, real)
+        action()
+        return real(*arguments)
+
+    setattr(torch_engine.TorchEngine, name, replacement)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@on_each_platform
+@pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "tcp"), (3, "auto")])
+def test_collectives(platform, size, transport):
+    floats = ["float32", "float64", "float16", BFLOAT16]
+    pairs = [(dtype, op) for dtype in floats for op in ("avg", "premul_sum")]
+    pairs += [
+        (dtype, op)
+        for dtype in [*floats, "int8", "uint8", "int32", "int64"]
+        for op in ("sum", "prod", "min", "max")
+    ]
+    listed = [
+        *device_cases.movements(size, Torch.dtypes, 80),
+        *device_cases.reductions(size, pairs),
+    ]
+
+    def body(comm, device):
+        with staging_notices() as notices:
+            device_cases.check(comm, listed, *converters(device))
+            for wire in WIRES:
+                for dtype in map(np.dtype, ("float32", "float16", BFLOAT16)):
+                    uneven = dtype == BFLOAT16
+                    device_cases.check_wire(comm, wire, dtype, *converters(device), uneven=uneven)
+            x = device_cases.awkward_floats(comm.rank, 5, np.float32)
+            sent = comm.broadcast(torch.tensor(x, device=device), size - 1, wire="hif8")
+            expected = comm.broadcast(x, size - 1, wire="hif8")
+            assert_same_bits(sent.cpu().numpy(), expected, any_nan=True)
+            large = torch.full([3], 60000.0, dtype=torch.float16, device=device)
+            assert torch.equal(comm.all_reduce(large, "avg"), large)
+        assert len(notices) == (platform == "cuda" and size > GPUS), notices
+        assert not dist.is_initialized()
+
+    run_on(platform, size, body, env={"CLOSERANKS_TRANSPORT": transport})
+
+
+def test_strided_and_overlapping_outputs():
+    listed = [
+        case
+        for case in cases.random_cases(2, 240, kind=Torch, most_bytes=2**10)
+        if case.collective in ("broadcast", "all_gather", "all_to_all")
+    ]
+    run_on("cpu", 2, lambda comm, _: cases.check(comm, listed))
+
+
+@on_each_platform
+def test_outputs_and_work(platform):
+    def body(comm, device):
+        weight = torch.nn.Parameter(own(comm.rank, device))
+        assert comm.all_reduce(weight, out=weight) is weight
+        assert_sum(weight.data, [0, 1])
+        with torch.inference_mode():
+            x = own(comm.rank, device)
+            assert_sum(comm.all_reduce(x, out=x), [0, 1])
+        assert_sum(comm.all_reduce((own(comm.rank, device) * 1j).conj().imag).neg(), [0, 1])
+
+        if comm.rank == 1:
+            comm.recv(np.zeros(1), 0)
+        x = own(comm.rank, device)
+        work = comm.all_reduce(x, async_op=True)
+        output = work.output
+        x.data = torch.empty(0, device=device)
+        if comm.rank == 0:
+            with pytest.raises(cr.Timeout):
+                work.wait(0.01)
+            assert not work.done()
+            comm.send(np.zeros(1), 1)
+        assert comm.all_reduce(np.array([comm.rank + 1])) == 3
+        assert isinstance(work, cr.Work)
+        assert work.wait() is output
+        assert_sum(output, [0, 1])
+
+        work = comm.all_reduce(own(comm.rank, device), async_op=True)
+        comm.close()
+        assert work.done()
+        assert_sum(work.wait(), [0, 1])
+        with pytest.raises(cr.Error, match="closed"):
+            comm.all_reduce(output)
+
+    run_on(platform, 2, body)
+
+
+@on_each_platform
+def test_calls_are_checked_before_the_engine_sees_them(platform):
+    def body(comm, device):
+        x, odd = own(comm.rank, device), comm.rank == 1
+        disagreements = {
+            "count": lambda **k: comm.all_reduce(x[odd:], **k),
+            "dtype": lambda **k: comm.all_gather(x.int() if odd else x, **k),
+            "op": lambda **k: comm.reduce_scatter(x, "max" if odd else "sum", **k),
+            "root": lambda **k: comm.broadcast(x, comm.rank, **k),
+            "wire": lambda **k: comm.all_gather(x, wire="e4m3" if odd else None, **k),
+            "rank 1 sends": lambda **k: comm.all_to_all(
+                x, send_splits=[400, 600] if odd else None, recv_splits=[500, 500 + 100 * odd], **k
+            ),
+            "device: .* the host": lambda **k: comm.all_reduce(x.cpu().numpy() if odd else x, **k),
+        }
+        bad_calls = [
+            (ValueError, "unknown op", lambda: comm.all_reduce(x, "mean")),
+            (TypeError, "not defined on", lambda: comm.all_reduce(x, "xor")),
+            (ValueError, "out has", lambda: comm.all_reduce(x, out=x[1:])),
+            (TypeError, "one dtype", lambda: comm.all_reduce(x, out=x.int())),
+            (TypeError, "out must be", lambda: comm.all_reduce(x, out=np.zeros(1000, "f4"))),
+            (TypeError, "x must be", lambda: comm.all_reduce(np.zeros(1000, "f4"), out=x)),
+            (ValueError, "share memory", lambda: comm.all_reduce(x, out=x[:1].expand(1000))),
+            (ValueError, "does not divide", lambda: comm.reduce_scatter(x[1:])),
+            (ValueError, "dim is 1", lambda: comm.all_gather(x, 1)),
+            (ValueError, "own piece", lambda: comm.all_gather(x, splits=[1000, 999])),
+            (ValueError, "root is 2", lambda: comm.broadcast(x, 2)),
+            (TypeError, "x must be", lambda: comm.broadcast(None, 1, out=x)),
+            (ValueError, "not in CPU memory", lambda: comm.reduce(x)),
+        ]
+        for _ in ("before the engine is connected", "and after"):
+            for field, call in disagreements.items():
+                with pytest.raises(cr.Mismatch, match=field):
+                    call()
+                work = call(async_op=True)
+                with pytest.raises(cr.Mismatch, match=field):
+                    work.wait()
+            for error, text, call in bad_calls:
+                with pytest.raises(error if odd else cr.Mismatch, match=text):
+                    call() if odd else comm.all_reduce(x)
+            assert_sum(comm.all_reduce(x), [0, 1])
+
+    run_on(platform, 2, body)
+
+
+@on_each_platform
+@pytest.mark.parametrize("obstacle", ["share a device", "no backend"])
+def test_all_ranks_stage_where_no_engine_fits(platform, obstacle):
+    listed = [
+        case
+        for case in cases.random_cases(2, 80, kind=Torch, most_bytes=2**10)
+        if case.collective not in ("reduce", "gather", "scatter")
+        and not case.arguments[0].get("op")
+    ]
+    listed += device_cases.reductions(2, [("float32", "sum"), ("int16", "xor"), ("int32", "avg")])
+
+    def body(comm, device):
+        if obstacle == "no backend" and comm.rank == 1:
+            del dist.Backend.default_device_backend_map[platform]
+        elif obstacle == "share a device" and platform == "cpu":
+            torch_engine.device_identity = lambda *_: "the only one"
+        elif obstacle == "share a device":
+            device = torch.device("cuda", 0)
+        instead_of_engine_call("connect", die)
+        with staging_notices() as notices:
+            device_cases.check(comm, listed, *converters(device))
+        assert len(notices) == 1
+        assert obstacle in notices[0]
+
+    run_on(platform, 2, body)
+
+
+@on_each_platform
+def test_calls_that_the_engine_lacks_are_staged(platform):
+    need_a_device_each(platform, 2)
+    pairs = [("int16", "sum"), ("int32", "avg"), ("int16", "sum"), ("float32", "sum")]
+
+    def body(comm, device):
+        with staging_notices() as notices:
+            device_cases.check(comm, device_cases.reductions(2, pairs), *converters(device))
+            x = own(comm.rank, device)
+            total = comm.all_reduce(x, wire="e4m3").cpu().numpy()
+            assert_same_bits(total, comm.all_reduce(x.cpu().numpy(), wire="e4m3"))
+        reasons = ["'sum' of int16", "'avg' of int32", "all_reduce in 8 bits"]
+        assert all(reason in notice for reason, notice in zip(reasons, notices, strict=True))
+
+    run_on(platform, 2, body)
+
+
+@on_each_platform
+@pytest.mark.parametrize(
+    ("victim", "moment", "async_op", "settings"),
+    [
+        (0, "all_reduce", False, {"CLOSERANKS_ELASTIC": "1"}),
+        (2, "all_reduce", True, {}),
+        (0, "connect", False, {}),
+        (1, "verify", True, {"CLOSERANKS_ELASTIC": "1", "CLOSERANKS_TRANSPORT": "tcp"}),
+    ],
+)
+def test_survivors_of_a_kill_shrink_and_go_on(platform, victim, moment, async_op, settings):
+    need_a_device_each(platform, 3)
+    survivors = [member for member in range(3) if member != victim]
+
+    def body(comm, device):
+        member = comm.rank
+        x = own(member, device)
+        if moment != "connect":
+            assert_sum(comm.all_reduce(x), range(3))
+        if member == victim:
+            instead_of_engine_call(moment, die)
+        # Without `elastic`, a rank that is slow to leave one call may fail in it for the next.
+        comm.barrier()
+        with pytest.raises(cr.RankFailure) as failure:
+            work = comm.all_reduce(x, out=x, async_op=async_op)
+            if async_op:
+                eventually(work.done)  # Nobody needs to wait for the engine to be aborted.
+                work.wait()
+        assert failure.value.members == [victim]
+        assert_sum(x, [member])
+        comm = comm.shrink()
+        assert_sum(comm.all_reduce(x, out=x), survivors)
+
+    run_on(platform, 3, body, may_die=[victim], env=settings)
+
+
+@on_each_platform
+@pytest.mark.parametrize("trouble", ["error", "frozen", "interrupt", "timeout"])
+def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
+    need_a_device_each(platform, 2)
+
+    sound = torch_engine.TorchEngine.all_reduce
+
+    def fail():
+        raise MemoryError("out of device memory")
+
+    def interrupt_and_stall():
+        signal_self_soon(signal.SIGINT, 0)
+        threading.Event().wait()
+
+    action, raised, text = {
+        "error": (fail, cr.Error, "rank 1 failed in all_reduce: out of device memory"),
+        "frozen": (lambda: os.kill(os.getpid(), signal.SIGSTOP), cr.RankFailure, "rank 1 gave no"),
+        "interrupt": (interrupt_and_stall, cr.Error, "rank 1 was interrupted"),
+        "timeout": (threading.Event().wait, cr.Timeout, "all_reduce timed out"),
+    }[trouble]
+
+    def body(comm, device):
+        x = own(comm.rank, device)
+        assert_sum(comm.all_reduce(x), [0, 1])
+        processes = comm.all_gather(np.array([os.getpid()]))
+        if comm.rank == 1:
+            instead_of_engine_call("all_reduce", action)
+        comm.barrier()
+        if trouble == "timeout" and comm.rank == 0:
+            _native.set_timeout(comm, 0.3)
+        if trouble == "interrupt" and comm.rank == 1:
+            with pytest.raises(KeyboardInterrupt):
+                comm.all_reduce(x)
+        else:
+            with pytest.raises(raised, match=text):
+                comm.all_reduce(x)
+        with pytest.raises(raised, match=text):
+            comm.barrier()
+        if trouble == "frozen":
+            os.kill(processes[1], signal.SIGKILL)
+        torch_engine.TorchEngine.all_reduce = sound
+        _native.set_timeout(comm, FOREVER)
+        comm = comm.shrink()
+        assert_sum(comm.all_reduce(x), comm.members)
+        assert comm.size == (1 if trouble == "frozen" else 2)
+
+    frozen = trouble == "frozen"
+    settings = {"CLOSERANKS_HEARTBEAT": "2"} if frozen else {}
+    run_on(platform, 2, body, may_die=[1] if frozen else [], env=settings)
+
+
+@pytest.mark.parametrize("ending", ["close", "shrink", "drop"])
+def test_the_engine_and_its_threads_are_released(ending):
+    def held():
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    def use_a_child(comm, device):
+        child = comm.split(0, -comm.rank)
+        before = held()
+        assert torch.equal(child.broadcast(own(comm.rank, device)), own(1, device))
+        assert held() > before
+        comm.barrier()
+        if ending == "shrink":
+            child = child.shrink()
+            eventually(lambda: threading.active_count() == 1)
+        if ending != "drop":
+            child.close()
+            return child
+        return None
+
+    def body(comm, device):
+        gc.disable()
+        # The first use starts threads that belong to the process.
+        kept = [use_a_child(comm, device)]
+        eventually(lambda: threading.active_count() == 1)
+        threads, descriptors = held()
+        kept += [use_a_child(comm, device) for _ in range(3)]
+        eventually(lambda: held()[0] <= threads and held()[1] <= descriptors)
+        comm.barrier()
+
+    run_on("cpu", 2, body)
+
+
+def test_the_name_of_hccls_communicator():
+    """There is no NPU, so Gloo stands behind the two methods that torch_npu adds."""
+    aborted = []
+
+    class Hccl(dist.ProcessGroupGloo):
+        def get_hccl_comm_name(self, device_index):
+            return f"{self.group_id} of {self.size()}"
+
+        def abort_hccl_comm(self, reason):
+            aborted.append(self.group_id)
+
+    def create(options, _):
+        backend = Hccl(options.store, options.group_rank, options.group_size, options.timeout)
+        backend.group_id = options.group_id
+        return backend
+
+    def body(comm, device):
+        with pytest.raises(cr.Error, match="the engine is gloo"):
+            comm.split(0).hccl_comm_name(device)
+        with pytest.raises(RuntimeError, match="npu"):
+            comm.hccl_comm_name()
+        dist.Backend.register_backend("hccl", create, extended_api=True, devices=["cpu"])
+        dist.Backend.default_device_backend_map["cpu"] = "hccl"
+        first = comm.hccl_comm_name(device)
+        assert_sum(comm.all_reduce(own(comm.rank, device)), [0, 1])
+        assert comm.hccl_comm_name(device) == first
+        comm.barrier()
+        comm = comm.shrink()
+        eventually(lambda: aborted)
+        assert [f"{name} of 2" for name in aborted] == [first]
+        return first, comm.hccl_comm_name(device)
+
+    names = run_on("cpu", 2, body)
+    assert names[0] == names[1]
+    assert len(set(names[0])) == 2
+
+
+def test_the_interpreter_exits_cleanly_with_a_call_pending():
+    source = """
+        import torch
+        import closeranks as cr
+        from closeranks import _devices
+
+        _devices.treat_cpu_as_device()
+        comm = cr.init()
+        print(comm.all_reduce(torch.ones(1)).item())
+        comm.all_reduce(torch.ones(2**22), async_op=True)
+    """
+    assert run_program(1, source) == ["1.0\n"]
