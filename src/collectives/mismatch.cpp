@@ -61,7 +61,7 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
   fields["dtype"] = ItemType::of(array).text();
   fields["op"] = name_of(call.reduction.op);
   fields["wire"] = name_of(call.wire);
-  fields["further tensors"] = signed_call.batch.empty() ? "none" : signed_call.batch;
+  fields["coalesced tensors"] = signed_call.batch.empty() ? "none" : signed_call.batch;
   fields["root"] = concat(call.root);
   if (traits.pairwise) {
     if (call.collective == Collective::all_to_all) fields["dim"] = concat(axis_of(call.input));
@@ -71,6 +71,9 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
     describe_pieces(call, size, fields);
   } else {
     fields["count"] = concat(array.count());
+  }
+  if (signed_call.pack) {
+    for (const char* of_the_pack : {"dtype", "count"}) fields.erase(of_the_pack);
   }
   return fields;
 }
@@ -150,7 +153,7 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
   }
   for (const char* name :
        {"device", "dtype", "op", "wire", "root", "dim", "count", "splits", "shape",
-        "further tensors", "hidden size", "top-k", "placement", "batch"}) {
+        "coalesced tensors", "hidden size", "top-k", "placement", "batch"}) {
     if (auto finding = compare_field(calls, name); !finding.empty()) findings.push_back(finding);
   }
   if (findings.empty()) findings.push_back(compare_transfers(calls));

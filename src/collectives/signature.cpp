@@ -80,14 +80,6 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
   }
 }
 
-void sign_also(SignedCall& first, const SignedCall& later) {
-  first.signature.common = mix(first.signature.common, later.signature.common);
-  first.signature.balance = first.signature.balance * 3 + later.signature.balance;
-  const Array& array = first_array(later.call.input);
-  first.batch +=
-      concat(first.batch.empty() ? "" : ", ", array.count(), " of ", ItemType::of(array).text());
-}
-
 void reject(SignedCall& signed_call, const std::string& reason) {
   signed_call.call = {signed_call.call.collective};
   signed_call.signature = {0, 1, 0};

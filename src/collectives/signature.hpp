@@ -33,6 +33,8 @@ inline std::uint64_t transfer_term(int source, int destination, std::uint64_t sh
   return mix(mix(shape, source), destination);
 }
 
+class Pack;
+
 /// A call that is ready to take its turn.
 struct SignedCall {
   Call call;
@@ -40,14 +42,12 @@ struct SignedCall {
   ReduceKernel kernel = nullptr;
   bool blocking = false;
   std::string batch;  ///< If it is the first of several that stand or fall together: what they are.
-  std::string rejection;  ///< If not empty: why this rank cannot make the call.
+  std::string rejection;       ///< If not empty: why this rank cannot make the call.
+  std::shared_ptr<Pack> pack;  ///< Set if it stands for several small calls.
 };
 
 /// Fills in the signature and the kernel. Throws std::invalid_argument for a bad call.
 void sign(SignedCall& signed_call, int rank, int size, Isa isa);
-
-/// Makes the check of `first`, which is signed, cover a later call too.
-void sign_also(SignedCall& first, const SignedCall& later);
 
 /// Makes the call one with which no rank agrees.
 void reject(SignedCall& signed_call, const std::string& reason);

@@ -20,7 +20,8 @@ void prefer_huge_pages(Bytes& memory) {
 
 void Undo::promise(const Region& region) {
   if (copy_.size() < used_ + region.bytes()) {
-    Bytes larger(used_ + region.bytes());
+    // A coalesced call saves many regions, each of which would otherwise copy all before it.
+    Bytes larger(std::max(used_ + region.bytes(), 2 * used_));
     prefer_huge_pages(larger);
     Region(copy_.data(), used_).read(0, used_, larger.data());
     copy_ = std::move(larger);

@@ -5,6 +5,7 @@
 
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "collectives/coalescing.hpp"
 
 namespace closeranks::internal {
 
@@ -94,12 +95,16 @@ bool CollectiveQueue::must_stop() {
 bool CollectiveQueue::run_current() {
   const bool resuming = exchange_.running();
   const std::uint64_t call = exchange_.call_number() + (resuming ? 0 : 1);
+  Pack* const pack = current_->signed_call.pack.get();
+  Undo* const undo = elastic_ ? &undo_ : nullptr;
   try {
     if (!resuming && exchange_.spans_hosts()) notices_.post_progress({call, call - 1});
+    if (!resuming && pack != nullptr) pack->load();
     if (!(resuming ? exchange_.resume()
-                   : exchange_.begin(current_->signed_call, elastic_ ? &undo_ : nullptr))) {
+                   : exchange_.begin(current_->signed_call, pack != nullptr ? nullptr : undo))) {
       return false;
     }
+    if (pack != nullptr && !mismatch_) pack->unload(undo);
   } catch (const Mismatch&) {
     mismatch_ = std::current_exception();
   } catch (const std::exception& error) {

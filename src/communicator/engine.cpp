@@ -2,6 +2,7 @@
 
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "collectives/coalescing.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/family.hpp"
 #include "communicator/progress_thread.hpp"
@@ -172,13 +173,18 @@ void Engine::sign_or_reject(SignedCall& signed_call, Mode mode) {
 
 Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
   require_own_process();
-  std::vector<std::shared_ptr<CollectiveRequest>> requests;
+  std::vector<SignedCall> members;
+  members.reserve(calls.size());
   for (Call& call : calls) {
+    members.push_back({std::move(call)});
+    sign_or_reject(members.back(), mode);
+  }
+  std::vector<std::shared_ptr<CollectiveRequest>> requests;
+  for (SignedCall& each : coalesce(std::move(members), rank(), size(), isa_)) {
     CollectiveRequest& request =
-        *requests.emplace_back(std::make_shared<CollectiveRequest>(std::move(call)));
-    sign_or_reject(request.signed_call, mode);
+        *requests.emplace_back(std::make_shared<CollectiveRequest>(Call{}));
+    request.signed_call = std::move(each);
     if (requests.size() == 1) continue;
-    sign_also(requests.front()->signed_call, request.signed_call);
     request.continues_batch = true;
     requests[requests.size() - 2]->next = &request;
   }

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "base/wire.hpp"
+#include "collectives/signature.hpp"
+#include "collectives/undo.hpp"
+
+namespace closeranks::internal {
+
+/// Small calls of one kind, which travel as one. Their arrays are copied when that call has its
+/// turn, since the calls before it may still be writing them.
+class Pack {
+ public:
+  /// Each rank's piece of a member, or its whole array, has `bytes`.
+  void add(Call&& member, std::size_t bytes);
+  std::size_t piece_bytes() const { return piece_bytes_; }
+
+  /// The call that stands for the members. Packs that run in turn share `memory`.
+  Call combined(std::shared_ptr<Bytes> memory, int size);
+  /// How much of that memory it needs.
+  std::size_t room(int size) const;
+
+  /// Before the combined call begins.
+  void load();
+  /// After it has its result. `undo`, if not null, gets what this overwrites. Only the first call
+  /// after load() does anything.
+  void unload(Undo* undo);
+
+ private:
+  template <class Visit>
+  void for_each_part(Form form, Pieces Call::*side, std::byte* packed, Visit&& visit) const;
+  std::size_t output_offset(int size) const;
+
+  std::vector<Call> members_;
+  std::size_t piece_bytes_ = 0;
+  int size_ = 0;
+  std::shared_ptr<Bytes> memory_;
+  bool loaded_ = false;
+};
+
+/// Turns signed calls of one collective, reduction and root, with no wire format, into fewer that
+/// have the same effect. The check of the first covers them all.
+std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, int rank, int size, Isa isa);
+
+}  // namespace closeranks::internal
