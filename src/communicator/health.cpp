@@ -135,8 +135,7 @@ std::string Health::name(const std::vector<int>& ranks) const {
 }
 
 std::vector<int> Health::ids_of(std::vector<int> ranks) const {
-  for (int& rank : ranks) rank = roster_.members[rank];
-  return ranks;
+  return roster_.ids_of(std::move(ranks));
 }
 
 void Health::report(const Fault& fault) {

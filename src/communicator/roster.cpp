@@ -16,6 +16,11 @@ int Roster::rank_of(int member) const {
   return static_cast<int>(found - members.begin());
 }
 
+std::vector<int> Roster::ids_of(std::vector<int> ranks) const {
+  for (int& each : ranks) each = members[each];
+  return ranks;
+}
+
 Roster Roster::part(GroupId part_id, const std::vector<int>& ranks) const {
   const auto pick = [&](const auto& whole) {
     std::decay_t<decltype(whole)> picked;

@@ -32,11 +32,6 @@ Roster roster_of(const ElasticTable& table, const Roster& whole) {
   return whole.part({name, 0}, ranks);
 }
 
-std::vector<int> ids_in(const Roster& roster, std::vector<int> ranks) {
-  for (int& rank : ranks) rank = roster.members[rank];
-  return ranks;
-}
-
 }  // namespace
 
 Work TableGroups::barrier(std::span<const std::int32_t> entries, std::optional<Seconds> timeout,
@@ -111,16 +106,16 @@ void TableGroups::call_the_roll(const Roster& roster, const Patience& patience) 
     }
     if (!fault && parent_.interrupted()) fault = parent_.health().fault();
     if (!fault && !lost.empty()) {
-      fault = {Fault::Kind::lost, ids_in(roster, lost),
-               concat("barrier failed: the job has lost ", name_ranks(ids_in(roster, lost)))};
+      fault = {Fault::Kind::lost, roster.ids_of(lost),
+               concat("barrier failed: the job has lost ", name_ranks(roster.ids_of(lost)))};
     }
     return absent.empty() || fault || parent_.closed();
   });
   parent_.require_open();
   if (!in_time) {
-    fault = {Fault::Kind::timeout, ids_in(roster, absent),
+    fault = {Fault::Kind::timeout, roster.ids_of(absent),
              concat("barrier timed out after ", patience.timeout().count(), " s waiting for ",
-                    name_ranks(ids_in(roster, absent)), " to call it with the same elastic_info")};
+                    name_ranks(roster.ids_of(absent)), " to call it with the same elastic_info")};
   }
   if (!fault) return;
   Envoy::get().send(processes, roster.id, encode_fault(*fault));
