@@ -14,6 +14,8 @@ namespace {
 constexpr std::chrono::milliseconds kPollInterval{1};
 constexpr std::chrono::seconds kVerdictAfterAbort{1};
 constexpr std::chrono::milliseconds kTimeToAnswerPing{500};
+// About what it costs to wake the progress thread and to get the core back from it.
+constexpr std::chrono::microseconds kLingerFor{10};
 
 }  // namespace
 
@@ -53,6 +55,15 @@ void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::m
   if (first_ != &request) return;
   current_ = first_;
   advance_locked();
+}
+
+void CollectiveQueue::linger(const CollectiveRequest& request) {
+  if (exchange_.spans_hosts()) return;
+  const TimePoint until = Clock::now() + kLingerFor;
+  const std::lock_guard lock(mutex_);
+  while (first_ == &request && Clock::now() < until) {
+    if (!advance_locked()) cpu_relax();
+  }
 }
 
 void CollectiveQueue::close() {

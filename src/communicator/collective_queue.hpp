@@ -36,6 +36,8 @@ class CollectiveQueue final : public Activity {
   void submit(CollectiveRequest& request, std::unique_lock<std::mutex> turn = {});
   /// True if the call is done. If not, it must be submitted with `turn`, which keeps its place.
   bool try_shortcut(const PlainCall& call, std::unique_lock<std::mutex>& turn);
+  /// Gives an asynchronous request that has just started a moment to end on the caller's thread.
+  void linger(const CollectiveRequest& request);
   /// Before the first call.
   Mover& mover() { return exchange_.mover(); }
   /// Refuses further requests.

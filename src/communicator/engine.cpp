@@ -192,6 +192,7 @@ Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
   if (requests.empty()) return work;
   for (const auto& request : requests) request->keep_alive = request;
   collectives_.submit(*requests.front());
+  if (mode == Mode::async) collectives_.linger(*requests.front());
   work.engine_ = shared_from_this();
   work.request_ = requests.back();
   mode == Mode::blocking ? work.wait() : hand_over(collectives_);
@@ -220,6 +221,7 @@ Work Engine::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {
     sign_or_reject(request.signed_call, mode);
     if (own.timeout) request.deadline = after(Clock::now(), *own.timeout);
     collectives_.submit(request, std::move(turn));
+    if (mode == Mode::async) collectives_.linger(request);
   };
   return launch<CollectiveRequest>(mode, start, std::move(call));
 }
