@@ -73,8 +73,9 @@ std::vector<std::int64_t> to_splits(nb::handle object, int size, const char* nam
 
 std::optional<Seconds> to_timeout(nb::handle object) {
   if (object.is_none()) return std::nullopt;
+  static const nb::handle total_seconds = PyUnicode_InternFromString("total_seconds");
   const nb::object seconds =
-      nb::hasattr(object, "total_seconds") ? object.attr("total_seconds")() : nb::borrow(object);
+      nb::hasattr(object, total_seconds) ? object.attr(total_seconds)() : nb::borrow(object);
   const Seconds timeout(to_number(seconds, "timeout", "a number of seconds"));
   internal::validate_timeout(timeout);
   return timeout;

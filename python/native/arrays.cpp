@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
 #include <array>
 #include <stdexcept>
 #include <string>
@@ -59,6 +60,8 @@ bool is_numpy_scalar(nb::handle object) {
 
 struct Torch {
   nb::handle tensor_type;
+  nb::handle parameter_type;
+  nb::handle empty_like;
   const DlpackExchange* exchange = nullptr;
 };
 
@@ -67,7 +70,9 @@ const Torch& loaded_torch() {
   static Torch torch;
   if (torch.tensor_type) return torch;
   const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  if (!module || !nb::hasattr(module, "Tensor")) return torch;
+  if (!module || !nb::hasattr(module, "Tensor") || !nb::hasattr(module, "nn")) return torch;
+  torch.parameter_type = nb::object(module.attr("nn").attr("Parameter")).release();
+  torch.empty_like = nb::object(module.attr("empty_like")).release();
   torch.tensor_type = nb::object(module.attr("Tensor")).release();
   torch.exchange = find_exchange(torch.tensor_type);
   return torch;
@@ -134,7 +139,21 @@ bool call_is_true(nb::handle object, nb::handle method) {
   return nb::steal(result).is(Py_True);
 }
 
+nb::dlpack::dltensor view_through(const DlpackExchange& exchange, nb::handle tensor,
+                                  const char* name) {
+  nb::dlpack::dltensor view;
+  if (exchange.view(tensor.ptr(), &view) == 0) return view;
+  const nb::python_error error;
+  const std::string cause = nb::str(error.value()).c_str();
+  throw TypeError(concat(name, " must be a dense CPU tensor: ", cause.substr(0, cause.find('\n'))));
+}
+
 }  // namespace
+
+bool is_plain_tensor(nb::handle object) {
+  const Torch& torch = loaded_torch();
+  return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
+}
 
 Array Loans::borrow(nb::handle object, Use use, const char* name) {
   if (is_numpy_array(object)) return view_numpy(owners_.emplace_back(nb::borrow(object)), name);
@@ -160,24 +179,23 @@ void Loans::hold_storages() {
 Array Loans::borrow_tensor(nb::handle tensor, Use use, const char* name) {
   static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  const DlpackExchange* exchange = loaded_torch().exchange;
+  const bool negated = call_is_true(tensor, is_neg);
+  Array array;
+  if (!negated && exchange != nullptr) {
+    array = view_dlpack(view_through(*exchange, tensor, name), true, name);
+    owners_.push_back(nb::borrow(tensor));
+    // Only complex numbers have conjugates, and asking is slow.
+    if (array.dtype() < DType::complex64) return array;
+  }
   // Such a view's values are not the ones in its memory.
-  if (call_is_true(tensor, is_neg) || call_is_true(tensor, is_conj)) {
+  if (negated || call_is_true(tensor, is_conj)) {
     if (use == Use::read) {
       return borrow_tensor(tensor.attr("resolve_conj")().attr("resolve_neg")(), use, name);
     }
     throw std::invalid_argument(concat(name, " is a conjugated or negated view; pass a copy"));
   }
-  const DlpackExchange* exchange = loaded_torch().exchange;
-  if (exchange == nullptr) return borrow_through_dlpack(tensor.attr("detach")(), use, name);
-  nb::dlpack::dltensor view;
-  if (exchange->view(tensor.ptr(), &view) != 0) {
-    const nb::python_error error;
-    const std::string cause = nb::str(error.value()).c_str();
-    throw TypeError(
-        concat(name, " must be a dense CPU tensor: ", cause.substr(0, cause.find('\n'))));
-  }
-  owners_.push_back(nb::borrow(tensor));
-  return view_dlpack(view, true, name);
+  return exchange != nullptr ? array : borrow_through_dlpack(tensor.attr("detach")(), use, name);
 }
 
 Array Loans::borrow_through_dlpack(nb::handle object, Use use, const char* name) {
@@ -190,6 +208,11 @@ NewArray allocate_like(nb::handle model, const Array& view,
                        const std::vector<std::int64_t>& shape) {
   static nb::handle empty;
   if (!empty) empty = numpy_attribute("empty");
+  // This takes little more than half the time of new_empty.
+  if (model.type().is(loaded_torch().tensor_type) && view.contiguous() &&
+      std::ranges::equal(view.axes(), shape, {}, &Array::Axis::extent)) {
+    return {loaded_torch().empty_like(model)};
+  }
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
   if (is_numpy_array(model) || is_numpy_scalar(model)) return {empty(extents, model.attr("dtype"))};

@@ -30,6 +30,9 @@ class Loans {
   std::vector<nb::object> owners_;
 };
 
+/// Whether it is a torch tensor or parameter, and of no subclass.
+bool is_plain_tensor(nb::handle object);
+
 /// An output that the library makes for the caller.
 struct NewArray {
   nb::object buffer;

@@ -98,7 +98,7 @@ void prepare_scattering(Call& call, Held& held, const internal::Engine& engine, 
 
 nb::object all_reduce(PyCommunicator& self, handle x, handle op, handle factor, handle out,
                       handle wire, handle async_op) {
-  return run_anywhere(self, Collective::all_reduce, to_mode(async_op), {x, out, wire, op, factor},
+  return run_anywhere(self, Collective::all_reduce, async_op, {x, out, wire, op, factor},
                       [&](Call& call, Held& held) {
                         call.wire = to_wire(wire);
                         call.reduction = to_reduction(op, factor);
@@ -108,7 +108,7 @@ nb::object all_reduce(PyCommunicator& self, handle x, handle op, handle factor, 
 
 nb::object reduce(PyCommunicator& self, handle x, handle root, handle op, handle factor, handle out,
                   handle async_op) {
-  return run_collective(self, Collective::reduce, to_mode(async_op), [&](Call& call, Held& held) {
+  return run_collective(self, Collective::reduce, async_op, [&](Call& call, Held& held) {
     call.root = to_int(root, "root");
     call.reduction = to_reduction(op, factor);
     prepare_same_shape(call, held, x, out, call.root == self.engine->rank());
@@ -118,8 +118,8 @@ nb::object reduce(PyCommunicator& self, handle x, handle root, handle op, handle
 nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, handle wire,
                      handle async_op) {
   return run_anywhere(
-      self, Collective::broadcast, to_mode(async_op),
-      {.x = x, .out = out, .wire = wire, .root = root}, [&](Call& call, Held& held) {
+      self, Collective::broadcast, async_op, {.x = x, .out = out, .wire = wire, .root = root},
+      [&](Call& call, Held& held) {
         call.wire = to_wire(wire);
         call.root = to_int(root, "root");
         const bool out_suffices = x.is_none() && !out.is_none() && call.root != self.engine->rank();
@@ -129,7 +129,7 @@ nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, ha
 
 nb::object all_gather(PyCommunicator& self, handle x, handle dim, handle splits, handle out,
                       handle wire, handle async_op) {
-  return run_anywhere(self, Collective::all_gather, to_mode(async_op),
+  return run_anywhere(self, Collective::all_gather, async_op,
                       {.x = x, .out = out, .wire = wire, .dim = dim, .splits = splits},
                       [&](Call& call, Held& held) {
                         call.wire = to_wire(wire);
@@ -139,7 +139,7 @@ nb::object all_gather(PyCommunicator& self, handle x, handle dim, handle splits,
 
 nb::object gather(PyCommunicator& self, handle x, handle root, handle dim, handle splits,
                   handle out, handle async_op) {
-  return run_collective(self, Collective::gather, to_mode(async_op), [&](Call& call, Held& held) {
+  return run_collective(self, Collective::gather, async_op, [&](Call& call, Held& held) {
     call.root = to_int(root, "root");
     prepare_gathering(call, held, *self.engine, x, dim, splits, out,
                       call.root == self.engine->rank());
@@ -148,7 +148,7 @@ nb::object gather(PyCommunicator& self, handle x, handle root, handle dim, handl
 
 nb::object scatter(PyCommunicator& self, handle x, handle root, handle dim, handle splits,
                    handle out, handle async_op) {
-  return run_collective(self, Collective::scatter, to_mode(async_op), [&](Call& call, Held& held) {
+  return run_collective(self, Collective::scatter, async_op, [&](Call& call, Held& held) {
     call.root = to_int(root, "root");
     if (!x.is_none() || call.root == self.engine->rank()) {
       return prepare_scattering(call, held, *self.engine, x, dim, splits, out);
@@ -171,14 +171,14 @@ nb::object reduce_scatter(PyCommunicator& self, handle x, handle op, handle dim,
     call.reduction = to_reduction(op, factor);
     prepare_scattering(call, held, *self.engine, x, dim, splits, out);
   };
-  return run_anywhere(self, Collective::reduce_scatter, to_mode(async_op),
+  return run_anywhere(self, Collective::reduce_scatter, async_op,
                       {x, out, wire, op, factor, {}, dim, splits}, prepare);
 }
 
 nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_splits,
                       handle recv_splits, handle out, handle wire, handle async_op) {
   return run_anywhere(
-      self, Collective::all_to_all, to_mode(async_op),
+      self, Collective::all_to_all, async_op,
       {x, out, wire, {}, {}, {}, dim, send_splits, recv_splits}, [&](Call& call, Held& held) {
         call.wire = to_wire(wire);
         const int size = self.engine->size();
@@ -196,12 +196,12 @@ nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_sp
 
 nb::object barrier(PyCommunicator& self, handle timeout, handle elastic_info, handle through,
                    handle async_op) {
-  const Mode mode = to_mode(async_op);
   if (!elastic_info.is_none()) {
+    const Mode mode = to_mode(async_op);
     return conclude(elastic_barrier(self, elastic_info, timeout, mode), {{}, {nb::borrow(through)}},
                     mode);
   }
-  return run_collective(self, Collective::barrier, mode, [&](Call& call, Held& held) {
+  return run_collective(self, Collective::barrier, async_op, [&](Call& call, Held& held) {
     call.timeout = to_timeout(timeout);
     held.output = {nb::borrow(through)};
   });

@@ -37,8 +37,9 @@ nb::object run_on_device(PyCommunicator& self, internal::Collective collective, 
 /// As run_collective(), for a call that also takes arrays on devices. It looks for those only once
 /// prepare() has refused the arguments, so calls on host memory pay nothing.
 template <class Prepare>
-nb::object run_anywhere(PyCommunicator& self, internal::Collective collective, Mode mode,
+nb::object run_anywhere(PyCommunicator& self, internal::Collective collective, nb::handle async_op,
                         const GivenArguments& given, Prepare&& prepare) {
+  const Mode mode = to_mode_in_turn(*self.engine, collective, async_op);
   try {
     return run_collective(self, collective, mode, [&](internal::Call& call, Held& held) {
       try {

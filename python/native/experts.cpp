@@ -81,7 +81,7 @@ void construct(PyExperts* self, const PyCommunicator& comm, handle num_experts, 
 nb::object dispatch(const PyExperts& self, handle x, handle expert_ids, handle mask, handle wire,
                     handle keep_quantized, handle drop_missing, handle async_op) {
   internal::ExpertLayer& layer = self.current();
-  const Mode mode = to_mode(async_op);
+  const Mode mode = to_mode_in_turn(*layer.site().engine, Collective::dispatch, async_op);
   Held held;
   Array tokens;
   Array ids;
@@ -115,7 +115,7 @@ template <bool Renormalise>
 nb::object combine(const PyExperts& self, handle outputs, handle batch, handle weights, handle wire,
                    handle async_op) {
   internal::ExpertLayer& layer = self.current();
-  const Mode mode = to_mode(async_op);
+  const Mode mode = to_mode_in_turn(*layer.site().engine, Collective::combine, async_op);
   Held held;
   Array rows;
   Array factors;
@@ -229,6 +229,10 @@ void bind_experts(nb::module_& module) {
       .def("combine", unfit_call_of_experts(Collective::combine))
       .def("rebalance", unfit_call_of_experts(Collective::rebalance))
       .attr("__module__") = "closeranks";
+  module.def("refuse", [](const PyExperts& self, Collective collective, const char* reason) {
+    const auto engine = self.current().site().engine;
+    without_gil([&] { engine->run_rejected(collective, reason, Mode::blocking); });
+  });
   module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),
              wire);
   module.def("combine_as_weighted", combine<false>, nb::arg("experts"), any("outputs"),

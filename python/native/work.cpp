@@ -74,9 +74,21 @@ void reject_current(internal::Engine& engine, internal::Collective collective, M
   engine.run_rejected(collective, reason, mode);
 }
 
+Mode to_mode_in_turn(internal::Engine& engine, internal::Collective collective,
+                     nb::handle async_op) {
+  try {
+    return to_mode(async_op);
+  } catch (const std::exception&) {
+    reject_current(engine, collective, Mode::blocking);
+    throw;
+  }
+}
+
 void reject_signature(internal::Engine& engine, internal::Collective collective,
                       const nb::args& args, const nb::kwargs& keywords) {
-  const Mode mode = keywords.contains("async_op") ? to_mode(keywords["async_op"]) : Mode::blocking;
+  const Mode mode = keywords.contains("async_op")
+                        ? to_mode_in_turn(engine, collective, keywords["async_op"])
+                        : Mode::blocking;
   Held nothing;
   prepare_in_turn(engine, collective, mode, nothing, [&] {
     throw TypeError(internal::concat(

@@ -50,6 +50,10 @@ nb::object conclude(Work work, Held held, Mode mode);
 /// Takes the turn of the call whose preparation threw the exception that is being handled.
 void reject_current(internal::Engine& engine, internal::Collective collective, Mode mode);
 
+/// As to_mode(), but a bad `async_op` takes its turn, as a blocking call.
+Mode to_mode_in_turn(internal::Engine& engine, internal::Collective collective,
+                     nb::handle async_op);
+
 /// For a last overload: a call whose arguments fit no signature takes its turn, and throws.
 void reject_signature(internal::Engine& engine, internal::Collective collective,
                       const nb::args& args, const nb::kwargs& keywords);
@@ -76,6 +80,13 @@ nb::object run_collective(PyCommunicator& self, internal::Collective collective,
   prepare_in_turn(*self.engine, collective, mode, held, [&] { prepare(call, held); });
   Work work = without_gil([&] { return self.engine->run(std::move(call), mode); });
   return conclude(std::move(work), std::move(held), mode);
+}
+
+template <class Prepare>
+nb::object run_collective(PyCommunicator& self, internal::Collective collective,
+                          nb::handle async_op, Prepare&& prepare) {
+  return run_collective(self, collective, to_mode_in_turn(*self.engine, collective, async_op),
+                        std::forward<Prepare>(prepare));
 }
 
 }  // namespace closeranks::python

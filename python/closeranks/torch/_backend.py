@@ -25,8 +25,11 @@ Tensors = list[Tensor]
 # Also when it stands in for Gloo: DDP casts any backend that is named "gloo" to Gloo's C++ class.
 NAME = "closeranks"
 
+_SUM = dist.ReduceOp.SUM
+_NO_TIME = timedelta(0)
+profiling = torch._C._autograd._profiler_enabled
+
 _OPS = {
-    dist.ReduceOp.SUM: "sum",
     dist.ReduceOp.AVG: "avg",
     dist.ReduceOp.PRODUCT: "prod",
     dist.ReduceOp.MIN: "min",
@@ -40,6 +43,8 @@ _OPS = {
 def reduction_of(opts: Any) -> tuple[str, float | None]:
     """The op and the factor. The native call refuses, in its turn, an op that it does not know."""
     op = opts.reduceOp
+    if op == _SUM:  # It takes a fifth of the time of what follows.
+        return "sum", None
     kind = op.op
     if name := _OPS.get(kind):
         return name, None
@@ -50,7 +55,7 @@ def _profiled(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     def decorate(method: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(method)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not torch._C._autograd._profiler_enabled():
+            if not profiling():
                 return method(*args, **kwargs)
             with torch.profiler.record_function(f"closeranks:{label}"):
                 return method(*args, **kwargs)
@@ -79,6 +84,8 @@ class Backend(c10d.Backend):
         self.timeout = timeout
         self._options = c10d.Backend.Options(NAME, timeout)
         self._completer = Completer()
+        # Making a Work takes longer than a barrier.
+        self._finished = Work([], [], self._completer, lambda: None)
 
     @functools.cached_property
     def communicator(self) -> _native.Communicator:
@@ -158,11 +165,17 @@ class Backend(c10d.Backend):
 
     def _work(self, calls: list[Any], outputs: Tensors, in_turn: bool = True) -> Work:
         self.calls_made += in_turn
-        pending = [call for call in calls if call is not None]
+        pending = [] if calls == [None] else calls  # A blocking call gives None.
         work = Work(pending, outputs, self._completer if in_turn else None, self.group)
-        if hasattr(self.latest, "work"):
+        if "work" in vars(self.latest):
             self.latest.work = work
         return work
+
+    def _work_of(self, call: _native.Work[None], outputs: Any) -> Work:
+        """For a call that the group's native method has started, given its first argument."""
+        if type(outputs) is not list:
+            outputs = [outputs]
+        return self._work([call], _chain(outputs) if type(outputs[0]) is list else outputs)
 
     def _run(
         self, collective: Collective, inputs: list[Any], outputs: list[Any], opts: Any, *rest: Any
@@ -175,8 +188,9 @@ class Backend(c10d.Backend):
 
     @_profiled("all_reduce")
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        if any(tensor.is_sparse for tensor in tensors):
-            return self._allreduce_sparse(tensors, opts)
+        for tensor in tensors:
+            if tensor.is_sparse:
+                return self._allreduce_sparse(tensors, opts)
         calls = self._run(Collective.all_reduce, tensors, tensors, opts, *reduction_of(opts))
         return self._work(calls, tensors)
 
@@ -254,7 +268,7 @@ class Backend(c10d.Backend):
 
     def _timeout_of(self, opts: Any) -> timedelta:
         own: timedelta = opts.timeout
-        return own if own >= timedelta(0) else self.timeout  # torch passes -1 ms for "not set".
+        return own if own >= _NO_TIME else self.timeout  # torch passes -1 ms for "not set".
 
     @_profiled("barrier")
     def barrier(self, opts: Any) -> Work:
@@ -264,7 +278,8 @@ class Backend(c10d.Backend):
             own = timeout if timeout == opts.timeout else None
             return self._work([self.communicator.barrier(own, async_op=True)], [])
         _barriers.barrier(self.communicator, timeout)
-        return self._work([], [])
+        self.calls_made += 1
+        return self._finished
 
     @_profiled("monitored_barrier")
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:

@@ -1,14 +1,39 @@
 """Dispatch and combine for autograd. Each is the other's backward."""
 
-import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from closeranks import _native
-from closeranks._native import Experts
+from closeranks._native import Collective, Experts
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _refuse(experts: object, collective: Collective, error: TypeError) -> NoReturn:
+    """A bad call takes its turn, so that the other ranks raise too."""
+    if isinstance(experts, Experts):
+        _native.refuse(experts, collective, str(error))
+    raise error
+
+
+def _refusing_unfit_calls(function: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise  # The arguments did fit the signature, since the function has run.
+            experts = args[0] if args else kwargs.get("experts")
+            _refuse(experts, Collective[function.__name__], error)
+
+    return call
 
 
 class _Choices:
@@ -46,6 +71,7 @@ class Batch:
         self.dropped: Tensor = routed.dropped
 
 
+@_refusing_unfit_calls
 def dispatch(
     experts: Experts,
     x: Tensor,
@@ -57,10 +83,8 @@ def dispatch(
 ) -> Batch:
     """Experts.dispatch, differentiable in `x`. Gradients travel without `wire`."""
     if not all(isinstance(each, Tensor) for each in (x, expert_ids, x if mask is None else mask)):
-        # A bad call takes its turn, so that the other ranks raise too.
-        with contextlib.suppress(TypeError):
-            experts.dispatch(None, None)
-        raise TypeError("x, expert_ids and mask must be torch tensors")
+        error = TypeError("x, expert_ids and mask must be torch tensors")
+        _refuse(experts, Collective.dispatch, error)
     routed = experts.dispatch(x, expert_ids, mask=mask, wire=wire, drop_missing=drop_missing)
     choices = _Choices(experts, expert_ids, mask, routed.dropped.numel() > 0)
     # Other ranks' gradients pass through this one, even if nothing of its own needs any.
@@ -68,6 +92,7 @@ def dispatch(
     return Batch(routed, _Dispatched.apply(x, anchor, experts, routed, expert_ids.shape), choices)
 
 
+@_refusing_unfit_calls
 def combine(
     experts: Experts, outputs: Tensor, batch: Batch, weights: Tensor, *, wire: str | None = None
 ) -> Tensor:
@@ -77,9 +102,8 @@ def combine(
     is empty.
     """
     if not (isinstance(batch, Batch) and all(isinstance(x, Tensor) for x in (outputs, weights))):
-        with contextlib.suppress(TypeError):
-            experts.combine(None, None, None)  # type: ignore[call-overload]
-        raise TypeError("outputs and weights must be torch tensors, and batch from moe.dispatch")
+        error = TypeError("outputs and weights must be torch tensors, and batch from moe.dispatch")
+        _refuse(experts, Collective.combine, error)
     # With `rows` as an input, backward reaches the dispatch even if `outputs` ignores them.
     result: Tensor = _Combined.apply(outputs, weights, batch.rows, experts, batch, wire)
     return result

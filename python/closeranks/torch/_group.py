@@ -12,14 +12,12 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from closeranks._native import Collective, Communicator, run_flat
-from closeranks.torch._backend import Backend, reduction_of
+from closeranks._native import Collective, Communicator, group_method
+from closeranks.torch._backend import Backend, profiling, reduction_of
 from closeranks.torch._meeting import join_within
 from closeranks.torch._version import TORCH_VERSION
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_ALL_REDUCE = Collective.all_reduce
-_profiling = torch._C._autograd._profiler_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _graph_may_wait = c10d._allow_inflight_collective_as_graph_input
 
@@ -50,6 +48,23 @@ _FORMS: dict[str, tuple[int, type]] = {
     "recv_anysource": (2, int),
 }
 
+# The methods whose common calls stay in native code: the collective, and whether each side is a
+# list with an entry for each call.
+_NATIVE = {
+    "allreduce": (Collective.all_reduce, True),
+    "allreduce_coalesced": (Collective.all_reduce, True),
+    "reduce": (Collective.reduce, True),
+    "broadcast": (Collective.broadcast, True),
+    "allgather": (Collective.all_gather, True),
+    "all_gather_single": (Collective.all_gather, False),
+    "all_gather_single_coalesced": (Collective.all_gather, True),
+    "reduce_scatter": (Collective.reduce_scatter, True),
+    "reduce_scatter_single": (Collective.reduce_scatter, False),
+    "reduce_scatter_single_coalesced": (Collective.reduce_scatter, True),
+    "alltoall": (Collective.all_to_all, False),
+    "all_to_all_single": (Collective.all_to_all, False),
+}
+
 
 def _plain(arguments: Iterable[Any]) -> bool:
     """Whether there is nothing here but ordinary CPU tensors and integers, in lists or not."""
@@ -71,12 +86,10 @@ def _method(name: str) -> Callable[..., Any]:
     always_direct = name == "gather_single" and TORCH_VERSION < (2, 16)
 
     def method(self: "Group", *args: Any, **kwargs: Any) -> Any:
-        if "opts" in kwargs and len(args) == count - 1:
+        if kwargs and "opts" in kwargs and len(args) == count - 1:
             args = (*args, kwargs.pop("opts"))
         if len(args) == count and type(args[-1]) is last_type and not kwargs:
-            if name == "allreduce" and _all_reduce_at_once(self, *args):
-                return None
-            watched = self._observed() or _graph_may_wait()
+            watched = self._hooked or profiling() or _dispatch_modes() or _graph_may_wait()
             if always_direct or (not watched and _plain(args[:-1])):
                 return direct(self._backend, *args)
         if TORCH_VERSION >= (2, 16):
@@ -92,21 +105,20 @@ def _method(name: str) -> Callable[..., Any]:
 
     # pybind11 tells a call to the base class from a new call by the name of the calling function.
     method.__code__ = method.__code__.replace(co_name=name)
-    return method
-
-
-def _all_reduce_at_once(group: "Group", tensors: Any, opts: Any) -> bool:
-    """The commonest call of all needs no Work either."""
-    if opts.asyncOp or type(tensors) is not list or len(tensors) != 1 or group._observed():
-        return False
-    tensor = tensors[0]
-    if type(tensor) not in _PLAIN or tensor.is_sparse or not tensor.is_cpu:
-        return False
-    backend = group._backend
-    backend.calls_made += 1
-    op, factor = reduction_of(opts)
-    run_flat(backend.communicator, _ALL_REDUCE, tensor, tensor, False, op, factor)
-    return True
+    if name not in _NATIVE:
+        return method
+    return group_method(
+        name,
+        method,
+        *_FORMS[name],
+        *_NATIVE[name],
+        none_for_all=name == "allreduce",
+        torch_globals=vars(dist.distributed_c10d),
+        watchers=(profiling, _dispatch_modes),
+        async_watchers=(_graph_may_wait,),
+        sum=dist.ReduceOp.SUM,
+        reduction_of=reduction_of,
+    )
 
 
 class Group(dist.ProcessGroup):
@@ -143,9 +155,6 @@ class Group(dist.ProcessGroup):
     def register_post_hook(self, *args: Any, **kwargs: Any) -> None:
         self._hooked = True
         super().register_post_hook(*args, **kwargs)
-
-    def _observed(self) -> bool:
-        return self._hooked or _profiling() or _dispatch_modes() != 0
 
 
 for _name in _FORMS:

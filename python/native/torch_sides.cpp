@@ -1,0 +1,65 @@
+#include "torch_sides.hpp"
+
+#include <stdexcept>
+
+#include "arguments.hpp"
+#include "base/text.hpp"
+#include "collectives/validate.hpp"
+
+namespace closeranks::python {
+namespace {
+
+using internal::Call;
+using Use = Loans::Use;
+using nb::handle;
+
+/// torch counts splits in rows, and an empty list means equal ones.
+std::vector<std::int64_t> splits_in_elements(const Array& array, handle row_splits, int size) {
+  const std::int64_t rows = array.axes().empty() ? 1 : array.axes()[0].extent;
+  std::vector<std::int64_t> splits;
+  if (nb::len(row_splits) != 0) splits = to_splits(row_splits, size, "splits");
+  internal::validate_pieces(Pieces(array, 0, splits), size, "tensor");
+  for (std::int64_t& split : splits) {
+    if (rows != 0) split *= static_cast<std::int64_t>(array.count()) / rows;
+  }
+  return splits;
+}
+
+Pieces borrow_side(Loans& loans, handle side, Use use, handle row_splits, int size) {
+  const char* name = use == Use::read ? "the input" : "the output";
+  if (side.is_none()) return {};
+  if (nb::isinstance<nb::list>(side)) {
+    std::vector<Array> list;
+    for (const handle tensor : side) list.push_back(loans.borrow(tensor, use, name).flattened());
+    return Pieces::of(std::move(list));
+  }
+  const Array array = loans.borrow(side, use, name);
+  if (row_splits.is_none()) return array.flattened();
+  return {array.flattened(), 0, splits_in_elements(array, row_splits, size)};
+}
+
+}  // namespace
+
+void borrow_sides(Call& call, Loans& loans, handle input, handle output, handle input_splits,
+                  handle output_splits, int size) {
+  call.output = borrow_side(loans, output, Use::write, output_splits, size);
+  call.input = input.is(output) && input_splits.is_none()
+                   ? call.output
+                   : borrow_side(loans, input, Use::read, input_splits, size);
+}
+
+std::vector<Call> borrow_pairs(const Call& model, Loans& loans, const nb::list& inputs,
+                               const nb::list& outputs) {
+  if (inputs.size() != outputs.size()) {
+    throw std::invalid_argument(
+        internal::concat("got ", inputs.size(), " inputs but ", outputs.size(), " outputs"));
+  }
+  std::vector<Call> calls;
+  calls.reserve(inputs.size());
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    borrow_sides(calls.emplace_back(model), loans, inputs[index], outputs[index]);
+  }
+  return calls;
+}
+
+}  // namespace closeranks::python
