@@ -52,6 +52,8 @@ class CollectiveQueue final : public Activity {
   void fail_all() override;
 
  private:
+  static constexpr std::chrono::milliseconds kPollInterval{1};
+
   bool advance_locked();
   bool must_stop();
   bool run_current();
