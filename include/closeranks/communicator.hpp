@@ -50,6 +50,16 @@ class Work {
   int source_ = any_source;
 };
 
+/// What one rank has done on one communicator.
+struct Stats {
+  /// Collectives, sends and receives that it has begun.
+  std::uint64_t calls = 0;
+  /// Of their inputs, or of the output where it has no input.
+  std::uint64_t bytes = 0;
+  /// The time that its threads have waited for other ranks, less each wait's first microseconds.
+  Seconds waited{0};
+};
+
 /// A group of ranks. All of them make the same collective calls in the same order; send and recv
 /// are independent of that order. Any thread may call. An input and an output may share memory.
 ///
@@ -78,6 +88,9 @@ class Communicator {
   /// Its host's index, counting in the order of the hosts' lowest ranks, and the number of hosts.
   int node() const;
   int nodes() const;
+
+  /// Since this communicator was made. It works on a broken or closed one too.
+  Stats stats() const;
 
   /// With a `wire` format, floats travel in 8 bits. The result is then approximate, but the same on
   /// all ranks.

@@ -4,3 +4,4 @@ target_sources(closeranks PRIVATE
   engine.cpp envoy.cpp family.cpp forming.cpp growing.cpp health.cpp invitation.cpp joining.cpp
   liaison.cpp locating.cpp newcomer.cpp post_office.cpp progress_thread.cpp roster.cpp seat.cpp
   shrinking.cpp table_groups.cpp)
+add_subdirectory(diagnostics)

@@ -10,7 +10,7 @@
 namespace closeranks::internal {
 
 template <class Done>
-bool Activity::drive(Done&& done, TimePoint give_up) {
+bool Activity::drive(Done&& done, TimePoint give_up, bool timed) {
   const Counted driver(drivers_);
   int polls = 0;
   TimePoint sleep_from = kNever;
@@ -39,6 +39,7 @@ bool Activity::drive(Done&& done, TimePoint give_up) {
     if (now >= give_up) return false;
     if (now < sleep_from) {
       Spinning::yield();
+      if (timed) log_.add_wait(Clock::now() - now);
       continue;
     }
     const Counted sleeper(sleeping_drivers_);
@@ -47,21 +48,25 @@ bool Activity::drive(Done&& done, TimePoint give_up) {
       sleep_from = kNever;
     } else if (!done()) {
       doorbell_.sleep(ticket, kCallers, std::min({deadline, give_up, interrupt_check_due}));
+      if (timed) log_.add_wait(Clock::now() - now);
     }
   }
   return true;
 }
 
 bool Activity::drive_until_done(const Request& request, TimePoint give_up) {
-  return drive([&] { return request.done.load(std::memory_order_acquire); }, give_up);
+  const TraceSpan span = log_.trace_wait(request.entry);
+  return drive([&] { return request.done.load(std::memory_order_acquire); }, give_up,
+               !request.entry.record.internal());
 }
 
 bool Activity::drive_until_idle() {
-  return drive([this] { return idle(); }, kNever);
+  return drive([this] { return idle(); }, kNever, true);
 }
 
 void Activity::finish(Request& request, std::exception_ptr error) {
   const std::shared_ptr<Request> released = std::move(request.keep_alive);
+  log_.end(request.entry, request.source, error);
   request.error = std::move(error);
   pending_.store(pending_.load(std::memory_order_relaxed) - 1, std::memory_order_release);
   request.done.store(true, std::memory_order_release);

@@ -7,6 +7,7 @@
 
 #include "base/time.hpp"
 #include "closeranks/communicator.hpp"
+#include "communicator/diagnostics/call_log.hpp"
 #include "transport/doorbell.hpp"
 
 namespace closeranks::internal {
@@ -22,13 +23,31 @@ struct Request {
   // The results, which may be read once it is done.
   std::exception_ptr error;
   int source = any_source;
+  CallLog::Entry entry;  ///< Fixed once it is admitted.
+};
+
+/// A request, as `closeranks status` shows it.
+struct PendingCall {
+  CallRecord record;
+  bool background;
+  TimePoint stalled_since;  ///< kNever while it moves.
+  std::vector<int> awaited;
+  bool holds_up = true;  ///< As RankReport::Wait's.
+  std::size_t more = 0;  ///< Requests that are queued behind it.
+  bool awaits_verdict = false;
+  std::uint64_t exchange_number = 0;  ///< Only for a collective that is running across hosts.
+};
+
+struct Snapshot {
+  std::vector<CallRecord> last_calls;
+  std::vector<PendingCall> pending;
 };
 
 /// Requests that move forward together, whichever thread drives them: a waiting caller if there is
 /// one, else the progress thread. No method blocks, and any thread may call any of them.
 class Activity {
  public:
-  explicit Activity(Doorbell& doorbell) : doorbell_(doorbell) {}
+  Activity(Doorbell& doorbell, GroupId group) : doorbell_(doorbell), log_(group) {}
   virtual ~Activity() = default;
 
   /// Does a bounded amount of work. False if there was none to do.
@@ -39,6 +58,7 @@ class Activity {
   virtual void arm(Sleepers kind) = 0;
   /// The ranks for which a pending request is waiting.
   virtual std::vector<int> awaited_ranks(const Request& request) = 0;
+  virtual Snapshot snapshot() = 0;
   /// Fails every request. The communicator must be broken.
   virtual void fail_all() = 0;
 
@@ -49,25 +69,33 @@ class Activity {
 
   bool idle() const { return pending_.load() == 0; }
   bool driven() const { return drivers_.load() != 0; }
+  const CallLog& log() const { return log_; }
 
  protected:
-  /// Callers of these two hold the activity's lock.
-  void admit(Request& request) {
+  /// Callers of these three hold the activity's lock. `turn` is as in CallLog::begin().
+  void admit(Request& request, const CallRecord& record, bool turn = true) {
     request.activity = this;
+    request.entry.record = record;
+    log_.begin(request.entry, turn);
     pending_.store(pending_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   }
   /// The request may be gone when this returns.
   void finish(Request& request, std::exception_ptr error = nullptr);
+  /// For a collective that has succeeded without a request.
+  void log_shortcut(Collective collective, const Array& input) {
+    log_.add_finished(CallRecord::of(collective, input));
+  }
   static std::exception_ptr closed_error();
 
  private:
   template <class Done>
-  bool drive(Done&& done, TimePoint give_up);
+  bool drive(Done&& done, TimePoint give_up, bool timed);
 
   Doorbell& doorbell_;
   std::atomic<int> pending_{0};
   std::atomic<int> drivers_{0};
   std::atomic<int> sleeping_drivers_{0};
+  CallLog log_;
 };
 
 }  // namespace closeranks::internal

@@ -70,6 +70,8 @@ int Communicator::node() const { return engine().machines().own_host(); }
 
 int Communicator::nodes() const { return engine().machines().hosts(); }
 
+Stats Communicator::stats() const { return engine().stats(); }
+
 Work Communicator::all_reduce(const Array& input, const Array& output, Reduction reduction,
                               Mode mode, Wire wire) {
   if (wire == Wire::none)

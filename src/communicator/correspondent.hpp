@@ -24,6 +24,7 @@ struct Transfer : Request {
   std::uint64_t position = 0;  ///< Where a remote receive ends in its channel.
   std::size_t moved = 0;       ///< Bytes so far.
   TimePoint stalled_since = kNever;
+  TimePoint still_since = kNever;  ///< The same, even while nobody waits for it.
 };
 
 /// The head of each frame. A small message is a single `whole` frame. A large one starts with an

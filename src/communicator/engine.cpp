@@ -4,6 +4,7 @@
 #include "closeranks/errors.hpp"
 #include "collectives/coalescing.hpp"
 #include "collectives/validate.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/family.hpp"
 #include "communicator/progress_thread.hpp"
 
@@ -35,6 +36,8 @@ std::shared_ptr<Engine> Engine::make(Roster roster, const Fd& segment, Seconds t
   Envoy::Client* client = engine.get();
   Envoy::get().open(engine->roster_, std::shared_ptr<Envoy::Client>(engine, client));
   engine->roster_.family->adopt(engine);
+  StatusDesk::get().enrol(engine);
+  engine->trace_membership(TraceEvent::Kind::joined);
   return engine;
 }
 
@@ -58,9 +61,24 @@ Engine::~Engine() {
 }
 
 void Engine::leave() {
-  if (!closed()) segment_.notices.post_leaving();
+  if (!closed()) {
+    segment_.notices.post_leaving();
+    trace_membership(TraceEvent::Kind::left);
+  }
   if (Liaison* liaison = health_.liaison()) liaison->tend();
   health_.seat().close();
+}
+
+void Engine::trace_membership(TraceEvent::Kind change) const {
+  TraceFeed* feed = TraceFeed::get();
+  if (feed == nullptr) return;
+  feed->write({change, 0, roster_.id, {.peer = rank()}}, std::as_bytes(std::span(roster_.members)));
+}
+
+Stats Engine::stats() {
+  Stats stats;
+  for (const Activity* activity : activities()) activity->log().add_to(stats);
+  return stats;
 }
 
 void Engine::take_news(const Proceedings& proceedings) {
@@ -149,6 +167,7 @@ Work Engine::launch(Mode mode, Start&& start, Arguments&&... arguments) {
   }
   const auto request = std::make_shared<Kind>(std::forward<Arguments>(arguments)...);
   request->keep_alive = request;
+  request->entry.background = true;
   try {
     start(*request);
   } catch (...) {
@@ -184,6 +203,7 @@ Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
     CollectiveRequest& request =
         *requests.emplace_back(std::make_shared<CollectiveRequest>(Call{}));
     request.signed_call = std::move(each);
+    request.entry.background = mode == Mode::async;
     if (requests.size() == 1) continue;
     request.continues_batch = true;
     requests[requests.size() - 2]->next = &request;
@@ -284,7 +304,7 @@ void Engine::close(bool failing) {
   tables_.close(failing);
   collectives_.close();
   post_.close();
-  for (Activity* activity : std::initializer_list<Activity*>{&collectives_, &post_}) {
+  for (Activity* activity : activities()) {
     attend(*activity, [&] { return activity->drive_until_idle(); });
   }
   leave();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -39,6 +40,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   Isa isa() const { return isa_; }
   Health& health();
   TableGroups& tables();
+  std::array<Activity*, 2> activities() { return {&collectives_, &post_}; }
+  Stats stats();
   bool closed() const { return segment_.notices.has_left(topology_.own_place()); }
   /// Throws unless this process may still call it.
   void require_open() const;
@@ -89,6 +92,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   Work run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn);
   void sign_or_reject(SignedCall& signed_call, Mode mode);
   void leave();
+  void trace_membership(TraceEvent::Kind change) const;
   void see_off_fault();
   void hand_over(Activity& activity);
 

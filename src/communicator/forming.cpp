@@ -4,6 +4,7 @@
 
 #include "base/system.hpp"
 #include "base/text.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/inbox.hpp"
 
 namespace closeranks::internal {
@@ -110,6 +111,7 @@ std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color,
   parent.run({Collective::split, Array(&mine, 1), wishes}, Mode::blocking);
   if (!color) return nullptr;
 
+  const Phase phase("forming a group");
   std::vector<int> ranks;
   for (int rank = 0; rank < parent.size(); ++rank) {
     if (wishes[rank].joins != 0 && wishes[rank].color == *color) ranks.push_back(rank);

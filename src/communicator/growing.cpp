@@ -8,6 +8,7 @@
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/family.hpp"
 #include "communicator/forming.hpp"
 #include "communicator/inbox.hpp"
@@ -271,6 +272,7 @@ std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> time
     old.run_rejected(Collective::grow, error.what(), Mode::blocking);
     throw;
   }
+  const Phase phase("grow");
   return Admission(old, count, timeout.value_or(old.health().timeout()), lobby).run();
 }
 

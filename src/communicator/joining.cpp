@@ -9,6 +9,7 @@
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/family.hpp"
 #include "communicator/forming.hpp"
 #include "communicator/growing.hpp"
@@ -84,7 +85,10 @@ class UsedNames {
 std::shared_ptr<Engine> meet_in_job_store(const Identity& identity, const Options& options) {
   std::vector<int> members(identity.size);
   std::iota(members.begin(), members.end(), 0);
-  JobStore store(identity, options.timeout);
+  JobStore store = [&] {
+    const Phase phase = Phase::of_init(identity.rank, members);
+    return JobStore(identity, options.timeout);
+  }();
   return join_through(store, identity.rank, std::move(members), options, nullptr);
 }
 
@@ -115,6 +119,7 @@ std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> me
   const Settings settings = read_settings();
   const Isa isa = choose_isa(settings.isa);
   Card mine = own_card(settings);
+  const Phase phase = Phase::of_init(rank, members);
   const Patience patience(options.timeout);
 
   Roster roster{{}, rank, std::move(members), options.elastic.value_or(settings.elastic)};
@@ -160,6 +165,7 @@ std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
   if (!per_process<UsedNames>().claim(roster.id.communicator)) {
     throw std::invalid_argument("these ranks have met under this uuid before; use a fresh one");
   }
+  const Phase phase = Phase::of_init(roster.rank, roster.members);
   const Patience patience(options.timeout);
   locate(roster, decoded, patience);
   return form_first_epoch(std::move(roster), patience, choose_isa(settings.isa), parent);

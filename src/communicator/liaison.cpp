@@ -62,10 +62,12 @@ void Liaison::read(int sender, const Bulletin& bulletin) {
       channels_[sender].send_bulletin(answer_for_this_host(bulletin.call).encode());
       break;
     case Bulletin::Kind::answer:
-      if (!inquiry_ || inquiry_->call != bulletin.call) break;
-      inquiry_->silent.erase(sender);
-      inquiry_->late.insert(bulletin.late.begin(), bulletin.late.end());
-      inquiry_->behind.insert(bulletin.behind.begin(), bulletin.behind.end());
+      for (std::optional<Inquiry>* open : {&inquiry_, &survey_}) {
+        if (!*open || (*open)->call != bulletin.call) continue;
+        (*open)->silent.erase(sender);
+        (*open)->late.insert(bulletin.late.begin(), bulletin.late.end());
+        (*open)->behind.insert(bulletin.behind.begin(), bulletin.behind.end());
+      }
       break;
   }
 }
@@ -124,24 +126,50 @@ Bulletin Liaison::answer_for_this_host(std::uint64_t call) const {
   return answer;
 }
 
+void Liaison::inquire(std::optional<Inquiry>& inquiry, std::uint64_t call, TimePoint now) {
+  inquiry = {call, now + kTimeToAnswer};
+  const Bulletin own = answer_for_this_host(call);
+  inquiry->late.insert(own.late.begin(), own.late.end());
+  inquiry->behind.insert(own.behind.begin(), own.behind.end());
+  for (int host = 0; host < topology_.hosts(); ++host) {
+    if (host == topology_.own_host()) continue;
+    inquiry->silent.insert(topology_.leader_of(host));
+    channels_[topology_.leader_of(host)].send_bulletin(
+        Bulletin{Bulletin::Kind::inquiry, call}.encode());
+  }
+}
+
+std::vector<int> Liaison::Inquiry::culprits() const {
+  const std::set<int>& ranks = !late.empty() ? late : !silent.empty() ? silent : behind;
+  return {ranks.begin(), ranks.end()};
+}
+
 std::optional<std::vector<int>> Liaison::find_absent(std::uint64_t call, TimePoint now) {
   catch_up();
   const std::lock_guard lock(mutex_);
   if (!inquiry_ || inquiry_->call != call || now > inquiry_->deadline + kTimeToAnswer) {
-    inquiry_ = {call, now + kTimeToAnswer};
-    read(roster_.rank, answer_for_this_host(call));
-    for (int host = 0; host < topology_.hosts(); ++host) {
-      if (host == topology_.own_host()) continue;
-      inquiry_->silent.insert(topology_.leader_of(host));
-      channels_[topology_.leader_of(host)].send_bulletin(
-          Bulletin{Bulletin::Kind::inquiry, call}.encode());
-    }
+    inquire(inquiry_, call, now);
   }
   // A rank that is behind waits for another, and its own timeout is about to say for whom.
   const auto& [asked, deadline, silent, late, behind] = *inquiry_;
   if (now < deadline && (!silent.empty() || (late.empty() && !behind.empty()))) return std::nullopt;
-  const std::set<int>& ranks = !late.empty() ? late : !silent.empty() ? silent : behind;
-  return std::vector<int>(ranks.begin(), ranks.end());
+  return inquiry_->culprits();
+}
+
+void Liaison::begin_survey(std::uint64_t call) {
+  const std::lock_guard lock(mutex_);
+  inquire(survey_, call, Clock::now());
+}
+
+bool Liaison::survey_complete() {
+  catch_up();
+  const std::lock_guard lock(mutex_);
+  return survey_->silent.empty();
+}
+
+std::vector<int> Liaison::survey_culprits() {
+  const std::lock_guard lock(mutex_);
+  return survey_->culprits();
 }
 
 }  // namespace closeranks::internal

@@ -43,6 +43,11 @@ class Liaison final : public Tended {
   /// Asks every host who has not entered `call`; call again for the answer. If nobody is
   /// late, it is the leaders that stay silent, or else the ranks that stay in an earlier call.
   std::optional<std::vector<int>> find_absent(std::uint64_t call, TimePoint now);
+  /// The same question for `closeranks status`, kept apart so that no timeout gets a stale answer.
+  void begin_survey(std::uint64_t call);
+  bool survey_complete();
+  /// The ranks that are late, or else the leaders that have not answered, or else those behind.
+  std::vector<int> survey_culprits();
 
  private:
   struct Inquiry {
@@ -51,8 +56,11 @@ class Liaison final : public Tended {
     std::set<int> silent;
     std::set<int> late;
     std::set<int> behind;
+
+    std::vector<int> culprits() const;
   };
 
+  void inquire(std::optional<Inquiry>& inquiry, std::uint64_t call, TimePoint now);
   void read(int sender, const Bulletin& bulletin);
   std::uint64_t first_unfinished_call() const;
   void spread();
@@ -73,6 +81,7 @@ class Liaison final : public Tended {
   std::vector<bool> told_;
   TimePoint seen_off_by_ = kNever;
   std::optional<Inquiry> inquiry_;
+  std::optional<Inquiry> survey_;
 };
 
 }  // namespace closeranks::internal

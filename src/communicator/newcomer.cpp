@@ -3,6 +3,7 @@
 
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/family.hpp"
 #include "communicator/growing.hpp"
 #include "communicator/inbox.hpp"
@@ -93,6 +94,7 @@ std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Sec
   const Isa isa = choose_isa(settings.isa);
   FullCard mine{own_card(settings)};
   if (networked || !settings.shared_memory) mine.network = own_network_card(settings);
+  const Phase phase("init, until the job admits it in grow()");
   Reception::Visit visit;
   const Patience patience(timeout);
 

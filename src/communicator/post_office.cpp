@@ -40,8 +40,8 @@ std::list<Transfer*>::iterator find_id(std::list<Transfer*>& transfers, std::uin
 
 }  // namespace
 
-bool PostOffice::open_for(Transfer& transfer) {
-  admit(transfer);
+bool PostOffice::open_for(Transfer& transfer, CallRecord::Kind kind) {
+  admit(transfer, CallRecord::of_transfer(kind, transfer.array, transfer.peer, transfer.tag));
   health_.refresh();
   if (!closed_ && !health_.broken()) return true;
   finish(transfer, closed_ ? closed_error() : health_.error());
@@ -50,7 +50,7 @@ bool PostOffice::open_for(Transfer& transfer) {
 
 void PostOffice::send(Transfer& transfer) {
   const std::lock_guard lock(mutex_);
-  if (!open_for(transfer)) return;
+  if (!open_for(transfer, CallRecord::Kind::send)) return;
   const int peer = transfer.peer;
   peers_[peer].unannounced.push_back(&transfer);
   if (!health_.gone(peer)) {
@@ -64,7 +64,7 @@ void PostOffice::send(Transfer& transfer) {
 
 void PostOffice::receive(Transfer& transfer) {
   const std::lock_guard lock(mutex_);
-  if (!open_for(transfer)) return;
+  if (!open_for(transfer, CallRecord::Kind::recv)) return;
   if (transfer.peer != any_source) routes_.connect(transfer.peer);
   const auto early = std::ranges::find_if(early_, [&](const EarlyMessage& message) {
     return matches(transfer, message.source, message.envelope);
@@ -291,7 +291,8 @@ TimePoint PostOffice::supervise(TimePoint now) {
     if (!std::exchange(with.moved, false)) continue;
     for (const auto* transfers :
          {&with.unannounced, &with.offered, &with.sending, &with.leaving, &with.receiving}) {
-      for (Transfer* transfer : *transfers) transfer->stalled_since = kNever;
+      for (Transfer* transfer : *transfers)
+        transfer->stalled_since = transfer->still_since = kNever;
     }
   }
   TimePoint next = kNever;
@@ -319,6 +320,7 @@ std::optional<TimePoint> PostOffice::check(Transfer& transfer, const char* name,
     health_.report_gone(awaited, name);
     return std::nullopt;
   }
+  transfer.still_since = std::min(transfer.still_since, now);
   // A receive may be posted long before its message, so only waiting counts as time.
   if (!transfer.awaited.load() && !closed_) return kNever;
   transfer.stalled_since = std::min(transfer.stalled_since, now);
@@ -343,6 +345,23 @@ void PostOffice::arm(Sleepers kind) {
 std::vector<int> PostOffice::awaited_ranks(const Request& request) {
   const std::lock_guard lock(mutex_);
   return awaited_by(static_cast<const Transfer&>(request));
+}
+
+Snapshot PostOffice::snapshot() {
+  const std::lock_guard lock(mutex_);
+  std::vector<PendingCall> pending;
+  for_each_list([&](const std::list<Transfer*>& transfers, const char* /*name*/) {
+    for (const Transfer* transfer : transfers) {
+      const bool background = transfer->entry.background;
+      pending.push_back({transfer->entry.record, background, transfer->still_since,
+                         awaited_by(*transfer), !background || transfer->awaited.load()});
+    }
+  });
+  // A wait with a limit of its own does not say which transfer it is for.
+  if (driven() && std::ranges::none_of(pending, &PendingCall::holds_up)) {
+    for (PendingCall& call : pending) call.holds_up = true;
+  }
+  return {log().last_calls(), std::move(pending)};
 }
 
 void PostOffice::fail_all() {

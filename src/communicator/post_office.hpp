@@ -17,7 +17,7 @@ namespace closeranks::internal {
 class PostOffice final : public Activity {
  public:
   PostOffice(const Roster& roster, const Topology& topology, Segment& segment, Health& health)
-      : Activity(Endpoint::get().doorbell()),
+      : Activity(Endpoint::get().doorbell(), roster.id),
         routes_(roster, topology, segment.rings),
         health_(health),
         rank_(roster.rank),
@@ -33,10 +33,11 @@ class PostOffice final : public Activity {
   TimePoint supervise(TimePoint now) override;
   void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
+  Snapshot snapshot() override;
   void fail_all() override;
 
  private:
-  bool open_for(Transfer& transfer);
+  bool open_for(Transfer& transfer, CallRecord::Kind kind);
   bool advance_locked();
   bool listening_to(int peer) const;
 

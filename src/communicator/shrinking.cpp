@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/family.hpp"
 #include "communicator/forming.hpp"
 #include "communicator/inbox.hpp"
@@ -57,6 +58,7 @@ std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
   Health& health = old.health();
   Seat& seat = health.seat();
   const std::vector<int> excluded = ranks_to_exclude(roster, exclude);
+  const Phase phase("shrink", [&] { return health.ids_of(seat.proceedings().awaited); });
   give_up_epoch(old, excluded, "called shrink");
   if (roster.elastic) seat.convene(health.fault());
   seat.ask_to_shrink(excluded);

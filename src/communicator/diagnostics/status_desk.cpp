@@ -1,0 +1,133 @@
+#include "communicator/diagnostics/status_desk.hpp"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/hash.hpp"
+#include "base/settings.hpp"
+#include "base/text.hpp"
+#include "base/unix_socket.hpp"
+#include "communicator/diagnostics/engine_report.hpp"
+#include "communicator/engine.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr int kMillisecondsBetweenLooks = 250;
+constexpr std::chrono::seconds kTimeToTakeReport{1};
+
+void hand_report_to(const Fd& asker, ByteSpan rest) {
+  const TimePoint give_up = Clock::now() + kTimeToTakeReport;
+  while (!rest.empty() && Clock::now() < give_up) {
+    const ssize_t sent = ::send(asker.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EAGAIN) return;
+    pollfd room{asker.get(), POLLOUT, 0};
+    if (sent < 0) poll(&room, 1, kMillisecondsBetweenLooks);
+    if (sent > 0) rest = rest.subspan(sent);
+  }
+}
+
+}  // namespace
+
+Phase::Phase(const char* name, Awaited awaited, std::uint64_t meeting, int id)
+    : name_(name), awaited_(std::move(awaited)), meeting_(meeting), span_(name) {
+  StatusDesk& desk = StatusDesk::get();
+  const std::lock_guard lock(desk.mutex_);
+  desk.phases_.push_back(this);
+  if (desk.id_ < 0) desk.id_ = id;
+}
+
+Phase Phase::of_init(int rank, const std::vector<int>& members) {
+  // The ranks know nothing of each other yet, so only their environment tells jobs apart.
+  std::uint64_t meeting = 0;
+  for (const char* name : {"CLOSERANKS_JOB", "CLOSERANKS_STORE", "MASTER_PORT", "PMIX_NAMESPACE",
+                           "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+    meeting = mix(meeting, hash_text(environment_value(name).value_or("")));
+  }
+  for (const int id : members) meeting = mix(meeting, id);
+  return {"init", [members] { return members; }, meeting | 1, members[rank]};
+}
+
+Phase::~Phase() {
+  if (birthplace_.inherited()) return;
+  auto& desk = per_process<StatusDesk>();
+  const std::lock_guard lock(desk.mutex_);
+  desk.phases_.remove(this);
+  ++desk.phases_ended_;
+}
+
+StatusDesk& StatusDesk::get() {
+  auto& desk = per_process<StatusDesk>();
+  std::call_once(desk.started_, [&] {
+    const std::uint64_t process = Endpoint::get().address().process;
+    desk.listener_ =
+        listen_on(concat(kStatusSockets, geteuid(), "/", getpid(), "/", process), SOCK_STREAM);
+    if (desk.listener_) start_thread("cr-status", [&desk] { desk.serve(); }).detach();
+  });
+  return desk;
+}
+
+void StatusDesk::enrol(const std::shared_ptr<Engine>& engine) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(engines_, [](const auto& each) { return each.expired(); });
+  if (engines_.empty()) id_ = engine->roster().members[engine->rank()];
+  engines_.push_back(engine);
+}
+
+void StatusDesk::serve() {
+  changed_at_ = Clock::now();
+  while (true) {
+    pollfd asked{listener_.get(), POLLIN, 0};
+    poll(&asked, 1, kMillisecondsBetweenLooks);
+    try {
+      look_for_changes();
+      if (asked.revents == 0) continue;
+      if (const Fd asker = accept_from(listener_)) hand_report_to(asker, report().encode());
+    } catch (const std::exception&) {
+      // The asker gets no answer, which must not end the job.
+    }
+  }
+}
+
+std::vector<std::shared_ptr<Engine>> StatusDesk::open_engines() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::weak_ptr<Engine>> known = engines_;
+  lock.unlock();
+  std::vector<std::shared_ptr<Engine>> engines;
+  for (const auto& each : known) {
+    auto engine = each.lock();
+    if (engine && !engine->closed()) engines.push_back(std::move(engine));
+  }
+  return engines;
+}
+
+void StatusDesk::look_for_changes() {
+  std::uint64_t changes = 0;
+  for (const auto& engine : open_engines()) {
+    for (const Activity* activity : engine->activities()) {
+      changes = mix(changes, activity->log().changes());
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  changes = mix(changes, phases_ended_);
+  if (std::exchange(changes_, changes) != changes) changed_at_ = Clock::now();
+}
+
+RankReport StatusDesk::report() {
+  const TimePoint now = Clock::now();
+  std::unique_lock lock(mutex_);
+  RankReport report{id_, now - changed_at_};
+  for (const Phase* phase : phases_) {
+    report.waits.push_back({phase->name_, std::max(now - phase->since_, Clock::duration()),
+                            phase->awaited_ ? phase->awaited_() : std::vector<int>(), true,
+                            phase->meeting_});
+  }
+  lock.unlock();
+  for (const auto& engine : open_engines()) report_on(*engine, report);
+  return report;
+}
+
+}  // namespace closeranks::internal

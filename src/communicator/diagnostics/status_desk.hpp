@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/handles.hpp"
+#include "communicator/diagnostics/rank_report.hpp"
+#include "communicator/diagnostics/trace_feed.hpp"
+
+namespace closeranks::internal {
+
+class Engine;
+
+/// Shows in `status` and `trace`, for as long as it lives, a step that is more than one call.
+class Phase {
+ public:
+  /// Returns ids. Another thread calls it.
+  using Awaited = std::function<std::vector<int>()>;
+
+  explicit Phase(const char* name, Awaited awaited = {}) : Phase(name, std::move(awaited), 0, -1) {}
+  /// The meeting of `members` in init().
+  static Phase of_init(int rank, const std::vector<int>& members);
+  Phase(const Phase&) = delete;
+  Phase& operator=(const Phase&) = delete;
+  ~Phase();
+
+ private:
+  friend class StatusDesk;
+
+  Phase(const char* name, Awaited awaited, std::uint64_t meeting, int id);
+
+  const char* name_;
+  Awaited awaited_;
+  std::uint64_t meeting_;
+  TimePoint since_ = Clock::now();
+  Birthplace birthplace_;
+  TraceSpan span_;
+};
+
+/// The thread that answers `closeranks status`. A caller is sent a report and is never read from,
+/// and no other thread waits for this one while it sends.
+class StatusDesk {
+ public:
+  static StatusDesk& get();
+
+  void enrol(const std::shared_ptr<Engine>& engine);
+
+ private:
+  friend class Phase;
+
+  [[noreturn]] void serve();
+  std::vector<std::shared_ptr<Engine>> open_engines();
+  void look_for_changes();
+  RankReport report();
+
+  std::once_flag started_;
+  Fd listener_;
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Engine>> engines_;
+  std::list<const Phase*> phases_;
+  std::uint64_t phases_ended_ = 0;
+  int id_ = -1;
+
+  // Only the thread uses these. Calls do not read the clock, so it notes when they move.
+  std::uint64_t changes_ = 0;
+  TimePoint changed_at_;
+};
+
+}  // namespace closeranks::internal
