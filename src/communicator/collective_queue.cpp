@@ -18,20 +18,24 @@ constexpr std::chrono::microseconds kLingerFor{10};
 
 CollectiveQueue::CollectiveQueue(const Roster& roster, const Topology& topology, Segment& segment,
                                  Health& health, Isa isa)
-    : Activity(Endpoint::get().doorbell()),
+    : Activity(Endpoint::get().doorbell(), roster.id),
       elastic_(roster.elastic),
       notices_(segment.notices),
       health_(health),
       courier_(roster.links, roster.id),
       exchange_(segment.slots, courier_, topology, roster.members, isa),
-      shortcut_(segment.slots, segment.notices, exchange_.offering(), isa, topology.hosts() == 1) {}
+      // A trace needs the times of every call.
+      shortcut_(segment.slots, segment.notices, exchange_.offering(), isa,
+                topology.hosts() == 1 && !log().traced()) {}
 
 bool CollectiveQueue::try_shortcut(const PlainCall& call, std::unique_lock<std::mutex>& turn) {
   turn = std::unique_lock(mutex_);
   if (first_ == nullptr && !closed_ && !health_.broken() && shortcut_.applies(call)) {
     retaking_ = !shortcut_.attempt(call);
-    if (!retaking_) ledger_.conclude();
-    return !retaking_;
+    if (retaking_) return false;
+    ledger_.conclude();
+    log_shortcut(call.collective, call.input);
+    return true;
   }
   turn.unlock();
   return false;
@@ -41,7 +45,7 @@ void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::m
   if (!turn) turn = std::unique_lock(mutex_);
   for (CollectiveRequest* next = &request; next != nullptr;) {
     CollectiveRequest& added = *std::exchange(next, next->next);
-    admit(added);
+    admit(added, CallRecord::of(added.signed_call.call, exchange_.rank()), !added.continues_batch);
     if (closed_) {
       finish(added, closed_error());
       continue;
@@ -235,6 +239,21 @@ std::vector<int> CollectiveQueue::find_culprits(const std::vector<int>& awaited,
 std::vector<int> CollectiveQueue::awaited_ranks(const Request& /*request*/) {
   const std::lock_guard lock(mutex_);
   return exchange_.awaited();
+}
+
+Snapshot CollectiveQueue::snapshot() {
+  const std::lock_guard lock(mutex_);
+  if (first_ == nullptr) return {log().last_calls(), {}};
+  PendingCall pending{first_->entry.record, first_->entry.background, stalled_since_};
+  for (const auto* request = first_->next; request != nullptr; request = request->next) {
+    ++pending.more;
+  }
+  pending.awaits_verdict = ledger_.sealed();
+  if (exchange_.running()) pending.awaited = exchange_.awaited();
+  if (exchange_.running() && exchange_.spans_hosts()) {
+    pending.exchange_number = exchange_.call_number();
+  }
+  return {log().last_calls(), {std::move(pending)}};
 }
 
 void CollectiveQueue::finish_first(std::exception_ptr error) {

@@ -49,6 +49,7 @@ class CollectiveQueue final : public Activity {
   TimePoint supervise(TimePoint now) override;
   void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
+  Snapshot snapshot() override;
   void fail_all() override;
 
  private:
