@@ -5,6 +5,7 @@
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/elastic_table.hpp"
 #include "communicator/forming.hpp"
 #include "communicator/inbox.hpp"
@@ -59,6 +60,7 @@ std::shared_ptr<Engine> TableGroups::find_or_form(const Roster& roster, Seconds 
   if (group.error) std::rethrow_exception(group.error);
   if (group.engine) return group.engine;
   try {
+    const Phase phase("the first barrier with an elastic_info");
     call_the_roll(roster, Patience(timeout));
     auto engine = form(roster, Patience(timeout), parent_.health().timeout(), parent_.isa(),
                        "barrier", &parent_);
