@@ -17,6 +17,8 @@ from closeranks.cli.plan import Nodes, has_secret, is_newcomer
 _MAX_RANKS = 4096
 _TORCH_DEFAULT_PORT = 29500
 
+USAGE = "%(prog)s -n N [OPTIONS] (SCRIPT.py | -m MODULE | PROGRAM) [ARGS ...]"
+
 _DESCRIPTION = """\
 Start N ranks of a program on this host, each on its own share of the cores, with
 torchrun's environment variables. Everything after the program goes to it untouched.
@@ -58,12 +60,17 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser = subparsers.add_parser(
         "run",
         help="start the ranks of a job on this host",
-        usage="%(prog)s -n N [OPTIONS] (SCRIPT.py | -m MODULE | PROGRAM) [ARGS ...]",
+        usage=USAGE,
         description=_DESCRIPTION,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    add_job_arguments(parser)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds all that describes a job, and sets the handler that runs it."""
     parser.add_argument(
         "-n", dest="ranks", metavar="N", type=rank_count, required=True, help="ranks on this host"
     )
