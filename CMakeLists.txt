@@ -55,7 +55,7 @@ target_link_libraries(closeranks_internals INTERFACE closeranks)
 
 # Each may include only those before it, which scripts/check-layers checks.
 foreach(layer base numerics platform rendezvous transport membership collectives communicator
-              parallel capi)
+              parallel diagnostics capi)
   add_subdirectory(src/${layer})
 endforeach()
 

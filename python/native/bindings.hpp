@@ -25,6 +25,7 @@ struct PyCommunicator {
 
 void bind_communicator(nb::module_& module);
 void bind_cpus(nb::module_& module);
+void bind_diagnostics(nb::module_& module);
 void bind_formats(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_joining(nb::module_& module);

@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
   bind_work(module);
   bind_communicator(module);
   bind_cpus(module);
+  bind_diagnostics(module);
   bind_formats(module);
   bind_experts(module);
   bind_joining(module);

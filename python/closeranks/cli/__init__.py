@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from closeranks import _native
-from closeranks.cli import bench, doctor, run
+from closeranks.cli import bench, doctor, run, status, trace
 from closeranks.cli.verdict import explain_if_out_of_descriptors
 
 # Each has add_parser(subparsers), which sets the default `handler`: arguments -> exit status.
-_COMMANDS = (run, bench, doctor)
+_COMMANDS = (run, bench, doctor, status, trace)
 
 _EXAMPLES = """\
 examples:
@@ -16,6 +16,9 @@ examples:
   closeranks run -n 4 --elastic train.py   the same, going on if one of them dies
   closeranks bench                         how fast all_reduce is here
   closeranks bench --compare gloo          the same through torch, beside Gloo
+  closeranks doctor                        what this host has, and what to mend
+  closeranks status                        what each rank of a running job is doing
+  closeranks trace -n 4 train.py           a timeline, and who kept the others waiting
 
 `closeranks COMMAND --help` tells more.
 """
@@ -35,9 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(subparsers)
     arguments = parser.parse_args(argv)
     try:
-        status: int = arguments.handler(arguments)
+        exit_status: int = arguments.handler(arguments)
     except OSError as error:
         if not explain_if_out_of_descriptors(error):
             raise
         return 1
-    return status
+    return exit_status
