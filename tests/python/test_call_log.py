@@ -24,9 +24,10 @@ def test_stats_count_calls_bytes_and_waiting():
 
         if comm.rank == 0:
             work = comm.barrier(async_op=True)
-            with pytest.raises(cr.Timeout):
-                work.wait(0.3)
-            assert 0 < comm.stats()["waited"] - before["waited"] <= time.monotonic() - start
+            while comm.stats()["waited"] < before["waited"] + 0.1:
+                with pytest.raises(cr.Timeout):
+                    work.wait(0.15)
+            assert comm.stats()["waited"] - before["waited"] <= time.monotonic() - start
             waited.set()
             work.wait()
         else:

@@ -63,8 +63,10 @@ void add_waits(Engine& engine, std::vector<PendingCall> calls, RankReport& repor
   }
   for (const PendingCall& pending : calls) {
     const TimePoint now = Clock::now();
+    const bool collective = pending.record.kind == CallRecord::Kind::collective;
+    const bool in_background = collective ? pending.background : !pending.holds_up;
     RankReport::Wait wait{concat(pending.record.text(roster.members), place,
-                                 pending.background ? " in the background" : "",
+                                 in_background ? " in the background" : "",
                                  pending.more == 0 ? "" : concat(" (and ", pending.more, " more)"),
                                  pending.awaits_verdict ? ", agreeing on its outcome" : ""),
                           now - std::min(pending.stalled_since, now),
