@@ -156,8 +156,9 @@ class XlaGroups final : public XlaCalls {
   bool all_reduce(XlaGroup& group, const void* input, void* output, std::size_t count, DType dtype,
                   Op op) noexcept override {
     return attempt(group, [&](Engine& engine) {
-      engine.all_reduce(Array(input, count, dtype), Array(output, count, dtype), op,
-                        Mode::blocking);
+      engine.run_plain(
+          {Collective::all_reduce, Array(input, count, dtype), Array(output, count, dtype), op},
+          Mode::blocking);
     });
   }
 
