@@ -34,7 +34,9 @@ bool CollectiveQueue::try_shortcut(const PlainCall& call, std::unique_lock<std::
     retaking_ = !shortcut_.attempt(call);
     if (retaking_) return false;
     ledger_.conclude();
-    log_shortcut(call.collective, call.input);
+    // In a broadcast only the root's input counts, and the output is always as large.
+    log_shortcut(call.collective,
+                 call.collective == Collective::broadcast ? call.output : call.input);
     return true;
   }
   turn.unlock();

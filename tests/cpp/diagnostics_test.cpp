@@ -44,6 +44,31 @@ TEST(Status, AnswersWhileCallsRun) {
   });
 }
 
+// Small blocking calls take the shortcut whenever the ranks come together.
+TEST(CallLog, HoldsTheSameForBlockingAndBackgroundCalls) {
+  run_ranks({2}, [](Communicator& world) {
+    constexpr int kRounds = 500;
+    for (const Mode mode : {Mode::blocking, Mode::async}) {
+      Communicator comm = *world.split(0);
+      std::vector<std::int16_t> half(3);
+      std::vector<std::int16_t> whole(6);
+      for (int round = 0; round < kRounds; ++round) {
+        comm.all_reduce(whole, whole, Op::sum, mode).wait();
+        comm.all_gather(half, whole, mode).wait();
+        comm.all_to_all(whole, whole, mode).wait();
+        comm.reduce_scatter(whole, half, Op::sum, mode).wait();
+        comm.barrier(std::nullopt, mode).wait();
+        comm.broadcast(comm.rank() == 0 ? Array(half) : Array(), half, 0, mode).wait();
+      }
+      EXPECT_EQ(comm.stats().calls, 6 * kRounds);
+      EXPECT_EQ(comm.stats().bytes, (12 + 6 + 12 + 12 + 0 + 6) * kRounds);
+      expect_error<Mismatch>(
+          "after #2998 reduce_scatter(6 int16), #2999 barrier, #3000 broadcast(3 int16)",
+          [&] { comm.broadcast(half, half, comm.rank()); });
+    }
+  });
+}
+
 TEST(Blame, FallsOnlyOnTimeOutsideCallsWhileAnotherWaits) {
   constexpr internal::GroupId kGroup{1, 0};
   internal::Blame blame([](int, internal::TimePoint, internal::TimePoint) {});
