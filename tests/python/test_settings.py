@@ -1,13 +1,16 @@
 """Settings as people type them."""
 
 import os
+import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import closeranks as cr
 from ranks import run_program, run_ranks
 
-NAMES = "ELASTIC HEARTBEAT INTERFACE ISA JOB JOIN REPLACE_GLOO STORE TRANSPORT"
+NAMES = "ACCELERATOR ELASTIC HEARTBEAT INTERFACE ISA JOB JOIN REPLACE_GLOO STORE THREADS TRANSPORT"
 
 
 def init_with(**settings):
@@ -29,8 +32,35 @@ def test_case_spaces_and_blanks_do_not_matter(tmp_path):
         for text in ("0", "False", " NO", "Off\n"):
             assert not init_with(ELASTIC=text).elastic
         init_with(ISA=" Portable", TRANSPORT="SHM + TCP", STORE=f" FILE://{tmp_path}/Case ")
+        init_with(ACCELERATOR=" None", THREADS="AUTO ")
 
     run_ranks(1, body)
+
+
+def test_a_bad_choice_is_named_beside_the_good_ones():
+    def body(rank):
+        for name, texts, choices in [
+            ("ACCELERATOR", ["cuda", "0"], "tpu, ascend, nvidia, amd, auto, none"),
+            ("ELASTIC", ["2", "y"], "0, 1, false, true, no, yes, off, on"),
+            ("THREADS", ["0", "9", "-1", "2.0", "all"], "auto, 1, 2, 3, 4, 5, 6, 7, 8"),
+        ]:
+            for text in texts:
+                with pytest.raises(ValueError) as caught:
+                    init_with(**{name: text})
+                assert str(caught.value) == f"CLOSERANKS_{name} is '{text}'; choose from {choices}"
+
+    run_ranks(1, body)
+
+
+def test_a_rank_uses_as_many_threads_as_it_is_told():
+    def body(rank):
+        comm = init_with(THREADS=["1", " 3"][rank])
+        x = np.arange(1 << 21)
+        before = set(os.listdir("/proc/self/task"))
+        assert (comm.all_reduce(x + rank) == 2 * x + 1).all()
+        return 1 + len(set(os.listdir("/proc/self/task")) - before)
+
+    assert run_ranks(2, body) == [1, 3]
 
 
 def test_a_time_takes_a_unit():
@@ -54,7 +84,10 @@ def test_a_store_keeps_the_case_of_its_path(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["Mixed"]
 
 
-def test_a_name_in_lower_case_warns():
+def test_a_name_in_lower_case_warns_and_lists_the_documented_settings():
     program = "import closeranks as cr; assert not cr.init().elastic"
     (output,) = run_program(1, program, env={"closeranks_elastic": "1"})
     assert "unknown setting closeranks_elastic" in output
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    documented = re.findall(r"^\| `CLOSERANKS_(\w+)`", page, re.MULTILINE)
+    assert sorted(documented) == re.findall(r"CLOSERANKS_(\w+)", output) == NAMES.split()
