@@ -5,6 +5,7 @@
 #   make test-clang, test-aarch64, test-install   Clang's warnings, Arm's bits, the packages
 #   make chaos     1,200 random kills, freezes and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
+#   make soak      20 minutes of calls, kills and rejoins; needs root (SOAK_ARGS=--help)
 #   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)
 #   make lint      lint-cpp and lint-python
 #   make format    rewrites the sources in the project's style
@@ -28,7 +29,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
-.PHONY: chaos-experts tools downloads test-clang lint-layers
+.PHONY: chaos-experts soak tools downloads test-clang lint-layers
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
 .NOTPARALLEL:
@@ -171,6 +172,10 @@ chaos: $(NEWEST)/.closeranks
 
 chaos-experts: $(NEWEST)/.closeranks
 	$(NEWEST)/bin/python tests/python/chaos_experts.py $(CHAOS_ARGS)
+
+soak: $(NEWEST)/.closeranks
+	@scripts/require iproute2
+	$(NEWEST)/bin/python tests/python/soak.py $(SOAK_ARGS)
 
 # Style
 

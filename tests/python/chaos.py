@@ -35,6 +35,17 @@ FULL_COUNTS = {"kills": 1000, "freezes": 100, "partitions": 100}
 FAULTS_PER_JOB = {"kills": 50, "freezes": 20, "partitions": 20}
 
 
+def strike(job, kind, number, spared):
+    """Hits the job with its fault `number`, and waits until it works at full strength again."""
+    job.suspects.clear()
+    job.tally[kind] += 1
+    FAULTS[kind](job, random.Random(f"{job.seed}/{number}/{kind}"), spared)
+    if not job.elastic:
+        raise Stuck
+    job.start_newcomers()
+    job.await_work(job.ranks)
+
+
 def run_job(kind, seed, count, *, elastic=True, until=()):
     """Returns the job. It ends early on a defect named in `until`, or when it cannot regrow."""
     letters, transport = LAYOUTS[kind][seed % len(LAYOUTS[kind])]
@@ -46,13 +57,8 @@ def run_job(kind, seed, count, *, elastic=True, until=()):
                 # Sparing a rank from the start would soon spare every rank 0.
                 if number == count // (4 if kind == "freezes" else 2):
                     veteran = job.ranks[0 if kind == "partitions" else -1]
-                job.suspects.clear()
-                job.tally.update([kind, f"{kind} on {letters} over {transport}"])
-                FAULTS[kind](job, random.Random(f"{seed}/{number}/{kind}"), veteran)
-                if not elastic:
-                    raise Stuck
-                job.start_newcomers()
-                job.await_work(job.ranks)
+                job.tally[f"{kind} on {letters} over {transport}"] += 1
+                strike(job, kind, number, veteran)
                 if any(defect in until for defect, _ in job.defects):
                     break
             if veteran:

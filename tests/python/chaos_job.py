@@ -18,9 +18,9 @@ from clusters import new_cluster
 from ranks import FORK
 
 PATIENCE = 20
-# A rank may come to keep the door for newcomers, and an inquest into a death may hold a socket for
-# seconds. It also keeps some spare buffers, and a few words on each epoch and member it has seen.
-SLACK = {"descriptors": 4, "threads": 0, "shared mappings": 0, "heap bytes": 4 << 20}
+# A rank may come to keep the door for newcomers. It also keeps some spare buffers, and a few words
+# on each epoch and member that it has seen.
+SLACK = {"descriptors": 2, "threads": 0, "shared mappings": 0, "heap bytes": 4 << 20}
 SAMPLES = 3
 
 
@@ -77,6 +77,8 @@ class Job(contextlib.ExitStack):
             "CLOSERANKS_TRANSPORT": transport,
             "CLOSERANKS_HEARTBEAT": str(heartbeat),
             "CLOSERANKS_ELASTIC": str(int(elastic)),
+            # More would start with the first large call, and pass for a leak.
+            "CLOSERANKS_THREADS": "1",
             "UCX_TLS": "tcp",
             "UCX_NET_DEVICES": "eth0",
             "UCX_LOG_LEVEL": "fatal",
@@ -210,10 +212,22 @@ class Job(contextlib.ExitStack):
         self.tally["faults outlived by ranks checked for leaks"] += len(samples) - 1
         for name, slack in SLACK.items():
             series = [sample[name] for sample in samples]
-            growth = min(series[-SAMPLES:]) - statistics.median_high(series[:SAMPLES])
+            before, after = statistics.median_high(series[:SAMPLES]), min(series[-SAMPLES:])
+            if name == "descriptors" and slack < after - before <= slack + len(self.places):
+                after = self._await_descriptors(veteran, before + slack)
+            growth = after - before
             self.tally[f"growth of {name} on those ranks"] += growth
             if growth > slack:
                 self._take_defect(veteran, "leak", f"{name}: {series}")
+
+    def _await_descriptors(self, rank, most):
+        """Returns how many it has. An inquest into a death may hold a socket for seconds."""
+        deadline = time.monotonic() + PATIENCE
+        while (count := len(os.listdir(f"/proc/{rank.process.pid}/fd"))) > most:
+            if time.monotonic() > deadline:
+                break
+            self.listen(0.05)
+        return count
 
     def finish(self):
         self.suspects.update(rank.id for rank in self.ranks)

@@ -40,11 +40,13 @@ def resources():
     _LIBC.mallinfo2.restype = _HeapInfo
     heap = _LIBC.mallinfo2().fields
     mapped, in_use = heap[4], heap[7]
+    status = Path("/proc/self/status").read_text()
     return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
+        "descriptors": len(os.listdir("/proc/self/fd")) - 1,  # One is the listing's own.
         "threads": len(os.listdir("/proc/self/task")),
         "shared mappings": Path("/proc/self/maps").read_text().count(" rw-s "),
         "heap bytes": mapped + in_use,
+        "resident bytes": 1024 * int(status.partition("RssAnon:")[2].split()[0]),
     }
 
 

@@ -1,5 +1,6 @@
 """A seeded sample of what `make chaos` does at length, and proof that its checks can fail."""
 
+import mmap
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import chaos_rank
 import closeranks as cr
 from chaos import run_job
+from soak import run_soak
 
 
 def kinds_of_defect(job):
@@ -41,6 +43,19 @@ def test_a_planted_leak_is_found(monkeypatch):
     shrink = chaos_rank.Rank._shrink
     monkeypatch.setattr(chaos_rank.Rank, "_shrink", leaky_shrink)
     assert kinds_of_defect(run_job("kills", 3, 26)) == {"leak"}
+
+
+def test_the_soak_finds_planted_leaks(monkeypatch):
+    def leaky_shrink(self, comm):
+        kept.append(mmap.mmap(-1, 16 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+        os.dup(0)
+        return shrink(self, comm)
+
+    shrink, kept = chaos_rank.Rank._shrink, []
+    monkeypatch.setattr(chaos_rank.Rank, "_shrink", leaky_shrink)
+    job, _ = run_soak(0, 0, "aaa", "auto", warm_up=0)
+    assert kinds_of_defect(job) == {"leak"}
+    assert {"descriptors", "resident"} <= {detail.split()[0] for _, detail in job.defects}
 
 
 def test_a_planted_wrong_value_is_found(monkeypatch):
