@@ -59,7 +59,7 @@ std::vector<const std::byte*> pointers_to(const std::vector<Bytes>& sources) {
 }
 
 TEST(SameBits, Reductions) {
-  expect_on_each_isa(1U, [](Isa isa, Values values, Fingerprint& results) {
+  expect_on_each_isa(13287282568297040530U, [](Isa isa, Values values, Fingerprint& results) {
     for_each_reduction([&](DType dtype, Op op) {
       for (const int ranks : {3, 9}) {
         const Problem problem = make_problem(dtype, op, ranks, 70, values);
@@ -73,7 +73,7 @@ TEST(SameBits, Reductions) {
 }
 
 TEST(SameBits, WeightedSums) {
-  expect_on_each_isa(2U, [](Isa isa, Values values, Fingerprint& results) {
+  expect_on_each_isa(10765286852412917362U, [](Isa isa, Values values, Fingerprint& results) {
     for (const DType dtype : kValueTypes) {
       const Problem problem = make_problem(dtype, Op::sum, 5, kCount, values);
       const std::vector<float> weights(problem.factors.begin(), problem.factors.end());
@@ -97,7 +97,7 @@ TEST(SameBits, WeightedSums) {
 }
 
 TEST(SameBits, WireFormats) {
-  expect_on_each_isa(3U, [](Isa isa, Values values, Fingerprint& results) {
+  expect_on_each_isa(3927905368131885037U, [](Isa isa, Values values, Fingerprint& results) {
     for (const DType dtype : kValueTypes) {
       for (const Wire format : kFormats) {
         const WireCodec codec(isa, format);
@@ -128,7 +128,7 @@ void add_quantized(const Quantizer& quantizer, const Array& values, const Quanti
 }
 
 TEST(SameBits, Quantization) {
-  expect_on_each_isa(4U, [](Isa isa, Values values, Fingerprint& results) {
+  expect_on_each_isa(5607693294745334993U, [](Isa isa, Values values, Fingerprint& results) {
     for (const DType dtype : kValueTypes) {
       const Bytes numbers = make_problem(dtype, Op::sum, 1, kCount, values).sources[0];
       const Array array(numbers.data(), kCount, dtype);
