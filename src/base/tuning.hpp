@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cstddef>
 
+#include "base/system.hpp"
+
 // Every threshold that chooses among ways to run a collective, with the measurement behind it.
 // Times are microseconds on two Zen 3 cores (512 KiB of L2 each, 32 MiB of L3). They are "near"
 // when they share the L3 and "far" when they do not. No threshold changes a result.
@@ -45,6 +47,13 @@ inline constexpr std::size_t kLargestSlot = kMiB;
 /// on two ranks then takes 466 against 298 at 4 MiB, and 2360 against 3780 at 16 MiB (near).
 constexpr std::size_t stream_from(std::size_t last_level_bytes, std::size_t ranks) {
   return std::clamp(last_level_bytes / (2 * ranks), 2 * kMiB, 64 * kMiB);
+}
+
+/// In pieces, a broadcast's root writes while its peer reads. 64 KiB take 6.1 in two against 11.5
+/// in one, and 256 KiB take 20 in four against 43 (Xeon). More ranks than two were not measured.
+constexpr std::size_t broadcast_piece(std::size_t bytes, int ranks) {
+  if (ranks != 2 || bytes < 16 * kKiB) return bytes;
+  return round_up(bytes, 4 * kCacheLine) / (bytes <= 128 * kKiB ? 2 : 4);
 }
 
 /// A broadcast may stage past the caches too. 256 KiB then take 44 against 108 (far), but 38

@@ -28,12 +28,18 @@ void copy_own_piece(Exchange& exchange, std::size_t offset, std::size_t limit) {
                         slots.outbox(slots.capacity()));
 }
 
+std::size_t shared_per_step(const Exchange& exchange) {
+  const std::size_t room = exchange.slots().capacity();
+  if (exchange.call().collective != Collective::broadcast) return room;
+  return std::min(room, tuning::broadcast_piece(exchange.outputs()[0].bytes(), exchange.size()));
+}
+
 }  // namespace
 
 Task share_array(Exchange& exchange) {
   Slots& slots = exchange.slots();
-  const std::size_t chunk = slots.capacity();
   const Call& call = exchange.call();
+  const std::size_t chunk = shared_per_step(exchange);
   const bool has_readers = call.collective != Collective::gather || exchange.rank() != call.root;
 
   std::size_t offset = 0;

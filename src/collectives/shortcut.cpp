@@ -68,8 +68,8 @@ Shortcut::Shortcut(Slots& slots, const Notices& notices, Offering& offering, Isa
       sources_(slots.size()) {}
 
 bool Shortcut::applies(const PlainCall& call) {
-  // Where ranks take turns on a core, the peers are nearly always late.
-  if (!one_host_ || !Spinning::pays()) return false;
+  // Where ranks take turns on a core, only the last to come finds its peers there.
+  if (!one_host_ || !(Spinning::pays() || slots_.is_last())) return false;
   signature_ = {};
   piece_ = lane_ = payload_ = 0;
   if (call.collective == Collective::barrier) {
@@ -88,7 +88,8 @@ bool Shortcut::applies(const PlainCall& call) {
       return byte_count(input) <= one_step_limit_ && plan_whole(call, input) && find_kernel(call);
     case Collective::broadcast:
       signature_.note = listens ? 0 : byte_count(input);
-      return call.root >= 0 && call.root < slots_.size() && plan_whole(call, input);
+      return call.root >= 0 && call.root < slots_.size() && plan_whole(call, input) &&
+             tuning::broadcast_piece(piece_, slots_.size()) == piece_;
     case Collective::reduce_scatter:
       return plan_pieces(call) && find_kernel(call);
     case Collective::all_gather:

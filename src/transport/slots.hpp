@@ -71,6 +71,13 @@ class Slots {
     while (awaited_ < size_ && arrived(awaited_)) ++awaited_;
     return awaited_ == size_;
   }
+  /// Whether all the others have published the next step already.
+  bool is_last() const {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (rank != rank_ && header(rank, step_ + 1).step.load() != step_ + 1) return false;
+    }
+    return true;
+  }
   std::vector<int> absent() const;
   /// Asks for the doorbell to be rung when all have arrived.
   void arm(Sleepers kind) { sleepers_.arm(rank_, kind); }
