@@ -3,6 +3,9 @@
 #   make bench-peers       only installs and builds the peers
 #   make bench-native      C++ beside the MPIs and a bare loop, at any size (BENCH_ARGS=--help)
 #   make bench-torch       torch.distributed beside Gloo (BENCH_ARGS='--max-size 1M')
+#   make bench-overhead    what Python and torch add to a small call (BENCH_ARGS=--help)
+#   make bench-decode      the share of GPT-2's decode step spent communicating (BENCH_ARGS=--help)
+#   make bench-training    DDP and FSDP2 steps beside Gloo (BENCH_ARGS=--help)
 #   make bench-resources   CPU used in a wait, and staging memory (BENCH_ARGS='-n 4')
 #   make bench-codecs      8-bit encoding beside torch and ml_dtypes (BENCH_ARGS=--help)
 #   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
@@ -16,7 +19,8 @@ BENCH_BUILD := build/bench
 BENCH_LOOP := bench/loop.cpp bench/options.cpp bench/trial.cpp
 
 .PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-shaped bench-scale \
-	bench-recovery bench-codecs bench-wire bench-experts bench-programs bench-mpis bench-peers
+	bench-recovery bench-codecs bench-wire bench-experts bench-programs bench-mpis bench-peers \
+	bench-overhead bench-decode bench-training
 
 bench: $(NEWEST)/.closeranks bench-programs bench-peers
 	$(NEWEST)/bin/python bench/suite.py $(BENCH_ARGS)
@@ -42,11 +46,11 @@ bench-native: $(NEWEST)/.closeranks bench-programs bench-mpis
 bench-torch: $(NEWEST)/.closeranks
 	$(NEWEST)/bin/closeranks bench --compare gloo --dtype float32 bfloat16 $(BENCH_ARGS)
 
-bench-resources: $(NEWEST)/.closeranks
-	$(NEWEST)/bin/python bench/resources.py $(BENCH_ARGS)
+bench-overhead: bench-programs
 
-bench-codecs: $(NEWEST)/.closeranks
-	$(NEWEST)/bin/python bench/codecs.py $(BENCH_ARGS)
+bench-overhead bench-decode bench-training bench-resources bench-codecs: bench-%: \
+		$(NEWEST)/.closeranks
+	$(NEWEST)/bin/python bench/$*.py $(BENCH_ARGS)
 
 bench-tcp: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_openmpi
 	$(NEWEST)/bin/python bench/compare.py --tcp $(BENCH_ARGS)

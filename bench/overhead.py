@@ -8,12 +8,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from peers import PROGRAMS
 from torch.distributed import _functional_collectives as functional
 from two_ranks import RANKS, above_zero, in_job, print_table, run_another_job, run_as_job
 
@@ -21,7 +21,7 @@ from closeranks import Communicator
 from closeranks.cli.bench_report import format_number
 from closeranks.torch import communicator
 
-PROGRAM = Path(__file__).resolve().parent.parent / "build/bench/bench/bench_closeranks"
+PROGRAM = PROGRAMS / "bench_closeranks"
 COUNT = 2
 CALLS_PER_BATCH = 100  # A sum in place doubles each time, and must stay finite.
 COALESCED = 32
@@ -59,10 +59,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=above_zero(int), default=5, help="(default: 5)")
     parser.add_argument("--batches", type=above_zero(int), default=20, help="per round (20)")
-    parser.add_argument("--program", type=Path, default=PROGRAM, help="the C++ benchmark")
     arguments = parser.parse_args()
-    if not arguments.program.exists():
-        parser.error(f"{arguments.program} is missing; `make bench-overhead` makes it")
+    if not PROGRAM.exists():
+        parser.error(f"{PROGRAM} is missing; `make bench-overhead` makes it")
     return arguments
 
 
@@ -153,12 +152,14 @@ def time_batch(comm: Communicator, case: Case, data: Buffers) -> float:
     return 1e6 * float(comm.all_reduce(seconds, "max")) / CALLS_PER_BATCH
 
 
-def time_program(comm: Communicator, program: Path) -> float:
+def time_program(comm: Communicator) -> float:
     """The same call from C++, in a job of its own, while this job's ranks sleep."""
     microseconds = np.zeros(1)
     if comm.rank == 0:
-        output = run_another_job([str(program), "--seconds", "0.1", str(4 * COUNT)])
-        microseconds[0] = float(output.split(",")[-1])
+        flags = ["--buffers", "warm", "--seconds", "0.1"]
+        microseconds[0] = float(
+            run_another_job([str(PROGRAM), *flags, str(4 * COUNT)]).split(",")[3]
+        )
     return float(comm.broadcast(microseconds, 0)[0])
 
 
@@ -176,7 +177,7 @@ def run_rank(arguments: argparse.Namespace) -> None:
 
     samples: dict[str, list[float]] = {name: [] for name in ("C++", *cases)}
     for _ in range(arguments.rounds):
-        samples["C++"].append(time_program(comm, arguments.program))
+        samples["C++"].append(time_program(comm))
         for _ in range(arguments.batches):
             for name, case in cases.items():
                 samples[name].append(time_batch(comm, case, data))
