@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,11 +16,13 @@ import cases
 import closeranks as cr
 import device_cases
 from closeranks import _devices, _native
-from closeranks._devices import torch_engine
+from closeranks._devices import lane, torch_engine
+from closeranks._devices.torch_operands import TorchOperands
 from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices
 from layouts import Torch
 from oracle import assert_same_bits
-from ranks import FOREVER, run_joined, run_program, signal_self_soon
+from ranks import FOREVER, interrupt_once_asleep, run_joined, run_program
+from test_grow import LIMIT, run_growing
 
 on_each_platform = pytest.mark.parametrize("platform", PLATFORMS)
 
@@ -174,7 +177,14 @@ def test_calls_are_checked_before_the_engine_sees_them(platform):
             ),
             "device: .* the host": lambda **k: comm.all_reduce(x.cpu().numpy() if odd else x, **k),
         }
+
+        def while_capturing():
+            module = getattr(torch, platform)
+            with mock.patch.object(module, "is_current_stream_capturing", create=True):
+                comm.all_reduce(x)
+
         bad_calls = [
+            (ValueError, "captured in a graph", while_capturing),
             (ValueError, "unknown op", lambda: comm.all_reduce(x, "mean")),
             (TypeError, "not defined on", lambda: comm.all_reduce(x, "xor")),
             (ValueError, "out has", lambda: comm.all_reduce(x, out=x[1:])),
@@ -284,6 +294,46 @@ def test_survivors_of_a_kill_shrink_and_go_on(platform, victim, moment, async_op
     run_on(platform, 3, body, may_die=[victim], env=settings)
 
 
+def test_grow_finishes_pending_calls_and_the_newcomer_joins_the_next_engine():
+    def all_three(comm):
+        _devices.treat_cpu_as_device()
+        with staging_notices() as notices:
+            assert_sum(comm.all_reduce(own(comm.rank, "cpu")), range(3))
+        assert notices == []
+
+    def founder(comm):
+        _devices.treat_cpu_as_device()
+        x = own(comm.rank, "cpu")
+        assert_sum(comm.all_reduce(x), [0, 1])
+        instead_of_engine_call("all_reduce", lambda: eventually(lambda: _native.latest(comm).epoch))
+        work = comm.all_reduce(x, async_op=True)
+        grown = comm.grow(1)
+        assert work.done()
+        assert_sum(work.wait(), [0, 1])
+        all_three(grown)
+
+    run_growing(2, 1, founder, lambda _: all_three(cr.init(timeout=LIMIT)))
+
+
+def test_ctrl_c_lets_the_write_of_the_output_end():
+    deliver = TorchOperands.deliver
+
+    def body(comm, device):
+        def deliver_after_ctrl_c(operands, result):
+            interrupt_once_asleep()
+            eventually(lambda: _native.fault(comm))
+            deliver(operands, result)
+
+        TorchOperands.deliver = deliver_after_ctrl_c
+        lane._SECONDS_TO_RELEASE = FOREVER
+        out = torch.zeros(1000)
+        with pytest.raises(KeyboardInterrupt):
+            comm.all_reduce(own(1, device), out=out)
+        assert_sum(out, [1])
+
+    run_on("cpu", 1, body)
+
+
 @on_each_platform
 @pytest.mark.parametrize("trouble", ["error", "frozen", "interrupt", "timeout"])
 def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
@@ -295,7 +345,7 @@ def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
         raise MemoryError("out of device memory")
 
     def interrupt_and_stall():
-        signal_self_soon(signal.SIGINT, 0)
+        interrupt_once_asleep()
         threading.Event().wait()
 
     action, raised, text = {
@@ -381,6 +431,7 @@ def test_the_name_of_hccls_communicator():
     def create(options, _):
         backend = Hccl(options.store, options.group_rank, options.group_size, options.timeout)
         backend.group_id = options.group_id
+        assert os.environ["TORCH_HCCL_ASYNC_ERROR_HANDLING"] == "0", "its watchdog would kill us"
         return backend
 
     def body(comm, device):
@@ -390,7 +441,13 @@ def test_the_name_of_hccls_communicator():
             comm.hccl_comm_name()
         dist.Backend.register_backend("hccl", create, extended_api=True, devices=["cpu"])
         dist.Backend.default_device_backend_map["cpu"] = "hccl"
+        with (
+            mock.patch.object(torch_engine, "device_identity", return_value="the only one"),
+            pytest.raises(cr.Error, match="no HCCL communicator, because .* share a device"),
+        ):
+            comm.split(0).hccl_comm_name(device)
         first = comm.hccl_comm_name(device)
+        assert "TORCH_HCCL_ASYNC_ERROR_HANDLING" not in os.environ
         assert_sum(comm.all_reduce(own(comm.rank, device)), [0, 1])
         assert comm.hccl_comm_name(device) == first
         comm.barrier()

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import closeranks as cr
 import device_cases
 from closeranks import _devices
-from closeranks._devices.jax_engine import JaxEngine
+from closeranks._devices import jax_engine
 from device_cases import BFLOAT16, staging_notices
 from oracle import assert_same_bits
 
@@ -36,6 +37,13 @@ def join_jax(comm, platform, port):
 
 def own(member):
     return np.arange(12, dtype=np.float32) + 100 * member
+
+
+def check_staging_on_a_shared_device(comm, x, expected):
+    """Counted as GPUs are, the ranks' CPU devices are one and the same."""
+    with mock.patch.object(jax_engine, "_UNSHARED_PLATFORMS", ()), staging_notices() as notices:
+        assert_same_bits(to_host(comm.all_reduce(x), None), expected)
+    assert ["share a device" in notice for notice in notices] == [True]
 
 
 def on_xla(comm, platform, port):
@@ -66,9 +74,12 @@ def on_xla(comm, platform, port):
     with pytest.raises(cr.Mismatch if comm.rank else ValueError, match="out must be None"):
         comm.all_reduce(x, out=None if comm.rank else x)
 
+    if platform == "cpu":
+        check_staging_on_a_shared_device(comm.split(0), x, own(0) + own(1) + own(2))
+
     world.barrier()
     if member == 2:
-        JaxEngine.all_reduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        jax_engine.JaxEngine.all_reduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(cr.RankFailure) as failure:
         comm.all_reduce(x)
     assert failure.value.members == [2]
@@ -76,7 +87,10 @@ def on_xla(comm, platform, port):
     with staging_notices() as notices:
         assert_same_bits(np.asarray(comm.all_reduce(x)), own(0) + own(1))
     assert notices == []
-    comm.barrier()
+    # It holds JAX's coordinator, whose loss would abort a rank that is still there.
+    if member == 0:
+        with pytest.raises(cr.RankFailure):
+            comm.barrier()
 
 
 def without_jax_distributed(comm):

@@ -112,7 +112,8 @@ def hccl_comm_name(comm: Communicator, device: Any) -> str:
         raise
     comm.all_reduce(nothing)
     route = _native.device_lane(comm).routes[nothing.device.type]
-    if not isinstance(route.engine, TorchEngine) or route.engine.name != "hccl":
+    assert isinstance(route.engine, TorchEngine)
+    if route.obstacle or route.engine.name != "hccl":
         reason = route.obstacle or f"the engine is {route.engine.name}"
         raise Error(f"these ranks have no HCCL communicator, because {reason}")
     return route.engine.hccl_comm_name()

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -158,6 +159,12 @@ class Route:
             raise ValueError(
                 f"x is on {operands.device}, but this communicator's engine is on {self.device}"
             )
+
+
+def identify_device(comm: Communicator, index: int, listed_in: str) -> str:
+    """By its number on the host, where the variable `listed_in` may have renumbered the devices."""
+    listed = os.environ.get(listed_in)
+    return f"{comm.node} {listed.split(',')[index].strip() if listed else index}"
 
 
 def obstacle_to_reducing(call: DeviceCall, engine: str, ops: set[str], dtypes: set[str]) -> str:

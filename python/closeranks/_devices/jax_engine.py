@@ -16,6 +16,7 @@ from closeranks._devices.engine import (
     Function,
     Operands,
     Result,
+    identify_device,
     obstacle_to_reducing,
 )
 from closeranks._native import Communicator, DeviceCall
@@ -23,6 +24,8 @@ from closeranks._native import Communicator, DeviceCall
 _AXIS = "ranks"
 _REDUCTIONS: dict[str, Any] = {"sum": jax.lax.psum, "min": jax.lax.pmin, "max": jax.lax.pmax}
 _REDUCED_DTYPES = {"float32", "bfloat16", "float16", "float64", "int32", "uint32", "int64"}
+# A TPU chip has one process at a time, and each process has CPU devices of its own.
+_UNSHARED_PLATFORMS = {"cpu", "tpu"}
 
 
 class JaxOperands(Operands):
@@ -114,8 +117,14 @@ class JaxEngine(Engine):
         super().__init__(comm)
         self._device = device
         self._compiled: dict[Any, Any] = {}
+        # Two processes on one GPU each have an id of their own for it.
+        identity = (
+            str(comm.rank)
+            if device.platform in _UNSHARED_PLATFORMS
+            else identify_device(comm, device.local_hardware_id, "CUDA_VISIBLE_DEVICES")
+        )
         self.card = {
-            "device": f"{global_state.coordinator_address} {device.id}",
+            "device": identity,
             "obstacle": "",
             "id": device.id,
             "runtime": global_state.coordinator_address,

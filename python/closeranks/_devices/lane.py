@@ -65,6 +65,7 @@ class DeviceWork(_Work):
 
 
 def _await(comm: Communicator, ending: "Future[None]", seconds: float | None = None) -> bool:
+    """Ctrl-C breaks the communicator, and leaves time for a write that is under way to end."""
     try:
         return has_ended(ending, seconds)
     except BaseException:
@@ -136,7 +137,9 @@ class Lane:
                 else:
                     result = watch.result(self._move(engine, call, operands))
                     watch.finish(call.check(self._inner, True))
-                self._crew.mover.submit(lambda: operands.deliver(result)).result()
+                delivery = self._crew.mover.submit(lambda: operands.deliver(result))
+                _await(comm, delivery)
+                delivery.result()
 
         if check is not None:
             ending = self._latest = self._crew.conductor.submit(conduct)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from closeranks import _native
-from closeranks._devices.engine import Card, Engine, obstacle_to_reducing
+from closeranks._devices.engine import Card, Engine, identify_device, obstacle_to_reducing
 from closeranks._native import Communicator, DeviceCall
 
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
@@ -29,6 +29,11 @@ _WITH_PRODUCT = ("gloo", "nccl", "xccl")
 # Our deadline must come first, since a backend's watchdog may end the process.
 _SECONDS_AFTER_OURS = 60
 _MOST_SECONDS = 7 * 86400
+# Unless it is made under these, a backend has a watchdog that ends the process when a peer dies.
+_SURVIVING_ERRORS = {
+    "nccl": {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"},
+    "hccl": {"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0", "HCCL_ASYNC_ERROR_HANDLING": "0"},
+}
 
 
 def as_bytes(x: torch.Tensor) -> torch.Tensor:
@@ -44,17 +49,12 @@ def device_identity(comm: Communicator, device: torch.device) -> str:
     properties = getattr(module, "get_device_properties", lambda _: None)(device)
     if uuid := str(getattr(properties, "uuid", "")).strip("0-"):
         return f"{comm.node} {uuid}"
-    listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES") if device.type == "npu" else None
-    return f"{comm.node} {listed.split(',')[device.index].strip() if listed else device.index}"
+    listed_in = "ASCEND_RT_VISIBLE_DEVICES" if device.type == "npu" else ""
+    return identify_device(comm, device.index, listed_in)
 
 
 @contextlib.contextmanager
-def _surviving_errors() -> Iterator[None]:
-    """By default, and under torchrun, a backend's watchdog ends the process when a peer dies.
-
-    A backend reads these variables when it is made. 2 has NCCL's abort its communicator instead.
-    """
-    wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+def _environment(wanted: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in wanted}
     os.environ.update(wanted)
     try:
@@ -113,7 +113,7 @@ class TorchEngine(Engine):
         return obstacle_to_reducing(call, self.name, ops, dtypes)
 
     def connect(self, cards: list[Card]) -> None:
-        with _surviving_errors() if self.name == "nccl" else contextlib.nullcontext():
+        with _environment(_SURVIVING_ERRORS.get(self.name, {})):
             self._make_group()
         if self._aborted:
             return self.abort()

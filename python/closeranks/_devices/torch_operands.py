@@ -31,6 +31,8 @@ class TorchOperands(Operands):
         self.may_overlap = not self._lazy
         self._module: Any = getattr(torch, self.kind, None)
         self._ready: Any = None
+        if getattr(self._module, "is_current_stream_capturing", lambda: False)():
+            raise ValueError("a collective waits on the host, so it cannot be captured in a graph")
 
     @staticmethod
     def platform_of(array: Any) -> str | None:
