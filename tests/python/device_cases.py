@@ -11,6 +11,7 @@ import pytest
 
 import cases
 import oracle
+from layouts import Torch
 from oracle import assert_same_bits
 
 GPUS = len(glob.glob("/dev/nvidia[0-9]*"))
@@ -21,6 +22,13 @@ PLATFORMS = [
 ]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 WIRES = ("e4m3", "e5m2", "hif8", "int8")
+
+
+def torch_converters(device):
+    return (
+        lambda array: Torch.wrap(array.copy()).to(device),
+        lambda tensor, dtype: Torch.unwrap(tensor.cpu(), np.dtype(dtype)),
+    )
 
 
 def movements(size, dtypes, number):

@@ -18,7 +18,7 @@ import device_cases
 from closeranks import _devices, _native
 from closeranks._devices import lane, torch_engine
 from closeranks._devices.torch_operands import TorchOperands
-from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices
+from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices, torch_converters
 from layouts import Torch
 from oracle import assert_same_bits
 from ranks import FOREVER, interrupt_once_asleep, run_joined, run_program
@@ -42,13 +42,6 @@ def run_on(platform, size, body, **options):
 def need_a_device_each(platform, size):
     if platform == "cuda" and size > GPUS:
         pytest.skip(f"NCCL needs {size} GPUs for this, and there are {GPUS}")
-
-
-def converters(device):
-    return (
-        lambda array: Torch.wrap(array.copy()).to(device),
-        lambda tensor, dtype: Torch.unwrap(tensor.cpu(), np.dtype(dtype)),
-    )
 
 
 def own(member, device):
@@ -99,11 +92,13 @@ def test_collectives(platform, size, transport):
 
     def body(comm, device):
         with staging_notices() as notices:
-            device_cases.check(comm, listed, *converters(device))
+            device_cases.check(comm, listed, *torch_converters(device))
             for wire in WIRES:
                 for dtype in map(np.dtype, ("float32", "float16", BFLOAT16)):
                     uneven = dtype == BFLOAT16
-                    device_cases.check_wire(comm, wire, dtype, *converters(device), uneven=uneven)
+                    device_cases.check_wire(
+                        comm, wire, dtype, *torch_converters(device), uneven=uneven
+                    )
             x = device_cases.awkward_floats(comm.rank, 5, np.float32)
             sent = comm.broadcast(torch.tensor(x, device=device), size - 1, wire="hif8")
             expected = comm.broadcast(x, size - 1, wire="hif8")
@@ -234,7 +229,7 @@ def test_all_ranks_stage_where_no_engine_fits(platform, obstacle):
             device = torch.device("cuda", 0)
         instead_of_engine_call("connect", die)
         with staging_notices() as notices:
-            device_cases.check(comm, listed, *converters(device))
+            device_cases.check(comm, listed, *torch_converters(device))
         assert len(notices) == 1
         assert obstacle in notices[0]
 
@@ -248,7 +243,7 @@ def test_calls_that_the_engine_lacks_are_staged(platform):
 
     def body(comm, device):
         with staging_notices() as notices:
-            device_cases.check(comm, device_cases.reductions(2, pairs), *converters(device))
+            device_cases.check(comm, device_cases.reductions(2, pairs), *torch_converters(device))
             x = own(comm.rank, device)
             total = comm.all_reduce(x, wire="e4m3").cpu().numpy()
             assert_same_bits(total, comm.all_reduce(x.cpu().numpy(), wire="e4m3"))
@@ -443,7 +438,7 @@ def test_the_name_of_hccls_communicator():
         dist.Backend.default_device_backend_map["cpu"] = "hccl"
         with (
             mock.patch.object(torch_engine, "device_identity", return_value="the only one"),
-            pytest.raises(cr.Error, match="no HCCL communicator, because .* share a device"),
+            pytest.raises(cr.Error, match=r"no HCCL communicator, because .* share a device"),
         ):
             comm.split(0).hccl_comm_name(device)
         first = comm.hccl_comm_name(device)

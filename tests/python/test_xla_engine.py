@@ -1,15 +1,19 @@
-"""JAX arrays on a device, moved by real XLA. The ranks' side is in xla_rank.py."""
+"""Arrays on a device, moved by real XLA. For JAX, the ranks' side is in xla_rank.py."""
 
 import importlib.metadata
+import importlib.util
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from device_cases import GPUS, PLATFORMS
-from ranks import job_environment, run_ranks
+import device_cases
+from clusters import layout
+from device_cases import BFLOAT16, GPUS, PLATFORMS, staging_notices
+from ranks import job_environment, run_joined, run_ranks
 
 
 def run_scenario(scenario, platform, size, gpus_needed):
@@ -23,6 +27,8 @@ def run_scenario(scenario, platform, size, gpus_needed):
         "JAX_PLATFORMS": platform,
         "JAX_NUM_CPU_DEVICES": "2",
         "TPU_SKIP_MDS_QUERY": "1",
+        # Optimising machine code would only cost time.
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
     with job_environment(size) as spare:
@@ -47,3 +53,27 @@ def test_collectives_and_then_a_kill(platform):
 def test_ranks_that_share_no_runtime_stage(platform):
     codes, errors = run_scenario("staged", platform, 2, gpus_needed=1)
     assert codes == [0, 0], errors
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="torch_xla is not installed")
+@pytest.mark.parametrize(("size", "obstacles"), [(1, []), (2, ["ranks are not torch_xla's"])])
+def test_torch_xla(size, obstacles):
+    """Its CPU runtime does not span processes, so only a lone rank gets the engine."""
+    dtypes = [np.dtype(name) for name in ("int32", "float32", BFLOAT16)]
+    pairs = [(dtype, op) for dtype in dtypes for op in ("sum", "min", "max")] + [("float32", "avg")]
+    # Random bits move only as integers, since it may flush subnormal floats on the way.
+    listed = [*device_cases.movements(size, dtypes[:1], 16), *device_cases.reductions(size, pairs)]
+
+    def body(comm):
+        device = importlib.import_module("torch_xla").device()
+        to_device, to_host = device_cases.torch_converters(device)
+        with staging_notices() as notices:
+            device_cases.check(comm, listed, to_device, to_host)
+            x = to_device(np.arange(5, dtype=np.float32) + comm.rank)
+            comm.all_gather(x[:1] + 7, out=x[5 - size :])
+        assert x.tolist() == [*range(comm.rank, comm.rank + 5 - size), *range(7, 7 + size)]
+        assert all(text in notice for text, notice in zip(obstacles, notices, strict=True))
+
+    # In a namespace, since torch_xla may look for a metadata server.
+    with layout("a"):
+        run_joined(size, body, env={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"})

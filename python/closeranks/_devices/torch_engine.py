@@ -1,7 +1,6 @@
 """Any backend of torch.distributed as an engine, in a group that torch's own tables never see."""
 
 import contextlib
-import importlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -23,7 +22,6 @@ _REDUCED_DTYPES = {
     "nccl": _NCCL_DTYPES,
     "xccl": _NCCL_DTYPES,
     "hccl": _COMMON_DTYPES | {"int8"},
-    "xla": {"float32", "bfloat16", "int32"},
 }
 _WITH_PRODUCT = ("gloo", "nccl", "xccl")
 # Our deadline must come first, since a backend's watchdog may end the process.
@@ -43,7 +41,7 @@ def as_bytes(x: torch.Tensor) -> torch.Tensor:
 
 def device_identity(comm: Communicator, device: torch.device) -> str:
     """Equal for two ranks if they use the same device."""
-    if device.type == "cpu":
+    if device.type in ("cpu", "xla"):  # Each process has its own.
         return secrets.token_hex(16)
     module = getattr(torch, device.type, None)
     properties = getattr(module, "get_device_properties", lambda _: None)(device)
@@ -82,7 +80,7 @@ class TorchEngine(Engine):
         self._backend: Any = None
         self._aborted = False
         self.name = self._find_backend()
-        self.card = {"device": self._identity(comm), "obstacle": "", "backend": self.name}
+        self.card = {"device": device_identity(comm, device), "obstacle": "", "backend": self.name}
         if not self.name:
             self.card["obstacle"] = f"torch.distributed has no backend for {device.type}"
             return
@@ -90,9 +88,6 @@ class TorchEngine(Engine):
         self._store = dist.HashStore()
         self._store.set_timeout(self._timeout)
         self._known_keys: set[str] = set()
-
-    def _identity(self, comm: Communicator) -> str:
-        return device_identity(comm, self._device)
 
     def _find_backend(self) -> str:
         if not dist.is_available():
@@ -124,7 +119,7 @@ class TorchEngine(Engine):
     def _make_group(self) -> None:
         c10d: Any = torch._C._distributed_c10d
         registry: Any = dist.Backend
-        if hasattr(registry, "_ensure_backend_registered"):
+        if self.name.upper() not in registry._plugins:
             registry._ensure_backend_registered(self.name)
         create, extended = registry._plugins[self.name.upper()]
         store = dist.PrefixStore(self._group_name, self._store)
@@ -136,8 +131,7 @@ class TorchEngine(Engine):
             options.store, options.timeout = store, self._timeout
             options.group_rank, options.group_size = self.rank, self.size
             options.group_id, options.global_ranks_in_group = self._group_name, self._members
-            if hasattr(type(options), "process_group"):
-                options.process_group = group
+            options.process_group = group
             backend = create(options, None)
         else:
             backend = create(store, self.rank, self.size, self._timeout)
@@ -173,15 +167,13 @@ class TorchEngine(Engine):
         # torch_npu takes the device's index from this argument.
         return str(self._backend.get_hccl_comm_name(self._device.index or 0))
 
-    def _run(self, names: tuple[str, ...], options: str, *tensors: Any, **settings: Any) -> None:
-        """`names` are the method's, in torch's newer and older releases."""
+    def _run(self, method: str, options: str, *tensors: Any, **settings: Any) -> None:
         given = getattr(torch._C._distributed_c10d, options)()
         for name, value in settings.items():
             setattr(given, name, value)
-        name = next(name for name in names if hasattr(dist.ProcessGroup, name))
         failure = ""
         try:
-            work = getattr(self._group, name)(*tensors, given)
+            work = getattr(self._group, method)(*tensors, given)
             if work is not None:
                 work.wait()
         except RuntimeError as error:
@@ -199,14 +191,19 @@ class TorchEngine(Engine):
     def all_reduce(self, x: Any, op: str) -> Any:
         total = x.clone(memory_format=torch.contiguous_format)
         reduction = getattr(dist.ReduceOp, _OPS[op])
-        self._run(("allreduce",), "AllreduceOptions", [total], reduceOp=reduction)
+        self._run("allreduce", "AllreduceOptions", [total], reduceOp=reduction)
         return total
 
     def reduce_scatter(self, x: Any, op: str) -> Any:
         piece = x.new_empty(x.numel() // self.size)
-        names = ("reduce_scatter_single", "_reduce_scatter_base")
         reduction = getattr(dist.ReduceOp, _OPS[op])
-        self._run(names, "ReduceScatterOptions", piece, x.contiguous(), reduceOp=reduction)
+        self._run(
+            "reduce_scatter_single",
+            "ReduceScatterOptions",
+            piece,
+            x.contiguous(),
+            reduceOp=reduction,
+        )
         return piece
 
     def _carrier(self, x: Any) -> Any:
@@ -215,22 +212,19 @@ class TorchEngine(Engine):
 
     def all_gather(self, x: Any) -> Any:
         whole = x.new_empty(x.numel() * self.size)
-        names = ("all_gather_single", "_allgather_base")
-        self._run(names, "AllgatherOptions", self._carrier(whole), self._carrier(x))
+        self._run("all_gather_single", "AllgatherOptions", self._carrier(whole), self._carrier(x))
         return whole
 
     def broadcast(self, x: Any, root: int) -> Any:
         copy = x.clone(memory_format=torch.contiguous_format)
-        self._run(
-            ("broadcast",), "BroadcastOptions", [self._carrier(copy)], rootRank=root, rootTensor=0
-        )
+        self._run("broadcast", "BroadcastOptions", [as_bytes(copy)], rootRank=root, rootTensor=0)
         return copy
 
     def all_to_all(self, x: Any, sent: list[int], received: list[int]) -> Any:
         arrived = x.new_empty(sum(received) if received else x.numel())
         splits = ([count * x.element_size() for count in side] for side in (received, sent))
-        names = ("all_to_all_single", "alltoall_base")
-        self._run(names, "AllToAllOptions", self._carrier(arrived), self._carrier(x), *splits)
+        carriers = self._carrier(arrived), self._carrier(x)
+        self._run("all_to_all_single", "AllToAllOptions", *carriers, *splits)
         return arrived
 
     def cast(self, x: Any, dtype: str) -> Any:
@@ -241,37 +235,3 @@ class TorchEngine(Engine):
 
     def constant(self, values: Any) -> Any:
         return torch.from_numpy(values).to(self._device)
-
-
-class TorchXlaEngine(TorchEngine):
-    """torch_xla's backend always spans the whole runtime, and cannot reinterpret bytes."""
-
-    takes_splits = False
-
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
-        importlib.import_module("torch_xla.distributed.xla_backend")  # This registers it.
-        super().__init__(comm, device)
-        runtime = importlib.import_module("torch_xla.runtime")
-        if runtime.is_spmd():
-            self.card["obstacle"] = "torch_xla is in SPMD mode"
-        elif (runtime.global_ordinal(), runtime.world_size()) != (comm.rank, comm.size):
-            self.card["obstacle"] = "the communicator's ranks are not torch_xla's"
-
-    def _identity(self, comm: Communicator) -> str:
-        return str(comm.rank)
-
-    def obstacle_to(self, call: DeviceCall) -> str:
-        if call.wire != "none":
-            return "torch_xla cannot pack 8-bit blocks"
-        if call.dtype not in _REDUCED_DTYPES["xla"]:
-            return f"torch_xla's collectives do not take {call.dtype}"
-        return super().obstacle_to(call)
-
-    def take_news(self) -> dict[str, str]:
-        return {}
-
-    def abort(self) -> None:
-        self._group = self._backend = None
-
-    def _carrier(self, x: Any) -> Any:
-        return x

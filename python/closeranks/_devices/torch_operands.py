@@ -1,7 +1,6 @@
 """torch tensors on a device, as the arrays of a call."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 
 from closeranks._devices.engine import Engine, Operands, Result
-from closeranks._devices.torch_engine import TorchEngine, TorchXlaEngine, as_bytes
+from closeranks._devices.torch_engine import TorchEngine, as_bytes
+from closeranks._devices.torch_xla_engine import TorchXlaEngine, run_recorded_operations
 from closeranks._native import Communicator
 
 _side_streams = threading.local()
@@ -78,7 +78,7 @@ class TorchOperands(Operands):
         if self._ready is None:
             yield
             if self._lazy:
-                sys.modules["torch_xla"].sync(wait=True)
+                run_recorded_operations()
             return
         self._module.set_device(self.device)
         streams = vars(_side_streams)
