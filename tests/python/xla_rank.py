@@ -114,7 +114,7 @@ def main(scenario, platform, port):
     if scenario == "staged":
         return without_jax_distributed(comm)
     on_xla(comm, platform, port)
-    # JAX's own shutdown would wait for the rank that has died.
+    # The program that the kill cut short may still be running in XLA.
     os._exit(0)
 
 
