@@ -130,6 +130,13 @@ def test_text_shows_each_ranks_chip_and_a_failing_self_test(host, tmp_path):
     assert re.search(r"Error the self-test on 2 ranks failed: rank \d: built for another CPU", text)
 
 
+def test_warns_of_a_forced_kind_that_is_not_there(host, tmp_path):
+    host.add_nvidia(0)
+    status, output = run(tmp_path, host.command("doctor", "--json"), CLOSERANKS_ACCELERATOR="tpu")
+    assert status == 0
+    assert_matches(problems(json.loads(output), "warning"), "for tpu devices, but none was found")
+
+
 def test_help_has_examples(tmp_path):
     status, output = run(tmp_path, [*CLOSERANKS, "doctor", "--help"])
     assert status == 0

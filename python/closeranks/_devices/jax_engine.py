@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +37,7 @@ class JaxOperands(Operands):
                 f"x is spread over {len(x.devices())} devices; pass this rank's part, such as "
                 "x.addressable_data(0)"
             )
-        if (
-            jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
-            or jax.dtypes.itemsize_bits(x.dtype) % 8
-        ):
+        if jnp.issubdtype(x.dtype, jax.dtypes.extended) or jax.dtypes.itemsize_bits(x.dtype) % 8:
             raise TypeError(f"x has the dtype {x.dtype}, whose elements are not plain bytes")
         (self.device,) = x.devices()
         self.kind = f"JAX {self.device.platform}"
@@ -189,7 +186,7 @@ class JaxEngine(Engine):
         if (jitted := self._compiled.get(step)) is None:
             bound = jax.jit(functools.partial(step, self), static_argnums=0)
             jitted = self._compiled[step] = lambda _, *arguments: bound(*arguments)
-        return jitted  # type: ignore[no-any-return]
+        return cast(Function, jitted)
 
     def cast(self, x: Any, dtype: str) -> Any:
         return x.astype(dtype)

@@ -107,6 +107,11 @@ def check_accelerators(
             "set it to the path of libtpu.so, or unset it",
         )
     kinds = [{**kind, "used": kind["kind"] == host.chosen()} for kind in host.describe()]
+    if host.chosen() and not any(kind["used"] for kind in kinds):
+        findings.warning(
+            f"ranks would be prepared for {host.chosen()} devices, but none was found",
+            "unless you mean to force that, unset CLOSERANKS_ACCELERATOR and JAX_FORCE_TPU_INIT",
+        )
     for kind in kinds:
         _check_kind(kind, ranks, findings)
     return kinds
