@@ -85,7 +85,7 @@ class TorchEngine(Engine):
             self.card["obstacle"] = f"torch.distributed has no backend for {device.type}"
             return
         # Each rank has a store of its own, which is told what the others have set.
-        self._store = dist.HashStore()
+        self._store = torch._C._distributed_c10d.HashStore()
         self._store.set_timeout(self._timeout)
         self._known_keys: set[str] = set()
 
@@ -122,7 +122,7 @@ class TorchEngine(Engine):
         if self.name.upper() not in registry._plugins:
             registry._ensure_backend_registered(self.name)
         create, extended = registry._plugins[self.name.upper()]
-        store = dist.PrefixStore(self._group_name, self._store)
+        store = c10d.PrefixStore(self._group_name, self._store)
         group = c10d.ProcessGroup(store, self.rank, self.size)
         if self._device.index is not None:
             group.bound_device_id = self._device

@@ -45,7 +45,7 @@ def _tables(format: str) -> Codec:
             return np.rint(np.nan_to_num(values, posinf=0, neginf=0)).astype(np.int8).view(np.uint8)
         return _codecs.encode(values, format)
 
-    every_code = np.arange(256, dtype=np.uint8)
+    every_code: Any = np.arange(256, dtype=np.uint8)
     if format == "int8":
         values = every_code.view(np.int8).astype(np.float32)
     else:
