@@ -1,4 +1,4 @@
-"""The check on the layers must be able to fail."""
+"""The layers stay apart, and the check on them is able to fail."""
 
 import subprocess
 import sys
@@ -27,3 +27,14 @@ def test_an_include_against_the_layers_is_found(tmp_path):
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
     assert ended.returncode == 1
     assert {line.partition(":")[0] for line in ended.stderr.splitlines()} == set(bad)
+
+
+def test_each_layer_is_its_own_unit_wherever_the_checkout_is(tmp_path):
+    """Names that are private to two layers would clash in one unit."""
+    checkout = tmp_path / "src/closeranks"
+    checkout.parent.mkdir()
+    checkout.symlink_to(SCRIPTS.parent)
+    command = ["cmake", "-S", checkout, "-B", tmp_path / "build", "-G", "Ninja"]
+    subprocess.run(command, check=True, timeout=120)
+    units = {path.name for path in tmp_path.glob("build/CMakeFiles/closeranks.dir/Unity/*")}
+    assert {f"unity_{layer}_cxx.cxx" for layer in ("base", "transport", "capi")} <= units
