@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
+import closeranks as cr
 import closeranks.jax as crj
 from ranks import run_joined
 
@@ -214,6 +215,8 @@ def check_refusals(comm):
     ):
         with pytest.raises(kind, match=message):
             jax.eval_shape(call, x)
+    with pytest.raises(cr.Error, match="all_reduce runs on the CPU, but this program is for cuda"):
+        jax.jit(lambda x: crj.all_reduce(x, comm)).trace(x).lower(lowering_platforms=("cuda",))
 
 
 def check_all(comm):

@@ -16,7 +16,10 @@ static_assert(xla::kArrayAttribute == XLA_FFI_AttrType_ARRAY);
 static_assert(xla::kInt64 == XLA_FFI_DataType_S64);
 static_assert(xla::kAborted == XLA_FFI_Error_Code_ABORTED);
 
-SAME(Extension, XLA_FFI_Extension_Base, type);
+// Its name depends on the version.
+using TheirExtension = decltype(XLA_FFI_Metadata_Extension::extension_base);
+
+SAME(Extension, TheirExtension, type);
 SAME(Version, XLA_FFI_Api_Version, major_version);
 SAME(Version, XLA_FFI_Api_Version, minor_version);
 SAME(Metadata, XLA_FFI_Metadata, api_version);

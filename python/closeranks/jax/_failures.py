@@ -11,7 +11,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jax._src import dispatch
@@ -69,7 +69,8 @@ def forget_outdated_failure() -> None:
 
 
 def _failure_in(error: Exception) -> _Failure | None:
-    report = _REPORT.search(str(error))
+    # Newer JAX raises a group of exceptions if several programs have failed.
+    report = next(filter(None, map(_REPORT.search, map(str, _parts_of(error)))), None)
     if report is None:
         return None
     kind, text, number = report["type"], report["text"], int(report["number"])
@@ -77,6 +78,10 @@ def _failure_in(error: Exception) -> _Failure | None:
         return _Failure(_BAD_ARGUMENTS[kind](text), number)
     members = map(int, re.findall(r"\d+", report["members"]))
     return _Failure(getattr(_errors, kind)(text, members), number)
+
+
+def _parts_of(error: Exception) -> Sequence[BaseException]:
+    return getattr(error, "exceptions", [error])
 
 
 def _await_failure() -> _Failure | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from closeranks import _native
+from closeranks._errors import Error
 from closeranks._native import Collective
 from closeranks.jax._failures import checked
 from closeranks.jax._scans import keep_in_scans
@@ -86,6 +87,14 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
     return results
 
 
+def _refuse_platform(context: Any, *_operands: Any, call: Call) -> NoReturn:
+    raise Error(
+        f"closeranks.jax.{call.collective.name} runs on the CPU, but this program is for "
+        f"{', '.join(context.module_context.platforms)}: use jax.lax's collectives there, or "
+        "set JAX_PLATFORMS=cpu"
+    )
+
+
 def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[Any, Any]:
     if call.op not in _LINEAR_OPS:
         raise TypeError(
@@ -136,6 +145,7 @@ def _batch(operands: Any, axes: Any, *, call: Call) -> tuple[Any, int]:
 def _new_primitive(name: str) -> Any:
     primitive: Any = Primitive(name)
     primitive.def_impl(checked(functools.partial(dispatch.apply_primitive, primitive)))
+    mlir.register_lowering(primitive, _refuse_platform)
     mlir.register_lowering(primitive, _lower, platform="cpu")
     return primitive
 

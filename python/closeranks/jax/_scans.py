@@ -14,9 +14,9 @@ def keep_in_scans(effect: Effect) -> None:
     """Switch that off for loops that have `effect`. JAX has no hook for it."""
     hoist: Any = loops._scan_known_hoisting
 
-    def hoist_unless_ours(body: Any, constants: Any, residuals: int) -> Any:
+    def hoist_unless_ours(body: Any, constants: Any, residuals: int, *more: Any) -> Any:
         if effect in body.effects:
             return body, constants, [False] * residuals, []
-        return hoist(body, constants, residuals)
+        return hoist(body, constants, residuals, *more)
 
     vars(loops)["_scan_known_hoisting"] = hoist_unless_ours
