@@ -17,6 +17,7 @@
 #include "gil.hpp"
 #include "xla_abi.hpp"
 #include "xla_plan.hpp"
+#include "xla_signals.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -111,16 +112,6 @@ void run_plan(const XlaPlan& plan, const xla::CallFrame& frame) {
   engine->run(plan.call(array_in(frame.args), array_in(frame.rets)), Mode::blocking);
 }
 
-/// Has Python raise a signal handler's exception again, once XLA has returned.
-void raise_later(nb::python_error&& error) {
-  const auto restore = [](void* kept) {
-    std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(kept))->restore();
-    return -1;
-  };
-  auto* kept = new nb::python_error(std::move(error));
-  if (Py_AddPendingCall(restore, kept) != 0) delete kept;
-}
-
 /// The exception being handled as text, which is all that XLA passes on. closeranks.jax reads it.
 std::string describe_failure(std::int64_t communicator) {
   const auto text = [&](const char* type, const std::vector<int>& members, std::string what) {
@@ -138,8 +129,8 @@ std::string describe_failure(std::int64_t communicator) {
     return text("TypeError", {}, error.what());
   } catch (const std::invalid_argument& error) {
     return text("ValueError", {}, error.what());
-  } catch (nb::python_error& error) {
-    raise_later(std::move(error));
+  } catch (const nb::python_error& error) {
+    raise_later(error);
     return text("Error", {}, "the call was interrupted");
   } catch (const std::exception& error) {
     return text("Error", {}, error.what());

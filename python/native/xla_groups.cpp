@@ -1,15 +1,17 @@
 #include <algorithm>
 #include <cstdio>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "base/text.hpp"
 #include "bindings.hpp"
+#include "communicator/diagnostics/status_desk.hpp"
 #include "communicator/forming.hpp"
 #include "communicator/shrinking.hpp"
 #include "gil.hpp"
 #include "mpi/xla_calls.hpp"
+#include "xla_plan.hpp"
+#include "xla_signals.hpp"
 
 namespace closeranks::python {
 
@@ -33,17 +35,6 @@ using internal::Engine;
 constexpr Seconds kWaitBeforeHint{30};
 constexpr const char* kAllMustRun =
     "under --jax every process must take part in the first computation on each group of devices";
-
-/// For an exception that cannot pass through XLA: Python raises it when it next runs code.
-void raise_later(const nb::python_error& error) {
-  const nb::gil_scoped_acquire gil;
-  const auto raise = [](void* pending) {
-    const nb::object exception = nb::steal(static_cast<PyObject*>(pending));
-    PyErr_SetObject(exception.type().ptr(), exception.ptr());
-    return -1;
-  };
-  Py_AddPendingCall(raise, error.value().inc_ref().ptr());
-}
 
 /// The text of the exception that is being handled.
 std::string current_failure() {
@@ -100,6 +91,18 @@ void require_whole_groups(std::vector<XlaPlace> places) {
   }
 }
 
+void spare_jax_waiting_for_the_dead(const Engine& world) {
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (rank == world.rank() || !world.roster().ended(rank)) continue;
+    try {
+      nb::module_::import_("closeranks._xla").attr("leave_without")(rank);
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable("closeranks._xla.leave_without");
+    }
+    return;
+  }
+}
+
 class XlaGroups final : public XlaCalls {
  public:
   void start() noexcept override {
@@ -120,9 +123,11 @@ class XlaGroups final : public XlaCalls {
     } catch (const std::exception&) {
       // A computation that nobody waited for has failed, or the user gave up on it.
     }
-    // JAX goes on to wait for the other processes, which must not be waiting for this one.
+    spare_jax_waiting_for_the_dead(*world_.engine);
+    // JAX goes on to wait for the other processes, which must not be waiting for this one,
+    // whether in a group of XLA's or in a communicator of the program's own.
     const WithoutGil unlocked;
-    for (const auto& engine : open_engines()) {
+    for (const auto& engine : internal::StatusDesk::get().open_engines()) {
       try {
         engine->close(failing);
       } catch (const std::exception&) {
@@ -209,6 +214,7 @@ class XlaGroups final : public XlaCalls {
       return false;
     }
     try {
+      const XlaCommunicator interruptible(group.engine);
       call(*group.engine);
       return true;
     } catch (const std::exception&) {
@@ -235,26 +241,12 @@ class XlaGroups final : public XlaCalls {
       return each.color == mine.color && each.key == rank++;
     };
     if (std::ranges::all_of(places, in_order)) return world_.engine;
-    auto part = internal::split(world, mine.color, mine.key);
-    const std::lock_guard lock(mutex_);
-    parts_.emplace_back(part);
-    return part;
-  }
-
-  std::vector<std::shared_ptr<Engine>> open_engines() {
-    const std::lock_guard lock(mutex_);
-    std::vector<std::shared_ptr<Engine>> engines{world_.engine};
-    for (const auto& part : parts_) {
-      if (auto engine = part.lock()) engines.push_back(std::move(engine));
-    }
-    return engines;
+    return internal::split(world, mine.color, mine.key);
   }
 
   static inline thread_local std::string last_error_;
 
   XlaGroup world_;
-  std::mutex mutex_;
-  std::vector<std::weak_ptr<Engine>> parts_;
 };
 
 }  // namespace

@@ -153,7 +153,8 @@ void XlaCommunicator::interrupt_all() {
   for (const auto& engine : engines) engine->abort("was interrupted");
 }
 
-XlaCommunicator::XlaCommunicator(std::int64_t number) : engine_(find(number)) {
+XlaCommunicator::XlaCommunicator(std::shared_ptr<internal::Engine> engine)
+    : engine_(std::move(engine)) {
   if (!engine_) {
     throw Error(
         "the communicator is closed or dropped. A jitted function keeps the one that it was traced "

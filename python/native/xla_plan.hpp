@@ -44,7 +44,8 @@ class XlaCommunicator {
   static void interrupt_all();
 
   /// Throws if it is closed or dropped.
-  explicit XlaCommunicator(std::int64_t number);
+  explicit XlaCommunicator(std::int64_t number) : XlaCommunicator(find(number)) {}
+  explicit XlaCommunicator(std::shared_ptr<internal::Engine> engine);
   XlaCommunicator(const XlaCommunicator&) = delete;
   XlaCommunicator& operator=(const XlaCommunicator&) = delete;
   ~XlaCommunicator();

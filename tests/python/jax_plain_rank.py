@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import closeranks as cr
+import closeranks.jax as crj
 
 jax.config.update("jax_enable_x64", True)
 before = cr.init(timeout=60)
@@ -119,6 +120,21 @@ total = psum(shard(noise.ravel()))
 for communicator in (before, after):
     assert (communicator.all_reduce(noise[rank]) == tree).all()
 assert (np.asarray(total.addressable_data(0)) == tree).all()
+
+# Our own calls and XLA's share a program, with no wait between them.
+add = jax.jit(crj.all_reduce)
+pending = [(psum(shard(noise.ravel())), add(noise[rank], after)) for _ in range(20)]
+pending += [(total, add(total.addressable_data(0) / 4, after))]
+for theirs, ours in pending:
+    assert (np.asarray(theirs.addressable_data(0)) == tree).all() and (ours == tree).all()
+
+# Ranks 2 and 3 go straight on to a collective of all, and must not be taken for part of this one.
+if rank < 2:
+    pair = NamedSharding(Mesh(np.array(jax.devices()[:2]), "x"), P("x"))
+    halves = jax.make_array_from_callback((2,), pair, np.arange(2.0).__getitem__)
+    assert (halves * 3).addressable_data(0) == 3 * rank
+    with pytest.raises(cr.Error, match="must hold all 4 processes, not 2"):
+        halves.sum()
 
 # The others end with these still queued, and rank 0 needs their part.
 total = shard(np.ones(400_000))

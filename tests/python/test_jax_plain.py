@@ -1,10 +1,12 @@
 """Unmodified JAX programs under `closeranks run --jax`."""
 
+import collections
 import contextlib
 import importlib.util
 import json
 import os
 import re
+import signal
 import socket
 import textwrap
 from pathlib import Path
@@ -12,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from closeranks.cli.plan import reserve_port
+from fake_hosts import FakeHost
 from launching import CLOSERANKS, Launcher
 
 HERE = Path(__file__).parent
@@ -19,13 +22,16 @@ LIMIT = 150
 JOIN = """
     import jax, numpy as np
     from jax.sharding import Mesh, PartitionSpec as P
-    def psum(count=None):
-        mesh = Mesh(np.array(jax.devices()[:count]), "i")
+    def start_psum(side=1):
+        mesh = Mesh(np.array(jax.devices()), "i")
         add = jax.shard_map(
-            lambda x: jax.lax.psum(x, "i"), mesh=mesh, in_specs=P("i"), out_specs=P()
+            lambda x: jax.lax.psum(x @ x, "i"), mesh=mesh, in_specs=P("i"), out_specs=P()
         )
-        mine = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, P("i")), np.ones(1))
-        return np.asarray(jax.jit(add)(mine))[0]
+        ones = np.ones((side, side))
+        mine = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, P("i")), ones)
+        return jax.jit(add)(mine)
+    def psum():
+        return np.asarray(start_psum())[0, 0]
     jax.distributed.initialize()
 """
 
@@ -38,6 +44,8 @@ def launcher(tmp_path, monkeypatch):
         if name.startswith(("JAX_", "XLA_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    # Optimising machine code would only cost time.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
     with Launcher(tmp_path) as launcher:
         yield launcher
 
@@ -56,10 +64,9 @@ def two_ports_in_a_row():
             return
 
 
-def run_joined(launcher, ranks, source, **options):
-    return launcher.run(
-        ranks, textwrap.dedent(JOIN) + textwrap.dedent(source), ["--jax"], **options
-    )
+def run_joined(launcher, ranks, source, flags=(), **options):
+    program = textwrap.dedent(JOIN) + textwrap.dedent(source)
+    return launcher.run(ranks, program, ["--jax", *flags], **options)
 
 
 @needs_jax
@@ -77,16 +84,23 @@ def test_collectives_on_two_nodes_match_numpy(launcher):
 
 @needs_jax
 def test_the_example_trains_to_the_same_loss_as_on_gloo(launcher):
-    def train(**env):
+    def train(command, **env):
         example = HERE.parents[1] / "examples" / "jax_mlp.py"
-        job = launcher.start([*CLOSERANKS, "run", "-n", "2", "--jax", example], env=env)
+        job = launcher.start(host.command(command, "-n", 2, "--jax", example), env=env)
         assert job.finish(LIMIT) == 0, job.output
         assert ("JAX uses gloo, not closeranks" in job.output) == bool(env)
         return [float(loss) for loss in re.findall(r"loss (\S+)", job.output)]
 
-    ours = train()
-    assert ours == pytest.approx(train(JAX_CPU_COLLECTIVES_IMPLEMENTATION="gloo"), rel=1e-6)
+    # On a host with GPUs, so that the ranks get the variables for those too.
+    host = FakeHost(launcher.directory / "host")
+    for minor in range(2):
+        host.add_nvidia(minor)
+    ours, gloo = train("trace"), train("run", JAX_CPU_COLLECTIVES_IMPLEMENTATION="gloo")
+    assert ours == pytest.approx(gloo, rel=1e-6)
     assert len(ours) == 5 and ours[-1] < ours[0] / 4
+    events = json.loads((launcher.directory / "closeranks-trace.json").read_text())["traceEvents"]
+    calls = collections.Counter(each["pid"] for each in events if each["name"] == "all_reduce")
+    assert len(calls) == 2 and min(calls.values()) >= 200
 
 
 @needs_jax
@@ -104,24 +118,45 @@ def test_names_a_rank_that_is_gone(launcher, ending, status):
             psum()
         except Exception as error:
             say("caught", error)
-        if {status} == 137:
-            os._exit(0)  # JAX would wait for the dead
     """
-    job = run_joined(launcher, 2, source)
+    # With --elastic the launcher stops nobody, as if the survivor were on another host.
+    job = run_joined(launcher, 2, source, flags=["--elastic"])
     assert job.finish(LIMIT) == status, job.output
     assert re.search("caught .*closeranks: all_reduce failed.*rank 1", job.output), job.output
+    assert ("JAX cannot shut down without rank 1" in job.output) == (status == 137)
+    assert "jax.distributed cannot outlive a rank" in job.output
 
 
 @needs_jax
-def test_explains_a_computation_that_leaves_out_a_process(launcher):
+def test_ctrl_c_ends_a_wait_for_a_rank_that_never_comes(launcher):
+    # Rank 1 ignores it, and waits in a communicator that rank 0 is not using.
     source = """
-        assert psum() == 3
-        say("got", psum(2) if rank < 2 else psum())
+        import closeranks as cr
+        import closeranks.jax as crj
+        comm = cr.init()
+        assert psum() == 2
+        signal.signal(signal.SIGINT, [signal.default_int_handler, signal.SIG_IGN][rank])
+        comm.barrier()
+
+        @crj.checked
+        def queue_two_calls():
+            total = start_psum(256)  # XLA runs so costly a program in the background.
+            jax.jit(crj.all_reduce)(total.addressable_data(0), comm)
+            say("waiting")
+
+        if rank == 0:
+            queue_two_calls()
+        try:
+            comm.recv(np.ones(1), 0)
+        except cr.Error:
+            psum()
     """
-    job = run_joined(launcher, 3, source)
-    assert job.finish(LIMIT) == 1, job.output
-    assert "every process must take part in the first computation" in job.output
-    assert not [line for line in job.lines if line.startswith("got ")]
+    job = run_joined(launcher, 2, source)
+    job.expect("waiting")
+    job.process.send_signal(signal.SIGINT)
+    assert job.finish(LIMIT) == 128 + signal.SIGINT, job.output
+    assert "KeyboardInterrupt" in job.output and "rank 0 was interrupted" in job.output
+    assert "did not stop" not in job.output
 
 
 @needs_jax
@@ -129,6 +164,17 @@ def test_refuses_several_devices_in_a_process(launcher):
     job = run_joined(launcher, 1, "psum()", env={"JAX_NUM_CPU_DEVICES": "2"})
     assert job.finish(LIMIT) == 1
     assert "--jax takes one CPU device per process, not 2" in job.output
+
+
+def test_a_rank_gets_the_variables_of_its_tpus_too(launcher, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    host = FakeHost(launcher.directory / "host")
+    host.add_tpus("v4", 4)
+    echo = "echo $TPU_VISIBLE_CHIPS $JAX_PLATFORMS $OMPI_COMM_WORLD_RANK ${MPITRAMPOLINE_LIB:+mpi}"
+    command = host.command("run", "-n", 2, "--jax", "sh", "-c", echo)
+    job = launcher.start(command, env={"TPU_LIBRARY_PATH": host.libtpu})
+    assert job.finish() == 0, job.output
+    assert sorted(job.lines) == ["0,1 tpu,cpu 0 mpi", "2,3 tpu,cpu 1 mpi"]
 
 
 def test_the_rest_of_mpi_says_that_it_is_missing(launcher):

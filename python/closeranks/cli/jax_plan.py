@@ -17,6 +17,11 @@ def for_jax(plan: RankPlan) -> RankPlan:
     environment = {_IMPLEMENTATION: "mpi", **_addresses(job), **chosen, **_mpi_variables(job)}
     if environment[_IMPLEMENTATION] != "mpi" and plan.rank == 0:
         verdict.say(f"{_IMPLEMENTATION} is set, so JAX uses {job[_IMPLEMENTATION]}, not closeranks")
+    if job.get("CLOSERANKS_ELASTIC") == "1" and plan.rank == 0:
+        verdict.say(
+            "jax.distributed cannot outlive a rank, even with --elastic; "
+            "closeranks.jax can, and needs no --jax"
+        )
     return plan._replace(environment=environment)
 
 

@@ -47,12 +47,13 @@ class StatusDesk {
   static StatusDesk& get();
 
   void enrol(const std::shared_ptr<Engine>& engine);
+  /// All of this process.
+  std::vector<std::shared_ptr<Engine>> open_engines();
 
  private:
   friend class Phase;
 
   [[noreturn]] void serve();
-  std::vector<std::shared_ptr<Engine>> open_engines();
   void look_for_changes();
   RankReport report();
 
