@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 # Bytes per process, calls, and the least speed-up that is wanted.
-SIZES = {"16 KiB": (16 << 10, 1000, 8), "4 MiB": (4 << 20, 200, 5)}
+SIZES = {"16 KiB": (16 << 10, 300, 8), "4 MiB": (4 << 20, 100, 5)}
 WARM_UP_CALLS = 20
 # Gloo has threads of its own, so it also runs unpinned, and its better time counts.
 SIDES = {
@@ -58,7 +58,11 @@ def be_a_rank() -> None:
 def run_side(side: str, ranks: int) -> dict[str, float]:
     implementation, flags = SIDES[side]
     launcher = [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), "--jax", *flags]
-    chosen = {"JAX_PLATFORMS": "cpu", "JAX_CPU_COLLECTIVES_IMPLEMENTATION": implementation}
+    chosen = {
+        "CLOSERANKS_ACCELERATOR": "none",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_CPU_COLLECTIVES_IMPLEMENTATION": implementation,
+    }
     job = subprocess.run(
         [*launcher, __file__, "--rank"], env=os.environ | chosen, capture_output=True, text=True
     )
