@@ -1,6 +1,7 @@
 """Times a jitted float32 psum, from the call until the result is ready, beside JAX's own Gloo."""
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -26,12 +27,10 @@ def time_psum(size: int, calls: int) -> float:
     import jax
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    mesh, rows = Mesh(np.array(jax.devices()), "i"), PartitionSpec("i")
-    psum = jax.jit(
-        jax.shard_map(
-            lambda x: jax.lax.psum(x, "i"), mesh=mesh, in_specs=rows, out_specs=PartitionSpec()
-        )
-    )
+    mesh = Mesh(np.array(jax.devices()), "i")
+    rows, shared = PartitionSpec("i"), PartitionSpec()  # type: ignore[no-untyped-call]
+    add = functools.partial(jax.lax.psum, axis_name="i")
+    psum = jax.jit(jax.shard_map(add, mesh=mesh, in_specs=rows, out_specs=shared))
     wholes = np.random.default_rng(size).standard_normal((2, mesh.size, size // 4), np.float32)
     inputs = [
         jax.make_array_from_callback(whole.shape, NamedSharding(mesh, rows), whole.__getitem__)

@@ -37,7 +37,7 @@ def main() -> None:
     mesh = Mesh(np.array(jax.devices()), "processes")
 
     def shard(whole: np.ndarray, *axes: str | None) -> jax.Array:
-        sharding = NamedSharding(mesh, PartitionSpec(*axes))
+        sharding = NamedSharding(mesh, PartitionSpec(*axes))  # type: ignore[no-untyped-call]
         return jax.make_array_from_callback(whole.shape, sharding, whole.astype("f4").__getitem__)
 
     # Each process has a slice of the batch and of the hidden layer, and XLA adds the collectives.

@@ -52,7 +52,7 @@ def leave_without(dead_rank: int) -> None:
             time.sleep(_COORDINATOR_LINGERS_SECONDS)
         os._exit(1)
 
-    if jax.distributed.is_initialized():  # type: ignore[no-untyped-call]
+    if jax.distributed.is_initialized():
         vars(distributed.global_state)["shutdown"] = leave
 
 

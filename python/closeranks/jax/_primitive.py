@@ -128,7 +128,7 @@ def _transpose(cotangent: Any, _x: Any, *, call: Call) -> list[Any]:
     )
     # A rank that made no use of the result still takes part, since its peers may have.
     if isinstance(cotangent, ad.Zero):
-        cotangent = jnp.zeros(cotangent.aval.shape, cotangent.aval.dtype)
+        cotangent = ad.instantiate_zeros(cotangent)  # type: ignore[no-untyped-call]
     result = collective_p.bind(cotangent, call=adjoint)
     if call.collective == Collective.broadcast:
         return [jnp.where(call.rank == call.root, result, 0)]
