@@ -4,6 +4,8 @@
 #include <immintrin.h>
 #endif
 
+#include <array>
+
 #include "base/system.hpp"
 
 namespace closeranks::internal {
@@ -11,30 +13,59 @@ namespace closeranks::internal {
 #ifdef __x86_64__
 namespace {
 
-[[gnu::target("avx")]] void stream_lines(std::byte* to, const std::byte* from, std::size_t bytes) {
-  for (std::size_t offset = 0; offset < bytes; offset += sizeof(__m256i)) {
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + offset),
-                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + offset)));
+template <bool kStreaming>
+[[gnu::target("avx")]] void copy_line(std::byte* to, const std::byte* from) {
+  constexpr std::size_t kAhead = 1024;
+  if (!kStreaming) __builtin_prefetch(to + kAhead);
+  for (std::size_t offset = 0; offset < kCacheLine; offset += sizeof(__m256i)) {
+    const __m256i part = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + offset));
+    auto* target = reinterpret_cast<__m256i*>(to + offset);
+    kStreaming ? _mm256_stream_si256(target, part) : _mm256_store_si256(target, part);
   }
-  _mm_sfence();
+}
+
+/// The whole lines of the targets go in turn, and their ragged ends by memcpy.
+template <bool kStreaming, std::size_t kCopies>
+[[gnu::target("avx")]] void copy_in_lines(std::array<Copy, kCopies> copies, std::size_t bytes) {
+  const std::size_t middle = (bytes / kCacheLine - 1) * kCacheLine;
+  for (auto& [to, from] : copies) {
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
+    std::memcpy(to, from, head);
+    to += head;
+    from += head;
+    std::memcpy(to + middle, from + middle, bytes - head - middle);
+  }
+  for (std::size_t offset = 0; offset < middle; offset += kCacheLine) {
+    for (const auto& [to, from] : copies) copy_line<kStreaming>(to + offset, from + offset);
+  }
+  if (kStreaming) _mm_sfence();
+}
+
+bool can_copy_in_lines(std::size_t bytes) {
+  return bytes >= 2 * kCacheLine && __builtin_cpu_supports("avx");
 }
 
 }  // namespace
-
-void stream_bytes(void* to, const void* from, std::size_t bytes) {
-  if (bytes < 2 * kCacheLine || !__builtin_cpu_supports("avx")) return copy_bytes(to, from, bytes);
-  auto* target = static_cast<std::byte*>(to);
-  const auto* source = static_cast<const std::byte*>(from);
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
-  const std::size_t end = bytes - (bytes - head) % kCacheLine;
-  std::memcpy(target, source, head);
-  stream_lines(target + head, source + head, end - head);
-  std::memcpy(target + end, source + end, bytes - end);
-}
-#else
-// Arm's cores notice a long run of stores by themselves.
-void stream_bytes(void* to, const void* from, std::size_t bytes) { copy_bytes(to, from, bytes); }
 #endif
+
+// Arm's cores notice a long run of stores by themselves.
+void stream_bytes(void* to, const void* from, std::size_t bytes) {
+#ifdef __x86_64__
+  const Copy copy{static_cast<std::byte*>(to), static_cast<const std::byte*>(from)};
+  if (can_copy_in_lines(bytes)) return copy_in_lines<true, 1>({copy}, bytes);
+#endif
+  copy_bytes(to, from, bytes);
+}
+
+void copy_both(Copy first, Copy second, std::size_t bytes, [[maybe_unused]] bool streaming) {
+#ifdef __x86_64__
+  if (can_copy_in_lines(bytes)) {
+    return streaming ? copy_in_lines<true, 2>({first, second}, bytes)
+                     : copy_in_lines<false, 2>({first, second}, bytes);
+  }
+#endif
+  for (const auto& [to, from] : {first, second}) copy_bytes(to, from, bytes);
+}
 
 void copy_in_vectors(void* to, const void* from, std::size_t bytes) {
   constexpr std::size_t kStride = 64;

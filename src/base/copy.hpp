@@ -11,6 +11,15 @@ void copy_in_vectors(void* to, const void* from, std::size_t bytes);
 /// memcpy that writes past the caches, where the CPU can. The bytes are visible when it returns.
 void stream_bytes(void* to, const void* from, std::size_t bytes);
 
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+};
+
+/// Two copies of `bytes` each, among ranges that lie apart. They go line by line in turn, so that
+/// the waits for their memory overlap.
+void copy_both(Copy first, Copy second, std::size_t bytes, bool streaming);
+
 /// memcpy for data. Above 2 KiB glibc uses `rep movsb`, which on AMD's Zen 3 is twenty times slower
 /// when the target lies just past the source within a page.
 inline void copy_bytes(void* to, const void* from, std::size_t bytes) {

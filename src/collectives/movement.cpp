@@ -5,27 +5,35 @@
 namespace closeranks::internal {
 namespace {
 
-/// Calls visit(source, region) for each part of the output that comes from another rank.
-template <class Visit>
-void for_each_incoming(const Exchange& exchange, Visit&& visit) {
+const Region& own_of(const Exchange& exchange, const std::vector<Region>& regions) {
+  return regions[regions.size() == 1 ? 0 : exchange.rank()];
+}
+
+/// Writes up to `limit` bytes of each part of the output. Those from another rank lie at
+/// locate(source, bytes).
+template <class Locate>
+void fill_outputs(Exchange& exchange, std::size_t offset, std::size_t limit, const Locate& locate) {
   const std::vector<Region>& outputs = exchange.outputs();
+  const Mover& mover = exchange.mover();
+  // The rank's own piece comes first, since another write may be to the input's memory.
+  if (!exchange.inputs().empty() && !outputs.empty()) {
+    const Region& input = own_of(exchange, exchange.inputs());
+    const Region& own = own_of(exchange, outputs);
+    const std::size_t bytes = input.clip(offset, limit);
+    const int peer = 1 - exchange.rank();
+    if (outputs.size() == 2 &&
+        mover.copy_and_deliver(input, own, outputs[peer], offset, bytes, locate(peer, bytes))) {
+      return;
+    }
+    mover.copy(input, own, offset, bytes, exchange.slots().outbox(exchange.slots().capacity()));
+  }
   const bool from_root = exchange.call().traits().output == Form::array;
   for (int index = 0; index < std::ssize(outputs); ++index) {
     const int source = from_root ? exchange.call().root : index;
-    if (source != exchange.rank()) visit(source, outputs[index]);
+    if (source == exchange.rank()) continue;
+    const std::size_t bytes = outputs[index].clip(offset, limit);
+    mover.deliver(outputs[index], offset, bytes, locate(source, bytes));
   }
-}
-
-// This comes before the other writes of a step, since one of those may be to the input's memory.
-void copy_own_piece(Exchange& exchange, std::size_t offset, std::size_t limit) {
-  if (exchange.inputs().empty() || exchange.outputs().empty()) return;
-  const auto own = [&](const std::vector<Region>& regions) -> const Region& {
-    return regions[regions.size() == 1 ? 0 : exchange.rank()];
-  };
-  const Region& input = own(exchange.inputs());
-  Slots& slots = exchange.slots();
-  exchange.mover().copy(input, own(exchange.outputs()), offset, input.clip(offset, limit),
-                        slots.outbox(slots.capacity()));
 }
 
 std::size_t shared_per_step(const Exchange& exchange) {
@@ -54,11 +62,8 @@ Task share_array(Exchange& exchange) {
       }
     }
     co_await exchange.step();
-    copy_own_piece(exchange, offset, chunk);
-    for_each_incoming(exchange, [&](int source, const Region& output) {
-      const std::size_t bytes = output.clip(offset, chunk);
-      exchange.mover().deliver(output, offset, bytes, slots.inbox(source, bytes));
-    });
+    fill_outputs(exchange, offset, chunk,
+                 [&](int source, std::size_t bytes) { return slots.inbox(source, bytes); });
     offset += chunk;
   } while (offset < exchange.largest_note());
 }
@@ -84,11 +89,9 @@ Task deal_pieces(Exchange& exchange) {
   do {
     stage_pieces(exchange, offset, widest, lane_width(slots, exchange.note(me), lanes));
     co_await exchange.step();
-    copy_own_piece(exchange, offset, widest);
-    for_each_incoming(exchange, [&](int source, const Region& output) {
+    fill_outputs(exchange, offset, widest, [&](int source, std::size_t /*bytes*/) {
       const std::size_t lane = lane_width(slots, exchange.note(source), lanes);
-      exchange.mover().deliver(output, offset, output.clip(offset, widest),
-                               slots.inbox(source, lane * lanes) + lane_of(source, me) * lane);
+      return slots.inbox(source, lane * lanes) + lane_of(source, me) * lane;
     });
     offset += widest;
   } while (offset < exchange.largest_note());

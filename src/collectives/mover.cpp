@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/copy.hpp"
 #include "base/crew.hpp"
 #include "base/tuning.hpp"
 
@@ -25,8 +26,8 @@ void Mover::deliver_large(const Region& output, std::size_t offset, std::size_t 
                           const std::byte* from) const {
   if (bytes == 0) return;
   const auto write = [&](std::size_t start, std::size_t part) {
-    streams_&& output.contiguous() ? stream_bytes(output.at(offset + start), from + start, part)
-                                   : output.write(offset + start, part, from + start);
+    if (!streams_ || !output.contiguous()) return output.write(offset + start, part, from + start);
+    stream_bytes(output.at(offset + start), from + start, part);
   };
   threads_ == 1 ? write(0, bytes) : Crew::share(threads_, bytes, write);
 }
@@ -38,6 +39,17 @@ void Mover::copy(const Region& input, const Region& output, std::size_t offset, 
   if (output.contiguous()) return stage(input, offset, bytes, output.at(offset));
   stage(input, offset, bytes, scratch);
   deliver(output, offset, bytes, scratch);
+}
+
+bool Mover::copy_and_deliver(const Region& input, const Region& copied, const Region& delivered,
+                             std::size_t offset, std::size_t bytes, const std::byte* from) const {
+  if (bytes < tuning::kSmallestDoubleCopy || threads_ != 1 || input.bytes() != delivered.bytes() ||
+      !input.contiguous() || !copied.contiguous() || !delivered.contiguous() ||
+      input.same_as(copied) || input.same_as(delivered)) {
+    return false;
+  }
+  copy_both({copied.at(offset), input.at(offset)}, {delivered.at(offset), from}, bytes, streams_);
+  return true;
 }
 
 void Mover::reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t item_size) const {

@@ -35,6 +35,9 @@ class Mover {
   /// To the same range of the output, through `scratch` if need be.
   void copy(const Region& input, const Region& output, std::size_t offset, std::size_t bytes,
             std::byte* scratch) const;
+  /// Does a copy() and a deliver() of the same range at once, or returns false if that is no gain.
+  bool copy_and_deliver(const Region& input, const Region& copied, const Region& delivered,
+                        std::size_t offset, std::size_t bytes, const std::byte* from) const;
   void reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t item_size) const;
 
  private:

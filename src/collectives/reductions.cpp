@@ -41,6 +41,14 @@ void reduce_share(Exchange& exchange, const Share& share, std::size_t payload_by
     mover.deliver(*share.output, share.offset, share.bytes, packed);
 }
 
+/// The width of each of `lanes` equal lanes, such that the last chunk of `bytes` is as full as the
+/// first. A short one would leave some ranks idle.
+std::size_t even_lane(const Slots& slots, std::size_t bytes, std::size_t lanes) {
+  const std::size_t most = lane_width(slots, slots.capacity(), lanes) * lanes;
+  const std::size_t shares = (bytes + most - 1) / most * lanes;
+  return lane_width(slots, (bytes + shares - 1) / shares, lanes);
+}
+
 std::size_t at_start(int /*rank*/) { return 0; }
 
 const Region* output_if_any(const Exchange& exchange) {
@@ -68,7 +76,7 @@ Task reduce_in_pipeline(Exchange& exchange) {
   const Region* output = output_if_any(exchange);
   const auto ranks = static_cast<std::size_t>(exchange.size());
   const auto me = static_cast<std::size_t>(exchange.rank());
-  const std::size_t lane = lane_width(slots, (input.bytes() + ranks - 1) / ranks, ranks);
+  const std::size_t lane = even_lane(slots, input.bytes(), ranks);
   const std::size_t chunk = lane * ranks;
 
   for (std::size_t start = 0; start < input.bytes() + chunk; start += chunk) {
@@ -103,7 +111,7 @@ Task reduce_in_pair(Exchange& exchange) {
   const Region* output = output_if_any(exchange);
   const int peer = 1 - exchange.rank();
   const std::size_t room = slots.capacity();
-  const std::size_t half = std::min(round_up((input.bytes() + 1) / 2, kCacheLine), room / 2);
+  const std::size_t half = even_lane(slots, input.bytes(), 2);
   const std::size_t own = exchange.rank() * half;
   const std::size_t theirs = peer * half;
 
@@ -112,7 +120,7 @@ Task reduce_in_pair(Exchange& exchange) {
                            slots.outbox(room));
     exchange.save_output(start + 2 * half);
     co_await exchange.step();
-    if (start < input.bytes()) slots.keep_slots();
+    slots.keep_slots();
     // The next outbox is the slot of the step before, which the peer has now finished with.
     if (start != 0 && output != nullptr) {
       const std::size_t offset = start - 2 * half + theirs;

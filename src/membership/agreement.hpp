@@ -18,7 +18,7 @@ struct Electorate {
   int rank;
 };
 
-/// One rank's part in agreeing on one Outcome; docs/recovery.md says why it is safe.
+/// One rank's part in agreeing on one Outcome; docs/protocol.md says why it is safe.
 ///
 /// Its *view* holds the ranks that are still in, and only shrinks. The lowest of them is the chair.
 /// The chair proposes once per view, if that view is a quorum, and an outcome is decided once the

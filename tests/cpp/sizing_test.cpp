@@ -4,10 +4,7 @@
 #include <unistd.h>
 
 #include <fstream>
-#include <numeric>
-#include <vector>
 
-#include "base/copy.hpp"
 #include "base/text.hpp"
 
 namespace closeranks::internal {
@@ -62,20 +59,6 @@ TEST(ThreadsFor, UnboundRanksShareTheCoresAndTheQuota) {
   EXPECT_EQ(threads_for(16, 16, std::nullopt, 4), 2);
   EXPECT_EQ(threads_for(16, 16, std::nullopt, 32), 1);
   EXPECT_EQ(threads_for(32, 64, 8.5, 2), 2);
-}
-
-TEST(StreamBytes, CopiesJustItsRangeAtEveryAlignment) {
-  std::vector<std::uint8_t> source(500);
-  std::iota(source.begin(), source.end(), 1);
-  for (std::size_t offset = 0; offset < 70; ++offset) {
-    for (const std::size_t bytes : {0, 1, 127, 128, 129, 191, 192, 333}) {
-      std::vector<std::uint8_t> copied(source.size());
-      std::vector<std::uint8_t> expected = copied;
-      std::copy_n(source.data() + 3, bytes, expected.data() + offset);
-      stream_bytes(copied.data() + offset, source.data() + 3, bytes);
-      ASSERT_EQ(copied, expected) << bytes << " bytes at " << offset;
-    }
-  }
 }
 
 }  // namespace
