@@ -23,6 +23,15 @@ inline constexpr int kPollsBeforeYielding = 64;
 inline constexpr std::chrono::nanoseconds kYieldThatSwitched{1500};
 /// Yielding lets a peer on the same core run, and costs far less than a sleep and a wake-up.
 inline constexpr std::chrono::microseconds kYieldFor{1000};
+/// An asynchronous call tries this long to end on the caller's thread, a quarter of a wake-up.
+inline constexpr std::chrono::microseconds kLingerFor{10};
+
+// Coalesced calls.
+
+/// Members up to this size share one exchange. Their two extra copies then take about as long as a
+/// small call of their own. Estimated, as is the size at which a pack still stays in the cache.
+inline constexpr std::size_t kLargestPackedMember = 16 * kKiB;
+inline constexpr std::size_t kLargestPack = 256 * kKiB;
 
 // One host.
 

@@ -8,14 +8,10 @@
 
 #include "base/dtype.hpp"
 #include "base/system.hpp"
+#include "base/tuning.hpp"
 
 namespace closeranks::internal {
 namespace {
-
-// Above this, a member's two extra copies cost more than a call of its own.
-constexpr std::size_t kLargestPackedMember = 16 << 10;
-// Of a pack's larger side, so that it stays in the cache.
-constexpr std::size_t kLargestPack = 256 << 10;
 
 std::size_t pieces_in(Form form, int size) { return form == Form::pieces ? size : 1; }
 
@@ -40,7 +36,8 @@ std::optional<std::size_t> packable_bytes(const Call& call, int size) {
   };
   for_each_region(traits.input, call.input, size, measure);
   for_each_region(traits.output, call.output, size, measure);
-  if (least != most || most > kLargestPackedMember / pieces_in(call, size)) return std::nullopt;
+  if (least != most || most > tuning::kLargestPackedMember / pieces_in(call, size))
+    return std::nullopt;
   return most;
 }
 
@@ -89,7 +86,7 @@ std::vector<SignedCall> pack_small_ones(std::vector<SignedCall> calls, int rank,
     }
     Pack*& pack = open[static_cast<std::size_t>(packed_dtype(each.call))];
     if (pack == nullptr ||
-        (pack->piece_bytes() + *bytes) * pieces_in(each.call, size) > kLargestPack) {
+        (pack->piece_bytes() + *bytes) * pieces_in(each.call, size) > tuning::kLargestPack) {
       fewer.push_back({.pack = std::make_shared<Pack>()});
       pack = fewer.back().pack.get();
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
+#include "base/tuning.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/coalescing.hpp"
 
@@ -11,8 +12,6 @@ namespace closeranks::internal {
 namespace {
 
 constexpr std::chrono::milliseconds kTimeToAnswerPing{500};
-// About what it costs to wake the progress thread and to get the core back from it.
-constexpr std::chrono::microseconds kLingerFor{10};
 
 }  // namespace
 
@@ -62,7 +61,7 @@ void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::m
 
 void CollectiveQueue::linger(const CollectiveRequest& request) {
   if (exchange_.spans_hosts()) return;
-  const TimePoint until = Clock::now() + kLingerFor;
+  const TimePoint until = Clock::now() + tuning::kLingerFor;
   const std::lock_guard lock(mutex_);
   while (first_ == &request && Clock::now() < until) {
     if (!advance_locked()) cpu_relax();
