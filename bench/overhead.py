@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from peers import PROGRAMS
+from torch._C._distributed_c10d import HashStore
 from torch.distributed import _functional_collectives as functional
 from two_ranks import RANKS, above_zero, in_job, print_table, run_another_job, run_as_job
 
@@ -42,7 +43,7 @@ class Idle(dist.ProcessGroup):
     """A backend that does nothing, not even make a Work."""
 
     def __init__(self) -> None:
-        super().__init__(dist.HashStore(), dist.get_rank(), RANKS)
+        super().__init__(HashStore(), dist.get_rank(), RANKS)
         self._ready = Ready()
 
     def _nothing(self, *args: Any, opts: Any = None) -> Any:
@@ -51,8 +52,8 @@ class Idle(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any) -> Any:  # type: ignore[override]
         return self._ready
 
-    broadcast = barrier = all_gather_single = reduce_scatter_single = _nothing
-    all_to_all_single = _nothing
+    broadcast = barrier = all_gather_single = _nothing  # type: ignore[assignment]
+    reduce_scatter_single = all_to_all_single = _nothing  # type: ignore[assignment]
 
 
 def parse_arguments() -> argparse.Namespace:

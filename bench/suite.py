@@ -14,7 +14,7 @@ from flags import add_sizes, add_timing, chosen_round_trip
 from page import Section
 from parts import PARTS
 from peers import confine_to_cores
-from targets import targets_table
+from targets import Target, targets_table
 
 from native import BUFFERS, CannotRun, Plan
 
@@ -47,7 +47,8 @@ def processor() -> str:
 
 def main() -> int:
     arguments, sections = parse_arguments()
-    summary, status = [], 0
+    summary: list[Target] = []
+    status = 0
     for name in arguments.only:
         start = time.monotonic()
         timing = arguments.rounds, arguments.seconds, chosen_round_trip(arguments)
