@@ -11,6 +11,7 @@ assert installed == {"closeranks", "numpy"}, installed
 package = metadata.distribution("closeranks")
 files = {str(file) for file in package.files}
 assert {"closeranks/py.typed", "closeranks/_native.pyi"} <= files, files
+assert {"closeranks/libcloseranks_mpi.so", "closeranks/jax/__init__.py"} <= files, files
 assert not [file for file in files if file.endswith((".a", ".h", ".hpp", ".cpp", ".cmake"))], files
 assert {"jax", "plots", "ray", "torch"} <= set(package.metadata.get_all("Provides-Extra"))
 
