@@ -1,5 +1,6 @@
 """Prepares a rank's environment for the accelerators of its host."""
 
+import numbers
 import os
 import sys
 import warnings
@@ -26,6 +27,9 @@ def bootstrap(
     accelerators. Raises `ValueError` if the ranks do not fit the chips, and warns if the runtime
     has started already.
     """
+    for name, value in (("local_rank", local_rank), ("local_size", local_size)):
+        if not isinstance(value, numbers.Integral | None):
+            raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     return prepare(_native.Origin.rank, local_rank, local_size, apply=apply)
 
 

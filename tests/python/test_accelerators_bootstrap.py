@@ -117,6 +117,11 @@ def test_explains_what_does_not_fit_and_changes_nothing(host, place, given, mess
     assert os.environ == before
 
 
+def test_refuses_a_place_that_is_still_text():
+    with pytest.raises(TypeError, match="local_size must be an integer, not str"):
+        cr.bootstrap(0, "2")
+
+
 def test_hosts_that_are_left_alone(host, monkeypatch):
     host.add_look_alikes()
     os.environ.update(RANK="unreadable", CLOSERANKS_INTERFACE="lo", ODD="\udcff")
