@@ -66,6 +66,12 @@ def check_values(comm):
     moved = crj.broadcast(tree, comm, root=1)
     assert moved["flag"] and moved["codes"][0].tolist() == [2, 2]
 
+    # Arguments that JAX or NumPy has computed are arrays, which cannot be hashed.
+    one, own = jnp.asarray(np.int32(1)), np.float32([rank + 2])
+    assert crj.broadcast(own, comm, one).tolist() == [3]
+    assert crj.all_gather(own, comm, splits=[one] * SIZE).tolist() == [2, 3, 4]
+    assert crj.all_reduce(own, comm, "premul_sum", factor=np.array(0.5)).tolist() == [4.5]
+
 
 def check_bits(comm):
     """XLA's threads flush subnormals to zero, which must not reach the sums."""
@@ -202,6 +208,8 @@ def check_refusals(comm):
     for kind, message, call in (
         (TypeError, "must be a closeranks.Communicator", lambda x: crj.all_reduce(x, "data")),
         (ValueError, "total", lambda x: crj.all_reduce(x, comm, "total")),
+        (TypeError, "x is None", lambda x: crj.broadcast(None, comm)),
+        (TypeError, "traced.* use closeranks.jax", lambda x: comm.all_reduce(x)),
         (ValueError, "root is 3", lambda x: crj.broadcast(x, comm, 3)),
         (TypeError, "root must be an integer", lambda x: crj.broadcast(x, comm, x.argmax())),
         (ValueError, "does not divide among 3", lambda x: crj.reduce_scatter(x, comm)),

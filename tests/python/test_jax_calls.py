@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from jax_settings import quick_jax
 from launching import Launcher
 from ranks import run_program
 
@@ -17,8 +18,6 @@ pytestmark = pytest.mark.skipif(JAXLIB is None, reason="needs JAX")
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-# Optimising machine code would only cost time. XLA still rewrites and schedules the program.
-ON_CPU = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def test_our_declarations_match_the_header_of_jaxlib():
@@ -31,7 +30,7 @@ def test_our_declarations_match_the_header_of_jaxlib():
 @pytest.mark.parametrize("jobs", ["jax_calls_values.py", "jax_calls_failures.py"])
 def test_jobs(jobs, tmp_path):
     with Launcher(tmp_path) as launcher:
-        launch = launcher.start([sys.executable, HERE / jobs], env=ON_CPU)
+        launch = launcher.start([sys.executable, HERE / jobs], env=quick_jax())
         assert launch.finish(200) == 0, launch.output
 
 
@@ -54,7 +53,7 @@ def test_the_interpreter_exits_with_a_call_pending_or_failed():
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             call(large).block_until_ready()
     """
-    outputs = run_program(2, program, env=ON_CPU, exit_codes=[1, 0], timeout=120)
+    outputs = run_program(2, program, env=quick_jax(), exit_codes=[1, 0], timeout=120)
     assert outputs[0] == "gave up\n"
     assert "the last JAX collective failed: rank 0 was interrupted" in outputs[1]
     assert "Traceback" not in outputs[1]

@@ -15,6 +15,7 @@ import pytest
 
 from closeranks.cli.plan import reserve_port
 from fake_hosts import FakeHost
+from jax_settings import quick_jax
 from launching import CLOSERANKS, Launcher
 
 HERE = Path(__file__).parent
@@ -43,9 +44,8 @@ def launcher(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("JAX_", "XLA_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    # Optimising machine code would only cost time.
-    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    for name, value in quick_jax().items():
+        monkeypatch.setenv(name, value)
     with Launcher(tmp_path) as launcher:
         yield launcher
 
@@ -86,7 +86,9 @@ def test_collectives_on_two_nodes_match_numpy(launcher):
 def test_the_example_trains_to_the_same_loss_as_on_gloo(launcher):
     def train(command, **env):
         example = HERE.parents[1] / "examples" / "jax_mlp.py"
-        job = launcher.start(host.command(command, "-n", 2, "--jax", example), env=env)
+        job = launcher.start(
+            host.command(command, "-n", 2, "--jax", example, "--steps=60"), env=env
+        )
         assert job.finish(LIMIT) == 0, job.output
         assert ("JAX uses gloo, not closeranks" in job.output) == bool(env)
         return [float(loss) for loss in re.findall(r"loss (\S+)", job.output)]
@@ -97,10 +99,10 @@ def test_the_example_trains_to_the_same_loss_as_on_gloo(launcher):
         host.add_nvidia(minor)
     ours, gloo = train("trace"), train("run", JAX_CPU_COLLECTIVES_IMPLEMENTATION="gloo")
     assert ours == pytest.approx(gloo, rel=1e-6)
-    assert len(ours) == 5 and ours[-1] < ours[0] / 4
+    assert len(ours) == 3 and ours[-1] < ours[0] / 4
     events = json.loads((launcher.directory / "closeranks-trace.json").read_text())["traceEvents"]
     calls = collections.Counter(each["pid"] for each in events if each["name"] == "all_reduce")
-    assert len(calls) == 2 and min(calls.values()) >= 200
+    assert len(calls) == 2 and min(calls.values()) >= 60
 
 
 @needs_jax

@@ -16,7 +16,7 @@ import cases
 import closeranks as cr
 import device_cases
 from closeranks import _devices, _native
-from closeranks._devices import lane, torch_engine
+from closeranks._devices import lane, torch_engine, watch
 from closeranks._devices.torch_operands import TorchOperands
 from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices, torch_converters
 from layouts import Torch
@@ -356,6 +356,8 @@ def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
         processes = comm.all_gather(np.array([os.getpid()]))
         if comm.rank == 1:
             instead_of_engine_call("all_reduce", action)
+        if trouble == "error" and comm.rank == 1:
+            watch._SECONDS_TO_FIND_CULPRIT = 0.05  # It would find nobody else.
         comm.barrier()
         if trouble == "timeout" and comm.rank == 0:
             _native.set_timeout(comm, 0.3)

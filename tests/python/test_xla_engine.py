@@ -1,9 +1,7 @@
-"""Arrays on a device, moved by real XLA. For JAX, the ranks' side is in xla_rank.py."""
+"""Arrays on a device, moved by real XLA. For JAX, the ranks' side is in xla_jobs.py."""
 
 import importlib.metadata
 import importlib.util
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,46 +11,30 @@ import pytest
 import device_cases
 from clusters import layout
 from device_cases import BFLOAT16, GPUS, PLATFORMS, staging_notices
-from ranks import job_environment, run_joined, run_ranks
+from jax_settings import quick_jax
+from launching import Launcher
+from ranks import run_joined
 
 
-def run_scenario(scenario, platform, size, gpus_needed):
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_jax_arrays(platform, tmp_path):
     if platform == "cuda":
         names = (package.name.replace("_", "-") for package in importlib.metadata.distributions())
         if not any(name.startswith("jax-cuda") for name in names):
             pytest.skip("JAX's CUDA plugin is not installed")
-        if gpus_needed > GPUS:
-            pytest.skip(f"this needs {gpus_needed} GPUs, and there are {GPUS}")
     settings = {
-        "JAX_PLATFORMS": platform,
+        **quick_jax(platform),
         "JAX_NUM_CPU_DEVICES": "2",
         "TPU_SKIP_MDS_QUERY": "1",
-        # Optimising machine code would only cost time.
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    with job_environment(size) as spare:
-        program = Path(__file__).with_name("xla_rank.py")
-        command = [sys.executable, program, scenario, platform, spare["MASTER_PORT"]]
-
-        def body(rank):
-            ended = subprocess.run(command, capture_output=True, text=True)
-            return ended.returncode, ended.stderr
-
-        codes, errors = zip(*run_ranks(size, body, env=settings, timeout=200), strict=True)
-    return list(codes), "\n".join(errors)
-
-
-@pytest.mark.parametrize("platform", PLATFORMS)
-def test_collectives_and_then_a_kill(platform):
-    codes, errors = run_scenario("xla", platform, 3, gpus_needed=3)
-    assert codes == [0, 0, -signal.SIGKILL], errors
-
-
-@pytest.mark.parametrize("platform", PLATFORMS)
-def test_ranks_that_share_no_runtime_stage(platform):
-    codes, errors = run_scenario("staged", platform, 2, gpus_needed=1)
-    assert codes == [0, 0], errors
+    jobs = ["staged", "xla"] if platform == "cpu" or GPUS >= 3 else ["staged"]
+    with Launcher(tmp_path) as launcher:
+        program = Path(__file__).with_name("xla_jobs.py")
+        launch = launcher.start([sys.executable, program, platform, *jobs], env=settings)
+        assert launch.finish(300) == 0, launch.output
+    if "xla" not in jobs:
+        pytest.skip(f"staging works, but the engine needs 3 GPUs, and there are {GPUS}")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="torch_xla is not installed")

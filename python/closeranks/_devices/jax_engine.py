@@ -30,6 +30,11 @@ _UNSHARED_PLATFORMS = {"cpu", "tpu"}
 
 class JaxOperands(Operands):
     def __init__(self, x: Any, out: Any) -> None:
+        if isinstance(x, jax.core.Tracer):
+            raise TypeError(
+                "x is traced; under jit, grad, vmap or scan use closeranks.jax on the CPU, and "
+                "jax.lax's collectives elsewhere"
+            )
         if out is not None:
             raise ValueError("a JAX array cannot be written, so out must be None")
         if len(x.devices()) != 1:
@@ -47,7 +52,7 @@ class JaxOperands(Operands):
     @staticmethod
     def platform_of(array: Any) -> str | None:
         if isinstance(array, jax.core.Tracer):
-            return None
+            return "traced"  # So that it gets here, and is refused with advice.
         return str(next(iter(array.sharding.device_set)).platform)
 
     @staticmethod
@@ -80,7 +85,15 @@ class JaxOperands(Operands):
 
 def _moving_bits(collective: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Every platform moves unsigned integers, and adding zeros to them changes no bit."""
-    return lambda x: collective(x.view(f"uint{8 * min(x.dtype.itemsize, 4)}")).view(x.dtype)
+
+    def move(x: Any) -> Any:
+        if jnp.iscomplexobj(x):
+            # view() would join the parts by arithmetic, which spoils Inf and -0.
+            parts = move(jnp.stack([x.real, x.imag], 1).reshape(-1))
+            return jax.lax.complex(parts[0::2], parts[1::2])
+        return collective(x.view(f"uint{8 * min(x.dtype.itemsize, 4)}")).view(x.dtype)
+
+    return move
 
 
 def _program(name: str, detail: Any) -> Callable[[Any], Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from closeranks import _native
 from closeranks._native import Collective, Communicator
@@ -33,6 +34,9 @@ def all_reduce(
 
 def broadcast(x: Any, comm: Communicator, root: int = 0, *, wire: str | None = None) -> Any:
     """Return the root's `x`. The root gets the sum of the gradients, and the others zeros."""
+    # As an empty pytree it would make no call, and leave the root waiting.
+    if x is None:
+        raise TypeError("x is None; every rank must pass arrays of the root's shapes and dtypes")
     return _apply(x, _call(comm, Collective.broadcast, root=root, wire=wire))
 
 
@@ -45,7 +49,7 @@ def all_gather(
     wire: str | None = None,
 ) -> Any:
     """Join every rank's `x` along `dim`. Its gradient is a reduce_scatter."""
-    call = _call(comm, Collective.all_gather, dim=dim, output_splits=_frozen(splits), wire=wire)
+    call = _call(comm, Collective.all_gather, dim=dim, output_splits=splits, wire=wire)
     return _apply(x, call, along_dim=True)
 
 
@@ -60,7 +64,7 @@ def reduce_scatter(
     wire: str | None = None,
 ) -> Any:
     """Combine `x` over all ranks and return this rank's piece. Its gradient is an all_gather."""
-    cutting = {"dim": dim, "input_splits": _frozen(splits)}
+    cutting = {"dim": dim, "input_splits": splits}
     call = _call(comm, Collective.reduce_scatter, op=op, factor=factor, wire=wire, **cutting)
     return _apply(x, call, along_dim=True)
 
@@ -75,7 +79,7 @@ def all_to_all(
     wire: str | None = None,
 ) -> Any:
     """Cut `x` along `dim`, send piece r to rank r, and join what arrives along `dim`."""
-    splits = {"input_splits": _frozen(send_splits), "output_splits": _frozen(recv_splits)}
+    splits = {"input_splits": send_splits, "output_splits": recv_splits}
     call = _call(comm, Collective.all_to_all, dim=dim, wire=wire, **splits)
     return _apply(x, call, along_dim=True)
 
@@ -87,7 +91,7 @@ def barrier(
     elastic_info: Iterable[int] | None = None,
 ) -> None:
     """Wait for all ranks, or for those in the table `elastic_info`."""
-    call = _call(comm, Collective.barrier, timeout=timeout, elastic_info=_frozen(elastic_info))
+    call = _call(comm, Collective.barrier, timeout=timeout, elastic_info=elastic_info)
     call.plan()
     barrier_p.bind(call=call)
 
@@ -98,14 +102,17 @@ def _call(comm: Communicator, collective: Collective, **arguments: Any) -> Call:
     if comm not in _numbers:
         forget_outdated_failure()
         _numbers[comm] = _native.xla_enrol(comm)
-    return Call(_numbers[comm], comm.rank, comm.size, collective, **arguments)
+    frozen = {name: _frozen(value) for name, value in arguments.items()}
+    return Call(_numbers[comm], comm.rank, comm.size, collective, **frozen)
 
 
-def _frozen(numbers: Any) -> Any:
-    """`numbers` as a tuple, since JAX hashes a call. Call.plan refuses what is no list."""
-    if hasattr(numbers, "tolist") and not isinstance(numbers, jax.core.Tracer):
-        numbers = numbers.tolist()
-    return tuple(numbers) if isinstance(numbers, Iterable) else numbers
+def _frozen(value: Any) -> Any:
+    """With numbers and tuples for arrays and lists, since JAX hashes a call."""
+    if isinstance(value, str | jax.core.Tracer):
+        return value
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    return tuple(map(_frozen, value)) if isinstance(value, Iterable) else value
 
 
 def _apply(tree: Any, call: Call, along_dim: bool = False) -> Any:

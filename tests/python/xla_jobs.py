@@ -1,4 +1,4 @@
-"""One rank of test_xla_engine.py. JAX does not survive a fork, so this is a program."""
+"""The jobs of test_xla_engine.py. A program, so that JAX is imported only once."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ from closeranks import _devices
 from closeranks._devices import jax_engine
 from device_cases import BFLOAT16, staging_notices
 from oracle import assert_same_bits
+from ranks import job_environment, run_joined
 
 
 def to_host(array, dtype):
@@ -48,6 +49,8 @@ def check_staging_on_a_shared_device(comm, x, expected):
 
 def on_xla(comm, platform, port):
     join_jax(comm, platform, port)
+    if platform == "cpu":
+        _devices.treat_cpu_as_device()
     # Not the first device, nor the runtime's order of ranks.
     device = jax.local_devices()[-1]
     member, world, comm = comm.rank, comm, comm.split(0, -comm.rank)
@@ -66,6 +69,9 @@ def on_xla(comm, platform, port):
         device_cases.check(comm, listed, to_device, to_host)
         # XLA flushes subnormal numbers to zero.
         device_cases.check_wire(comm, "hif8", np.float32, to_device, to_host, subnormals=False)
+        parts = np.float32([[rank, np.inf, -0.0, rank, np.nan, -0.0] for rank in range(comm.size)])
+        gathered = comm.all_gather(to_device(parts[comm.rank].view(np.complex64)))
+        assert_same_bits(np.asarray(gathered).view(np.float32), parts.ravel())
     assert notices == []
 
     x = to_device(own(member))
@@ -93,8 +99,13 @@ def on_xla(comm, platform, port):
             comm.barrier()
 
 
-def without_jax_distributed(comm):
+def without_jax_distributed(comm, platform):
     x = jax.device_put(own(comm.rank))
+    if platform == "cpu":
+        with staging_notices() as notices:
+            assert_same_bits(to_host(comm.all_reduce(x), None), own(0) + own(1))
+        assert notices == [], "an array on the CPU needs no engine"
+        _devices.treat_cpu_as_device()
     with staging_notices() as notices:
         assert_same_bits(to_host(comm.all_reduce(x), None), own(0) + own(1))
         work = comm.all_gather(x.astype(BFLOAT16), async_op=True)
@@ -102,21 +113,17 @@ def without_jax_distributed(comm):
     assert ["jax.distributed is not initialised" in notice for notice in notices] == [True]
 
 
-def main(scenario, platform, port):
-    comm = cr.init()
-    if scenario == "staged" and platform == "cpu":
-        with staging_notices() as notices:
-            total = comm.all_reduce(jax.device_put(own(comm.rank)))
-        assert_same_bits(to_host(total, None), own(0) + own(1))
-        assert notices == [], "an array on the CPU needs no engine"
-    if platform == "cpu":
-        _devices.treat_cpu_as_device()
-    if scenario == "staged":
-        return without_jax_distributed(comm)
-    on_xla(comm, platform, port)
-    # The program that the kill cut short may still be running in XLA.
-    os._exit(0)
+def check_staged(platform):
+    run_joined(2, lambda comm: without_jax_distributed(comm, platform))
+
+
+def check_xla(platform):
+    with job_environment(3) as spare:
+        port = spare["MASTER_PORT"]
+        results = run_joined(3, lambda comm: on_xla(comm, platform, port), may_die=[2], timeout=200)
+    assert results[2].exit_code == -signal.SIGKILL
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for job in sys.argv[2:]:
+        {"staged": check_staged, "xla": check_xla}[job](sys.argv[1])
