@@ -75,6 +75,12 @@ class JobStatus {
     for (Answer& answer : answers_) {
       if (answer.report) take_waits(id_of(answer), answer.report->waits);
     }
+    // A cycle is no deadlock if one of its ranks is free to go on. That one holds up the others.
+    if (std::ranges::none_of(awaited_, [this](int id) { return is_culprit(id); })) {
+      for (const int id : deadlocked()) {
+        if (!blocked_.contains(id)) long_waits_.erase(id);
+      }
+    }
   }
 
   std::string text(bool with_calls) const {
@@ -123,6 +129,7 @@ class JobStatus {
       if (!wait.holds_up || wait.lasted < kLongWait || wait.awaited.empty()) continue;
       long_waits_[id].insert(wait.awaited.begin(), wait.awaited.end());
       awaited_.insert(wait.awaited.begin(), wait.awaited.end());
+      if (!wait.unattended) blocked_.insert(id);
     }
   }
 
@@ -169,7 +176,8 @@ class JobStatus {
     for (const Answer& answer : answers_) {
       if (id_of(answer) != id) continue;
       if (!answer.report) return answer.excuse;
-      if (in_a_call(*answer.report) || answer.report->quiet < kLongWait)
+      const auto attended = [](const auto& wait) { return wait.holds_up && !wait.unattended; };
+      if (std::ranges::any_of(answer.report->waits, attended) || answer.report->quiet < kLongWait)
         return "is busy with other calls";
       return "stays outside any call";
     }
@@ -218,6 +226,7 @@ class JobStatus {
   std::set<std::string> faults_;
   std::map<int, std::set<int>> long_waits_;  ///< For whom each rank has waited long.
   std::set<int> awaited_;
+  std::set<int> blocked_;  ///< Those with a thread in such a wait.
 };
 
 bool has_finished(const Answer& answer) {

@@ -136,6 +136,24 @@ def test_status_follows_a_deadlock_a_death_and_a_shrink():
     run_ranks(4, body, may_die=[3])
 
 
+def test_a_rank_that_has_only_left_a_call_in_the_background_is_in_no_deadlock():
+    def body(comm):
+        if comm.rank == 1:
+            comm.recv(np.zeros(1), 0)
+            return comm.barrier()
+        work = comm.barrier(async_op=True)
+        expected = [
+            # Both waits must be long enough to count.
+            r" [\d.]+ s  #1 barrier in the background, waiting for rank 1$",
+            r"^Held up by rank 0, which stays outside any call\.$",
+        ]
+        status_showing(expected, os.getpid())
+        comm.send(np.zeros(1), 1)
+        return work.wait()
+
+    run_joined(2, body)
+
+
 def test_status_names_a_late_rank_on_another_host():
     def body(comm):
         if comm.rank == 3:

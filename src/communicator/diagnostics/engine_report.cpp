@@ -52,7 +52,7 @@ std::vector<int> look_behind(Engine& engine, const PendingCall& pending) {
   return absent.empty() ? pending.awaited : absent;
 }
 
-void add_waits(Engine& engine, std::vector<PendingCall> calls, RankReport& report) {
+void add_waits(Engine& engine, std::vector<PendingCall> calls, bool driven, RankReport& report) {
   const Roster& roster = engine.roster();
   const std::string place = roster.family->is_root(roster) ? "" : " in " + title_of(roster);
   std::stable_partition(calls.begin(), calls.end(),
@@ -72,6 +72,7 @@ void add_waits(Engine& engine, std::vector<PendingCall> calls, RankReport& repor
                           now - std::min(pending.stalled_since, now),
                           {},
                           pending.holds_up};
+    wait.unattended = collective && pending.background && !driven;
     if (wait.lasted > kRealStall) {
       wait.awaited = engine.health().ids_of(look_behind(engine, pending));
     } else if (report.quiet > 2 * kRealStall) {
@@ -95,7 +96,7 @@ void report_on(Engine& engine, RankReport& report) {
   }
   for (Activity* activity : engine.activities()) {
     Snapshot snapshot = activity->snapshot();
-    add_waits(engine, std::move(snapshot.pending), report);
+    add_waits(engine, std::move(snapshot.pending), activity->driven(), report);
     if (snapshot.last_calls.empty()) continue;
     const bool collectives = snapshot.last_calls[0].kind == CallRecord::Kind::collective;
     RankReport::History history{

@@ -4,7 +4,7 @@ namespace closeranks::internal {
 namespace {
 
 /// Raised whenever the encoding changes.
-constexpr std::uint64_t kReportVersion = 1;
+constexpr std::uint64_t kReportVersion = 2;
 
 void put_texts(Bytes& bytes, const std::vector<std::string>& texts) {
   put<std::uint64_t>(bytes, texts.size());
@@ -37,6 +37,7 @@ Bytes RankReport::encode() const {
     put_list(bytes, wait.awaited);
     put<std::uint8_t>(bytes, wait.holds_up ? 1 : 0);
     put(bytes, wait.meeting);
+    put<std::uint8_t>(bytes, wait.unattended ? 1 : 0);
   }
   put<std::uint64_t>(bytes, histories.size());
   for (const History& history : histories) {
@@ -54,7 +55,8 @@ RankReport RankReport::decode(ByteSpan bytes) {
   report.faults = take_texts(reader);
   for (auto left = reader.get<std::uint64_t>(); left > 0; --left) {
     report.waits.push_back({take_text(reader), take_duration(), reader.get_list<int>(),
-                            reader.get<std::uint8_t>() != 0, reader.get<std::uint64_t>()});
+                            reader.get<std::uint8_t>() != 0, reader.get<std::uint64_t>(),
+                            reader.get<std::uint8_t>() != 0});
   }
   for (auto left = reader.get<std::uint64_t>(); left > 0; --left) {
     report.histories.push_back({take_text(reader), take_texts(reader)});

@@ -31,6 +31,8 @@ struct RankReport {
     bool holds_up = true;
     /// In init(): the same for all who meet. `awaited` then lists them all, come or not.
     std::uint64_t meeting = 0;
+    /// A background collective for which no thread waits: the program may yet act on its own.
+    bool unattended = false;
   };
 
   /// A communicator's collectives, or its sends and receives.
