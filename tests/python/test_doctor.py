@@ -81,6 +81,7 @@ def test_names_every_problem_with_its_fix(host, tmp_path):
         CLOSERANKS_INTERFACE="nope0",
         CLOSERANKS_STORE="somewhere",
         CLOSERANKS_JOBS="hunter2",
+        closeranks_elastic="1",
         RANK="3",
     )
     report = json.loads(output)
@@ -102,6 +103,7 @@ def test_names_every_problem_with_its_fix(host, tmp_path):
     assert_matches(
         problems(report, "warning"),
         "CLOSERANKS_JOBS is not a setting.* => rename it to CLOSERANKS_JOB$",
+        "closeranks_elastic is not a setting.* => rename it to CLOSERANKS_ELASTIC$",
         "quota of 0.5 would throttle|take turns on 1 CPU",
         "100 MiB of memory",
         "70 descriptors.* => ulimit -n 1024",
@@ -135,6 +137,18 @@ def test_warns_of_a_forced_kind_that_is_not_there(host, tmp_path):
     status, output = run(tmp_path, host.command("doctor", "--json"), CLOSERANKS_ACCELERATOR="tpu")
     assert status == 0
     assert_matches(problems(json.loads(output), "warning"), "for tpu devices, but none was found")
+
+
+def test_output_that_cannot_be_written_gets_no_traceback(tmp_path):
+    for script, expected in [
+        (
+            '"$@" > /dev/full',
+            (1, "closeranks: could not write the output: No space left on device"),
+        ),
+        ('"$@" | true', (0, "")),
+    ]:
+        status, output = run(tmp_path, ["sh", "-c", script, "sh", *CLOSERANKS, "doctor"])
+        assert (status, output.strip()) == expected
 
 
 def test_help_has_examples(tmp_path):

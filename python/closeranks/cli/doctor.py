@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
+from closeranks.cli import verdict
 from closeranks.cli.run import rank_count
 
 _DESCRIPTION = """\
@@ -52,5 +53,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from closeranks.cli.doctor_report import format_report
 
     report = examine(arguments.ranks)
-    print(json.dumps(report, indent=2) if arguments.json else format_report(report))
-    return 0 if report["ok"] else 1
+    text = json.dumps(report, indent=2) if arguments.json else format_report(report)
+    # A variable need not hold valid text.
+    shown = verdict.show(f"{text}\n".encode(errors="backslashreplace"))
+    return 0 if shown and report["ok"] else 1

@@ -23,8 +23,7 @@ def format_report(report: Facts) -> str:
             break_long_words=False,
             break_on_hyphens=False,
         ) or [""]
-    # A variable need not hold valid text.
-    return "\n".join(lines).encode(errors="backslashreplace").decode()
+    return "\n".join(lines)
 
 
 def _host_rows(report: Facts) -> Iterator[tuple[str, str]]:

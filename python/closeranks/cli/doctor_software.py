@@ -22,7 +22,7 @@ def only_settings(variables: Mapping[str, str]) -> Iterator[None]:
     """Puts `variables` in the environment for a while, in place of all CLOSERANKS_* ones."""
     before = dict(os.environ)
     for name in before:
-        if name.startswith(PREFIX):
+        if name.upper().startswith(PREFIX):
             del os.environ[name]
     os.environ.update(variables)
     try:
@@ -36,7 +36,7 @@ def check_settings(findings: Findings) -> tuple[Facts, dict[str, str]]:
     """Returns all settings as they may be shown, and the good ones as they are."""
     known, shown, good = _native.setting_names(), {}, {}
     for name, value in sorted(os.environ.items()):
-        if not name.startswith(PREFIX):
+        if not name.upper().startswith(PREFIX):
             continue
         # An unknown name may be a misspelling of the secret's.
         shown[name] = value if name in known and name != SECRET else "(not shown)"
@@ -61,7 +61,7 @@ def instruction_set(good_settings: Mapping[str, str]) -> str:
 
 def _suggest(name: str, known: list[str]) -> str:
     endings = [each.removeprefix(PREFIX) for each in known]
-    if close := difflib.get_close_matches(name.removeprefix(PREFIX).upper(), endings, 1):
+    if close := difflib.get_close_matches(name.upper().removeprefix(PREFIX), endings, 1):
         return f"rename it to {PREFIX}{close[0]}"
     return f"unset it; the settings are {', '.join(known)}"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
 from closeranks import _native
 from closeranks._errors import Error
@@ -57,11 +56,10 @@ def _show(arguments: argparse.Namespace) -> int:
         verdict.say(str(error))
         return 1
     headed = (b"Job %d: %s" % numbered for numbered in enumerate(jobs, 1))
-    sys.stdout.buffer.write(b"\n".join(headed))
-    sys.stdout.flush()
+    shown = verdict.show(b"\n".join(headed))
     if not jobs:
         where = f"under pid {', '.join(map(str, arguments.pids))}" if arguments.pids else "here"
         verdict.say(f"no job of yours is running {where}; a rank shows once it has called init()")
     if foreign:
         verdict.say(f"not shown: {foreign} of other users' ranks, which answer only those users")
-    return 0 if jobs else 1
+    return 0 if jobs and shown else 1

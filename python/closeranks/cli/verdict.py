@@ -98,6 +98,19 @@ def explain_if_out_of_descriptors(error: BaseException) -> bool:
     return True
 
 
+def show(text: bytes) -> bool:
+    """Writes a command's result. A reader that has left, as `head` does, is no failure."""
+    try:
+        with open(1, "wb", closefd=False) as output:
+            output.write(text)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        say(f"could not write the output: {error.strerror}")
+        return False
+    return True
+
+
 def say(message: str) -> None:
     # One write stays whole among the ranks' output. The terminal or pipe may be gone.
     with contextlib.suppress(OSError):
