@@ -3,12 +3,19 @@ import os
 import pytest
 
 from closeranks import _native
+from launching import Launcher
 
 # Ranks are forked from the test process, which therefore must not start OpenMP's threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 pytest.register_assert_rewrite("cases", "format_oracle", "layouts", "oracle")
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    with Launcher(tmp_path) as launcher:
+        yield launcher
 
 
 @pytest.fixture(params=_native.supported_isas())

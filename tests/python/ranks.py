@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import resource
 import secrets
 import signal
 import socket
@@ -190,3 +191,14 @@ def interrupt_once_asleep():
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def leave_descriptors(spare):
+    """Lowers this process's limit to 256, and takes all but `spare` of them."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    taken = []
+    with contextlib.suppress(OSError):
+        while True:
+            taken.append(os.dup(0))
+    for descriptor in taken[:spare]:
+        os.close(descriptor)

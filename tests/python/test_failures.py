@@ -59,9 +59,7 @@ def assert_broken(comm, kind, members):
         assert (type(caught.value), caught.value.members) == (kind, members)
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-@pytest.mark.parametrize("name", ROUNDS)
-def test_sigkill_in_mid_call(name, victim):
+def kill_in_mid_call(size, name, victim):
     def body(comm):
         x = np.ones(LARGE, np.float32)
         if comm.rank == victim:
@@ -73,8 +71,14 @@ def test_sigkill_in_mid_call(name, victim):
         assert_broken(comm, cr.RankFailure, [victim])
         comm.close()
 
-    results = run_joined(SIZE, body, may_die=[victim], timeout=20)
+    results = run_joined(size, body, may_die=[victim], timeout=20)
     assert results[victim].exit_code == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("name", ROUNDS)
+def test_sigkill_in_mid_call(name, victim):
+    kill_in_mid_call(SIZE, name, victim)
 
 
 def test_a_death_is_named_by_its_id_and_spares_other_groups():

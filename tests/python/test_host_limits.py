@@ -15,14 +15,11 @@ import pytest
 import closeranks as cr
 from closeranks.cli import main
 from closeranks.cli.job import run_job
-from ranks import FORK, run_ranks
+from clusters import missing
+from ranks import FORK, leave_descriptors, run_ranks
 
 NOBODY = 65534
 ADVICE = "(the limit is 256; raise it with ulimit -n)"
-
-
-def lacking(what):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def work(comm, count=1000):
@@ -59,7 +56,7 @@ def test_an_ordinary_user_with_a_tiny_dev_shm(transport):
         return True
 
     if not all(run_ranks(3, body, env={"CLOSERANKS_TRANSPORT": transport})):
-        lacking("the privilege to make a mount namespace")
+        missing("needs the privilege to make a mount namespace")
 
 
 @contextlib.contextmanager
@@ -125,16 +122,6 @@ def test_twenty_launchers_at_once(tmp_path):
     assert run_ranks(20, body) == [0] * 20
     notes = [(tmp_path / str(job)).read_text().split() for job in range(20)]
     assert [len(set(column)) for column in zip(*notes, strict=True)] == [20, 20]
-
-
-def leave_descriptors(spare):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    taken = []
-    with contextlib.suppress(OSError):
-        while True:
-            taken.append(os.dup(0))
-    for descriptor in taken[:spare]:
-        os.close(descriptor)
 
 
 ROUTES = {

@@ -13,21 +13,7 @@ import closeranks as cr
 import test_failures as one_host
 from clusters import layout, name_of_call, new_cluster
 from ranks import FORK, run_joined, run_program, signal_self_soon
-from test_failures import LARGE, ROUNDS, assert_broken
-
-
-def kill_in_mid_call(size, name, victim):
-    def body(comm):
-        x = np.ones(LARGE, np.float32)
-        if comm.rank == victim:
-            signal_self_soon(signal.SIGKILL, 0.05)
-        with pytest.raises(cr.RankFailure, match=f"rank {victim} died") as caught:
-            while True:
-                ROUNDS[name](comm, x)
-        assert caught.value.members == [victim]
-        assert_broken(comm, cr.RankFailure, [victim])
-
-    run_joined(size, body, may_die=[victim], timeout=20)
+from test_failures import LARGE, ROUNDS, assert_broken, kill_in_mid_call
 
 
 @pytest.mark.parametrize("victim", [2, 3, 4], ids=["leader", "follower", "alone"])

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from clusters import missing, new_cluster
-from launching import CLOSERANKS, Launcher
+from launching import CLOSERANKS
 
 REPOSITORY = Path(__file__).parents[2]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -29,12 +29,6 @@ assert (x == 6).all()
 report("torch", cr.init(timeout=60))
 dist.destroy_process_group()
 """
-
-
-@pytest.fixture
-def launcher(tmp_path):
-    with Launcher(tmp_path) as launcher:
-        yield launcher
 
 
 @pytest.fixture

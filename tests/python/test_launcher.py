@@ -11,16 +11,10 @@ import sys
 
 import pytest
 
-from launching import CLOSERANKS, Launcher
+from launching import CLOSERANKS
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
-
-
-@pytest.fixture
-def launcher(tmp_path):
-    with Launcher(tmp_path) as launcher:
-        yield launcher
 
 
 def evaluate(launcher, ranks, expression, **options):

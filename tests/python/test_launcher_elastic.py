@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from closeranks.cli.plan import reserve_port
-from launching import CLOSERANKS, Launcher
+from launching import CLOSERANKS
 
 JOIN = """
     import closeranks as cr
@@ -21,12 +21,6 @@ JOIN = """
         while not os.path.exists("proceed"): time.sleep(0.01)
 """
 QUICK_HEARTBEAT = {"CLOSERANKS_HEARTBEAT": "0.6"}
-
-
-@pytest.fixture
-def launcher(tmp_path):
-    with Launcher(tmp_path) as launcher:
-        yield launcher
 
 
 @pytest.fixture

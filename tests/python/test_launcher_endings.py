@@ -9,7 +9,7 @@ import time
 import pytest
 
 from closeranks.cli.verdict import Failure, first_failure
-from launching import CLOSERANKS, Launcher, state_of, wait_until
+from launching import CLOSERANKS, state_of, wait_until
 
 # SIGWINCH takes the same road as the signal under test, so any duplicate arrives before it.
 COUNT_SIGNALS = """
@@ -31,12 +31,6 @@ WITH_DESCENDANTS = """
     say("ready", os.getppid())
     if rank == 0: sys.exit(int(input()))
 """
-
-
-@pytest.fixture
-def launcher(tmp_path):
-    with Launcher(tmp_path) as launcher:
-        yield launcher
 
 
 def assert_each_rank_gets_once(job, number):

@@ -5,19 +5,13 @@ import json
 import pytest
 
 from closeranks.cli.plan import reserve_port
-from launching import CLOSERANKS, Launcher
+from launching import CLOSERANKS
 
 SUM_RANKS = """
     import closeranks as cr, numpy as np
     for _ in range(2):
         say("sum", cr.init(timeout=20).all_reduce(np.array([rank]))[0])
 """
-
-
-@pytest.fixture
-def launcher(tmp_path):
-    with Launcher(tmp_path) as launcher:
-        yield launcher
 
 
 @pytest.fixture

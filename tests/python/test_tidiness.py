@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 
 import closeranks as cr
-from ranks import FOREVER, FORK, run_joined, run_program, run_ranks, signal_self_soon
+from ranks import (
+    FOREVER,
+    FORK,
+    leave_descriptors,
+    run_joined,
+    run_program,
+    run_ranks,
+    signal_self_soon,
+)
 
 
 def descriptors():
@@ -227,13 +235,7 @@ def test_the_interpreter_exits_cleanly_with_calls_pending(ending):
 @pytest.mark.parametrize("spare", range(16))
 def test_a_low_descriptor_limit_is_named(spare):
     def body(rank):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        taken = []
-        with contextlib.suppress(OSError):
-            while True:
-                taken.append(os.dup(0))
-        for descriptor in taken[:spare]:
-            os.close(descriptor)
+        leave_descriptors(spare)
         try:
             use(cr.init(timeout=2))
         except cr.Error as error:
