@@ -83,7 +83,8 @@ void TimelineFile::note_failure() {
 
 void TimelineFile::close() {
   if (!begun_) return;
-  out_ << "\n]}\n";
+  out_ << "\n],"
+       << R"("otherData":{"version":"closeranks )" << CLOSERANKS_VERSION << "\"}}\n";
   out_.close();
   note_failure();
   if (failure_ == 0) return;

@@ -7,13 +7,8 @@ import re
 
 import pytest
 
-from launching import CLOSERANKS, Launcher, wait_until
-
-
-@pytest.fixture
-def launcher(tmp_path):
-    with Launcher(tmp_path) as launcher:
-        yield launcher
+import closeranks
+from launching import CLOSERANKS, wait_until
 
 
 def trace(launcher, ranks, source, *flags):
@@ -23,7 +18,9 @@ def trace(launcher, ranks, source, *flags):
 
 def events_by_rank(path):
     """Checks too that no two spans of a lane overlap, which a viewer could not draw."""
-    events = json.loads(path.read_text())["traceEvents"]
+    timeline = json.loads(path.read_text())
+    assert timeline["otherData"] == {"version": f"closeranks {closeranks.__version__}"}
+    events = timeline["traceEvents"]
     lanes, by_rank = collections.defaultdict(list), collections.defaultdict(list)
     names = {each["pid"]: each["args"]["name"] for each in events if each["name"] == "process_name"}
     for event in events:
