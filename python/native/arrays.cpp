@@ -139,6 +139,11 @@ bool call_is_true(nb::handle object, nb::handle method) {
   return nb::steal(result).is(Py_True);
 }
 
+// torch's complex32 is opaque here.
+bool may_be_complex(DType dtype) {
+  return dtype == DType::complex64 || dtype == DType::complex128 || dtype == DType::opaque;
+}
+
 nb::dlpack::dltensor view_through(const DlpackExchange& exchange, nb::handle tensor,
                                   const char* name) {
   nb::dlpack::dltensor view;
@@ -186,7 +191,7 @@ Array Loans::borrow_tensor(nb::handle tensor, Use use, const char* name) {
     array = view_dlpack(view_through(*exchange, tensor, name), true, name);
     owners_.push_back(nb::borrow(tensor));
     // Only complex numbers have conjugates, and asking is slow.
-    if (array.dtype() < DType::complex64) return array;
+    if (!may_be_complex(array.dtype())) return array;
   }
   // Such a view's values are not the ones in its memory.
   if (negated || call_is_true(tensor, is_conj)) {

@@ -36,6 +36,9 @@ def test_parameters_and_lazy_views():
         x = values(comm.rank, 9) * 1j
         assert_equal(comm.all_reduce(x.conj()), total(2, 9) * -1j)
         assert_equal(comm.all_reduce(x.conj().imag), -total(2, 9))
+        for dtype in (torch.complex32, torch.complex64, torch.complex128):
+            received = comm.broadcast(x.to(dtype).conj(), root=1)
+            assert_equal(received, (values(1, 9) * -1j).to(dtype))
         with pytest.raises(ValueError, match="conjugated"):
             comm.all_reduce(x, out=x.conj())
 
