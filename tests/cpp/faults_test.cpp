@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/patience.hpp"
+#include "communicator/joining.hpp"
 #include "ranks.hpp"
 
 namespace closeranks::testing {
@@ -145,6 +146,18 @@ TEST(Faults, ExitingAfterTheLastCallFailsNobody) {
       _exit(data == std::vector<int>(data.size(), 3) ? 0 : 1);
     });
   }
+}
+
+// A wire format, which no caller can give a barrier, makes each host's summary deny its riders.
+TEST(Faults, ABarrierRefusesSummariesThatDenyTheirRiders) {
+  run_processes({2}, [](int /*rank*/) {
+    setenv("CLOSERANKS_TRANSPORT", "tcp", 1);
+    const auto engine = internal::join_job({});
+    expect_error<Error>("malformed message", [&] {
+      engine->run({.collective = internal::Collective::barrier, .wire = Wire::int8},
+                  Mode::blocking);
+    });
+  });
 }
 
 TEST(Faults, AForkedChildIsInertAndHidesNoDeath) {
