@@ -155,6 +155,7 @@ def test_the_timeline_is_whole_even_if_the_launcher_is_killed(launcher):
     ("source", "output", "status", "message"),
     [
         ("", "no/such.json", 2, "the directory 'no' does not exist"),
+        ("import closeranks as cr; cr.init()", "./script.py", 2, "the job uses './script.py'"),
         ("", "unused.json", 0, "no rank used closeranks"),
         ("import closeranks as cr; cr.init()", "/dev/full", 1, "write /dev/full: No space left"),
     ],

@@ -76,7 +76,14 @@ def _span_count(text: str) -> int:
     return int(text)
 
 
+def _same_file(one: str, other: str) -> bool:
+    return os.path.isfile(one) and os.path.isfile(other) and os.path.samefile(one, other)
+
+
 def _trace(run_job: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
+    if any(_same_file(word, arguments.output) for word in arguments.words):
+        verdict.say(f"the job uses '{arguments.output}'; give -o another file for the timeline")
+        return 2
     to_tracer, to_launcher = socket.socketpair()
     tracer = os.fork()
     if tracer == 0:
