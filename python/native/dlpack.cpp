@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <new>
+#include <string_view>
 
 #include "base/system.hpp"
 #include "base/text.hpp"
@@ -78,7 +79,9 @@ const DlpackExchange* find_exchange(nb::handle type) {
 Exported export_dlpack(nb::handle object, const char* name) {
   const nb::object capsule = request_capsule(object);
   if (const void* plain = capsule_pointer(capsule, "dltensor")) {
-    return {capsule, static_cast<const nb::dlpack::dltensor*>(plain), true};
+    // This form has no flag for it, and JAX's arrays are immutable.
+    const bool writable = !std::string_view(nb::inst_name(object).c_str()).starts_with("jax");
+    return {capsule, static_cast<const nb::dlpack::dltensor*>(plain), writable};
   }
   const auto* versioned =
       static_cast<const VersionedTensor*>(capsule_pointer(capsule, "dltensor_versioned"));

@@ -204,6 +204,11 @@ def check_order(comm):
 
 
 def check_refusals(comm):
+    immutable = jnp.arange(4.0)
+    with pytest.raises(ValueError, match="read-only"):
+        comm.all_reduce(immutable, out=immutable)
+    assert_array_equal(immutable, np.arange(4.0))
+    assert_array_equal(comm.all_reduce(immutable), SIZE * np.arange(4.0))
     x = jax.ShapeDtypeStruct((4, 2), jnp.float32)
     for kind, message, call in (
         (TypeError, "must be a closeranks.Communicator", lambda x: crj.all_reduce(x, "data")),
