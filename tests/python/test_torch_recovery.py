@@ -90,6 +90,7 @@ def die_at_call(number):
         return run(*arguments)
 
     _backend.Backend._run = run_or_die
+    dist.group.WORLD._hooked = True  # Or the common calls would stay in native code.
 
 
 def check_survivors(results, history):
