@@ -51,7 +51,7 @@ Array row_major(void* data, const Outline& outline) {
   for (std::size_t dim = shape.size(); dim-- > 0; stride *= shape[dim]) {
     axes[dim] = {shape[dim], stride};
   }
-  const Array array(data, internal::dtype_named(dtype_name), axes, item_size);
+  Array array(data, internal::dtype_named(dtype_name), axes, item_size);
   if (array.dtype() != DType::opaque) return array;
   return array.labelled(static_cast<std::uint32_t>(internal::hash_text(dtype_name)));
 }

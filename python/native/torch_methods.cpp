@@ -47,7 +47,7 @@ bool all_plain(handle side) {
 /// any, and the options. _native.pyi describes the members.
 struct GroupMethod {
   nb::object operator()(handle group, const nb::args& args, const nb::kwargs& keywords) const {
-    if (keywords.size() == 0) {
+    if (keywords.empty()) {
       if (std::optional<nb::object> result = run_if_common(group, args)) return *std::move(result);
     }
     return general(group, *args, **keywords);

@@ -117,11 +117,13 @@ void test_recovery(closeranks_comm* comm) {
   const int rank = closeranks_rank(comm);
   // Rank 3 dies only when every earlier call has ended everywhere.
   char byte = 0;
-  if (rank != 3) SUCCEEDS(closeranks_send(comm, &byte, 1, CLOSERANKS_INT8, 3, 0, NULL));
-  for (int from = 0; rank == 3; ++from) {
-    if (from == 3) raise(SIGKILL);
-    SUCCEEDS(closeranks_recv(comm, &byte, 1, CLOSERANKS_INT8, from, 0, NULL, NULL));
+  if (rank == 3) {
+    for (int from = 0; from < 3; ++from) {
+      SUCCEEDS(closeranks_recv(comm, &byte, 1, CLOSERANKS_INT8, from, 0, NULL, NULL));
+    }
+    raise(SIGKILL);
   }
+  SUCCEEDS(closeranks_send(comm, &byte, 1, CLOSERANKS_INT8, 3, 0, NULL));
   CHECK(closeranks_barrier(comm, 0, NULL) == CLOSERANKS_RANK_FAILURE && blames_only(3));
   comm = shrink(comm, NULL, 0);
   CHECK(closeranks_size(comm) == 3);
