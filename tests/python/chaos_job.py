@@ -213,7 +213,7 @@ class Job(contextlib.ExitStack):
         for name, slack in SLACK.items():
             series = [sample[name] for sample in samples]
             before, after = statistics.median_high(series[:SAMPLES]), min(series[-SAMPLES:])
-            if name == "descriptors" and slack < after - before <= slack + len(self.places):
+            if name == "descriptors" and after - before > slack:
                 after = self._await_descriptors(veteran, before + slack)
             growth = after - before
             self.tally[f"growth of {name} on those ranks"] += growth
@@ -221,8 +221,8 @@ class Job(contextlib.ExitStack):
                 self._take_defect(veteran, "leak", f"{name}: {series}")
 
     def _await_descriptors(self, rank, most):
-        """Returns how many it has. An inquest into a death may hold a socket for seconds."""
-        deadline = time.monotonic() + PATIENCE
+        """Returns how many it has. An inquest into a death may hold a socket for 3 s."""
+        deadline = time.monotonic() + 8
         while (count := len(os.listdir(f"/proc/{rank.process.pid}/fd"))) > most:
             if time.monotonic() > deadline:
                 break
