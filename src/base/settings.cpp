@@ -139,11 +139,9 @@ std::vector<std::string> setting_names() { return {kKnownNames.begin(), kKnownNa
 
 std::optional<std::string> environment_value(const char* name) {
   const char* raw = std::getenv(name);
-  const std::string_view value(raw == nullptr ? "" : raw);
-  constexpr const char* kSpaces = " \t\r\n";
-  const auto first = value.find_first_not_of(kSpaces);
-  if (first == std::string_view::npos) return std::nullopt;
-  return std::string(value.substr(first, value.find_last_not_of(kSpaces) + 1 - first));
+  std::string value = trimmed(raw == nullptr ? "" : raw);
+  if (value.empty()) return std::nullopt;
+  return value;
 }
 
 Settings read_settings() {

@@ -29,4 +29,11 @@ inline std::string name_ranks(const std::vector<int>& ranks) {
   return concat(ranks.size() == 1 ? "rank " : "ranks ", join(ranks));
 }
 
+inline std::string trimmed(const std::string& text) {
+  constexpr const char* kSpaces = " \t\r\n";
+  const auto first = text.find_first_not_of(kSpaces);
+  if (first == std::string::npos) return "";
+  return text.substr(first, text.find_last_not_of(kSpaces) + 1 - first);
+}
+
 }  // namespace closeranks::internal

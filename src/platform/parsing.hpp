@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.hpp"
+
 // For what the kernel and launchers say. A file that cannot be read is like an empty one.
 namespace closeranks::internal {
 
@@ -23,13 +25,6 @@ inline std::vector<std::filesystem::path> entries_of(const std::filesystem::path
   }
   std::sort(entries.begin(), entries.end());
   return entries;
-}
-
-inline std::string trimmed(const std::string& text) {
-  constexpr const char* kSpaces = " \t\r\n";
-  const auto first = text.find_first_not_of(kSpaces);
-  if (first == std::string::npos) return "";
-  return text.substr(first, text.find_last_not_of(kSpaces) + 1 - first);
 }
 
 /// What follows `key` on the first line that starts with it.
