@@ -79,9 +79,7 @@ class DeviceCall {
   /// Takes the call's turn and compares it with the other ranks', but moves nothing.
   nb::object check(PyCommunicator& communicator, bool async_op) const {
     const Mode mode = async_op ? Mode::async : Mode::blocking;
-    // Engine::run() would take an all_reduce past its routine.
-    Work work =
-        without_gil([&] { return communicator.engine->run_batch({without_memory()}, mode); });
+    Work work = without_gil([&] { return communicator.engine->run(without_memory(), mode); });
     return conclude(std::move(work), {}, mode);
   }
 
