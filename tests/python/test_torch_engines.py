@@ -388,6 +388,8 @@ def test_the_engine_and_its_threads_are_released(ending):
         return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
     def use_a_child(comm, device):
+        # An earlier child that was dropped lets go in the background, which would hide this one.
+        eventually(lambda: threading.active_count() == 1)
         child = comm.split(0, -comm.rank)
         before = held()
         assert torch.equal(child.broadcast(own(comm.rank, device)), own(1, device))
