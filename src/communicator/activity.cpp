@@ -66,6 +66,7 @@ bool Activity::drive_until_idle() {
 
 void Activity::finish(Request& request, std::exception_ptr error) {
   const std::shared_ptr<Request> released = std::move(request.keep_alive);
+  if (released && request.ended_or_heard.exchange(true)) request.listener->request_ended();
   log_.end(request.entry, request.source, error);
   request.error = std::move(error);
   pending_.store(pending_.load(std::memory_order_relaxed) - 1, std::memory_order_release);

@@ -14,12 +14,23 @@ namespace closeranks::internal {
 
 class Activity;
 
+/// Told once that an asynchronous request needs its arrays no more: on any thread, and perhaps
+/// under the activity's lock.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+  virtual void request_ended() noexcept = 0;
+};
+
 /// A call in flight. A blocking call keeps it on its stack.
 struct Request {
   Activity* activity = nullptr;
   std::shared_ptr<Request> keep_alive;  ///< An asynchronous request owns itself until it is done.
   std::atomic<bool> awaited{false};  ///< Whether somebody waits for it with no limit of their own.
   std::atomic<bool> done{false};
+  Listener* listener = nullptr;
+  /// Set both by ending and by listening. Whichever comes second tells the listener.
+  std::atomic<bool> ended_or_heard{false};
   // The results, which may be read once it is done.
   std::exception_ptr error;
   int source = any_source;

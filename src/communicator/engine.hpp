@@ -64,6 +64,12 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
 
   /// An error that says whom a pending call is waiting for.
   static Timeout still_waiting(const Work& work, Seconds waited);
+  /// Gives an asynchronous call its one listener.
+  static void listen(const Work& work, Listener& listener) {
+    Request& request = *work.request_;
+    request.listener = &listener;
+    if (request.ended_or_heard.exchange(true)) listener.request_ended();
+  }
 
   /// Breaks the communicator for everyone. No pending request touches its arrays afterwards.
   /// `what` completes "rank N ...".
