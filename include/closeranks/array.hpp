@@ -13,6 +13,10 @@
 
 namespace closeranks {
 
+namespace internal {
+class Region;
+}  // namespace internal
+
 #pragma GCC visibility push(default)
 
 /// A view of the caller's memory. One made from a pointer to const is never written.
@@ -70,12 +74,15 @@ class Array {
   bool flat() const { return flat_; }
 
  private:
+  friend class internal::Region;
+
   static std::int64_t item_size_of(DType dtype);
 
   const void* data_ = nullptr;
   std::size_t count_ = 0;
   std::size_t item_size_ = 0;
-  std::uint32_t rank_ = 0;
+  std::uint16_t rank_ = 0;
+  std::uint16_t flipped_signs_ = 0;
   std::uint32_t label_ = 0;
   DType dtype_ = DType::opaque;
   bool writable_ = false;

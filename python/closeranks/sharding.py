@@ -34,8 +34,8 @@ def split_flat(
 
     It is not a collective. A length that the ranks cannot share equally is a ValueError.
     """
-    whole: _typing.Any = x
-    count = _math.prod(_shape_of(whole))
+    whole = _checked(x)
+    count = _math.prod(whole.shape)
     start, length = _native.equal_share(count, _require_group(group, expert))
     flat = whole.reshape(count) if copy else _view(whole, [count], "pass copy=True")
     chunk = flat[start : start + length]
@@ -57,8 +57,9 @@ def fold(x: _Array, ndim: int = 2) -> _Array:
 
     If `x` has fewer, leading dims of extent 1 are added.
     """
-    shape = _native.folded_shape(_shape_of(x), ndim)
-    return _typing.cast(_Array, _view(x, shape, "pass a contiguous copy"))
+    whole = _checked(x)
+    shape = _native.folded_shape(list(whole.shape), ndim)
+    return _typing.cast(_Array, _view(whole, shape, "pass a contiguous copy"))
 
 
 def group_name(group: Communicator | None = None, *, expert: bool = False) -> str:
@@ -98,10 +99,12 @@ def _is_instance(x: object, module: str, name: str) -> bool:
     return isinstance(x, getattr(_sys.modules.get(module), name, ()))
 
 
-def _shape_of(x: _typing.Any) -> list[int]:
+def _checked(x: _typing.Any) -> _typing.Any:
     if not (hasattr(x, "shape") and hasattr(x, "reshape")):
         raise TypeError(f"x must be a NumPy array or a torch tensor, not {type(x).__name__}")
-    return list(x.shape)
+    _native.check_storage(x)
+    # A matrix keeps two dims however it is reshaped.
+    return x.A if _is_instance(x, "numpy", "matrix") else x
 
 
 def _view(x: _typing.Any, shape: list[int], advice: str) -> _typing.Any:

@@ -4,16 +4,17 @@
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
-#include <array>
 #include <stdexcept>
 #include <string>
 
 #include "base/dtype.hpp"
 #include "base/hash.hpp"
+#include "base/region.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
-#include "devices.hpp"
 #include "dlpack.hpp"
+#include "make_array.hpp"
+#include "objects.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -42,40 +43,18 @@ nb::handle numpy_attribute(const char* name) {
   return nb::object(nb::module_::import_("numpy").attr(name)).release();
 }
 
-bool is_instance(nb::handle object, nb::handle type) {
-  return type && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
-}
-
-bool is_numpy_array(nb::handle object) {
+nb::handle ndarray_type() {
   static nb::handle type;
   if (!type) type = numpy_attribute("ndarray");
-  return is_instance(object, type);
+  return type;
 }
+
+bool is_numpy_array(nb::handle object) { return is_instance(object, ndarray_type()); }
 
 bool is_numpy_scalar(nb::handle object) {
   static nb::handle type;
   if (!type) type = numpy_attribute("generic");
   return is_instance(object, type);
-}
-
-struct Torch {
-  nb::handle tensor_type;
-  nb::handle parameter_type;
-  nb::handle empty_like;
-  const DlpackExchange* exchange = nullptr;
-};
-
-/// Empty until the program has imported torch.
-const Torch& loaded_torch() {
-  static Torch torch;
-  if (torch.tensor_type) return torch;
-  const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  if (!module || !nb::hasattr(module, "Tensor") || !nb::hasattr(module, "nn")) return torch;
-  torch.parameter_type = nb::object(module.attr("nn").attr("Parameter")).release();
-  torch.empty_like = nb::object(module.attr("empty_like")).release();
-  torch.tensor_type = nb::object(module.attr("Tensor")).release();
-  torch.exchange = find_exchange(torch.tensor_type);
-  return torch;
 }
 
 ItemType numpy_item_type(nb::handle dtype, const char* name) {
@@ -91,22 +70,10 @@ ItemType numpy_item_type(nb::handle dtype, const char* name) {
     throw TypeError(concat(name, " is not in this machine's byte order"));
   }
   const ItemType type{internal::dtype_named(nb::cast<std::string>(dtype.attr("name"))),
-                      static_cast<std::uint32_t>(internal::hash_text(nb::str(dtype).c_str())),
+                      static_cast<std::uint32_t>(internal::hash_text(text_of(dtype))),
                       nb::cast<std::size_t>(dtype.attr("itemsize"))};
   if (known.size() < kMostRemembered) known.emplace_back(dtype.inc_ref().ptr(), type);
   return type;
-}
-
-template <class AxisAt>
-Array make_array(void* data, bool writable, ItemType type, int ndim, AxisAt&& axis_at) {
-  std::array<Array::Axis, 64> axes;
-  if (ndim > std::ssize(axes)) throw std::invalid_argument("an array may have at most 64 dims");
-  for (int dim = 0; dim < ndim; ++dim) axes[dim] = axis_at(dim);
-  const std::span<const Array::Axis> used(axes.data(), ndim);
-  Array array = writable ? Array(data, type.dtype, used, type.size)
-                         : Array(static_cast<const void*>(data), type.dtype, used, type.size);
-  if (type.dtype == DType::opaque) array = array.labelled(type.label);
-  return array;
 }
 
 Array view_numpy(nb::handle object, const char* name) {
@@ -117,96 +84,81 @@ Array view_numpy(nb::handle object, const char* name) {
                     });
 }
 
-Array view_dlpack(const nb::dlpack::dltensor& tensor, bool writable, const char* name) {
-  if (tensor.device.device_type != borrowable_device) {
-    throw std::invalid_argument(concat(name, " is not in CPU memory"));
+// A mask, a unit or an arithmetic of its own would be lost on the way.
+void require_plain_values(nb::handle array, const char* name) {
+  const nb::handle masking = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy.ma");
+  const bool masked = masking && has_attribute(masking, "MaskedArray") &&
+                      is_instance(array, masking.attr("MaskedArray"));
+  if (!masked && !overrides(array.type(), ndarray_type(), "__array_ufunc__")) return;
+  throw TypeError(concat(name, " is a ", name_of_type(array),
+                         ", whose values are not simply its memory; pass a plain array"));
+}
+
+/// `owner` becomes what keeps the memory alive.
+Array view_of(nb::handle object, Use use, const char* name, nb::object& owner) {
+  owner = nb::borrow(object);
+  if (is_numpy_array(object)) {
+    if (!object.type().is(ndarray_type())) require_plain_values(object, name);
+    return view_numpy(object, name);
   }
-  const int bits = tensor.dtype.bits * tensor.dtype.lanes;
-  if (bits % 8 != 0) throw TypeError(concat(name, " has elements that are not whole bytes"));
-  const ItemType type{dtype_from_dlpack(tensor.dtype),
-                      static_cast<std::uint32_t>(tensor.dtype.code << 8 | tensor.dtype.bits),
-                      static_cast<std::size_t>(bits / 8)};
-  auto* data = static_cast<std::byte*>(tensor.data);
-  return make_array(data == nullptr ? data : data + tensor.byte_offset, writable, type, tensor.ndim,
-                    [&](int dim) {
-                      return Array::Axis{tensor.shape[dim], stride_of(tensor, dim) * bits / 8};
-                    });
+  if (is_tensor(object)) {
+    return use == Use::fill ? view_tensor_memory(object, name) : view_tensor(object, name, owner);
+  }
+  if (use == Use::read && is_numpy_scalar(object)) {
+    owner = object.attr("__array__")();
+    return view_numpy(owner, name);
+  }
+  if (!has_attribute(object, "__dlpack__")) {
+    throw TypeError(concat(name, " must be a NumPy array, a torch tensor or a DLPack array, not ",
+                           name_of_type(object)));
+  }
+  const Exported exported = export_dlpack(object, name);
+  owner = exported.capsule;
+  return view_dlpack(*exported.tensor, use != Use::read && exported.writable, name);
 }
 
-bool call_is_true(nb::handle object, nb::handle method) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result).is(Py_True);
-}
-
-// torch's complex32 is opaque here.
-bool may_be_complex(DType dtype) {
-  return dtype == DType::complex64 || dtype == DType::complex128 || dtype == DType::opaque;
-}
-
-nb::dlpack::dltensor view_through(const DlpackExchange& exchange, nb::handle tensor,
-                                  const char* name) {
-  nb::dlpack::dltensor view;
-  if (exchange.view(tensor.ptr(), &view) == 0) return view;
-  const nb::python_error error;
-  const std::string cause = nb::str(error.value()).c_str();
-  throw TypeError(concat(name, " must be a dense CPU tensor: ", cause.substr(0, cause.find('\n'))));
+/// The from_dlpack of the library of an array that is neither NumPy's nor torch's. DLPack has no
+/// way to find one, so an array that names no namespace gets NumPy's.
+nb::object importer_for(nb::handle model, DType dtype) {
+  const nb::object numpy = nb::module_::import_("numpy");
+  const nb::object library =
+      has_attribute(model, "__array_namespace__") ? model.attr("__array_namespace__")() : numpy;
+  const std::string name(internal::name_of(dtype));
+  if (library.is(numpy) && dtype != DType::boolean && !has_attribute(numpy, name.c_str())) {
+    throw TypeError(concat("the result for a ", name_of_type(model),
+                           " would be a NumPy array, which cannot import ", name,
+                           "; pass out, or an array of torch, JAX or ml_dtypes"));
+  }
+  return library.attr("from_dlpack");
 }
 
 }  // namespace
 
-bool is_plain_tensor(nb::handle object) {
-  const Torch& torch = loaded_torch();
-  return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
-}
-
 Array Loans::borrow(nb::handle object, Use use, const char* name) {
-  if (is_numpy_array(object)) return view_numpy(owners_.emplace_back(nb::borrow(object)), name);
-  if (is_instance(object, loaded_torch().tensor_type)) return borrow_tensor(object, use, name);
-  if (use == Use::read && is_numpy_scalar(object)) {
-    return view_numpy(owners_.emplace_back(object.attr("__array__")()), name);
+  Loan& loan = loans_.emplace_back();
+  Array array = view_of(object, use, name, loan.owner);
+  if (array.data() == nullptr && array.count() != 0) {
+    throw std::invalid_argument(concat(name, " has no memory"));
   }
-  if (nb::hasattr(object, "__dlpack__")) return borrow_through_dlpack(object, use, name);
-  throw TypeError(concat(name, " must be a NumPy array, a torch tensor or a DLPack array, not ",
-                         nb::inst_name(object).c_str()));
+  if (use != Use::read) loan.written = internal::Region(array).bounds();
+  return array;
 }
 
 void Loans::hold_storages() {
-  static const nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage");
-  const nb::handle tensor_type = loaded_torch().tensor_type;
-  for (std::size_t index = 0, borrowed = owners_.size(); index < borrowed; ++index) {
-    if (!is_instance(owners_[index], tensor_type)) continue;
-    nb::object storage = owners_[index].attr(untyped_storage)();
-    owners_.push_back(std::move(storage));
+  // `tensor.data = ...` would free the memory of a tensor that is held.
+  for (Loan& loan : loans_) {
+    if (is_tensor(loan.owner)) loan.owner = storage_of(loan.owner);
   }
+  pending_ = PendingLoans(std::move(loans_));
 }
 
-Array Loans::borrow_tensor(nb::handle tensor, Use use, const char* name) {
-  static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
-  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
-  const DlpackExchange* exchange = loaded_torch().exchange;
-  const bool negated = call_is_true(tensor, is_neg);
-  Array array;
-  if (!negated && exchange != nullptr) {
-    array = view_dlpack(view_through(*exchange, tensor, name), true, name);
-    owners_.push_back(nb::borrow(tensor));
-    // Only complex numbers have conjugates, and asking is slow.
-    if (!may_be_complex(array.dtype())) return array;
-  }
-  // Such a view's values are not the ones in its memory.
-  if (negated || call_is_true(tensor, is_conj)) {
-    if (use == Use::read) {
-      return borrow_tensor(tensor.attr("resolve_conj")().attr("resolve_neg")(), use, name);
-    }
-    throw std::invalid_argument(concat(name, " is a conjugated or negated view; pass a copy"));
-  }
-  return exchange != nullptr ? array : borrow_through_dlpack(tensor.attr("detach")(), use, name);
-}
-
-Array Loans::borrow_through_dlpack(nb::handle object, Use use, const char* name) {
-  const Exported exported = export_dlpack(object, name);
-  owners_.push_back(exported.capsule);
-  return view_dlpack(*exported.tensor, use == Use::write && exported.writable, name);
+std::optional<Bounds> checked_memory(nb::handle object, const char* name) try {
+  if (is_numpy_array(object)) return internal::Region(view_numpy(object, name)).bounds();
+  if (!borrows_host_memory || !is_tensor(object) || !object.attr("is_cpu").is(Py_True)) return {};
+  nb::object owner;
+  return internal::Region(view_tensor(object, name, owner)).bounds();
+} catch (const TypeError&) {
+  return {};
 }
 
 NewArray allocate_like(nb::handle model, const Array& view,
@@ -221,27 +173,22 @@ NewArray allocate_like(nb::handle model, const Array& view,
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
   if (is_numpy_array(model) || is_numpy_scalar(model)) return {empty(extents, model.attr("dtype"))};
-  if (is_instance(model, loaded_torch().tensor_type)) return {model.attr("new_empty")(extents)};
+  if (is_tensor(model)) return {model.attr("new_empty")(extents)};
 
-  const nb::object library = nb::hasattr(model, "__array_namespace__")
-                                 ? model.attr("__array_namespace__")()
-                                 : nb::module_::import_("numpy");
+  nb::object from_dlpack = importer_for(model, view.dtype());
   const Exported exported = export_dlpack(model, "x");
-  return {allocate_dlpack(exported.tensor->dtype, view.item_size(), shape),
-          library.attr("from_dlpack")};
+  return {allocate_dlpack(exported.tensor->dtype, view.item_size(), shape), std::move(from_dlpack)};
 }
 
-ArrayKind::ArrayKind(nb::handle model) {
+ArrayKind::ArrayKind(nb::handle model, DType dtype) {
   if (is_numpy_array(model)) {
     numpy_dtype_ = model.attr("dtype");
-  } else if (is_instance(model, loaded_torch().tensor_type)) {
+  } else if (is_tensor(model)) {
     // The public torch.from_dlpack only adds microseconds of Python to this.
-    from_dlpack_ = nb::module_::import_("torch._C").attr("_from_dlpack");
+    from_dlpack_ = loaded_torch().module.attr("_C").attr("_from_dlpack");
     takes_capsule_ = true;
   } else {
-    from_dlpack_ = (nb::hasattr(model, "__array_namespace__") ? model.attr("__array_namespace__")()
-                                                              : nb::module_::import_("numpy"))
-                       .attr("from_dlpack");
+    from_dlpack_ = importer_for(model, dtype);
   }
 }
 

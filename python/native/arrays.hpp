@@ -4,9 +4,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "closeranks/array.hpp"
+#include "pending_loans.hpp"
+#include "tensors.hpp"
 
 namespace closeranks::python {
 
@@ -16,22 +19,24 @@ namespace nb = nanobind;
 /// A bad argument throws closeranks::TypeError or std::invalid_argument.
 class Loans {
  public:
-  enum class Use { read, write };
+  /// `fill` is for the buffer of a NewArray, which needs none of the checks.
+  enum class Use { read, write, fill };
 
   Array borrow(nb::handle object, Use use, const char* name);
 
-  /// For a call that outlasts the caller's statement: `tensor.data = ...` frees a tensor's memory.
+  /// For a call that will outlast the caller's statement, after its last borrow().
   void hold_storages();
+  /// Once that call has started. The memory then lasts until it ends, even if this goes first.
+  void lend_to(const Work& work) noexcept { pending_.lend_to(work); }
 
  private:
-  Array borrow_tensor(nb::handle tensor, Use use, const char* name);
-  Array borrow_through_dlpack(nb::handle object, Use use, const char* name);
-
-  std::vector<nb::object> owners_;
+  std::vector<Loan> loans_;
+  PendingLoans pending_;
 };
 
-/// Whether it is a torch tensor or parameter, and of no subclass.
-bool is_plain_tensor(nb::handle object);
+/// The memory of a NumPy array or a dense CPU tensor, which Python is about to read; nothing for
+/// any other object. Throws std::invalid_argument if a tensor's storage is too short.
+std::optional<Bounds> checked_memory(nb::handle object, const char* name);
 
 /// An output that the library makes for the caller.
 struct NewArray {
@@ -46,7 +51,8 @@ NewArray allocate_like(nb::handle model, const Array& view, const std::vector<st
 /// A caller's kind of array, for results whose size is known only after the call.
 class ArrayKind {
  public:
-  explicit ArrayKind(nb::handle model);
+  /// Throws closeranks::TypeError if that kind cannot hold `dtype`.
+  ArrayKind(nb::handle model, DType dtype);
 
   /// An array over `memory`, which it keeps alive. `dtype` is the model's, uint8, int8, int64 or
   /// float32.

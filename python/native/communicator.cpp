@@ -27,7 +27,7 @@ using nb::handle;
 template <class ShapeOf>
 Array provide_output(Held& held, handle out, handle x, const Array& input, ShapeOf&& shape) {
   held.output = out.is_none() ? allocate_like(x, input, shape()) : NewArray{nb::borrow(out)};
-  return held.loans.borrow(held.output.buffer, Use::write, "out");
+  return held.loans.borrow(held.output.buffer, out.is_none() ? Use::fill : Use::write, "out");
 }
 
 void prepare_same_shape(Call& call, Held& held, handle x, handle out, bool has_output = true) {
@@ -77,8 +77,11 @@ void prepare_gathering(Call& call, Held& held, const internal::Engine& engine, h
   const Splits sizes = to_splits(splits, size, "splits");
   if (!has_output) return validate_own_piece(input, axis, sizes, engine.rank());
   const auto shape = [&] {
-    return resized(input, axis,
-                   [&](auto own) { return sizes.empty() ? own * size : total(sizes); });
+    return resized(input, axis, [&](std::int64_t own) {
+      if (!sizes.empty()) return total(sizes);
+      if (own > INT64_MAX / size) throw std::invalid_argument("the result's extent overflows");
+      return own * size;
+    });
   };
   call.output = Pieces(provide_output(held, out, x, input, shape), axis, sizes);
 }
@@ -245,9 +248,17 @@ nb::object split(PyCommunicator& self, handle color, handle key) {
   return child ? nb::cast(PyCommunicator{std::move(child)}) : nb::none();
 }
 
+/// Lets go of the Python objects that a closed communicator and its calls have held.
+void release_objects(const PyCommunicator& self) {
+  const auto& latest = self.lineage->latest;
+  if (!latest || latest == self.engine) std::exchange(self.lineage->lobby, {});
+  release_ended_loans();
+}
+
 void close(PyCommunicator& self) {
   release_devices(self);
   without_gil([&] { self.engine->close(); });
+  release_objects(self);
 }
 
 auto unfit_call(Collective collective) {
@@ -260,6 +271,7 @@ void leave_block(PyCommunicator& self, const nb::args& exception) {
   const bool failing = !exception.empty() && !exception[0].is_none();
   release_devices(self, failing);
   without_gil([&] { self.engine->close(failing); });
+  release_objects(self);
 }
 
 auto required(const char* name) { return nb::arg(name).none(); }

@@ -8,6 +8,8 @@
 
 #include "base/text.hpp"
 #include "device_call.hpp"
+#include "dlpack.hpp"
+#include "objects.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -90,17 +92,18 @@ void bind_devices(nb::module_& module) {
   });
   module.def("set_device_lane",
              [](Self& self, nb::object lane) { self.lineage->device_lane = std::move(lane); });
-  module.def("borrow_cpu_memory",
-             [](bool allowed) { borrowable_device = allowed ? nb::device::cpu::value : 0; });
-  module.def("reject_call", [](Self& self, internal::Collective collective,
-                               const std::string& reason, bool async_op) {
+  module.def("borrow_cpu_memory", [](bool allowed) { borrows_host_memory = allowed; });
+  module.def("reject_call", [](Self& self, internal::Collective collective, const nb::str& text,
+                               bool async_op) {
+    const std::string reason = reason_of(text);
     without_gil([&] {
       self.engine->run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
     });
   });
   module.def("share_faults", share_faults);
   module.def("report_engine_timeout", report_engine_timeout);
-  module.def("report_own_fault", [](Self& self, const std::string& what) {
+  module.def("report_own_fault", [](Self& self, const nb::str& text) {
+    const std::string what = text_of(text);
     without_gil([&] { self.engine->abort(what); });
   });
   module.def("timeout_of", [](Self& self) { return self.engine->health().timeout().count(); });

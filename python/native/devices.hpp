@@ -1,7 +1,6 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 
 #include <exception>
 
@@ -9,9 +8,6 @@
 
 // Hands calls on arrays that live on an accelerator to closeranks._devices.
 namespace closeranks::python {
-
-/// The DLPack device whose memory can be borrowed. Tests change it, to have no such device.
-inline int borrowable_device = nb::device::cpu::value;
 
 /// A collective's arguments as the caller gave them. Those that it does not take stay null.
 struct GivenArguments {

@@ -2,11 +2,13 @@
 
 #include <cstdlib>
 #include <new>
-#include <string_view>
+#include <stdexcept>
 
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "make_array.hpp"
+#include "objects.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -58,13 +60,42 @@ void* capsule_pointer(nb::handle capsule, const char* label) {
   return PyCapsule_GetPointer(capsule.ptr(), label);
 }
 
-nb::object request_capsule(nb::handle object) {
+nb::object request_capsule(nb::handle object, const char* name) try {
   try {
     return object.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
   return object.attr("__dlpack__")();  // A producer from before DLPack 1.0.
+} catch (const nb::python_error& error) {
+  if (!error.matches(PyExc_BufferError)) throw;
+  throw TypeError(internal::concat(name, " cannot be had as DLPack: ", reason_of(error.value())));
+}
+
+DType dtype_from_dlpack(nb::dlpack::dtype dtype) {
+  for (const KnownType& known : kKnownTypes) {
+    if (static_cast<Code>(dtype.code) == known.code && dtype.bits == known.bits &&
+        dtype.lanes == 1) {
+      return known.dtype;
+    }
+  }
+  return DType::opaque;
+}
+
+/// In elements.
+std::int64_t stride_of(const nb::dlpack::dltensor& tensor, int dim) {
+  if (tensor.strides != nullptr) return tensor.strides[dim];
+  std::int64_t stride = 1;
+  for (int inner = dim + 1; inner < tensor.ndim; ++inner) stride *= tensor.shape[inner];
+  return stride;
+}
+
+// Managed memory is left out: only its device's stream can say when its values are ready.
+bool in_host_memory(const nb::dlpack::dltensor& tensor) {
+  const int device = tensor.device.device_type;
+  return borrows_host_memory &&
+         (device == nb::device::cpu::value || device == nb::device::cuda_host::value ||
+          device == nb::device::rocm_host::value);
 }
 
 }  // namespace
@@ -77,11 +108,10 @@ const DlpackExchange* find_exchange(nb::handle type) {
 
 // The capsule is left unconsumed, so it frees the tensor itself when it goes.
 Exported export_dlpack(nb::handle object, const char* name) {
-  const nb::object capsule = request_capsule(object);
+  const nb::object capsule = request_capsule(object, name);
   if (const void* plain = capsule_pointer(capsule, "dltensor")) {
-    // This form has no flag for it, and JAX's arrays are immutable.
-    const bool writable = !std::string_view(nb::inst_name(object).c_str()).starts_with("jax");
-    return {capsule, static_cast<const nb::dlpack::dltensor*>(plain), writable};
+    // This form cannot say whether it may be written, so NumPy too takes it as read-only.
+    return {capsule, static_cast<const nb::dlpack::dltensor*>(plain), false};
   }
   const auto* versioned =
       static_cast<const VersionedTensor*>(capsule_pointer(capsule, "dltensor_versioned"));
@@ -108,21 +138,23 @@ nb::object allocate_dlpack(nb::dlpack::dtype dtype, std::size_t item_size,
       .cast();
 }
 
-DType dtype_from_dlpack(nb::dlpack::dtype dtype) {
-  for (const KnownType& known : kKnownTypes) {
-    if (static_cast<Code>(dtype.code) == known.code && dtype.bits == known.bits &&
-        dtype.lanes == 1) {
-      return known.dtype;
-    }
+Array view_dlpack(const nb::dlpack::dltensor& tensor, bool writable, const char* name) {
+  if (!in_host_memory(tensor)) {
+    throw std::invalid_argument(internal::concat(name, " is not in CPU memory"));
   }
-  return DType::opaque;
-}
-
-std::int64_t stride_of(const nb::dlpack::dltensor& tensor, int dim) {
-  if (tensor.strides != nullptr) return tensor.strides[dim];
-  std::int64_t stride = 1;
-  for (int inner = dim + 1; inner < tensor.ndim; ++inner) stride *= tensor.shape[inner];
-  return stride;
+  const int bits = tensor.dtype.bits * tensor.dtype.lanes;
+  if (bits % 8 != 0) {
+    throw TypeError(internal::concat(name, " has elements that are not whole bytes"));
+  }
+  const internal::ItemType type{
+      dtype_from_dlpack(tensor.dtype),
+      static_cast<std::uint32_t>(tensor.dtype.code << 8 | tensor.dtype.bits),
+      static_cast<std::size_t>(bits / 8)};
+  auto* data = static_cast<std::byte*>(tensor.data);
+  return make_array(data == nullptr ? data : data + tensor.byte_offset, writable, type, tensor.ndim,
+                    [&](int dim) {
+                      return Array::Axis{tensor.shape[dim], stride_of(tensor, dim) * (bits / 8)};
+                    });
 }
 
 }  // namespace closeranks::python

@@ -7,11 +7,14 @@
 #include <cstdint>
 #include <vector>
 
-#include "closeranks/types.hpp"
+#include "closeranks/array.hpp"
 
 namespace closeranks::python {
 
 namespace nb = nanobind;
+
+/// Tests clear it, to have arrays in host memory taken for ones on a device.
+inline bool borrows_host_memory = true;
 
 /// DLPack's table of C functions, version 1, through which a tensor is viewed with no Python call.
 struct DlpackExchange {
@@ -38,9 +41,6 @@ Exported export_dlpack(nb::handle object, const char* name);
 nb::object allocate_dlpack(nb::dlpack::dtype dtype, std::size_t item_size,
                            const std::vector<std::int64_t>& shape);
 
-DType dtype_from_dlpack(nb::dlpack::dtype dtype);
-
-/// In elements.
-std::int64_t stride_of(const nb::dlpack::dltensor& tensor, int dim);
+Array view_dlpack(const nb::dlpack::dltensor& tensor, bool writable, const char* name);
 
 }  // namespace closeranks::python

@@ -4,7 +4,9 @@
 #include <algorithm>
 
 #include "arguments.hpp"
+#include "base/text.hpp"
 #include "bindings.hpp"
+#include "objects.hpp"
 #include "parallel/experts/expert_layer.hpp"
 #include "work.hpp"
 
@@ -57,24 +59,28 @@ nb::object scales_of(const PyBatch& batch) {
 
 const PyBatch& to_batch(handle object) {
   if (nb::isinstance<PyBatch>(object)) return nb::cast<const PyBatch&>(object);
-  throw TypeError(std::string("batch must be what dispatch returned, not ") +
-                  nb::inst_name(object).c_str());
+  throw TypeError(std::string("batch must be what dispatch returned, not ") + name_of_type(object));
 }
 
 void construct(PyExperts* self, const PyCommunicator& comm, handle num_experts, handle replicas,
                handle shared_experts, handle shared_expert_ranks, handle placement) {
+  const int routed = to_int(num_experts, "num_experts");
   ExpertOptions options{{}, to_int(shared_experts, "shared_experts")};
   if (!replicas.is_none()) options.replicas = to_int(replicas, "replicas");
   if (!shared_expert_ranks.is_none())
     options.shared_expert_ranks = to_int(shared_expert_ranks, "shared_expert_ranks");
   if (!placement.is_none()) {
     options.placement.emplace();
-    for (const handle ranks : placement)
+    const std::size_t most = std::clamp<std::int64_t>(std::int64_t{routed} + options.shared_experts,
+                                                      0, 2 * internal::kMostExperts);
+    const nb::tuple lists = to_items(placement, "placement", most, [&](const std::string& count) {
+      return internal::concat("the placement lists ", count, " experts, not ", most);
+    });
+    for (const handle ranks : lists)
       options.placement->push_back(to_ints(ranks, "an expert's placement"));
   }
   comm.engine->require_open();
-  new (self) PyExperts{std::make_shared<internal::ExpertLayer>(
-                           comm.engine, to_int(num_experts, "num_experts"), options),
+  new (self) PyExperts{std::make_shared<internal::ExpertLayer>(comm.engine, routed, options),
                        comm.lineage};
 }
 
@@ -86,28 +92,35 @@ nb::object dispatch(const PyExperts& self, handle x, handle expert_ids, handle m
   Array tokens;
   Array ids;
   DispatchOptions options;
+  std::optional<ArrayKind> kind;
   prepare_in_turn(*layer.site().engine, Collective::dispatch, mode, held, [&] {
     tokens = held.loans.borrow(x, Loans::Use::read, "x");
     ids = held.loans.borrow(expert_ids, Loans::Use::read, "expert_ids");
     options = {mask.is_none() ? Array() : held.loans.borrow(mask, Loans::Use::read, "mask"),
                to_wire(wire), to_flag(keep_quantized, "keep_quantized"),
                to_flag(drop_missing, "drop_missing")};
+    kind.emplace(x, options.keep_quantized ? DType::uint8 : tokens.dtype());
   });
   internal::BatchState state =
       without_gil([&] { return layer.dispatch(tokens, ids, options, mode); });
   Work work = state.work;
-  held.output = {nb::cast(PyBatch{std::move(state), ArrayKind(x)})};
+  held.loans.lend_to(work);
+  held.output = {nb::cast(PyBatch{std::move(state), *std::move(kind)})};
   held.verify = [](handle batch) { nb::cast<const PyBatch&>(batch).state.finished(); };
   return conclude(std::move(work), std::move(held), mode);
 }
 
 nb::object dispatch_again(const PyExperts& self, handle x, const PyBatch& batch, handle wire) {
-  Loans loans;
-  const Array tokens = loans.borrow(x, Loans::Use::read, "x");
-  const Wire format = to_wire(wire);
   internal::ExpertLayer& layer = self.current();
+  Held held;
+  Array tokens;
+  Wire format = Wire::none;
+  prepare_in_turn(*layer.site().engine, Collective::dispatch, Mode::blocking, held, [&] {
+    tokens = held.loans.borrow(x, Loans::Use::read, "x");
+    format = to_wire(wire);
+  });
   PyBatch again{without_gil([&] { return layer.dispatch_again(tokens, batch.state, format); }),
-                ArrayKind(x)};
+                ArrayKind(x, tokens.dtype())};
   return rows_of(again);
 }
 
@@ -128,7 +141,7 @@ nb::object combine(const PyExperts& self, handle outputs, handle batch, handle w
     format = to_wire(wire);
     held.output =
         allocate_like(outputs, rows, {tokens, rows.axes().empty() ? 0 : rows.axes().back().extent});
-    result = held.loans.borrow(held.output.buffer, Loans::Use::write, "the result");
+    result = held.loans.borrow(held.output.buffer, Loans::Use::fill, "the result");
   });
   const internal::BatchState& state = to_batch(batch).state;
   Work work = without_gil(
@@ -229,7 +242,8 @@ void bind_experts(nb::module_& module) {
       .def("combine", unfit_call_of_experts(Collective::combine))
       .def("rebalance", unfit_call_of_experts(Collective::rebalance))
       .attr("__module__") = "closeranks";
-  module.def("refuse", [](const PyExperts& self, Collective collective, const char* reason) {
+  module.def("refuse", [](const PyExperts& self, Collective collective, const nb::str& text) {
+    const std::string reason = reason_of(text);
     const auto engine = self.current().site().engine;
     without_gil([&] { engine->run_rejected(collective, reason, Mode::blocking); });
   });

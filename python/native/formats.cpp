@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "arguments.hpp"
 #include "arrays.hpp"
 #include "base/dtype.hpp"
 #include "base/text.hpp"
@@ -17,6 +18,7 @@
 #include "numerics/quantizer.hpp"
 #include "numerics/reduce.hpp"
 #include "numerics/wire_codec.hpp"
+#include "objects.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -36,13 +38,13 @@ NewArray allocate_as(nb::handle model, DType dtype, const std::vector<std::int64
   const std::string name(internal::name_of(dtype));
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
-  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  if (torch && nb::hasattr(torch, "Tensor") && nb::isinstance(model, torch.attr("Tensor"))) {
-    return {model.attr("new_empty")(extents, nb::arg("dtype") = torch.attr(name.c_str()))};
+  if (is_tensor(model)) {
+    const nb::object type = loaded_torch().module.attr(name.c_str());
+    return {model.attr("new_empty")(extents, nb::arg("dtype") = type)};
   }
   const nb::object numpy = nb::module_::import_("numpy");
   const nb::object library =
-      nb::hasattr(model, "__array_namespace__") ? model.attr("__array_namespace__")() : numpy;
+      has_attribute(model, "__array_namespace__") ? model.attr("__array_namespace__")() : numpy;
   if (!library.is(numpy)) {
     return {allocate_dlpack(dlpack_dtype_of(dtype), internal::item_size(dtype), shape),
             library.attr("from_dlpack")};
@@ -56,7 +58,7 @@ class CodecOutput {
  public:
   CodecOutput(nb::handle model, DType dtype, const std::vector<std::int64_t>& shape)
       : made_(allocate_as(model, dtype, shape)),
-        view_(loans_.borrow(made_.buffer, Loans::Use::write, "the output")) {}
+        view_(loans_.borrow(made_.buffer, Loans::Use::fill, "the output")) {}
 
   const Array& view() const { return view_; }
   nb::object finish() const { return made_.convert ? made_.convert(made_.buffer) : made_.buffer; }
@@ -99,9 +101,11 @@ nb::object decode_array(nb::handle codes, std::string_view format, std::string_v
 }
 
 nb::tuple quantize_array(nb::handle x, std::string_view format, std::string_view scaling,
-                         std::optional<float> target, double assumed_amax,
+                         nb::handle given_target, double assumed_amax,
                          std::optional<std::uint64_t> seed) {
   const auto quantizer = quantizer_named(format);
+  std::optional<float> target;
+  if (!given_target.is_none()) target = to_number(given_target, "target", "a real number");
   const internal::QuantizeOptions options{
       internal::scaling_named(scaling), target,
       static_cast<float>(std::min<double>(assumed_amax, std::numeric_limits<float>::max())), seed};

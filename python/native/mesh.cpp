@@ -18,15 +18,13 @@ namespace {
 using internal::RankLayout;
 
 std::string to_axis_names(nb::handle object, const char* name) {
-  if (nb::isinstance<nb::str>(object)) return nb::cast<std::string>(object);
-  throw TypeError(internal::concat(name, " must be a string, such as 'tp-dp', not ",
-                                   nb::inst_name(object).c_str()));
+  return to_text(object, name, "a string, such as 'tp-dp'");
 }
 
 MeshShape to_mesh_shape(const nb::dict& choices) {
   MeshShape shape;
   for (const auto [key, value] : choices) {
-    const auto name = nb::cast<std::string>(key);
+    const std::string name = to_text(key, "a keyword", "a string");
     if (name == "tp") {
       shape.tp = to_int(value, "tp");
     } else if (name == "cp") {
@@ -101,6 +99,7 @@ void bind_mesh(nb::module_& module) {
         return internal::folded_shape(std::move(shape), to_int(ndim, "ndim"));
       },
       nb::arg("shape"), nb::arg("ndim").none());
+  module.def("check_storage", [](nb::handle x) { checked_memory(x, "x"); });
   module.def("group_name", [](const PyCommunicator& group) {
     return internal::group_name(group.engine->roster().id);
   });

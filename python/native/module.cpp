@@ -3,25 +3,38 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <stdexcept>
+#include <system_error>
 
 #include "base/patience.hpp"
 #include "bindings.hpp"
 #include "closeranks/errors.hpp"
 #include "devices.hpp"
+#include "objects.hpp"
 
 namespace closeranks::python {
 namespace {
 
-void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+void raise_as(PyObject* type, const std::exception& error) {
+  PyErr_SetObject(type, to_str(error.what()).ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) try {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const nb::object raised = to_python(error);
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
   } catch (const TypeError& error) {
-    PyErr_SetString(PyExc_TypeError, error.what());
+    raise_as(PyExc_TypeError, error);
+  } catch (const std::invalid_argument& error) {
+    raise_as(PyExc_ValueError, error);
+  } catch (const std::system_error& error) {
+    raise_as(PyExc_RuntimeError, error);
   }
+} catch (nb::python_error& error) {
+  // Making the exception runs Python code, and so the handler of any signal that is pending.
+  error.restore();
 }
 
 // Python runs signal handlers on the main thread only, so the others have no need of the GIL.
@@ -42,11 +55,8 @@ const char* class_name(const Error& error) {
 }
 
 nb::object to_python(const Error& error) {
-  // A long message from another rank may have been cut in the middle of a character.
-  const nb::object message =
-      nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
   return nb::module_::import_("closeranks._errors")
-      .attr(class_name(error))(message, error.members());
+      .attr(class_name(error))(to_str(error.what()), error.members());
 }
 
 }  // namespace closeranks::python

@@ -19,6 +19,7 @@ using nb::handle;
 nb::object successor_of(const PyCommunicator& self, std::shared_ptr<internal::Engine> engine) {
   self.lineage->latest = engine;
   release_devices(self);
+  release_ended_loans();
   return nb::cast(PyCommunicator{std::move(engine), self.lineage});
 }
 

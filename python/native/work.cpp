@@ -1,72 +1,63 @@
 #include "work.hpp"
 
 #include <string>
-#include <vector>
 
 #include "arguments.hpp"
 #include "base/text.hpp"
+#include "objects.hpp"
 
 namespace closeranks::python {
-namespace {
-
-struct Orphan {
-  Work work;
-  Held held;
-};
-
-// Never destroyed: the progress thread may use this memory until the process ends.
-std::vector<Orphan>& orphans() {
-  static auto& list = *new std::vector<Orphan>;
-  return list;
-}
-
-void release_finished_orphans() {
-  if (orphans().empty()) return;
-  // Releasing an array can run Python code that comes back here, so the list is settled first.
-  std::vector<Orphan> before = std::exchange(orphans(), {});
-  for (Orphan& orphan : before) {
-    if (!orphan.work.done()) orphans().push_back(std::move(orphan));
-  }
-}
-
-}  // namespace
 
 PyWork::PyWork(Work work, Held held, Yields yields)
     : work_(std::move(work)), held_(std::move(held)), yields_(yields) {
-  release_finished_orphans();
+  held_.loans.lend_to(work_);
+  release_ended_loans();
 }
 
-PyWork::~PyWork() {
-  if (!work_.done()) orphans().push_back({std::move(work_), std::move(held_)});
+void PyWork::return_loans() {
+  // Releasing an array can run Python code that comes back here.
+  if (work_.done()) std::exchange(held_.loans, {});
 }
 
 nb::object PyWork::wait(nb::handle timeout) {
   const auto limit = to_timeout(timeout);
-  {
+  try {
     const WithoutGil unlocked;
     if (!limit) {
       work_.wait();
     } else if (!work_.wait(*limit)) {
       throw internal::Engine::still_waiting(work_, *limit);
     }
+  } catch (const Error&) {
+    return_loans();
+    throw;
   }
+  return_loans();
   if (held_.verify != nullptr) held_.verify(held_.output.buffer);
   return yields_ == Yields::source ? nb::int_(work_.source()) : output();
 }
 
 nb::object conclude(Work work, Held held, Mode mode) {
   if (mode == Mode::async) return nb::cast(PyWork(std::move(work), std::move(held)));
-  release_finished_orphans();
+  release_ended_loans();
   return held.result();
 }
 
 void reject_current(internal::Engine& engine, internal::Collective collective, Mode mode) {
+  const auto give_up = [&] { without_gil([&] { engine.abort("was interrupted"); }); };
   std::string reason;
   try {
     throw;
   } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) return engine.abort("was interrupted");
-    reason = nb::str(error.value()).c_str();
+    if (!error.matches(PyExc_Exception)) return give_up();
+    try {
+      reason = reason_of(error.value());
+    } catch (const nb::python_error&) {
+      give_up();
+      throw;
+    }
+  } catch (const std::bad_alloc&) {
+    reason = "out of memory";
   } catch (const std::exception& error) {
     reason = error.what();
   }
@@ -93,7 +84,7 @@ void reject_signature(internal::Engine& engine, internal::Collective collective,
   prepare_in_turn(engine, collective, mode, nothing, [&] {
     throw TypeError(internal::concat(
         internal::traits_of(collective).name, "() cannot be called with ", args.size(),
-        " positional arguments and the keywords ", nb::str(keywords.keys()).c_str()));
+        " positional arguments and the keywords ", text_of(keywords.keys())));
   });
 }
 

@@ -24,21 +24,21 @@ struct Held {
   }
 };
 
-/// closeranks.Work.
+/// closeranks.Work. If it is dropped while the call is going, the memory is kept until that ends.
 class PyWork {
  public:
   enum class Yields { output, source };
 
   PyWork(Work work, Held held, Yields yields = Yields::output);
   PyWork(PyWork&&) = default;
-  /// If the call is still going, its memory is kept until it ends.
-  ~PyWork();
 
   nb::object wait(nb::handle timeout);
   bool done() const { return work_.done(); }
   nb::object output() const { return held_.result(); }
 
  private:
+  void return_loans();
+
   Work work_;
   Held held_;
   Yields yields_;

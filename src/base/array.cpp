@@ -8,7 +8,7 @@ Array::Array(const void* data, DType dtype, std::span<const Axis> axes, std::siz
     : data_(data),
       count_(1),
       item_size_(dtype == DType::opaque ? item_size : internal::item_size(dtype)),
-      rank_(static_cast<std::uint32_t>(axes.size())),
+      rank_(static_cast<std::uint16_t>(axes.size())),
       dtype_(dtype) {
   if (axes.size() > few_axes_.size()) many_axes_.resize(axes.size());
   Axis* kept = many_axes_.empty() ? few_axes_.data() : many_axes_.data();
@@ -17,7 +17,10 @@ Array::Array(const void* data, DType dtype, std::span<const Axis> axes, std::siz
     if (axis.extent != 1 && static_cast<std::size_t>(axis.stride) != count_ * item_size_) {
       contiguous_ = false;
     }
-    count_ *= static_cast<std::size_t>(axis.extent);
+    // A count that is too large stays so, for validate_array() to refuse.
+    if (__builtin_mul_overflow(count_, static_cast<std::size_t>(axis.extent), &count_)) {
+      count_ = SIZE_MAX;
+    }
   }
   if (count_ == 0) contiguous_ = true;
 }

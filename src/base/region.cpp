@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -52,6 +53,13 @@ struct Region::Layout {
   std::span<Axis> used() { return {axes.data(), count}; }
 };
 
+Array Region::with_flipped_signs(Array array, std::uint16_t bytes) {
+  if (bytes == 0 || array.count() == 0) return array;
+  array.flipped_signs_ = bytes;
+  array.contiguous_ = false;
+  return array;
+}
+
 Region::Region(const Array& array)
     : data_(static_cast<std::byte*>(const_cast<void*>(array.data()))),
       bytes_(array.count() * array.item_size()),
@@ -70,7 +78,7 @@ Region::Region(const Array& array, int dim, std::int64_t start, std::int64_t ext
     contiguous_ = true;
   } else if (!linear()) {
     data_ += start * array.axes()[static_cast<std::size_t>(dim)].stride;
-    contiguous_ = (contiguous_ && dim == 0) || layout().count == 0;
+    contiguous_ = (contiguous_ && dim == 0) || (array.flipped_signs_ == 0 && layout().count == 0);
   } else if (contiguous_) {
     data_ += static_cast<std::size_t>(start) * array.item_size();
   } else {
@@ -101,6 +109,7 @@ Region::Layout Region::layout() const {
 template <bool Reading>
 void Region::walk(std::size_t offset, std::size_t bytes, std::byte* packed) const {
   const Layout layout = this->layout();
+  if (layout.count == 0) return move_bytes<Reading>(data_ + skipped_ + offset, packed, bytes);
   const std::size_t run = layout.run;
   std::size_t into_run = (skipped_ + offset) % run;
   auto runs_before = static_cast<std::int64_t>((skipped_ + offset) / run);
@@ -136,12 +145,43 @@ void Region::walk(std::size_t offset, std::size_t bytes, std::byte* packed) cons
   }
 }
 
-template void Region::walk<true>(std::size_t, std::size_t, std::byte*) const;
-template void Region::walk<false>(std::size_t, std::size_t, std::byte*) const;
+void Region::pack(std::size_t offset, std::size_t bytes, std::byte* to) const {
+  walk<true>(offset, bytes, to);
+  if (array_->flipped_signs_ != 0) flip_signs(offset, bytes, to, to);
+}
+
+void Region::unpack(std::size_t offset, std::size_t bytes, const std::byte* from) const {
+  if (array_->flipped_signs_ == 0) return walk<false>(offset, bytes, const_cast<std::byte*>(from));
+  std::array<std::byte, 4096> flipped;
+  for (std::size_t done = 0; done < bytes; done += flipped.size()) {
+    const std::size_t part = std::min(flipped.size(), bytes - done);
+    flip_signs(offset + done, part, from + done, flipped.data());
+    walk<false>(offset + done, part, flipped.data());
+  }
+}
+
+// A range may start or end inside an element, whose size divides that of the pattern.
+void Region::flip_signs(std::size_t offset, std::size_t bytes, const std::byte* from,
+                        std::byte* to) const {
+  std::array<std::byte, 16> pattern;
+  for (std::size_t index = 0; index < pattern.size(); ++index) {
+    const std::size_t within = (skipped_ + offset + index) % array_->item_size();
+    pattern[index] = static_cast<std::byte>((array_->flipped_signs_ >> within & 1) << 7);
+  }
+  std::size_t done = 0;
+  for (std::array<std::byte, pattern.size()> block; done + block.size() <= bytes;
+       done += block.size()) {
+    std::memcpy(block.data(), from + done, block.size());
+    for (std::size_t index = 0; index < block.size(); ++index) block[index] ^= pattern[index];
+    std::memcpy(to + done, block.data(), block.size());
+  }
+  for (; done < bytes; ++done) to[done] = from[done] ^ pattern[done % pattern.size()];
+}
 
 bool Region::same_as(const Region& other) const {
   if (data_ != other.data_ || bytes_ != other.bytes_ || skipped_ != other.skipped_) return false;
   if (contiguous_ || other.contiguous_) return contiguous_ == other.contiguous_;
+  if (array_->flipped_signs_ != other.array_->flipped_signs_) return false;
   Layout mine = layout();
   Layout theirs = other.layout();
   return mine.run == theirs.run &&
@@ -150,20 +190,21 @@ bool Region::same_as(const Region& other) const {
          });
 }
 
+std::pair<std::intptr_t, std::intptr_t> Region::bounds() const {
+  auto low = reinterpret_cast<std::intptr_t>(data_);
+  if (contiguous_) return {low, low + static_cast<std::intptr_t>(bytes_)};
+  Layout layout = this->layout();
+  auto high = low + static_cast<std::intptr_t>(layout.run);
+  for (const Axis& axis : layout.used()) {
+    (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
+  }
+  return {low, high};
+}
+
 bool Region::may_overlap(const Region& other) const {
   if (bytes_ == 0 || other.bytes_ == 0) return false;
-  const auto bounds = [](const Region& region) {
-    auto low = reinterpret_cast<std::intptr_t>(region.data_);
-    if (region.contiguous_) return std::pair(low, low + static_cast<std::intptr_t>(region.bytes_));
-    Layout layout = region.layout();
-    auto high = low + static_cast<std::intptr_t>(layout.run);
-    for (const Axis& axis : layout.used()) {
-      (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
-    }
-    return std::pair(low, high);
-  };
-  const auto [my_low, my_high] = bounds(*this);
-  const auto [their_low, their_high] = bounds(other);
+  const auto [my_low, my_high] = bounds();
+  const auto [their_low, their_high] = other.bounds();
   return my_low < their_high && their_low < my_high;
 }
 

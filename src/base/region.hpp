@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "base/copy.hpp"
@@ -20,6 +21,11 @@ class Region {
   explicit Region(const Array& array);
   /// The indices [start, start + extent) along `dim`.
   Region(const Array& array, int dim, std::int64_t start, std::int64_t extent);
+
+  /// An array whose values have other signs than its memory, as torch's negated and conjugated
+  /// views do. Bit i of `bytes` inverts the top bit of each element's byte i, in read() and
+  /// write(). Such an array is not contiguous(), so no algorithm uses its memory directly.
+  static Array with_flipped_signs(Array array, std::uint16_t bytes);
 
   std::size_t bytes() const { return bytes_; }
   /// How many of the `limit` bytes from `offset` on exist.
@@ -41,17 +47,19 @@ class Region {
 
   void read(std::size_t offset, std::size_t bytes, std::byte* to) const {
     if (bytes == 0) return;
-    if (!contiguous_) return walk<true>(offset, bytes, to);
+    if (!contiguous_) return pack(offset, bytes, to);
     copy_bytes(to, at(offset), bytes);
   }
   void write(std::size_t offset, std::size_t bytes, const std::byte* from) const {
     if (bytes == 0) return;
-    if (!contiguous_) return walk<false>(offset, bytes, const_cast<std::byte*>(from));
+    if (!contiguous_) return unpack(offset, bytes, from);
     copy_bytes(at(offset), from, bytes);
   }
 
   /// Whether both are the same bytes in the same order.
   bool same_as(const Region& other) const;
+  /// The address of its lowest byte, and the one after its highest.
+  std::pair<std::intptr_t, std::intptr_t> bounds() const;
   /// Errs on the side of yes for strided regions that interleave.
   bool may_overlap(const Region& other) const;
   /// Whether two of its elements may share memory, as in a broadcast view.
@@ -69,6 +77,10 @@ class Region {
 
   bool linear() const { return array_->flat() || array_->axes().empty(); }
   Layout layout() const;
+  void pack(std::size_t offset, std::size_t bytes, std::byte* to) const;
+  void unpack(std::size_t offset, std::size_t bytes, const std::byte* from) const;
+  void flip_signs(std::size_t offset, std::size_t bytes, const std::byte* from,
+                  std::byte* to) const;
   template <bool Reading>
   void walk(std::size_t offset, std::size_t bytes, std::byte* packed) const;
 

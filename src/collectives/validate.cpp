@@ -98,6 +98,10 @@ void validate_array(const Array& array, const char* role) {
   for (const Array::Axis& axis : array.axes()) {
     if (axis.extent < 0) refuse("the ", role, " has the negative extent ", axis.extent);
   }
+  std::int64_t bytes = 0;
+  if (__builtin_mul_overflow(array.count(), array.item_size(), &bytes)) {
+    refuse("the ", role, " has more bytes than fit in 63 bits");
+  }
   if (array.data() == nullptr && array.count() != 0) refuse("the ", role, " has no memory");
 }
 

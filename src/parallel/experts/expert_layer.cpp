@@ -24,7 +24,6 @@ int most_holders(const ExpertOptions& options, int first, int last) {
 }
 
 ExpertCounts checked_counts(int num_experts, const ExpertOptions& options) {
-  constexpr int kMostExperts = 1 << 20;
   const int most_routed = most_holders(options, 0, num_experts);
   const int most_shared = most_holders(options, num_experts, kMostExperts);
   const ExpertCounts counts{

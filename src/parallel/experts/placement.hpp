@@ -9,6 +9,9 @@ namespace closeranks::internal {
 /// For each expert, the ranks that hold it, in ascending order. Shared experts follow routed ones.
 using Holders = std::vector<std::vector<int>>;
 
+/// Of the routed kind, and as many again of the shared.
+inline constexpr int kMostExperts = 1 << 20;
+
 struct ExpertCounts {
   int total() const { return routed + shared; }
   bool operator==(const ExpertCounts&) const = default;

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+// What asynchronous calls have borrowed. All of this needs the GIL.
+namespace closeranks {
+class Work;
+}  // namespace closeranks
+
+namespace closeranks::python {
+
+namespace nb = nanobind;
+
+/// The addresses [first, second).
+using Bounds = std::pair<std::intptr_t, std::intptr_t>;
+
+struct Loan {
+  nb::object owner;
+  Bounds written{};  ///< Empty for an input.
+};
+
+/// The loans of one asynchronous call. If this goes before the call has ended, they last until the
+/// first release_ended_loans() after that.
+class PendingLoans {
+ public:
+  PendingLoans() = default;
+  /// Made before the call starts, so that nothing can fail once it has.
+  explicit PendingLoans(std::vector<Loan> loans);
+
+  void lend_to(const Work& work) noexcept;
+
+  class Record;
+
+ private:
+  struct Drop {
+    void operator()(Record* record) const noexcept;
+  };
+  std::unique_ptr<Record, Drop> record_;
+};
+
+void release_ended_loans();
+
+/// Waits for the pending calls that write within `bounds`, and throws the error of one that fails.
+void await_writers(Bounds bounds);
+
+}  // namespace closeranks::python
