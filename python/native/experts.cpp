@@ -124,28 +124,45 @@ nb::object dispatch_again(const PyExperts& self, handle x, const PyBatch& batch,
   return rows_of(again);
 }
 
+template <class Allocate>
+bool runs_out_of_memory(Allocate&& allocate) {
+  try {
+    allocate();
+    return false;
+  } catch (const std::bad_alloc&) {
+    return true;
+  } catch (const nb::python_error& error) {
+    // torch's allocator raises a plain RuntimeError.
+    const bool from_torch =
+        error.matches(PyExc_RuntimeError) &&
+        reason_of(error.value()).find("DefaultCPUAllocator") != std::string::npos;
+    if (from_torch || error.matches(PyExc_MemoryError)) return true;
+    throw;
+  }
+}
+
 template <bool Renormalise>
 nb::object combine(const PyExperts& self, handle outputs, handle batch, handle weights, handle wire,
                    handle async_op) {
   internal::ExpertLayer& layer = self.current();
   const Mode mode = to_mode_in_turn(*layer.site().engine, Collective::combine, async_op);
   Held held;
-  Array rows;
-  Array factors;
-  Array result;
+  internal::Combining::Arguments given{.renormalise = Renormalise};
   Wire format = Wire::none;
   prepare_in_turn(*layer.site().engine, Collective::combine, mode, held, [&] {
     const auto tokens = static_cast<std::int64_t>(to_batch(batch).state.delivery->choices->tokens);
-    rows = held.loans.borrow(outputs, Loans::Use::read, "outputs");
-    factors = held.loans.borrow(weights, Loans::Use::read, "weights");
+    const Array& rows = given.outputs = held.loans.borrow(outputs, Loans::Use::read, "outputs");
+    given.weights = held.loans.borrow(weights, Loans::Use::read, "weights");
     format = to_wire(wire);
-    held.output =
-        allocate_like(outputs, rows, {tokens, rows.axes().empty() ? 0 : rows.axes().back().extent});
-    result = held.loans.borrow(held.output.buffer, Loans::Use::fill, "the result");
+    const std::int64_t hidden = rows.axes().empty() ? 0 : rows.axes().back().extent;
+    given.out_of_memory = runs_out_of_memory([&] {
+      held.output = allocate_like(outputs, rows, {tokens, hidden});
+    });
+    if (given.out_of_memory) return;
+    given.result = held.loans.borrow(held.output.buffer, Loans::Use::fill, "the result");
   });
   const internal::BatchState& state = to_batch(batch).state;
-  Work work = without_gil(
-      [&] { return layer.combine(rows, state, factors, result, format, Renormalise, mode); });
+  Work work = without_gil([&] { return layer.combine(std::move(given), state, format, mode); });
   return conclude(std::move(work), std::move(held), mode);
 }
 
@@ -182,6 +199,12 @@ void bind_batch(nb::module_& module) {
       .attr("__module__") = "closeranks";
   module.def("column_of_rows",
              [=](const PyBatch& self) { return copy_of(self, routing(self)->column_of_row()); });
+  module.def("dropped_choices", [](const PyBatch& self) {
+    const internal::Choices& choices = *self.state.finished().choices;
+    std::vector<std::uint8_t> flags(choices.tokens * choices.columns);
+    for (const std::size_t index : choices.dropped) flags[index] = 1;
+    return copy_of(self, flags, {choices.tokens, choices.columns});
+  });
 }
 
 }  // namespace

@@ -61,6 +61,30 @@ TEST(Region, ReadsAndWritesAnyRangeOfAnyLayout) {
   }
 }
 
+TEST(Region, FlipsSignsInAnyRange) {
+  constexpr std::size_t kBytes = 8 * 1100;
+  std::vector<float> values(kBytes / sizeof(float));
+  std::iota(values.begin(), values.end(), 1.0F);
+  std::vector<float> conjugates = values;
+  for (std::size_t index = 1; index < values.size(); index += 2) conjugates[index] *= -1;
+  for (const std::size_t cut : {0, 3, 7, 8, 4099, 8799}) {
+    std::vector<float> memory(values.size());
+    const Array plain(memory.data(), kBytes / 8, DType::complex64);
+    const Array view = Region::with_flipped_signs(plain, 1 << 7);
+    const Region region(view);
+    EXPECT_FALSE(region.same_as(Region(plain)));
+    const auto* from = reinterpret_cast<const std::byte*>(values.data());
+    region.write(0, cut, from);
+    region.range(cut, kBytes).write(0, kBytes - cut, from + cut);
+    EXPECT_EQ(memory, conjugates) << cut;
+    std::vector<float> again(values.size());
+    auto* to = reinterpret_cast<std::byte*>(again.data());
+    region.read(0, cut, to);
+    region.read(cut, kBytes - cut, to + cut);
+    EXPECT_EQ(again, values) << cut;
+  }
+}
+
 TEST(Region, SeesOverlap) {
   std::vector<int> memory(12);
   const Array low(memory.data(), 6);

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -39,16 +39,13 @@ def _refusing_unfit_calls(function: Callable[P, R]) -> Callable[P, R]:
 class _Choices:
     """Which of this rank's (tokens, k) choices were sent, and which were dropped."""
 
-    def __init__(
-        self, experts: Experts, expert_ids: Tensor, mask: Tensor | None, any_dropped: bool
-    ) -> None:
+    def __init__(self, routed: _native.Batch, expert_ids: Tensor, mask: Tensor | None) -> None:
         self.sent = expert_ids >= 0
         if mask is not None:
             self.sent &= mask if mask.dim() == 2 else mask[:, None]
         self.dropped = torch.zeros_like(self.sent)
-        if any_dropped:
-            missing = torch.tensor([not ranks for ranks in experts.placement])
-            self.dropped = self.sent & missing[expert_ids.where(self.sent, 0)]
+        if routed.dropped.numel() > 0:
+            self.dropped = _native.dropped_choices(routed)[:, : expert_ids.size(1)].bool()
             self.sent &= ~self.dropped
 
     def renormalise(self, weights: Tensor) -> Tensor:
@@ -65,10 +62,20 @@ class Batch:
     def __init__(self, routed: _native.Batch, rows: Tensor, choices: _Choices) -> None:
         self._routed, self._choices = routed, choices
         self.rows = rows
-        self.counts: Tensor = routed.counts
-        self.local_experts = routed.local_experts
-        self.load: Tensor = routed.load
         self.dropped: Tensor = routed.dropped
+
+    # These three cost time for each expert, chosen or not.
+    @functools.cached_property
+    def counts(self) -> Tensor:
+        return cast(Tensor, self._routed.counts)
+
+    @functools.cached_property
+    def local_experts(self) -> list[int]:
+        return self._routed.local_experts
+
+    @functools.cached_property
+    def load(self) -> Tensor:
+        return cast(Tensor, self._routed.load)
 
 
 @_refusing_unfit_calls
@@ -86,7 +93,7 @@ def dispatch(
         error = TypeError("x, expert_ids and mask must be torch tensors")
         _refuse(experts, Collective.dispatch, error)
     routed = experts.dispatch(x, expert_ids, mask=mask, wire=wire, drop_missing=drop_missing)
-    choices = _Choices(experts, expert_ids, mask, routed.dropped.numel() > 0)
+    choices = _Choices(routed, expert_ids, mask)
     # Other ranks' gradients pass through this one, even if nothing of its own needs any.
     anchor = torch.empty(0, requires_grad=True)
     return Batch(routed, _Dispatched.apply(x, anchor, experts, routed, expert_ids.shape), choices)

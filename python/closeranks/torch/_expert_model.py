@@ -172,7 +172,7 @@ class ExpertParallel:
         taken: Sequence[int],
     ) -> dict[str, dict[int, Tensor]]:
         loaded: dict[str, dict[int, Tensor]] = {name: {} for name in self._stacks}
-        mine = [expert for expert in lost if expert in taken]
+        mine = sorted({*lost} & {*taken})
         try:
             for name, stack in self._stacks.items():
                 if load is not None:

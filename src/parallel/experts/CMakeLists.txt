@@ -1,3 +1,3 @@
 target_sources(closeranks PRIVATE
-  balancing.cpp combining.cpp dispatching.cpp expert_layer.cpp experts.cpp placement.cpp routing.cpp
-  row_memory.cpp row_transfer.cpp tables.cpp)
+  balancing.cpp combining.cpp dispatching.cpp expert_layer.cpp experts.cpp failures.cpp
+  placement.cpp routing.cpp row_transfer.cpp tables.cpp)

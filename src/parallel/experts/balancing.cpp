@@ -38,7 +38,8 @@ std::vector<int> place_shared(const Placement& now, const ExpertCounts& counts, 
   return free;
 }
 
-/// A minimum-cost flow from experts to ranks, in which a copy that must be loaded costs one.
+/// A minimum-cost flow from experts to ranks, in which a copy that must be loaded costs one. As in
+/// Dinic's algorithm, one search for the shortest paths serves all the copies that can take them.
 class Assignment {
  public:
   Assignment(const Placement& now, const std::vector<int>& ranks, int replicas)
@@ -59,73 +60,95 @@ class Assignment {
         ++load_[rank];
       }
     }
-    while (std::ranges::max(missing_) != 0) add_cheapest_copy();
+    while (std::ranges::max(missing_) != 0) add_cheapest_copies();
   }
 
   bool chosen(int expert, int rank) const { return chosen_[at(expert, rank)]; }
 
  private:
-  static constexpr int kFar = std::numeric_limits<int>::max() / 2;
+  /// A path's cost and then its length, which keeps the shortest paths free of cycles.
+  using Distance = std::pair<int, int>;
+  static constexpr Distance kFar{std::numeric_limits<int>::max() / 2, 0};
+
+  static Distance further(Distance from, int cost) { return {from.first + cost, from.second + 1}; }
 
   std::size_t at(int expert, int rank) const {
     return static_cast<std::size_t>(expert) * ranks_ + rank;
   }
 
+  int price(int expert, int rank) const { return held_[at(expert, rank)] ? 0 : 1; }
+
+  void add_cheapest_copies() {
+    find_distances();
+    // No rank gets its one extra copy until all have their share.
+    room_ = std::max(fewest_, std::ranges::min(load_) + 1);
+    cheapest_ = kFar.first;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (load_[rank] < room_) cheapest_ = std::min(cheapest_, distance_[experts_ + rank].first);
+    }
+    next_.assign(distance_.size(), 0);
+    for (int expert = 0; expert < experts_; ++expert) {
+      while (missing_[expert] != 0 && place(expert)) --missing_[expert];
+    }
+  }
+
   // The nodes are the experts, then the ranks. A path may take a copy off one rank for another.
-  void add_cheapest_copy() {
-    std::vector<int> cost(experts_ + ranks_, kFar);
-    std::vector<int> before(cost.size(), -1);
-    std::vector<bool> queued(cost.size());
+  void find_distances() {
+    distance_.assign(experts_ + ranks_, kFar);
+    std::vector<bool> queued(distance_.size());
     std::deque<int> queue;
-    const auto relax = [&](int from, int to, int reached) {
-      if (reached >= cost[to]) return;
-      cost[to] = reached;
-      before[to] = from;
-      if (!queued[to]) queue.push_back(to);
-      queued[to] = true;
+    const auto relax = [&](int node, Distance reached) {
+      if (reached >= distance_[node]) return;
+      distance_[node] = reached;
+      if (!queued[node]) queue.push_back(node);
+      queued[node] = true;
     };
     for (int expert = 0; expert < experts_; ++expert) {
-      if (missing_[expert] != 0) relax(-1, expert, 0);
+      if (missing_[expert] != 0) relax(expert, {0, 0});
     }
     for (; !queue.empty(); queue.pop_front()) {
       const int node = queue.front();
       queued[node] = false;
       for (int rank = 0; node < experts_ && rank < ranks_; ++rank) {
-        if (!chosen(node, rank)) relax(node, experts_ + rank, cost[node] + price(node, rank));
+        if (chosen(node, rank)) continue;
+        relax(experts_ + rank, further(distance_[node], price(node, rank)));
       }
       for (int expert = 0; node >= experts_ && expert < experts_; ++expert) {
         const int rank = node - experts_;
-        if (chosen(expert, rank)) relax(node, expert, cost[node] - price(expert, rank));
+        if (chosen(expert, rank)) relax(expert, further(distance_[node], -price(expert, rank)));
       }
     }
-    follow(cheapest_rank_with_room(cost), before);
   }
 
-  int price(int expert, int rank) const { return held_[at(expert, rank)] ? 0 : 1; }
-
-  // No rank gets its one extra copy until all have their share.
-  int cheapest_rank_with_room(const std::vector<int>& cost) const {
-    const int room = std::max(fewest_, std::ranges::min(load_) + 1);
-    int best = -1;
-    for (int rank = 0; rank < ranks_; ++rank) {
-      if (load_[rank] < room && (best < 0 || cost[experts_ + rank] < cost[experts_ + best]))
-        best = rank;
-    }
-    return best;
-  }
-
-  void follow(int rank, const std::vector<int>& before) {
-    ++load_[rank];
-    while (true) {
-      const int expert = before[experts_ + rank];
+  /// Gives the expert one more rank, along a shortest path.
+  bool place(int expert) {
+    for (int& rank = next_[expert]; rank < ranks_; ++rank) {
+      if (chosen(expert, rank) ||
+          distance_[experts_ + rank] != further(distance_[expert], price(expert, rank)) ||
+          !make_room_on(rank)) {
+        continue;
+      }
       chosen_[at(expert, rank)] = true;
-      if (before[expert] < 0) {
-        --missing_[expert];
-        return;
-      }
-      rank = before[expert] - experts_;
-      chosen_[at(expert, rank)] = false;
+      return true;
     }
+    return false;
+  }
+
+  bool make_room_on(int rank) {
+    const Distance here = distance_[experts_ + rank];
+    if (load_[rank] < room_ && here.first == cheapest_) {
+      ++load_[rank];
+      return true;
+    }
+    for (int& expert = next_[experts_ + rank]; expert < experts_; ++expert) {
+      if (!chosen(expert, rank) || distance_[expert] != further(here, -price(expert, rank)) ||
+          !place(expert)) {
+        continue;
+      }
+      chosen_[at(expert, rank)] = false;
+      return true;
+    }
+    return false;
   }
 
   int experts_;
@@ -135,6 +158,12 @@ class Assignment {
   std::vector<int> load_;
   std::vector<bool> held_;
   std::vector<bool> chosen_;
+
+  // Of the current search.
+  std::vector<Distance> distance_;
+  std::vector<int> next_;  ///< By node: the first edge that may still lead to a rank with room.
+  int room_ = 0;
+  int cheapest_ = 0;
 };
 
 }  // namespace

@@ -4,19 +4,17 @@
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
+#include "parallel/experts/failures.hpp"
 
 namespace closeranks::internal {
 
-Combining::Combining(Array outputs, Array result, std::vector<float> weights, RowFormat format,
-                     WeightedSum sum, std::shared_ptr<const Routing> routing)
-    : outputs_(std::move(outputs)),
-      result_(std::move(result)),
-      weights_(std::move(weights)),
+Combining::Combining(Arguments arguments, RowFormat format, WeightedSum sum,
+                     const Delivery& delivery)
+    : given_(std::move(arguments)),
       format_(std::move(format)),
       sum_(sum),
-      routing_(std::move(routing)),
-      unpacked_(format_.packed() ? routing_->columns() * format_.plain_bytes() : 0),
-      contiguous_(result_.contiguous() ? 0 : format_.plain_bytes()) {}
+      routing_(delivery.routing),
+      choices_(delivery.choices) {}
 
 std::uint64_t Combining::digest() const { return mix(format_.digest(), routing_->name()); }
 
@@ -26,8 +24,15 @@ std::map<std::string, std::string> Combining::fields() const {
   return fields;
 }
 
-Task Combining::run(Exchange& exchange, std::uint64_t /*largest_note*/) {
-  if (format_.hidden() == 0) co_return;
+std::uint64_t Combining::note() const { return given_.out_of_memory ? routing_->rank() + 1 : 0; }
+
+Task Combining::run(Exchange& exchange, std::uint64_t largest_note) {
+  if (largest_note != 0) {
+    const int rank = static_cast<int>(std::min<std::uint64_t>(largest_note, exchange.size())) - 1;
+    throw Mismatch(out_of_memory_text(Collective::combine, {rank}), {exchange.member(rank)});
+  }
+  if (format_.hidden() == 0 || routing_->tokens() == 0) co_return;
+  weights_ = choices_->spread_weights(given_.weights, given_.renormalise);
   const std::size_t ranks = exchange.size();
   const std::size_t tokens = routing_->tokens();
   const std::size_t window = std::min(format_.window(routing_->columns()), tokens);
@@ -37,6 +42,11 @@ Task Combining::run(Exchange& exchange, std::uint64_t /*largest_note*/) {
       exchange.staging(window * routing_->columns() * (2 * ranks + 1) * format_.bytes());
   outgoing_.resize(ranks);
   incoming_.resize(ranks);
+  // Nothing may fail after the last step, and add_up() comes after it.
+  terms_.reserve(routing_->columns());
+  term_weights_.reserve(routing_->columns());
+  if (format_.packed()) unpacked_.resize(routing_->columns() * format_.plain_bytes());
+  if (!given_.result.contiguous()) contiguous_.resize(format_.plain_bytes());
   for (std::size_t first = 0, last = 0; first < tokens; first = last) {
     last = std::min(first + window, tokens);
     if (!exchange.spans_hosts()) {
@@ -48,7 +58,7 @@ Task Combining::run(Exchange& exchange, std::uint64_t /*largest_note*/) {
     co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_, /*lend=*/true);
     exchange.courier().need_all_moved();
     co_await exchange.courier().arrival();
-    add_up(exchange.rank(), first, std::min<std::size_t>(last, result_.axes()[0].extent));
+    add_up(exchange.rank(), first, std::min(last, choices_->tokens));
   }
 }
 
@@ -74,7 +84,7 @@ void Combining::plan(int rank, std::size_t first, std::size_t last, std::byte*& 
       if (copy >= 0) ++row_counts_[routing_->placement().rank_of(copy)];
     }
   }
-  const Region matrix(outputs_);
+  const Region matrix(given_.outputs);
   for (int other = 0; other < std::ssize(outgoing_); ++other) {
     outgoing_[other].clear();
     for (const auto [token, row] : routing_->arrivals(other, first, last)) {
@@ -87,7 +97,7 @@ void Combining::plan(int rank, std::size_t first, std::size_t last, std::byte*& 
 }
 
 void Combining::add_up(int rank, std::size_t first, std::size_t last) {
-  const Region result(result_);
+  const Region result(given_.result);
   const std::size_t row_bytes = format_.plain_bytes();
   row_counts_.assign(outgoing_.size(), 0);
   for (std::size_t token = first; token < last; ++token) {

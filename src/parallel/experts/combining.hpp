@@ -5,7 +5,7 @@
 
 #include "collectives/routine.hpp"
 #include "numerics/weighted_sum.hpp"
-#include "parallel/experts/routing.hpp"
+#include "parallel/experts/dispatching.hpp"
 #include "parallel/experts/row_transfer.hpp"
 
 namespace closeranks::internal {
@@ -14,12 +14,20 @@ namespace closeranks::internal {
 /// choices. So the bits do not depend on where the experts are.
 class Combining final : public Routine {
  public:
-  /// `weights` has one for each of this rank's Choices::copies.
-  Combining(Array outputs, Array result, std::vector<float> weights, RowFormat format,
-            WeightedSum sum, std::shared_ptr<const Routing> routing);
+  struct Arguments {
+    Array outputs;
+    Array weights;
+    Array result;
+    bool renormalise;  ///< As in Choices::spread_weights().
+    /// The caller could not allocate a `result`. All ranks then throw Mismatch.
+    bool out_of_memory = false;
+  };
+
+  Combining(Arguments arguments, RowFormat format, WeightedSum sum, const Delivery& delivery);
 
   std::uint64_t digest() const override;
   std::map<std::string, std::string> fields() const override;
+  std::uint64_t note() const override;
   Task run(Exchange& exchange, std::uint64_t largest_note) override;
 
  private:
@@ -28,13 +36,13 @@ class Combining final : public Routine {
   void plan(int rank, std::size_t first, std::size_t last, std::byte*& room);
   void add_up(int rank, std::size_t first, std::size_t last);
 
-  const Array outputs_;
-  const Array result_;
-  const std::vector<float> weights_;
+  const Arguments given_;
   RowFormat format_;
   const WeightedSum sum_;
   const std::shared_ptr<const Routing> routing_;
+  const std::shared_ptr<const Choices> choices_;
 
+  std::vector<float> weights_;  ///< One for each of Choices::copies.
   RowLists outgoing_;
   std::vector<Region> incoming_;
   std::vector<std::size_t> row_counts_;  ///< By rank.

@@ -4,13 +4,24 @@
 #include <atomic>
 
 #include "base/hash.hpp"
+#include "base/row_memory.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "collectives/hosts/hosts.hpp"
-#include "parallel/experts/row_memory.hpp"
+#include "parallel/experts/failures.hpp"
 
 namespace closeranks::internal {
 namespace {
+
+// Asking whether all ranks got their memory takes a step, which a small dispatch would feel. Below
+// these sizes a rank that runs out breaks the communicator, as in any other collective.
+constexpr std::size_t kLargeTableBytes = 128 << 10;
+constexpr std::size_t kLargeRowsBytes = 1 << 20;
+
+/// At worst a token of every rank comes here, and one of this rank's goes to every host.
+std::size_t staged_rows_per_token(const Exchange& exchange) {
+  return exchange.size() + exchange.topology().hosts();
+}
 
 void separate_scales(const std::byte* packed, std::size_t hidden, std::byte* codes, float* scales) {
   for (std::size_t done = 0; done < hidden; done += WireCodec::kBlock) {
@@ -22,9 +33,10 @@ void separate_scales(const std::byte* packed, std::size_t hidden, std::byte* cod
 
 }  // namespace
 
-const Routing& Delivery::checked_routing() const {
+void Delivery::check() const {
+  if (failure) std::rethrow_exception(failure);
   const std::vector<int>& missing = routing->missing();
-  if (missing.empty()) return *routing;
+  if (missing.empty()) return;
   throw Error(concat("dispatch: tokens chose ", missing.size() == 1 ? "expert " : "experts ",
                      join(missing),
                      ", of which no replica is left; rebalance, or ask to drop "
@@ -44,16 +56,29 @@ std::map<std::string, std::string> Dispatching::fields() const {
   return fields;
 }
 
-Task Dispatching::swap_choices(Exchange& exchange, std::size_t most_tokens) {
-  static std::atomic<std::uint64_t> dispatches{0};
-  const Choices& mine = *delivery_->choices;
-  const std::size_t part = Routing::kHeader + most_tokens * mine.columns;
-  std::vector<std::int32_t> table(part * exchange.size(), Choices::kSkipped);
-  const std::uint64_t serial = ++dispatches;
-  std::memcpy(&table[rank_ * part], &serial, sizeof serial);
-  std::ranges::copy(mine.copies, table.data() + rank_ * part + Routing::kHeader);
+template <class Allocate>
+void Dispatching::allocate(Allocate&& allocate) {
+  if (!large_) return allocate();
+  if (!delivery_->failure) delivery_->failure = failure_of(allocate);
+}
 
+Task Dispatching::find_routing(Exchange& exchange, std::size_t most_tokens) {
+  static std::atomic<std::uint64_t> dispatches{0};
+  Choices& mine = *delivery_->choices;
+  std::exception_ptr& failure = delivery_->failure;
+  const std::size_t part = Routing::kHeader + most_tokens * mine.columns;
   const std::size_t part_bytes = part * sizeof(std::int32_t);
+  large_ = part_bytes >= kLargeTableBytes / exchange.size();
+  failure = failure_of([&] { mine.read(*delivery_->placement, rank_); });
+  std::vector<std::int32_t> table;
+  allocate([&] { table.assign(part * exchange.size(), Choices::kSkipped); });
+  if (large_) co_await share_failures(exchange, failure);
+  if (large_ && failure) co_return;
+
+  // A rank that has failed says so with a serial number of zero.
+  const std::uint64_t serial = failure ? 0 : ++dispatches;
+  std::memcpy(&table[rank_ * part], &serial, sizeof serial);
+  if (!failure) std::ranges::copy(mine.copies, table.data() + rank_ * part + Routing::kHeader);
   std::vector<Region> parts(exchange.size());
   for (int rank = 0; rank < exchange.size(); ++rank) {
     parts[rank] = Region(reinterpret_cast<std::byte*>(&table[rank * part]), part_bytes);
@@ -61,31 +86,63 @@ Task Dispatching::swap_choices(Exchange& exchange, std::size_t most_tokens) {
   co_await spread_pieces(exchange, parts, exchange.topology().hosts(), nullptr);
   exchange.courier().need_all_moved();
   co_await exchange.courier().arrival();
-  delivery_->routing = std::make_shared<Routing>(delivery_->placement, rank_, exchange.size(),
-                                                 most_tokens, mine.columns, std::move(table));
+  for (std::size_t start = 0; start < table.size(); start += part) {
+    if (table[start] != 0 || table[start + 1] != 0) continue;
+    co_await share_failures(exchange, failure);
+    co_return;
+  }
+  allocate([&] {
+    delivery_->routing = std::make_shared<Routing>(delivery_->placement, rank_, exchange.size(),
+                                                   most_tokens, mine.columns, std::move(table));
+  });
+  routed_ = true;
+}
+
+void Dispatching::allocate_for_rows(Exchange& exchange) {
+  const std::size_t rows = delivery_->routing->rows();
+  const bool quantized = delivery_->quantized;
+  std::size_t bytes = 0;
+  if (__builtin_mul_overflow(rows, quantized ? format_.hidden() : format_.plain_bytes(), &bytes)) {
+    throw std::bad_alloc();
+  }
+  const std::shared_ptr<std::byte> memory = allocate_rows(bytes);
+  const std::size_t rows_per_token = staged_rows_per_token(exchange);
+  window_ = std::min(format_.window(rows_per_token), delivery_->routing->tokens());
+  staging_ = exchange.staging(window_ * rows_per_token * format_.bytes());
+  rows_.resize(window_ * exchange.size());
+  outgoing_.resize(exchange.size());
+  incoming_.resize(exchange.size());
+  if (quantized) delivery_->scales.resize(rows * delivery_->blocks_per_row());
+  delivery_->rows = memory;
 }
 
 Task Dispatching::run(Exchange& exchange, std::uint64_t most_tokens) {
   const Topology& topology = exchange.topology();
   rank_ = exchange.rank();
-  if (!delivery_->routing) co_await swap_choices(exchange, most_tokens);
-  const Routing& routing = *delivery_->routing;
-  const bool quantized = delivery_->quantized;
-  delivery_->rows =
-      allocate_rows(routing.rows() * (quantized ? format_.hidden() : format_.plain_bytes()));
-  if (quantized) delivery_->scales.resize(routing.rows() * delivery_->blocks_per_row());
-  if (!routing.missing().empty() || format_.hidden() == 0) co_return;
+  routed_ = delivery_->routing != nullptr;
+  if (!routed_) co_await find_routing(exchange, most_tokens);
+  if (!routed_) co_return;
 
-  // At worst a token of every rank comes here, and one of this rank's goes to every host.
-  const std::size_t rows_per_token = exchange.size() + topology.hosts();
-  window_ = std::min(format_.window(rows_per_token), routing.tokens());
-  std::byte* const staging = exchange.staging(window_ * rows_per_token * format_.bytes());
-  rows_.resize(window_ * exchange.size());
-  outgoing_.resize(exchange.size());
-  incoming_.resize(exchange.size());
+  const auto moves_rows = [&] {
+    return delivery_->routing->missing().empty() && format_.hidden() != 0 && most_tokens != 0;
+  };
+  // Nothing may fail after the last step, so a dispatch that moves no rows takes one more too.
+  large_ = large_ || !moves_rows() ||
+           delivery_->routing->most_rows() + staged_rows_per_token(exchange) >=
+               kLargeRowsBytes / format_.plain_bytes();
+  allocate([&] { allocate_for_rows(exchange); });
+  if (large_) co_await share_failures(exchange, delivery_->failure);
+  if (delivery_->failure) {
+    delivery_->rows.reset();
+    delivery_->scales = std::vector<float>();
+    co_return;
+  }
+  if (!moves_rows()) co_return;
+
+  const Routing& routing = *delivery_->routing;
   for (first_ = 0; first_ < routing.tokens(); first_ = last_) {
     last_ = std::min(first_ + window_, routing.tokens());
-    room_ = staging;
+    room_ = staging_;
     prepare_own();
     if (exchange.spans_hosts()) {
       plan_between_hosts(topology);

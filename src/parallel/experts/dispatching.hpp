@@ -1,7 +1,7 @@
 #pragma once
 
+#include <exception>
 #include <memory>
-#include <optional>
 
 #include "collectives/routine.hpp"
 #include "parallel/experts/routing.hpp"
@@ -9,23 +9,24 @@
 
 namespace closeranks::internal {
 
-/// What a dispatch leaves on a rank. Nothing but `placement` and `choices` may be read until the
-/// call has ended.
+/// What a dispatch leaves on a rank. Nothing but `placement` and the shape of `choices` may be
+/// read until the call has ended.
 struct Delivery {
-  /// Throws closeranks::Error if a token chose an expert that has no replica.
-  const Routing& checked_routing() const;
+  /// Throws the `failure`, or closeranks::Error if a token chose an expert that has no replica.
+  void check() const;
   std::size_t blocks_per_row() const {
     return (hidden + WireCodec::kBlock - 1) / WireCodec::kBlock;
   }
 
   std::shared_ptr<const Placement> placement;
-  std::shared_ptr<const Choices> choices;
+  std::shared_ptr<Choices> choices;
   std::shared_ptr<const Routing> routing;
   DType dtype;  ///< Of `rows`.
   std::size_t hidden;
   bool quantized;  ///< If so, `rows` has a code for each value, and `scales` one for each block.
   std::shared_ptr<std::byte> rows;
   std::vector<float> scales;
+  std::exception_ptr failure;  ///< Set if all ranks gave up the call.
 };
 
 /// All ranks swap their choices, unless the delivery has its routing already. A token then goes
@@ -41,7 +42,10 @@ class Dispatching final : public Routine {
   Task run(Exchange& exchange, std::uint64_t most_tokens) override;
 
  private:
-  Task swap_choices(Exchange& exchange, std::size_t most_tokens);
+  Task find_routing(Exchange& exchange, std::size_t most_tokens);
+  template <class Allocate>
+  void allocate(Allocate&& allocate);
+  void allocate_for_rows(Exchange& exchange);
   void prepare_own();
   void plan_between_hosts(const Topology& topology);
   void plan_on_host(const Topology& topology);
@@ -57,12 +61,16 @@ class Dispatching final : public Routine {
   const Array tokens_;
   RowFormat format_;
   const std::shared_ptr<Delivery> delivery_;
+  /// Whether the ranks will ask each other if they got their memory. They all choose alike.
+  bool large_ = false;
+  bool routed_ = false;  ///< Whether the ranks have swapped their choices, and none had failed.
 
   // The window of tokens [first_, last_) of every rank.
   int rank_ = 0;
   std::size_t window_ = 0;
   std::size_t first_ = 0;
   std::size_t last_ = 0;
+  std::byte* staging_ = nullptr;
   std::byte* room_ = nullptr;
   std::vector<const std::byte*> rows_;
   RowLists outgoing_;

@@ -1,12 +1,13 @@
 #include "parallel/experts/expert_layer.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/elastic_table.hpp"
 #include "parallel/experts/balancing.hpp"
-#include "parallel/experts/combining.hpp"
+#include "parallel/experts/failures.hpp"
 #include "parallel/experts/tables.hpp"
 
 namespace closeranks::internal {
@@ -53,38 +54,54 @@ auto in_turn(Engine& engine, Collective collective, Mode mode, Prepare&& prepare
   } catch (const std::invalid_argument& error) {
     engine.run_rejected(collective, error.what(), mode);
     throw;
+  } catch (const std::bad_alloc&) {
+    engine.run_rejected(collective, "out of memory", mode);
+    throw;
   }
 }
 
-/// One for each choice. The weights of a token that lost routed experts keep their sum.
-std::vector<float> spread_weights(const Array& weights, const Choices& choices, bool renormalise) {
-  require_shape(weights, "weights", {choices.tokens, choices.top_k}, "(tokens, k)");
-  const std::vector<float> given = read_floats(weights, "weights");
-  std::vector<float> all(choices.copies.size(), 1.0F);
-  for (std::size_t token = 0; token < choices.tokens; ++token) {
-    const std::size_t start = token * choices.columns;
-    float kept = 0;
-    float wanted = 0;
-    for (std::size_t column = 0; column < choices.top_k; ++column) {
-      const float weight = all[start + column] = given[token * choices.top_k + column];
-      const bool sent = choices.copies[start + column] >= 0;
-      if (sent) kept += weight;
-      if (sent || std::ranges::binary_search(choices.dropped, start + column)) wanted += weight;
-    }
-    if (!renormalise || choices.dropped.empty() || kept == wanted || kept == 0) continue;
-    for (std::size_t column = 0; column < choices.top_k; ++column)
-      all[start + column] *= wanted / kept;
+void validate_result(const Array& result, const Array& outputs, std::size_t tokens) {
+  const auto hidden = static_cast<std::size_t>(outputs.axes()[1].extent);
+  require_shape(result, "the result", {tokens, hidden}, "(tokens, hidden)");
+  validate_writable(result);
+  if (result.dtype() != outputs.dtype()) throw TypeError("the result must have the outputs' dtype");
+  if (Region(result).may_overlap(Region(outputs))) {
+    throw std::invalid_argument("the result must not overlap the outputs");
   }
-  return all;
 }
 
-void compare_views(Engine& engine, const ExpertCounts& counts, const Placement& placement) {
-  struct View {
-    ExpertCounts counts;
-    std::uint64_t placement;  ///< Zero for a rank that knows none.
-  };
-  const View mine{counts, placement.copies() == 0 ? 0 : placement.digest()};
-  std::vector<View> views(engine.size());
+/// Runs prepare() on all ranks, and has all throw if any of them runs out of memory in it.
+template <class Prepare>
+void prepare_together(Engine& engine, Prepare&& prepare) {
+  auto short_of_memory = in_turn(engine, Collective::rebalance, Mode::blocking,
+                                 [&] { return std::vector<std::uint8_t>(engine.size()); });
+  std::uint8_t mine = 0;
+  try {
+    prepare();
+  } catch (const std::bad_alloc&) {
+    mine = 1;
+  }
+  engine.run({Collective::rebalance, Array(&mine, 1), short_of_memory}, Mode::blocking);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < engine.size(); ++rank) {
+    if (short_of_memory[rank] != 0) ranks.push_back(rank);
+  }
+  if (ranks.empty()) return;
+  throw Error(out_of_memory_text(Collective::rebalance, ranks), engine.roster().ids_of(ranks));
+}
+
+struct ExpertsView {
+  ExpertCounts counts;
+  std::uint64_t placement;  ///< Zero for a rank that knows none.
+  std::int64_t held;
+};
+
+std::vector<ExpertsView> compare_views(Engine& engine, const ExpertCounts& counts,
+                                       const Placement& placement) {
+  const ExpertsView mine{counts, placement.copies() == 0 ? 0 : placement.digest(),
+                         std::ssize(placement.experts_on(engine.rank()))};
+  auto views = in_turn(engine, Collective::rebalance, Mode::blocking,
+                       [&] { return std::vector<ExpertsView>(engine.size()); });
   engine.run({Collective::rebalance, Array(&mine, 1), views}, Mode::blocking);
   std::uint64_t known = 0;
   for (int rank = 0; rank < engine.size(); ++rank) {
@@ -99,6 +116,7 @@ void compare_views(Engine& engine, const ExpertCounts& counts, const Placement& 
                           " has another placement than the ranks before it; "
                           "a newcomer must start from one in which no expert has a rank"));
   }
+  return views;
 }
 
 }  // namespace
@@ -106,7 +124,7 @@ void compare_views(Engine& engine, const ExpertCounts& counts, const Placement& 
 const Delivery& BatchState::finished() const {
   if (!work.done()) throw std::invalid_argument("the batch's dispatch has not ended; wait for it");
   work.wait();
-  delivery->checked_routing();
+  delivery->check();
   return *delivery;
 }
 
@@ -127,9 +145,10 @@ ExpertLayer::Site ExpertLayer::site() const {
 
 BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery delivery, Wire wire,
                               Mode mode) {
-  BatchState batch{std::make_shared<Delivery>(std::move(delivery)), {}, weak_from_this()};
+  BatchState batch{{}, {}, weak_from_this()};
   Call call{Collective::dispatch};
   call.routine = in_turn(*site.engine, Collective::dispatch, mode, [&] {
+    batch.delivery = std::make_shared<Delivery>(std::move(delivery));
     const Shape2 shape = rows_shape(tokens, "x", "(tokens, hidden)");
     if (shape.rows != batch.delivery->choices->tokens) {
       throw std::invalid_argument(concat("x has ", shape.rows, " tokens, but expert_ids has ",
@@ -155,8 +174,16 @@ BatchState ExpertLayer::dispatch(const Array& tokens, const Array& expert_ids,
   Delivery delivery{now.placement};
   delivery.quantized = options.keep_quantized;
   delivery.choices = in_turn(*now.engine, Collective::dispatch, mode, [&] {
-    return std::make_shared<Choices>(*now.placement, now.engine->rank(), expert_ids, options.mask,
-                                     options.drop_missing);
+    auto choices =
+        std::make_shared<Choices>(*now.placement, expert_ids, options.mask, options.drop_missing);
+    // With no call before it, this is its turn, and a bad id can be reported at once.
+    if (mode == Mode::blocking || !now.engine->activities().front()->idle()) return choices;
+    try {
+      choices->read(*now.placement, now.engine->rank());
+    } catch (const std::bad_alloc&) {
+      // The call tries again, and then tells the other ranks.
+    }
+    return choices;
   });
   return start(now, tokens, std::move(delivery), options.wire, mode);
 }
@@ -185,26 +212,23 @@ BatchState ExpertLayer::dispatch_again(const Array& tokens, const BatchState& ba
   return start(now, tokens, std::move(delivery), wire, Mode::blocking);
 }
 
-Work ExpertLayer::combine(const Array& outputs, const BatchState& batch, const Array& weights,
-                          const Array& result, Wire wire, bool renormalise, Mode mode) {
+Work ExpertLayer::combine(Combining::Arguments arguments, const BatchState& batch, Wire wire,
+                          Mode mode) {
   const Site now = site();
   Call call{Collective::combine};
   call.routine = in_turn(*now.engine, Collective::combine, mode, [&] {
     const Delivery& delivery = own_delivery(batch, now);
+    const Choices& choices = *delivery.choices;
+    const Array& outputs = arguments.outputs;
+    const DType dtype = outputs.dtype();
     const std::size_t hidden = rows_shape(outputs, "outputs", "(rows, hidden)").columns;
     require_shape(outputs, "outputs", {delivery.routing->rows(), hidden}, "(rows, hidden)");
-    require_shape(result, "the result", {delivery.choices->tokens, hidden}, "(tokens, hidden)");
-    validate_writable(result);
-    if (result.dtype() != outputs.dtype())
-      throw TypeError("the result must have the outputs' dtype");
-    if (Region(result).may_overlap(Region(outputs))) {
-      throw std::invalid_argument("the result must not overlap the outputs");
-    }
+    require_shape(arguments.weights, "weights", {choices.tokens, choices.top_k}, "(tokens, k)");
+    require_floats(arguments.weights, "weights");
+    if (!arguments.out_of_memory) validate_result(arguments.result, outputs, choices.tokens);
     const Isa isa = now.engine->isa();
-    return std::make_shared<Combining>(outputs, result,
-                                       spread_weights(weights, *delivery.choices, renormalise),
-                                       RowFormat(isa, outputs.dtype(), hidden, wire),
-                                       find_weighted_sum(isa, outputs.dtype()), delivery.routing);
+    return std::make_shared<Combining>(std::move(arguments), RowFormat(isa, dtype, hidden, wire),
+                                       find_weighted_sum(isa, dtype), delivery);
   });
   return now.engine->run(std::move(call), mode);
 }
@@ -230,23 +254,33 @@ void ExpertLayer::move_to(std::shared_ptr<Engine> engine) {
 std::vector<int> ExpertLayer::rebalance() {
   const Site now = site();
   Engine& engine = *now.engine;
-  compare_views(engine, counts_, *now.placement);
-  std::vector<std::uint8_t> mine(counts_.total());
-  for (const int expert : now.placement->experts_on(engine.rank())) mine[expert] = 1;
-  std::vector<std::uint8_t> held(mine.size() * engine.size());
-  engine.run({Collective::rebalance, mine, held}, Mode::blocking);
-  Holders holders(mine.size());
-  for (std::size_t index = 0; index < held.size(); ++index) {
-    if (held[index] != 0)
-      holders[index % mine.size()].push_back(static_cast<int>(index / mine.size()));
-  }
+  const std::vector<ExpertsView> views = compare_views(engine, counts_, *now.placement);
+  const std::span<const int> mine = now.placement->experts_on(engine.rank());
+  std::vector<int> held;
+  Call gathering{Collective::rebalance, mine};
+  prepare_together(engine, [&] {
+    std::vector<std::int64_t> splits(views.size());
+    std::ranges::transform(views, splits.begin(), &ExpertsView::held);
+    held.resize(std::reduce(splits.begin(), splits.end()));
+    gathering.output = Pieces(held, 0, std::move(splits));
+  });
+  engine.run(std::move(gathering), Mode::blocking);
 
-  const Placement before(std::move(holders), counts_, engine.size());
-  const auto after = std::make_shared<Placement>(
-      internal::rebalance(before, counts_, engine.size()), counts_, engine.size());
+  std::shared_ptr<Placement> after;
   std::vector<int> to_load;
-  std::ranges::copy_if(after->experts_on(engine.rank()), std::back_inserter(to_load),
-                       [&](int expert) { return mine[expert] == 0; });
+  prepare_together(engine, [&] {
+    Holders holders(counts_.total());
+    auto expert = held.begin();
+    for (int rank = 0; rank < engine.size(); ++rank) {
+      for (const int each : std::span(expert, views[rank].held)) holders.at(each).push_back(rank);
+      expert += views[rank].held;
+    }
+    const Placement before(std::move(holders), counts_, engine.size());
+    after = std::make_shared<Placement>(internal::rebalance(before, counts_, engine.size()),
+                                        counts_, engine.size());
+    std::ranges::set_difference(after->experts_on(engine.rank()), mine,
+                                std::back_inserter(to_load));
+  });
   const std::lock_guard lock(mutex_);
   site_ = {now.engine, after};
   return to_load;

@@ -7,6 +7,7 @@
 
 #include "closeranks/experts.hpp"
 #include "communicator/engine.hpp"
+#include "parallel/experts/combining.hpp"
 #include "parallel/experts/dispatching.hpp"
 
 namespace closeranks::internal {
@@ -39,9 +40,7 @@ class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
                       Mode mode);
   /// Sends other rows the ways that `batch` took.
   BatchState dispatch_again(const Array& tokens, const BatchState& batch, Wire wire);
-  /// Unless it may `renormalise`, the weights of a token that lost experts are used as they are.
-  Work combine(const Array& outputs, const BatchState& batch, const Array& weights,
-               const Array& result, Wire wire, bool renormalise, Mode mode);
+  Work combine(Combining::Arguments arguments, const BatchState& batch, Wire wire, Mode mode);
 
   void move_to(std::shared_ptr<Engine> engine);
   std::vector<int> rebalance();

@@ -51,7 +51,9 @@ Placement::Placement(Holders holders, const ExpertCounts& counts, int ranks)
           concat("the placement has expert ", expert, " twice on one rank"));
     }
     for (const int rank : list) {
-      validate_rank(rank, ranks, concat("a rank of expert ", expert).c_str());
+      if (rank < 0 || rank >= ranks) {
+        validate_rank(rank, ranks, concat("a rank of expert ", expert).c_str());
+      }
       by_rank[rank].push_back(expert);
     }
   }

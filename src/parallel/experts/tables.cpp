@@ -16,7 +16,11 @@ std::vector<Wanted> read_as(const Array& array) {
   std::vector<Stored> items(array.count());
   const Region region(array);
   region.read(0, region.bytes(), reinterpret_cast<std::byte*>(items.data()));
-  return {items.begin(), items.end()};
+  if constexpr (std::is_same_v<Stored, Wanted>) {
+    return items;
+  } else {
+    return {items.begin(), items.end()};
+  }
 }
 
 [[noreturn]] void throw_wrong_dtype(const Array& array, const char* name, const char* wanted) {
@@ -50,16 +54,29 @@ Shape2 rows_shape(const Array& array, const char* name, const char* meaning) {
   return shape;
 }
 
-std::vector<std::int64_t> read_integers(const Array& array, const char* name) {
+void require_integers(const Array& array, const char* name) {
+  if (array.dtype() == DType::int32 || array.dtype() == DType::int64) return;
+  throw_wrong_dtype(array, name, "int32 or int64");
+}
+
+void require_floats(const Array& array, const char* name) {
+  if (array.dtype() == DType::float64 || WireCodec::takes(array.dtype())) return;
+  throw_wrong_dtype(array, name, "floats of 16 to 64 bits");
+}
+
+void require_flags(const Array& array, const char* name) {
+  validate_array(array, name);
+  if (array.dtype() != DType::boolean) throw_wrong_dtype(array, name, "bool");
+}
+
+std::vector<std::int64_t> read_integers(const Array& array) {
   if (array.dtype() == DType::int64) return read_as<std::int64_t>(array);
-  if (array.dtype() != DType::int32) throw_wrong_dtype(array, name, "int32 or int64");
   return read_as<std::int32_t, std::int64_t>(array);
 }
 
-std::vector<float> read_floats(const Array& array, const char* name) {
+std::vector<float> read_floats(const Array& array) {
   if (array.dtype() == DType::float32) return read_as<float>(array);
   if (array.dtype() == DType::float64) return read_as<double, float>(array);
-  if (!WireCodec::takes(array.dtype())) throw_wrong_dtype(array, name, "floats of 16 to 64 bits");
   const std::vector<std::uint16_t> narrow = read_as<std::uint16_t>(array);
   std::vector<float> wide(narrow.size());
   const Subtree alone{0, 1, true, reinterpret_cast<const std::byte*>(narrow.data())};
@@ -69,10 +86,6 @@ std::vector<float> read_floats(const Array& array, const char* name) {
   return wide;
 }
 
-std::vector<std::uint8_t> read_flags(const Array& array, const char* name) {
-  validate_array(array, name);
-  if (array.dtype() != DType::boolean) throw_wrong_dtype(array, name, "bool");
-  return read_as<std::uint8_t>(array);
-}
+std::vector<std::uint8_t> read_flags(const Array& array) { return read_as<std::uint8_t>(array); }
 
 }  // namespace closeranks::internal

@@ -1,0 +1,81 @@
+#include "parallel/experts/failures.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "base/text.hpp"
+#include "collectives/hosts/hosts.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// What is wrong with the argument; or nothing, for lack of memory.
+std::string_view complaint_of(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::invalid_argument& error) {
+    return error.what();
+  } catch (const std::bad_alloc&) {
+    return {};
+  }
+}
+
+std::exception_ptr common_error(const Exchange& exchange, std::span<const ByteSpan> by_host) {
+  std::map<int, std::string_view> complaints;
+  for (const ByteSpan of_host : by_host) {
+    for (Reader reader(of_host); !reader.empty();) {
+      const int rank = reader.get<int>();
+      if (rank < 0 || rank >= exchange.size()) throw Error("a peer sent a malformed message");
+      complaints[rank] = as_text(reader.take_list());
+    }
+  }
+  if (complaints.empty()) return nullptr;
+  std::vector<int> ranks;
+  std::vector<int> members;
+  std::vector<std::string> findings;
+  for (const auto& [rank, complaint] : complaints) {
+    ranks.push_back(rank);
+    members.push_back(exchange.member(rank));
+    if (complaint.empty()) continue;
+    findings.push_back(concat("rank ", rank, " passed a bad argument to ",
+                              exchange.call().traits().name, ": ", complaint));
+  }
+  if (!findings.empty()) return std::make_exception_ptr(Mismatch(join(findings, "; "), members));
+  return std::make_exception_ptr(
+      Error(out_of_memory_text(exchange.call().collective, ranks), members));
+}
+
+}  // namespace
+
+std::string out_of_memory_text(Collective collective, const std::vector<int>& ranks) {
+  return concat(traits_of(collective).name, ": ", name_ranks(ranks),
+                " ran out of memory. The communicator still works");
+}
+
+Task share_failures(Exchange& exchange, std::exception_ptr& failure) {
+  constexpr std::size_t kLongestComplaint = 200;
+  const Slots& slots = exchange.slots();
+  const std::string_view complaint =
+      failure ? complaint_of(failure).substr(0, kLongestComplaint) : std::string_view();
+  if (!complaint.empty()) {
+    std::memcpy(slots.outbox(complaint.size()), complaint.data(), complaint.size());
+  }
+  co_await exchange.step_with(failure ? 1 : 0, complaint.size());
+
+  Bytes of_host;
+  for (int place = 0; place < slots.size(); ++place) {
+    if (slots.stamp(place)[0] == 0) continue;
+    const std::size_t length = std::min<std::size_t>(slots.stamp(place)[1], kLongestComplaint);
+    put(of_host, exchange.topology().neighbours()[place]);
+    put_list(of_host, ByteSpan(slots.inbox(place, length), length));
+  }
+  const ByteSpan here(of_host);
+  HostBlobs blobs;
+  if (exchange.spans_hosts()) co_await gather_from_hosts(exchange, here, blobs);
+  if (!complaint.empty()) co_return;
+  failure = exchange.spans_hosts() ? common_error(exchange, blobs.by_host)
+                                   : common_error(exchange, {&here, 1});
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <exception>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "collectives/exchange.hpp"
+
+// How all ranks give up a call together, when one finds in the call's turn that it cannot go on.
+// That leaves the communicator whole.
+namespace closeranks::internal {
+
+/// Runs prepare(), and returns what it threw for a bad argument or for lack of memory.
+template <class Prepare>
+std::exception_ptr failure_of(Prepare&& prepare) {
+  try {
+    prepare();
+  } catch (const std::invalid_argument&) {
+    return std::current_exception();
+  } catch (const std::bad_alloc&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+std::string out_of_memory_text(Collective collective, const std::vector<int>& ranks);
+
+/// Takes what failure_of() gave on this rank, and leaves the error that it must raise for all
+/// ranks' failures, if there are any. It takes a step, and across hosts a gathering.
+Task share_failures(Exchange& exchange, std::exception_ptr& failure);
+
+}  // namespace closeranks::internal
