@@ -1,5 +1,6 @@
 #include "communicator/engine.hpp"
 
+#include "base/row_memory.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/coalescing.hpp"
@@ -67,6 +68,7 @@ void Engine::leave() {
   }
   if (Liaison* liaison = health_.liaison()) liaison->tend();
   health_.seat().close();
+  release_spare_rows();
 }
 
 void Engine::trace_membership(TraceEvent::Kind change) const {
