@@ -101,10 +101,35 @@ def check_formats_and_dtypes(rank):
 
 def check_the_rebuild_loses_nothing(rank):
     model = compressed("e5m2")
-    total = gradient(model, gaussian(rank)).double()
-    for _ in range(4):
-        total += gradient(model, torch.zeros(sum(LENGTHS)))
-    assert relative_error(total, average_of([0, 1])) < 1e-4
+    # The gradients fade, and with them what the last step still owes. Zeros change nothing.
+    scales = [1, 0, *(0.8**step for step in range(1, 36))]
+    total = sum(gradient(model, gaussian(rank) * scale).double() for scale in scales)
+    assert relative_error(total, average_of([0, 1]) * sum(scales)) < 1e-4 / sum(scales)
+
+
+def check_no_spike_comes_back(rank):
+    exact, size = average_of([0, 1]), sum(LENGTHS)
+    few = torch.ones(size)
+    few[2000:2010] = 1e3
+    spikes = [30, 1e4, 1e25, torch.inf, few]
+    for wire in ERROR:
+        model = compressed(wire)
+        for index, spike in enumerate(spikes * 2):
+            gradient(model, gaussian(5) * spike if rank <= index % 2 else gaussian(rank))
+            if index % 3 == 2:
+                assert not gradient(model, torch.zeros(size)).any()
+            error = gradient(model, gaussian(rank)) - exact
+            assert error.norm() < 2.5 * ERROR[wire] * exact.norm()
+            assert error.abs().max() < 20 * ERROR[wire]
+
+
+def check_neighbours_keep_their_own_scales(rank):
+    scales = torch.tensor([1e-6, 1e6, 1e-6, 1e6, 1e-6]).repeat_interleave(torch.tensor(LENGTHS))
+    for error_feedback in (False, True):
+        model = compressed("int8", error_feedback=error_feedback)
+        for _ in range(3):
+            average = gradient(model, gaussian(rank) * scales) / scales
+            assert (average - average_of([0, 1])).abs().max() < 0.05
 
 
 def check_an_overflow_is_skipped_and_forgotten(rank):
@@ -150,6 +175,8 @@ def test_ddp():
         check_formats_and_dtypes(rank)
         check_the_rebuild_loses_nothing(rank)
         check_an_overflow_is_skipped_and_forgotten(rank)
+        check_no_spike_comes_back(rank)
+        check_neighbours_keep_their_own_scales(rank)
         check_sparse_and_unused_parameters(rank)
         check_misuse(rank)
         assert isinstance(copy.deepcopy(compressed("e4m3")).module, Probe)
@@ -215,6 +242,37 @@ class Sharded(nn.Module):
         return (self.weight * x).sum(), self.weight.detach().clone()
 
 
+class Unequal(nn.Module):
+    """Weights, and so gradients, of very different sizes. One has no gradient."""
+
+    SCALES = (1e-6, 1e6, 1e6, 1e-6)
+
+    def __init__(self):
+        super().__init__()
+        lengths = (1000, 50, 7, 400)
+        pairs = zip(lengths, self.SCALES, strict=True)
+        self.parts = nn.ParameterList(gaussian(length)[:length] * scale for length, scale in pairs)
+
+    def forward(self):
+        used = (part for index, part in enumerate(self.parts) if index != 1)
+        loss = sum(part.square().sum() / 2 for part in used)
+        return loss, [part.detach().clone() for part in self.parts]
+
+
+def check_fsdp2_keeps_neighbours_apart(prefetch):
+    model = nn.Sequential(fully_shard(Unequal(), mesh=init_device_mesh("cpu", (3,))))
+    compress_all_gather(model, "int8")
+    compress_reduce_scatter(model, "int8")
+    if prefetch:
+        model[0].unshard(async_op=True).wait()
+    loss, gathered = model[0]()
+    loss.backward()
+    for index, (exact, scale) in enumerate(zip(Unequal().parts, Unequal.SCALES, strict=True)):
+        assert (gathered[index] - exact).abs().max() < 0.02 * scale
+        if index != 1:
+            assert (model[0].parts[index].grad.full_tensor() - exact).abs().max() < 0.04 * scale
+
+
 def test_fsdp2():
     def errors(rank, all_gather, reduce_scatter, divisor=None, prefetch=False, **options):
         mesh = init_device_mesh("cpu", (3,))
@@ -246,5 +304,7 @@ def test_fsdp2():
         assert errors(rank, None, "hif8", divisor=5) == rounded(None, "hif8")
         bfloat16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
         assert errors(rank, "e5m2", "e4m3", mp_policy=bfloat16) == rounded("e5m2", "e4m3")
+        for prefetch in (False, True):
+            check_fsdp2_keeps_neighbours_apart(prefetch)
 
     run_job(3, body, env=TCP)

@@ -10,14 +10,16 @@ from torch import Tensor
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
+from closeranks import _native
 from closeranks._native import Communicator
 from closeranks.torch import _ddp
-from closeranks.torch._error_feedback import FeedbackAverage
+from closeranks.torch._blocks import BLOCK, BlockLayout
+from closeranks.torch._error_feedback import FeedbackSum
 from closeranks.torch._registry import communicator
 from closeranks.torch._sparse import all_reduce_sparse
 
 
-class CompressingHook:
+class CompressingHook(_ddp.HookState):
     def __init__(self, model: DistributedDataParallel, wire: str, error_feedback: bool) -> None:
         self._model = weakref.proxy(model)
         self._wire = wire
@@ -37,6 +39,11 @@ class CompressingHook:
         _ddp.wait_before_ddp_does(group, functools.partial(self._averager.wait, job))
         return _torch_future(job)
 
+    def release(self) -> None:
+        averager, self._averager = self._averager, None
+        if averager is not None:
+            averager.close()
+
 
 class _Averager:
     """Averages buckets while backward goes on, for as long as the group keeps its members.
@@ -49,69 +56,77 @@ class _Averager:
         self.parent = parent
         self._comm = parent.split(0)
         self._wire = wire
-        self._feedback = FeedbackAverage(self._comm, wire) if error_feedback else None
-        self._residuals = _Residuals()
+        self._feedback = FeedbackSum(self._comm, wire) if error_feedback else None
+        self._buckets: dict[int, _Bucket] = {}
+        # What this rank still owes to each parameter, wherever DDP moves it among the buckets.
+        self._residuals: dict[int, Tensor] = {}
         self._thread = ThreadPoolExecutor(1, "cr-gradients")
+        self._latest: Future[Tensor] | None = None
 
     def start(self, bucket: GradBucket) -> Future[Tensor]:
         arguments = (bucket.index(), bucket.buffer(), bucket.parameters())
-        return self._thread.submit(self._average, *arguments)
+        self._latest = self._thread.submit(self._average, *arguments)
+        return self._latest
 
     def wait(self, job: Future[Tensor]) -> None:
         try:
-            job.result()
-        except KeyboardInterrupt:
+            job.exception()
+        except BaseException:  # From a signal's handler.
             # Or the thread would keep the process alive until its call times out.
             self._comm.interrupt()
             raise
+        job.result()
+
+    def close(self) -> None:
+        communicators = [self._comm, *(self._feedback.communicators if self._feedback else ())]
+        if self._latest is not None and not self._latest.done():
+            for comm in communicators:
+                _native.report_own_fault(comm, "left with gradients pending")
+        self._thread.shutdown()
+        for comm in communicators:
+            comm.close()
 
     def _average(self, index: int, gradients: Tensor, parameters: list[Tensor]) -> Tensor:
+        comm = self._comm
         if gradients.is_sparse:
             all_reduce_sparse(self._comm, gradients, "avg", None)
             return gradients
-        # Not in place: after a failure, DDP may fill the bucket again before this has ended.
+        bucket = self._buckets.get(index)
+        if bucket is None or bucket.keys != [id(parameter) for parameter in parameters]:
+            bucket = self._buckets[index] = _Bucket(parameters)
+            if self._feedback is not None and bucket.take_residuals(self._residuals):
+                self._feedback.hand_to_owners(bucket.residual)
         if self._feedback is None:
-            values = gradients.float() if gradients.dtype == torch.float64 else gradients
-            return self._comm.all_reduce(values, "avg", wire=self._wire).to(gradients.dtype)
-        residual = self._residuals.of_bucket(index, parameters)
-        average = self._feedback(gradients, residual).to(gradients.dtype)
-        if not average.sum(dtype=torch.float32).isfinite():
-            self._residuals.forget_after_step()
-        return average
+            dtype = torch.float32 if gradients.dtype == torch.float64 else None
+            # The call cuts its input evenly, which must be between blocks.
+            padded = bucket.layout.pad(gradients, dtype, multiple=comm.size)
+            values = comm.all_reduce(padded, "avg", wire=self._wire)
+        else:
+            values = bucket.layout.pad(gradients, torch.float32).div_(comm.size)
+            self._feedback(values.view(-1, BLOCK), bucket.residual, bucket.tensor_ids)
+        # Not in place: after a failure, DDP may fill the bucket again before this has ended.
+        return bucket.layout.unpad(values, torch.empty_like(gradients))
 
 
-class _Residuals:
-    """What this rank still owes to each parameter, wherever DDP moves it among the buckets."""
+class _Bucket:
+    residual: Tensor
 
-    def __init__(self) -> None:
-        self._by_parameter: dict[int, Tensor] = {}
-        self._by_bucket: dict[int, tuple[list[int], Tensor]] = {}
-        self._last_index = -1
-        self._spoilt = False
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.keys = [id(parameter) for parameter in parameters]
+        self.layout = BlockLayout(each.numel() * (1 + each.is_complex()) for each in parameters)
+        counts = torch.tensor(self.layout.block_counts, device="cpu")
+        self.tensor_ids = torch.repeat_interleave(counts)
 
-    def of_bucket(self, index: int, parameters: list[Tensor]) -> Tensor:
-        if self._spoilt and index <= self._last_index:
-            self._by_parameter.clear()
-            self._by_bucket.clear()
-            self._spoilt = False
-        self._last_index = index
-        keys = [id(parameter) for parameter in parameters]
-        if index not in self._by_bucket or self._by_bucket[index][0] != keys:
-            self._by_bucket[index] = keys, self._lay_out(parameters)
-        return self._by_bucket[index][1]
-
-    def forget_after_step(self) -> None:
-        """All buckets: the finite ones of a step that overflowed may be far too large as well."""
-        self._spoilt = True
-
-    def _lay_out(self, parameters: list[Tensor]) -> Tensor:
-        lengths = [each.numel() * (2 if each.is_complex() else 1) for each in parameters]
-        residual = torch.zeros(sum(lengths), dtype=torch.float32, device="cpu")
-        for parameter, part in zip(parameters, residual.split_with_sizes(lengths), strict=True):
-            if id(parameter) in self._by_parameter:
-                part.copy_(self._by_parameter[id(parameter)])
-            self._by_parameter[id(parameter)] = part
-        return residual
+    def take_residuals(self, residuals: dict[int, Tensor]) -> bool:
+        """Move those of its parameters into one tensor, and say whether there were any."""
+        self.residual = torch.zeros(len(self.tensor_ids), BLOCK, dtype=torch.float32, device="cpu")
+        found = any(key in residuals for key in self.keys)
+        parts = self.residual.split_with_sizes(self.layout.block_counts)
+        for key, part in zip(self.keys, parts, strict=True):
+            if key in residuals:
+                part.copy_(residuals[key])
+            residuals[key] = part
+        return found
 
 
 def _torch_future(job: Future[Tensor]) -> torch.futures.Future[Tensor]:

@@ -1,6 +1,8 @@
 """FSDP2's custom collectives, on an 8-bit wire."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,8 +13,19 @@ from torch._C import _distributed_c10d as c10d
 from closeranks import _native
 from closeranks._native import Collective, run_flat
 from closeranks.torch._backend import reduction_of
+from closeranks.torch._blocks import BlockLayout
 from closeranks.torch._registry import communicator
-from closeranks.torch._work import Work
+
+
+def _from_fsdp(name: str) -> Any:
+    """A variable of the function that called the collective.
+
+    FSDP2 passes only a flat buffer, and which tensors are in it can change from call to call.
+    """
+    variables = sys._getframe(2).f_locals
+    if name not in variables:
+        raise RuntimeError("closeranks cannot find where the tensors lie in this buffer of FSDP2")
+    return variables[name]
 
 
 class _Collective:
@@ -22,6 +35,36 @@ class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
+    def _run(
+        self,
+        group: dist.ProcessGroup,
+        collective: Collective,
+        layout: BlockLayout,
+        source: Tensor,
+        target: Tensor,
+        async_op: bool,
+        *reduction: Any,
+    ) -> dist.Work | None:
+        # Weights of mixed dtypes come as plain bytes, and float8 ones are small already.
+        wire = self.wire if source.itemsize > 1 else None
+        padded = wire is not None and layout.has_gaps
+        arrived = target
+        if padded:
+            source = layout.pad(source.view(-1, layout.length))
+            target = target.view(-1, layout.length)
+            arrived = target.new_empty(len(target), layout.padded_length)
+        arguments = (collective, source.view(-1), arrived.view(-1), async_op, *reduction)
+        call = run_flat(communicator(group), *arguments, wire=wire)
+
+        def deliver() -> None:
+            if padded:
+                layout.unpad(arrived, target)
+
+        if call is not None:
+            return _Pending(call, deliver)
+        deliver()
+        return None
+
 
 class AllGather(_Collective):
     def __call__(
@@ -30,11 +73,10 @@ class AllGather(_Collective):
         input_tensor: Tensor,
         group: dist.ProcessGroup,
         async_op: bool = False,
-    ) -> Work | None:
-        # Weights of mixed dtypes come as plain bytes, and float8 ones are small already.
-        wire = self.wire if input_tensor.itemsize > 1 else None
-        arguments = (Collective.all_gather, input_tensor, output_tensor, async_op)
-        return _work(run_flat(communicator(group), *arguments, wire=wire), output_tensor)
+    ) -> dist.Work | None:
+        layout = BlockLayout(_from_fsdp("inp_split_sizes"))
+        sides = (input_tensor, output_tensor)
+        return self._run(group, Collective.all_gather, layout, *sides, async_op)
 
 
 class ReduceScatter(_Collective):
@@ -45,13 +87,23 @@ class ReduceScatter(_Collective):
         group: dist.ProcessGroup,
         op: Any,
         async_op: bool = False,
-    ) -> Work | None:
+    ) -> dist.Work | None:
+        parameters = _from_fsdp("fsdp_params")
+        layout = BlockLayout(each.padded_sharded_param_size.numel() for each in parameters)
         options = c10d.ReduceScatterOptions()
         options.reduceOp = op
-        arguments = (Collective.reduce_scatter, input_tensor, output_tensor, async_op)
-        call = run_flat(communicator(group), *arguments, *reduction_of(options), wire=self.wire)
-        return _work(call, output_tensor)
+        arguments = (input_tensor, output_tensor, async_op, *reduction_of(options))
+        return self._run(group, Collective.reduce_scatter, layout, *arguments)
 
 
-def _work(call: "_native.Work[None] | None", output: Tensor) -> Work | None:
-    return None if call is None else Work([call], [output], None, lambda: None)
+class _Pending(dist.Work):
+    """FSDP2 only waits for it, and reads the output afterwards."""
+
+    def __init__(self, call: "_native.Work[None]", deliver: Callable[[], None]) -> None:
+        super().__init__()
+        self._call, self._deliver = call, deliver
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._call.wait(timeout or None)
+        self._deliver()
+        return True

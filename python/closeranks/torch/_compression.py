@@ -20,8 +20,8 @@ def compress_ddp(
 
     `wire` is a format ("e4m3", "e5m2", "hif8", "int8") or a recipe, such as "hybrid". With
     `error_feedback`, what rounding takes from one step is added to the next, at the cost of a
-    float32 copy of the gradients. That is forgotten after a step with an Inf or NaN, which a loss
-    scaler skips, and after `recover`.
+    float32 copy of the gradients. That is dropped where it is far larger than the next step's own
+    rounding, so a spike that the program clips or skips does not come back.
     """
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(f"compress_ddp needs a DistributedDataParallel, not {type(model).__name__}")

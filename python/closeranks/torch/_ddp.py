@@ -1,5 +1,7 @@
 """What DistributedDataParallel needs in order to outlive a failure."""
 
+import abc
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +11,25 @@ from torch._C._distributed_c10d import _register_comm_hook
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-_models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# With each model, how many of the hooks that it lists are not registered with its reducer.
+_models: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
+_set_state = DistributedDataParallel.__setstate__
 
 
 def _notice(parent: torch.nn.Module, _name: str, _child: torch.nn.Module) -> None:
     if isinstance(parent, DistributedDataParallel):
-        _models.add(parent)
+        _models.setdefault(parent, 0)
 
 
-# A group is not told who uses it, but every DDP adopts the module that it wraps.
+@functools.wraps(_set_state)
+def _notice_copy(model: Any, state: Any) -> None:
+    _set_state(model, state)  # type: ignore[no-untyped-call]
+    _models[model] = len(model._comm_hooks)
+
+
+# A group is not told who uses it, but every DDP adopts the module that it wraps, or is a copy.
 register_module_module_registration_hook(_notice)
+DistributedDataParallel.__setstate__ = _notice_copy  # type: ignore[method-assign]
 
 
 def _models_on(group: object) -> list[Any]:
@@ -29,8 +40,24 @@ def _models_on(group: object) -> list[Any]:
     ]
 
 
+class HookState(abc.ABC):
+    """The state of a communication hook that has threads or communicators of its own."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """The group has ended, or has other members now."""
+
+
+def release_hooks(group: object) -> None:
+    for model in _models_on(group):
+        for _, state in model._comm_hooks:
+            if isinstance(state, HookState):
+                state.release()
+
+
 def restart(group: object) -> None:
     """Make the group's models forget the step that they were in, and the number of ranks."""
+    release_hooks(group)
     for model in _models_on(group):
         model._update_process_group(group)
         model.require_forward_param_sync = True
@@ -46,7 +73,7 @@ def _replace_reducer(model: Any) -> None:
     model._ddp_init_helper(parameters, sparse, names, True)
     model.static_graph = False
     model._set_static_graph()
-    for hook, state in model._comm_hooks:
+    for hook, state in model._comm_hooks[_models[model] :]:
         _register_comm_hook(model.reducer, state, hook)
 
 
