@@ -121,6 +121,19 @@ def test_new_group_does_not_wait_for_the_dead():
     run_elastic(3, body, may_die=[2])
 
 
+def test_new_group_keeps_to_its_own_timeout():
+    def body(rank):
+        if rank == 0:
+            with pytest.raises(cr.Timeout, match="waiting for rank 1"):
+                dist.new_group(timeout=timedelta(seconds=0.2))
+        gave_up.wait()
+        recover()
+        assert_sums(rank, [0, 1], dist.new_group())
+
+    gave_up = FORK.Barrier(2)
+    run_elastic(2, body)
+
+
 def test_recover_excludes_a_late_rank():
     def body(rank):
         if rank == 1:

@@ -1,16 +1,18 @@
 """The ways in which a torch program comes to run on closeranks, or beside it."""
 
 import gc
+import os
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import closeranks as cr
-from closeranks.torch import communicator, replace_gloo
-from ranks import run_program, run_ranks
+from closeranks.torch import communicator, recover, replace_gloo
+from ranks import FORK, run_program, run_ranks
 from torch_jobs import assert_equal, run_job, total, values
 
 SCRIPT = """
@@ -62,6 +64,60 @@ def test_file_init(size, tmp_path):
         assert_sums(rank, size)
 
     run_ranks(size, body)
+
+
+def test_init_after_destroy_with_other_members(tmp_path):
+    """One store serves all. The processes are listed by rank, and meet unequally often."""
+    jobs = [[0, 1], [2, 0, 1], [1], [1, 2], [2, 1, 0], [0, 2]]
+
+    def body(process):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(process)  # Each agent counts its own.
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        for index, job in enumerate(jobs):
+            os.environ["CLOSERANKS_ELASTIC"] = str(index % 2)
+            if process in job:
+                place = {"rank": job.index(process), "world_size": len(job)}
+                dist.init_process_group("closeranks", store=store, **place)
+                for group in (None, dist.new_group()):
+                    dist.all_reduce(x := values(process, 5), group=group)
+                    assert_equal(x, sum(values(member, 5) for member in job))
+                dist.destroy_process_group()
+            ended.wait()
+        if process == 2:
+            place = {"rank": 1, "world_size": 2, "timeout": timedelta(seconds=0.2)}
+            with pytest.raises(cr.Timeout, match=r"after 0.2 s waiting for rank 0$"):
+                dist.init_process_group("closeranks", store=store, **place)
+        ended.wait()
+
+    ended = FORK.Barrier(3)
+    run_ranks(3, body)
+
+
+@pytest.mark.parametrize("elastic", ["0", "1"])
+def test_a_group_across_two_jobs(elastic, tmp_path):
+    """Process 0 is a job of its own, as a trainer is beside the servers that get its weights."""
+
+    def body(process):
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        job = [1, 2] if process else [0]
+        place = {"rank": job.index(process), "world_size": len(job)}
+        dist.init_process_group("closeranks", store=dist.PrefixStore(str(job), store), **place)
+        both, _ = dist.distributed_c10d._new_process_group_helper(
+            3, process, [], "closeranks", store, "both", timeout=timedelta(seconds=30)
+        )
+        both.allreduce([x := values(process, 5)]).wait()
+        assert_equal(x, total(3, 5))
+        if process != 1:
+            dist.shrink_group([1], both)
+            both.allreduce([x := values(process, 5)]).wait()
+            assert_equal(x, values(0, 5) + values(2, 5))
+        shrunk.wait()
+        recover()
+        dist.all_reduce(x := values(process, 5))
+        assert_equal(x, sum(values(member, 5) for member in job))
+
+    shrunk = FORK.Barrier(3)
+    run_ranks(3, body, env={"CLOSERANKS_ELASTIC": elastic})
 
 
 def assert_ddp_averages(rank):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from closeranks import _native
+from closeranks._errors import Timeout
 from closeranks._native import Communicator
 
 # torch's tags have 32 bits, so a program's messages cannot be mistaken for these.
@@ -22,8 +23,17 @@ def _send(communicator: Communicator, message: bytes, destination: int) -> None:
     communicator.send(np.frombuffer(bytearray(message), np.uint8), destination, _TAG)
 
 
-def _receive(communicator: Communicator, source: int) -> bytes:
-    communicator.recv(length := np.empty(1, int), source, _TAG)
+def _receive(communicator: Communicator, source: int, timeout: float | timedelta) -> bytes:
+    arrival = communicator.recv(length := np.empty(1, int), source, _TAG, async_op=True)
+    try:
+        arrival.wait(timeout)
+    except Timeout:
+        if arrival.done():
+            raise
+        # Or the pending receive would take the message of a later meeting.
+        _native.report_own_fault(communicator, f"gave up forming a group with rank {source}")
+        message = f"forming a group timed out waiting for rank {source}"
+        raise Timeout(message, [communicator.members[source]]) from None
     communicator.recv(message := np.empty(length[0], np.uint8), source, _TAG)
     return message.tobytes()
 
@@ -42,13 +52,13 @@ def join_within(
     leader, *others = ranks
     card = _native.own_card().hex().encode()
     if parent.rank == leader:
-        cards = [card, *(_receive(parent, rank) for rank in others)]
+        cards = [card, *(_receive(parent, rank, timeout) for rank in others)]
         roll = b" ".join([str(secrets.randbits(63)).encode(), *cards])
         for rank in others:
             _send(parent, roll, rank)
     else:
         _send(parent, card, leader)
-        roll = _receive(parent, leader)
+        roll = _receive(parent, leader, timeout)
     name, *texts = roll.decode().split()
     members = [parent.members[rank] for rank in ranks]
     cards = [bytes.fromhex(text) for text in texts]
@@ -74,6 +84,15 @@ class _NoStore(Store):
 NO_STORE = _NoStore()
 # From a newcomer's rendezvous, which must tell torch its rank, to the making of its group.
 _admitted: list[Communicator] = []
+_is_member = False
+_SCHEMES = ("env", "tcp", "file")
+_handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+_own_handlers = {scheme: _handlers[scheme] for scheme in _SCHEMES}
+
+
+def is_newcomer() -> bool:
+    """Until it is admitted. Its later groups and stores are like those of any other rank."""
+    return _native.join_requested() and not _is_member
 
 
 def _knock(_url: str, timeout: timedelta | None = None) -> Iterator[tuple[Store, int, int]]:
@@ -83,11 +102,14 @@ def _knock(_url: str, timeout: timedelta | None = None) -> Iterator[tuple[Store,
 
 def join_as_newcomer(timeout: timedelta) -> Communicator:
     """A program that brings its own store has had no rendezvous."""
-    return _admitted.pop() if _admitted else _native.join_job(timeout)
+    global _is_member
+    joined = _admitted.pop() if _admitted else _native.join_job(timeout)
+    _is_member = True
+    _handlers.update(_own_handlers)
+    return joined
 
 
 def spare_newcomers_the_rendezvous() -> None:
     """A running job's rendezvous is over, and its host may be dead."""
-    if _native.join_requested():
-        handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
-        handlers.update(dict.fromkeys(("env", "tcp", "file"), _knock))
+    if is_newcomer():
+        _handlers.update(dict.fromkeys(_SCHEMES, _knock))

@@ -1,5 +1,6 @@
 """Changes the members of a group in place, so that whatever holds the group goes on working."""
 
+import weakref
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -8,10 +9,13 @@ import torch.distributed as dist
 
 from closeranks import _native
 from closeranks._native import Communicator
-from closeranks.torch import _ddp, _tables
+from closeranks.torch import _ddp, _stale, _tables
 
 if TYPE_CHECKING:
     from closeranks.torch._group import Group
+
+# Groups beside the default one whose ranks are not the job's, but come from a store of their own.
+across_jobs: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def _job_members() -> list[int]:
@@ -23,14 +27,19 @@ def _job_members() -> list[int]:
 
 def _adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> None:
     group._backend.adopt(communicator)
-    if group is dist.group.WORLD:
+    is_job, name = group is dist.group.WORLD, _native.group_name(communicator)
+    _stale.retire(None if is_job else group.group_name, alone=dist.get_world_size() == 1)
+    if is_job:
         group._meets_without_store = True
         for subgroup in _tables.subgroups():
             _ddp.restart(subgroup)  # Or its models' hooks might fire in a later backward.
-        _tables.renumber_job(group, keeps_store)
+        _tables.renumber_job(group, name, keeps_store)
+    elif group in across_jobs:
+        _tables.renumber_subgroup(group, name, list(range(communicator.size)))
     else:
         members = _job_members()
-        _tables.renumber_subgroup(group, [members.index(each) for each in communicator.members])
+        ranks = [members.index(each) for each in communicator.members]
+        _tables.renumber_subgroup(group, name, ranks)
     _ddp.restart(group)
 
 
@@ -71,7 +80,8 @@ def reconfigure(group: "Group", options: Any) -> None:
         peers.sort()
     members, cards = [member for member, _ in peers], [card for _, card in peers]
     distinct = len(set(members)) == len(members)
-    if group is not dist.group.WORLD and not (distinct and set(members) <= set(_job_members())):
+    is_subgroup = group is not dist.group.WORLD and group not in across_jobs
+    if is_subgroup and not (distinct and set(members) <= set(_job_members())):
         raise ValueError("reconfigure: a subgroup can hold only ranks of the default group")
     if not distinct:  # They come from different jobs.
         members = list(range(len(members)))

@@ -7,9 +7,15 @@ from typing import Any
 import torch.distributed as dist
 
 from closeranks import _native, _torch_store
+from closeranks.torch import _membership, _stale, _tables
 from closeranks.torch._backend import NAME, Backend
 from closeranks.torch._group import Group
-from closeranks.torch._meeting import join_as_newcomer, join_within, spare_newcomers_the_rendezvous
+from closeranks.torch._meeting import (
+    is_newcomer,
+    join_as_newcomer,
+    join_within,
+    spare_newcomers_the_rendezvous,
+)
 
 # Of a group that it made itself, torch holds only the C++ half of a backend, and may wrap that.
 _guests: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
@@ -27,11 +33,11 @@ def _shares_group_with_other_backends() -> bool:
 
 def _join(options: Any) -> _native.Communicator:
     job = dist.group.WORLD
-    if job is None and _native.join_requested():
+    if job is None and is_newcomer():
         return join_as_newcomer(options.timeout)
     ranks = list(options.global_ranks_in_group or range(options.group_size))
     parent = None
-    if isinstance(job, Group) and job._backend.joined:
+    if options.global_ranks_in_group and isinstance(job, Group) and job._backend.joined:
         parent = job._backend.communicator
         if job._meets_without_store:
             return join_within(parent, ranks, options.timeout)
@@ -47,12 +53,20 @@ def _create(options: Any, _backend_options: object) -> Group | Backend:
         joined = _join(options)
         backend = Backend(joined.rank, joined.size, options.timeout)
         backend.adopt(joined)
+    is_job = dist.group.WORLD is None
+    if is_job and joined is not None and joined.epoch > 0:
+        _stale.retire(None, alone=False)
+        _tables.name_newcomers_job(_native.group_name(joined))
+    elif is_job:
+        _stale.begin_job(backend.rank(), backend.size())
     if _shares_group_with_other_backends():
         _guests[options.process_group] = backend
         return backend
     group = Group(options.store, backend)
     # The store would not tell those who wait in it that a rank has died.
     group._meets_without_store = joined is not None and (joined.elastic or joined.epoch > 0)
+    if not (is_job or options.global_ranks_in_group):
+        _membership.across_jobs.add(group)
     return group
 
 

@@ -1,10 +1,11 @@
 """Keeps torch's own records true when the members of a group change."""
 
 import functools
+import hashlib
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 from torch.distributed import distributed_c10d as records
 
 from closeranks.torch._meeting import NO_STORE
@@ -16,22 +17,45 @@ def subgroups() -> list[dist.ProcessGroup]:
     return [group for group in _world.pg_map if group is not _world.default_pg]
 
 
-def renumber_job(job: dist.ProcessGroup, keeps_store: bool) -> None:
+def renumber_job(job: dist.ProcessGroup, name: str, keeps_store: bool) -> None:
     """Leave torch as if init_process_group had just made `job`. Subgroups had the old numbers."""
     for group in subgroups():
+        _world.pg_group_ranks.setdefault(group, {})  # A group across jobs may have no entry.
         dist.destroy_process_group(group)
     _world.pg_group_ranks.clear()
     _world.pg_group_ranks[job] = {rank: rank for rank in range(job.size())}
     records._update_default_pg(job)
-    # Groups are named by this count, in which ranks may differ after a failure. As the names come
-    # round again, they need a fresh corner of the store.
-    _world.group_count = 1
-    name, store = _world.pg_map[job]
-    _world.pg_map[job] = (name, PrefixStore("again", store) if keeps_store else NO_STORE)
+    _rename(job, name)
+    # Subgroups are named by this count. It must be the same on all ranks, and never come round.
+    _world.group_count = int(hashlib.sha256(name.encode()).hexdigest()[:15], 16)
+    if not keeps_store:
+        _world.pg_map[job] = (_world.pg_map[job][0], NO_STORE)
 
 
-def renumber_subgroup(group: dist.ProcessGroup, global_ranks: list[int]) -> None:
+def name_newcomers_job(name: str) -> None:
+    """Have the default group that torch is making take the names that the other ranks use."""
+    make_default = records._update_default_pg
+
+    def make_default_and_rename(job: dist.ProcessGroup) -> None:
+        records._update_default_pg = make_default
+        make_default(job)
+        renumber_job(job, name, keeps_store=False)
+
+    records._update_default_pg = make_default_and_rename  # type: ignore[assignment]
+
+
+def renumber_subgroup(group: dist.ProcessGroup, name: str, global_ranks: list[int]) -> None:
     _world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(global_ranks)}
+    _rename(group, name)
+
+
+def _rename(group: dist.ProcessGroup, name: str) -> None:
+    """Traced graphs and pickled meshes know a group by its name, and must not find the new one."""
+    new = records.GroupName(name)
+    _unregister_process_group(group.group_name)
+    group._set_group_name(new)
+    _register_process_group(new, group)
+    _world.pg_names[group] = new
 
 
 @functools.cache
