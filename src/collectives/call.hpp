@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string_view>
 
 #include "base/region.hpp"
 #include "closeranks/array.hpp"
@@ -80,6 +81,9 @@ struct Call {
   std::optional<std::chrono::duration<double>> timeout;
   Wire wire = Wire::none;
   std::shared_ptr<Routine> routine;  ///< For dispatch and combine.
+  /// What a framework makes the call for, such as a backward pass. All ranks must give the same
+  /// text, which must outlive the call. It is empty for the program's own call on one array.
+  std::string_view context;
 
   /// Whether its data starts to move only after the check, on one host as across hosts.
   bool runs_after_check() const { return wire != Wire::none || routine; }
@@ -93,7 +97,8 @@ struct Call {
   }
 };
 
-/// A call with no wire format or timeout, whose pieces are equal slices along the first dim.
+/// A call with no wire format, timeout or context, whose pieces are equal slices along the first
+/// dim.
 struct PlainCall {
   Collective collective;
   const Array& input;

@@ -52,6 +52,7 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
   const Call& call = signed_call.call;
   const Traits& traits = call.traits();
   Fields fields{{"collective", traits.name}};
+  fields["context"] = call.context.empty() ? "a plain call" : call.context;
   if (!signed_call.rejection.empty()) fields["rejection"] = signed_call.rejection;
   if (call.routine) fields.merge(call.routine->fields());
   if (!signed_call.rejection.empty() || traits.input == Form::none) return fields;
@@ -96,12 +97,11 @@ std::string compare_field(const std::vector<Fields>& calls, const std::string& n
     camp->second.push_back(rank);
   }
   if (camps.size() < 2) return "";
+  const char* verb = name == "context" ? " made " : " passed ";
+  if (name == "collective") verb = " called ";
   std::vector<std::string> claims;
   claims.reserve(camps.size());
-  for (const auto& [value, ranks] : camps) {
-    claims.push_back(
-        concat(name_ranks(ranks), name == "collective" ? " called " : " passed ", value));
-  }
+  for (const auto& [value, ranks] : camps) claims.push_back(concat(name_ranks(ranks), verb, value));
   return concat(name, ": ", join(claims, "; "));
 }
 
@@ -148,9 +148,12 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
   }
   if (!rejected.empty()) return {join(findings, "; "), rejected};
 
-  if (const auto finding = compare_field(calls, "collective"); !finding.empty()) {
-    return {concat("the ranks disagree on the ", finding), {}};
+  // Calls that differ in these were never meant to meet, so their arguments are beside the point.
+  for (const char* name : {"collective", "context"}) {
+    if (auto finding = compare_field(calls, name); !finding.empty()) findings.push_back(finding);
   }
+  if (!findings.empty())
+    return {concat("the ranks disagree on the ", join(findings, "; and on the ")), {}};
   for (const char* name :
        {"device", "dtype", "op", "wire", "root", "dim", "count", "splits", "shape",
         "coalesced tensors", "hidden size", "top-k", "placement", "batch"}) {

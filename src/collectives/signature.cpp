@@ -53,6 +53,7 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
   signature.common = digest_of(call.collective, array, call.reduction.op, call.root);
   if (call.wire != Wire::none)
     signature.common = mix(signature.common, static_cast<int>(call.wire));
+  if (!call.context.empty()) signature.common = mix(signature.common, hash_text(call.context));
   if (traits.pairwise) {
     sign_pairwise(call, rank, size, signature);
   } else if (traits.input == Form::pieces || traits.output == Form::pieces) {

@@ -230,7 +230,8 @@ Work Engine::run_plain(const PlainCall& call, Mode mode) {
 }
 
 Work Engine::run(Call&& call, Mode mode) {
-  if (call.runs_after_check() || call.timeout || !is_plain(call.input) || !is_plain(call.output)) {
+  if (call.runs_after_check() || call.timeout || !call.context.empty() || !is_plain(call.input) ||
+      !is_plain(call.output)) {
     return run(std::move(call), mode, {});
   }
   return run_plain(
