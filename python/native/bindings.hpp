@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <string>
 
 #include "communicator/engine.hpp"
 
@@ -21,6 +22,7 @@ struct PyCommunicator {
 
   std::shared_ptr<internal::Engine> engine;
   std::shared_ptr<Lineage> lineage = std::make_shared<Lineage>();
+  std::string context;  ///< The Call::context of this handle's collectives, which must block.
 };
 
 void bind_communicator(nb::module_& module);

@@ -211,6 +211,7 @@ nb::object barrier(PyCommunicator& self, handle timeout, handle elastic_info, ha
 }
 
 nb::object send(PyCommunicator& self, handle x, handle destination, handle tag, handle async_op) {
+  follow_jitted_calls(*self.engine);
   const Mode mode = to_mode(async_op);
   Held held;
   const Array input = held.loans.borrow(x, Use::read, "x");
@@ -222,6 +223,7 @@ nb::object send(PyCommunicator& self, handle x, handle destination, handle tag, 
 }
 
 nb::object recv(PyCommunicator& self, handle out, handle source, handle tag, handle async_op) {
+  follow_jitted_calls(*self.engine);
   const Mode mode = to_mode(async_op);
   Held held{{}, {nb::borrow(out)}};
   const Array output = held.loans.borrow(out, Use::write, "out");
@@ -235,6 +237,7 @@ nb::object recv(PyCommunicator& self, handle out, handle source, handle tag, han
 }
 
 nb::object split(PyCommunicator& self, handle color, handle key) {
+  follow_jitted_calls(*self.engine);
   std::optional<std::int64_t> group;
   std::int64_t order = 0;
   try {
@@ -256,6 +259,7 @@ void release_objects(const PyCommunicator& self) {
 }
 
 void close(PyCommunicator& self) {
+  follow_jitted_calls(*self.engine, JittedFailure::ignore);
   release_devices(self);
   without_gil([&] { self.engine->close(); });
   release_objects(self);
@@ -269,6 +273,7 @@ auto unfit_call(Collective collective) {
 
 void leave_block(PyCommunicator& self, const nb::args& exception) {
   const bool failing = !exception.empty() && !exception[0].is_none();
+  if (!failing) follow_jitted_calls(*self.engine, JittedFailure::ignore);
   release_devices(self, failing);
   without_gil([&] { self.engine->close(failing); });
   release_objects(self);

@@ -79,6 +79,7 @@ class DeviceCall {
   /// Takes the call's turn and compares it with the other ranks', but moves nothing.
   nb::object check(PyCommunicator& communicator, bool async_op) const {
     const Mode mode = async_op ? Mode::async : Mode::blocking;
+    follow_jitted_calls(*communicator.engine);
     Work work = without_gil([&] { return communicator.engine->run(without_memory(), mode); });
     return conclude(std::move(work), {}, mode);
   }

@@ -251,6 +251,7 @@ void bind_experts(nb::module_& module) {
           "rebalance",
           [](const PyExperts& self) {
             internal::ExpertLayer& layer = self.current();
+            follow_jitted_calls(*layer.site().engine);
             return without_gil([&] { return layer.rebalance(); });
           },
           "A collective. Restore the replicas and even out the ranks with the fewest loads, and "
@@ -268,6 +269,7 @@ void bind_experts(nb::module_& module) {
   module.def("refuse", [](const PyExperts& self, Collective collective, const nb::str& text) {
     const std::string reason = reason_of(text);
     const auto engine = self.current().site().engine;
+    follow_jitted_calls(*engine);
     without_gil([&] { engine->run_rejected(collective, reason, Mode::blocking); });
   });
   module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),

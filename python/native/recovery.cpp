@@ -24,6 +24,7 @@ nb::object successor_of(const PyCommunicator& self, std::shared_ptr<internal::En
 }
 
 nb::object shrink(PyCommunicator& self, handle exclude) {
+  follow_jitted_calls(*self.engine, JittedFailure::ignore);
   const std::vector<int> ids = to_ints(exclude, "exclude");
   return successor_of(self, without_gil([&] { return internal::shrink(*self.engine, ids); }));
 }
@@ -73,6 +74,7 @@ nb::object elastic_info(PyCommunicator& self, handle experts, handle shared_rank
 }  // namespace
 
 Work elastic_barrier(PyCommunicator& self, handle table, handle timeout, Mode mode) {
+  follow_jitted_calls(*self.engine);
   const std::vector<int> entries = to_ints(table, "elastic_info");
   const std::optional<Seconds> limit = to_timeout(timeout);
   return without_gil([&] { return self.engine->tables().barrier(entries, limit, mode); });

@@ -64,6 +64,7 @@ struct GroupMethod {
     const nb::object backend = attribute(group, names.backend);
     const nb::object communicator = attribute(backend, names.communicator);
     internal::Engine& engine = *nb::cast<PyCommunicator&>(communicator).engine;
+    follow_jitted_calls(engine);
     Call call{collective};
     std::vector<Call> several;
     Held held;

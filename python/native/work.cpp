@@ -70,6 +70,7 @@ Mode to_mode_in_turn(internal::Engine& engine, internal::Collective collective,
   try {
     return to_mode(async_op);
   } catch (const std::exception&) {
+    follow_jitted_calls(engine);
     reject_current(engine, collective, Mode::blocking);
     throw;
   }

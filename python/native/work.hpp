@@ -8,6 +8,7 @@
 #include "arrays.hpp"
 #include "bindings.hpp"
 #include "gil.hpp"
+#include "xla_order.hpp"
 
 namespace closeranks::python {
 
@@ -62,6 +63,7 @@ void reject_signature(internal::Engine& engine, internal::Collective collective,
 template <class Prepare>
 void prepare_in_turn(internal::Engine& engine, internal::Collective collective, Mode mode,
                      Held& held, Prepare&& prepare) {
+  follow_jitted_calls(engine);
   try {
     prepare();
     if (mode == Mode::async) held.loans.hold_storages();
@@ -75,7 +77,7 @@ void prepare_in_turn(internal::Engine& engine, internal::Collective collective, 
 template <class Prepare>
 nb::object run_collective(PyCommunicator& self, internal::Collective collective, Mode mode,
                           Prepare&& prepare) {
-  internal::Call call{collective};
+  internal::Call call{.collective = collective, .context = self.context};
   Held held;
   prepare_in_turn(*self.engine, collective, mode, held, [&] { prepare(call, held); });
   Work work = without_gil([&] { return self.engine->run(std::move(call), mode); });

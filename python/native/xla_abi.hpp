@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -17,6 +18,7 @@ inline constexpr int kInt64 = 5;
 inline constexpr int kAborted = 10;
 
 struct Error;
+struct Future;
 
 struct Extension {
   std::size_t struct_size;
@@ -49,12 +51,24 @@ struct ErrorArguments {
   int errc;
 };
 
+/// Only `fail_future` reads the error.
+struct FutureArguments {
+  std::size_t struct_size;
+  Extension* extension_start;
+  Future* future;
+  Error* error;
+};
+
 struct Api {
   std::size_t struct_size;
   Extension* extension_start;
   Version api_version;
   const void* internal_api;
   Error* (*create_error)(ErrorArguments*);
+  std::array<void*, 12> unused;
+  Error* (*create_future)(FutureArguments*);
+  Error* (*finish_future)(FutureArguments*);
+  Error* (*fail_future)(FutureArguments*);
 };
 
 struct Buffer {
@@ -99,6 +113,7 @@ struct CallFrame {
   Buffers args;
   Buffers rets;
   Attributes attrs;
+  Future* future;  ///< Set by a handler that returns before its call has ended.
 };
 
 }  // namespace closeranks::python::xla

@@ -67,7 +67,7 @@ void visit_plan(Plan& plan, Visit& visit) {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
   each(plan.communicator, plan.collective, plan.item.dtype, plan.item.label, plan.item.size,
        plan.reduction.op, plan.reduction.factor, plan.wire, plan.dim, plan.root, plan.timeout,
-       plan.input_splits, plan.output_splits, plan.elastic_table);
+       plan.input_splits, plan.output_splits, plan.elastic_table, plan.context);
 }
 
 struct Enrolment {
@@ -77,9 +77,15 @@ struct Enrolment {
     return enrolment;
   }
 
+  std::int64_t number_of(const internal::Engine& engine) const {
+    const auto entry = numbers.find(engine.weak_from_this());
+    return entry == numbers.end() ? 0 : entry->second;
+  }
+
   std::mutex mutex;
   std::int64_t last_number = 0;
   std::map<std::int64_t, std::weak_ptr<internal::Engine>> engines;
+  std::map<std::weak_ptr<const internal::Engine>, std::int64_t, std::owner_less<>> numbers;
   std::vector<internal::Engine*> in_calls;
 };
 
@@ -120,15 +126,25 @@ internal::Call XlaPlan::call(const Array& input, const Array& output) const {
           reduction,
           root,
           timeout,
-          wire};
+          wire,
+          nullptr,
+          {context.data(), context.size()}};
 }
 
 std::int64_t XlaCommunicator::enrol(const std::shared_ptr<internal::Engine>& engine) {
   Enrolment& enrolment = Enrolment::get();
   const std::lock_guard lock(enrolment.mutex);
+  if (const std::int64_t number = enrolment.number_of(*engine)) return number;
   std::erase_if(enrolment.engines, [](const auto& entry) { return entry.second.expired(); });
+  std::erase_if(enrolment.numbers, [](const auto& entry) { return entry.first.expired(); });
   enrolment.engines[++enrolment.last_number] = engine;
-  return enrolment.last_number;
+  return enrolment.numbers[engine] = enrolment.last_number;
+}
+
+std::int64_t XlaCommunicator::number_of(const internal::Engine& engine) {
+  Enrolment& enrolment = Enrolment::get();
+  const std::lock_guard lock(enrolment.mutex);
+  return enrolment.number_of(engine);
 }
 
 std::shared_ptr<internal::Engine> XlaCommunicator::find(std::int64_t number) {

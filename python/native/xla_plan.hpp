@@ -31,13 +31,17 @@ struct XlaPlan {
   std::vector<std::int64_t> input_splits;
   std::vector<std::int64_t> output_splits;
   std::optional<std::vector<int>> elastic_table;
+  std::vector<char> context;
 };
 
 /// Holds a communicator for the length of one call. A compiled program may outlive it, and so
 /// names it by a number that is never used again.
 class XlaCommunicator {
  public:
+  /// The same number each time for one engine.
   static std::int64_t enrol(const std::shared_ptr<internal::Engine>& engine);
+  /// Zero if it was never enrolled.
+  static std::int64_t number_of(const internal::Engine& engine);
   /// Null if it is closed or dropped.
   static std::shared_ptr<internal::Engine> find(std::int64_t number);
   /// Breaks those that are in a call now.

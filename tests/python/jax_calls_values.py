@@ -186,7 +186,8 @@ def check_order(comm):
             crj.all_reduce(slowly(x, 60 - 10 * index), (comm, other)[index % 2])
         jax.grad(scaled_twice)(xs[0])
         lax.cond(xs[0][0, 0] > 0, lambda: crj.barrier(other, 600), lambda: None)
-        crj.all_reduce([xs[1], xs[1]], comm)
+        for _ in range(2):
+            crj.all_reduce(xs[1], comm)
 
     if comm.rank != 0:
         crj.checked(lambda: [program(xs) for _ in range(3)])()
@@ -201,6 +202,87 @@ def check_order(comm):
         other.barrier()
         for _ in range(2):
             assert_array_equal(comm.all_reduce(zeros), 2 * xs[1])
+
+
+def check_calls_stay_on_ranks_with_constants(comm):
+    """JAX would move, drop or repeat these calls on all ranks but the first."""
+
+    def own(value):
+        return value if comm.rank == 0 else np.float32(1)
+
+    def scanned(w):
+        def turn(x, factor):
+            return x * crj.broadcast(own(factor), comm), None
+
+        return lax.scan(turn, w, np.float32([2, 5]))[0]
+
+    def looped(w):
+        def turn(state):
+            return state[0] + 1, crj.all_reduce(state[1], comm)
+
+        return w * lax.while_loop(lambda state: state[0] < 2, turn, (0, 1.0))[1]
+
+    def unused(w):
+        jax.checkpoint(lambda v: crj.broadcast(lax.stop_gradient(v), comm))(own(w))
+        return w * crj.all_reduce(np.float32(7), comm)
+
+    def loss(w):
+        return jax.checkpoint(looped)(own(w)) + jax.checkpoint(lambda w: scanned(w) + unused(w))(w)
+
+    value, slope = jax.jit(jax.value_and_grad(loss))(np.float32(3))
+    assert (value, slope) == ((120, 40) if comm.rank == 0 else (102, 31))
+
+
+def check_calls_for_other_purposes_never_pair(comm):
+    first, x = comm.rank == 0, np.float32([[1, 2], [3, 4]])
+
+    def total(x):
+        return crj.all_reduce(x, comm)
+
+    def tree(on_first, elsewhere):
+        return lambda x: total(on_first if first else elsewhere)
+
+    def either_map(x):
+        return jax.vmap(lambda a: jax.vmap(lambda b: total(a if first else b))(x[0]))(x[1])
+
+    def either_derivative(x):
+        inner = jax.grad(lambda b, a: jax.jit(total)(b if first else a).sum())
+        return jax.grad(lambda a: inner(x, a).sum())(x)
+
+    def either_branch(x):
+        def branch(flag):
+            return lax.cond(flag if first else True, total, total, x)
+
+        return jax.vmap(branch)(x[0] > 1)
+
+    copy = jax.custom_vjp(lambda x: x)
+    copy.defvjp(lambda x: (x, None), lambda _, slope: (jax.jit(total)(slope),))
+
+    def backward_of(function):
+        return lambda x: jax.jit(total)(jax.grad(lambda x: function(x if first else 1.0).sum())(x))
+
+    def skipped_backward(x):
+        _, backward = jax.vjp(total, x)
+        return backward(x) if first else total(x)
+
+    many = dict.fromkeys(range(40), x)
+    for program, message in (
+        (tree({"a": x, "b": x}, {"b": x, "c": x}), r"rank 0 made .* leaves \['a'\] \['b'\]; ranks"),
+        (tree([x, x], [x]), r"leaves \[0\];"),
+        (tree({}, x), "rank 0 made a call on an empty pytree; ranks 1, 2 made a plain call"),
+        (tree(many | {50: x}, many | {51: x}), "41 with checksum"),
+        (jax.vmap(total) if first else total, "rank 0 made a call mapped by vmap over 2"),
+        (either_map, "ranks 1, 2 made a call mapped by vmap over 2;"),
+        (either_branch, "whose predicate is mapped"),
+        (either_derivative, "ranks 1, 2 made a call held constant, whose input is differentiated"),
+        (backward_of(total), "rank 0 made a call whose input is differentiated"),
+        (backward_of(lambda x: copy(jnp.asarray(x))), "in the backward pass of a custom_vjp"),
+        (skipped_backward, "in the backward pass of all_reduce; ranks 1, 2 made a plain call"),
+    ):
+        with pytest.raises(cr.Mismatch, match=message):
+            crj.checked(jax.jit(program))(x)
+    assert_array_equal(total({"a": x, "b": (2 * x,)})["b"][0], 2 * SIZE * x)
+    assert total([]) == []
 
 
 def check_refusals(comm):
@@ -239,6 +321,8 @@ def check_all(comm):
         check_transformations,
         check_uneven_gradients,
         check_order,
+        check_calls_stay_on_ranks_with_constants,
+        check_calls_for_other_purposes_never_pair,
         check_refusals,
     ):
         crj.checked(check)(comm)

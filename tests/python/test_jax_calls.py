@@ -27,7 +27,15 @@ def test_our_declarations_match_the_header_of_jaxlib():
     subprocess.run([*compiler, *includes, HERE / "xla_abi_check.hpp"], check=True)
 
 
-@pytest.mark.parametrize("jobs", ["jax_calls_values.py", "jax_calls_failures.py"])
+@pytest.mark.parametrize(
+    "jobs",
+    [
+        "jax_calls_values.py",
+        "jax_calls_failures.py",
+        "jax_calls_order.py",
+        "jax_random_programs.py",
+    ],
+)
 def test_jobs(jobs, tmp_path):
     with Launcher(tmp_path) as launcher:
         launch = launcher.start([sys.executable, HERE / jobs], env=quick_jax())

@@ -1,6 +1,7 @@
 """The public collectives."""
 
-import weakref
+import dataclasses
+import zlib
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -9,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from closeranks import _native
 from closeranks._native import Collective, Communicator
-from closeranks.jax._failures import forget_outdated_failure
-from closeranks.jax._primitive import Call, barrier_p, collective_p
+from closeranks.jax._call import Call
+from closeranks.jax._marking import derivation_so_far
+from closeranks.jax._order import number_of
+from closeranks.jax._primitive import barrier_p, collective_p
 
 # So a jitted function can take a communicator as a plain argument, and is traced anew for another.
 jax.tree_util.register_static(Communicator)
 
-_numbers: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
+_MOST_LETTERS_OF_KEYS = 80
 
 
 def all_reduce(
@@ -34,7 +36,7 @@ def all_reduce(
 
 def broadcast(x: Any, comm: Communicator, root: int = 0, *, wire: str | None = None) -> Any:
     """Return the root's `x`. The root gets the sum of the gradients, and the others zeros."""
-    # As an empty pytree it would make no call, and leave the root waiting.
+    # Other libraries take None from all ranks but the root. Here it would be an empty pytree.
     if x is None:
         raise TypeError("x is None; every rank must pass arrays of the root's shapes and dtypes")
     return _apply(x, _call(comm, Collective.broadcast, root=root, wire=wire))
@@ -99,11 +101,9 @@ def barrier(
 def _call(comm: Communicator, collective: Collective, **arguments: Any) -> Call:
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm must be a closeranks.Communicator, not {type(comm).__name__}")
-    if comm not in _numbers:
-        forget_outdated_failure()
-        _numbers[comm] = _native.xla_enrol(comm)
     frozen = {name: _frozen(value) for name, value in arguments.items()}
-    return Call(_numbers[comm], comm.rank, comm.size, collective, **frozen)
+    place = number_of(comm), comm.rank, comm.size
+    return Call(*place, collective, **frozen, derivation=derivation_so_far())
 
 
 def _frozen(value: Any) -> Any:
@@ -117,7 +117,23 @@ def _frozen(value: Any) -> Any:
 
 def _apply(tree: Any, call: Call, along_dim: bool = False) -> Any:
     arrays = jax.tree.map(jnp.atleast_1d if along_dim else jnp.asarray, tree)
+    keys = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(arrays)]
+    if keys != [""]:
+        call = dataclasses.replace(call, pytree=_describe(keys))
+    if not keys:
+        # It still takes a turn, which a peer whose pytree has leaves is waiting for.
+        place = call.communicator, call.rank, call.size
+        barrier_p.bind(call=Call(*place, Collective.barrier, pytree=call.pytree))
     # Checked here, while `dim` still counts the dims that the caller sees under vmap.
     for array in jax.tree.leaves(arrays):
         call.plan(array)
     return jax.tree.map(lambda array: collective_p.bind(array, call=call), arrays)
+
+
+def _describe(keys: list[str]) -> str:
+    """The same for all leaves, so that the ranks find any difference in the first call."""
+    listed = " ".join(keys).encode("ascii", "backslashreplace").decode()
+    if len(listed) > _MOST_LETTERS_OF_KEYS:
+        checksum = zlib.crc32(listed.encode())
+        listed = f"{listed[:_MOST_LETTERS_OF_KEYS]}... ({len(keys)} with checksum {checksum:08x})"
+    return f"on a pytree with the leaves {listed}" if keys else "on an empty pytree"

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from jax._src import dispatch
 
 from closeranks import _errors, _native
+from closeranks.jax._call import EFFECT
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_tokens: Any = dispatch.runtime_tokens
+tokens: Any = dispatch.runtime_tokens
 _REPORT = re.compile(
     r"closeranks: (?P<text>.*) "
     r"\((?P<type>\w+), members \[(?P<members>[\d, ]*)\], communicator (?P<number>\d+)\)",
@@ -46,7 +47,7 @@ def checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
     def wait_and_raise(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         try:
             result = function(*args, **kwargs)
-            _tokens.block_until_ready()
+            tokens.block_until_ready()
             return result
         except Exception as error:
             _discard_tokens()
@@ -59,6 +60,26 @@ def checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
             raise
 
     return wait_and_raise
+
+
+def await_calls(raises: bool) -> None:
+    """Wait for this thread's jitted calls, and if `raises`, raise a failure that still matters."""
+    token = tokens.current_tokens[EFFECT]
+    try:
+        token.block_until_ready()
+        tokens.current_tokens.pop(EFFECT, None)
+    except BaseException as error:
+        if not (isinstance(error, Exception) and token._buf.is_ready()):
+            _interrupt()
+            raise
+        if not raises:
+            return
+        _discard_tokens()
+        failure = _failure_in(error)
+        if failure is None:
+            raise
+        if _native.xla_is_open(failure.communicator):
+            raise failure.error from None
 
 
 def forget_outdated_failure() -> None:
@@ -86,7 +107,7 @@ def _parts_of(error: Exception) -> Sequence[BaseException]:
 
 def _await_failure() -> _Failure | None:
     try:
-        _tokens.block_until_ready()
+        tokens.block_until_ready()
     except Exception as error:
         return _failure_in(error)
     return None
@@ -94,15 +115,15 @@ def _await_failure() -> _Failure | None:
 
 def _discard_tokens() -> None:
     # A failed program has spoilt the tokens of its other effects too, such as ordered printing.
-    for token in _tokens.current_tokens.values():
+    for token in tokens.current_tokens.values():
         with contextlib.suppress(Exception):
             token.block_until_ready()
-    _tokens.clear()
+    tokens.clear()
 
 
 def _interrupt() -> None:
     # XLA's threads see no signals, and the program may not have reached its next call yet.
-    while not all(token._buf.is_ready() for token in _tokens.current_tokens.values()):
+    while not all(token._buf.is_ready() for token in tokens.current_tokens.values()):
         _native.xla_interrupt()
         time.sleep(0.005)
     _discard_tokens()

@@ -2,77 +2,30 @@
 
 import dataclasses
 import functools
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import core, dispatch, effects
+from jax._src import core, dispatch
 from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from closeranks import _native
 from closeranks._errors import Error
 from closeranks._native import Collective
+from closeranks.jax._call import EFFECT, UNMAPPED, Call
 from closeranks.jax._failures import checked
-from closeranks.jax._scans import keep_in_scans
+from closeranks.jax._keeping import keep_calls_in_place
+from closeranks.jax._marking import mark_transformed_calls
+from closeranks.jax._order import Uses, keep_program_order
 
 _TARGET = "closeranks_collective"
 _LINEAR_OPS = ("sum", "avg", "premul_sum")
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """A collective's arguments. It holds no communicator, which JAX's caches would keep alive."""
-
-    communicator: int
-    rank: int
-    size: int
-    collective: Collective
-    op: str = "sum"
-    factor: float | None = None
-    wire: str | None = None
-    dim: int = 0
-    root: int = 0
-    input_splits: tuple[int, ...] | None = None
-    output_splits: tuple[int, ...] | None = None
-    timeout: float | timedelta | None = None
-    elastic_info: tuple[int, ...] | None = None
-
-    def plan(self, x: Any = None) -> tuple[list[int], list[int]]:
-        """Check the call on an input like `x`. Return it encoded, and its output's shape."""
-        if x is None:
-            return _native.xla_plan(self, (), "uint8", 1)
-        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
-            raise TypeError(f"x holds {x.dtype}; for random keys pass jax.random.key_data(x)")
-        if jax.dtypes.itemsize_bits(x.dtype) % 8:
-            raise TypeError(f"x holds {x.dtype}, whose elements are not whole bytes")
-        return _native.xla_plan(self, x.shape, x.dtype.name, x.dtype.itemsize)
-
-
-class CollectiveEffect(Effect):
-    """One for all communicators: ranks that reorder the calls of two would wait for each other."""
-
-    def __repr__(self) -> str:
-        return "closeranks"
-
-
-_EFFECT = CollectiveEffect()
-for _kinds in (
-    effects.ordered_effects,
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-    effects.partial_eval_kept_effects,
-):
-    _kinds.add_type(CollectiveEffect)
-keep_in_scans(_EFFECT)
-
-
 def _output_of(x: Any, *, call: Call) -> tuple[Any, set[Effect]]:
-    return x.update(shape=tuple(call.plan(x)[1]), weak_type=False), {_EFFECT}
+    return x.update(shape=tuple(call.plan(x)[1]), weak_type=False), {EFFECT}
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
@@ -81,9 +34,10 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
         avals_in=[*token, *context.avals_in], avals_out=[*token, *context.avals_out]
     )
     plan = np.array(call.plan(*context.avals_in)[0], np.int64)
+    context.module_context.add_keepalive(Uses(call.communicator))
     lowering: Any = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True)
-    after, *results = lowering(with_token, context.tokens_in.get(_EFFECT), *operands, plan=plan)
-    context.set_tokens_out(mlir.TokenSet({_EFFECT: after}))
+    after, *results = lowering(with_token, context.tokens_in.get(EFFECT), *operands, plan=plan)
+    context.set_tokens_out(mlir.TokenSet({EFFECT: after}))
     return results
 
 
@@ -101,7 +55,9 @@ def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[Any, Any]:
             f"{call.collective.name} with op={call.op!r} has no derivative; "
             "pass it jax.lax.stop_gradient(x)"
         )
-    return collective_p.bind(*primals, call=call), collective_p.bind(*tangents, call=call)
+    # A rank whose input is constant makes no call for the derivative, and must not go unnoticed.
+    primal = collective_p.bind(*primals, call=call.derived("whose input is differentiated"))
+    return primal, collective_p.bind(*tangents, call=call.derived("on tangents"))
 
 
 _ADJOINTS = {
@@ -118,7 +74,7 @@ def _transpose(cotangent: Any, _x: Any, *, call: Call) -> list[Any]:
         raise TypeError(f"{call.collective.name} with op={call.op!r} is not linear")
     keeps_average = call.op == "avg" and call.collective == Collective.all_reduce
     adjoint = dataclasses.replace(
-        call,
+        call.derived(f"in the backward pass of {call.collective.name}"),
         collective=_ADJOINTS[call.collective],
         op="avg" if keeps_average else "sum",
         factor=None,
@@ -137,9 +93,14 @@ def _transpose(cotangent: Any, _x: Any, *, call: Call) -> list[Any]:
     return [result / call.size if call.op == "avg" and not keeps_average else result]
 
 
-def _batch(operands: Any, axes: Any, *, call: Call) -> tuple[Any, int]:
-    shifted = dataclasses.replace(call, dim=call.dim + 1 if call.dim >= 0 else call.dim)
-    return collective_p.bind(jnp.moveaxis(operands[0], axes[0], 0), call=shifted), 0
+def _batch(axis: Any, operands: Any, dims: Any, *, call: Call) -> tuple[Any, int | None]:
+    if dims[0] is None:
+        return collective_p.bind(*operands, call=call.mapped(UNMAPPED)), None
+    shifted = dataclasses.replace(
+        call.mapped(f"mapped by vmap over {axis.size}"),
+        dim=call.dim + 1 if call.dim >= 0 else call.dim,
+    )
+    return collective_p.bind(jnp.moveaxis(operands[0], dims[0], 0), call=shifted), 0
 
 
 def _new_primitive(name: str) -> Any:
@@ -156,8 +117,12 @@ collective_p = _new_primitive("closeranks")
 collective_p.def_effectful_abstract_eval(_output_of)
 ad.primitive_jvps[collective_p] = _jvp
 ad.primitive_transposes[collective_p] = _transpose
-batching.primitive_batchers[collective_p] = _batch
+batching.fancy_primitive_batchers[collective_p] = _batch
 
 barrier_p = _new_primitive("closeranks_barrier")
 barrier_p.multiple_results = True
-barrier_p.def_effectful_abstract_eval(lambda *, call: ([], {_EFFECT}))
+barrier_p.def_effectful_abstract_eval(lambda *, call: ([], {EFFECT}))
+
+keep_calls_in_place()
+mark_transformed_calls()
+keep_program_order()
