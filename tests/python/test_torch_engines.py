@@ -3,8 +3,10 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -16,7 +18,7 @@ import cases
 import closeranks as cr
 import device_cases
 from closeranks import _devices, _native
-from closeranks._devices import lane, torch_engine, watch
+from closeranks._devices import lane, torch_engine, watch, workers
 from closeranks._devices.torch_operands import TorchOperands
 from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices, torch_converters
 from layouts import Torch
@@ -380,6 +382,75 @@ def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
     frozen = trouble == "frozen"
     settings = {"CLOSERANKS_HEARTBEAT": "2"} if frozen else {}
     run_on(platform, 2, body, may_die=[1] if frozen else [], env=settings)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_time_in_which_the_rank_is_stopped_does_not_count(async_op):
+    def body(comm, device):
+        processes = comm.all_gather(np.array([os.getpid()]))
+        alone = comm.split(comm.rank)
+        if comm.rank == 1:
+            stat = Path(f"/proc/{processes[0]}/stat")
+            eventually(lambda: stat.read_text().rpartition(")")[2].split()[0] == "T")
+            time.sleep(2.5)
+            os.kill(processes[0], signal.SIGCONT)
+            return
+
+        def stop_in_the_wait():
+            time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.1)  # The waiter looks at the clock before the call ends.
+
+        x = alone.all_reduce(own(0, device))
+        instead_of_engine_call("all_reduce", stop_in_the_wait)
+        _native.set_timeout(alone, 2)
+        result = alone.all_reduce(x, async_op=async_op)
+        assert_sum(result.wait(2) if async_op else result, [0])
+
+    run_on("cpu", 2, body)
+
+
+def test_a_handlers_exception_comes_through_while_the_engine_connects():
+    def body(comm, device):
+        def signal_and_stall():
+            assert os.environ["FOR_THE_BACKEND"] == "ours"
+            os.kill(os.getpid(), signal.SIGTERM)
+            threading.Event().wait()
+
+        os.environ["FOR_THE_BACKEND"] = "the program's"
+        torch_engine._SURVIVING_ERRORS["gloo"] = {"FOR_THE_BACKEND": "ours"}
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        if comm.rank == 0:
+            instead_of_engine_call("_make_group", signal_and_stall)
+        raised, text = [(SystemExit, "7"), (cr.Error, "rank 0 was interrupted")][comm.rank]
+        with pytest.raises(raised, match=text):
+            comm.all_reduce(own(comm.rank, device))
+        assert os.environ["FOR_THE_BACKEND"] == "the program's"
+
+    run_on("cpu", 2, body)
+
+
+def test_a_rank_without_threads_fails_the_call_and_can_retry():
+    def body(comm, device):
+        start, x = workers.Worker.start, own(comm.rank, device)
+
+        def start_all_but_the_last(worker):
+            if comm.rank == 1 and worker.name.endswith("rescuer"):
+                raise RuntimeError("can't start new thread")
+            start(worker)
+
+        with (
+            mock.patch.object(workers.Worker, "start", start_all_but_the_last),
+            pytest.raises([cr.Mismatch, RuntimeError][comm.rank], match="start new thread") as kept,
+        ):
+            comm.all_reduce(x)
+        assert_sum(comm.all_reduce(x), [0, 1])
+        comm.barrier()
+        comm.close()
+        eventually(lambda: threading.active_count() == 1)
+        assert kept.value.__traceback__
+
+    run_on("cpu", 2, body)
 
 
 @pytest.mark.parametrize("ending", ["close", "shrink", "drop"])

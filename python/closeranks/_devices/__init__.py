@@ -66,10 +66,11 @@ def run(
     options: dict[str, Any],
     async_op: bool,
 ) -> Any:
-    lane = _lane_of(comm)
+    opened = _lane_of(comm)
     try:
         call, operands = _prepare(comm, collective, x, out, options)
-        route = None if lane is None else lane.routes.get(operands.kind)
+        lane = opened or Lane(comm.epoch)  # Before the check, in case it gets no threads.
+        route = lane.routes.get(operands.kind)
         if route is not None:
             route.require_own_device(operands)
     except Exception as error:
@@ -78,14 +79,21 @@ def run(
     in_background = async_op and route is not None and operands.may_overlap
     try:
         check = call.check(comm, in_background)
-        lane = lane or Lane(comm)
+        if not opened:
+            lane.open(comm)
         route = route or lane.find_route(comm, operands)
         obstacle = route.obstacle_to(call)
         work = lane.start(comm, call, operands, None if obstacle else route.engine, check)
     except Error as error:
+        if not opened and _lane_of(comm) is None:
+            lane.abandon()
         if not async_op:
             raise
         return DeviceWork.failed(comm, operands, error)
+    except (KeyboardInterrupt, SystemExit):
+        # Between the waits too, since the other ranks may have passed the check.
+        _native.report_own_fault(comm, "was interrupted")
+        raise
     # Only now, since a warning can be an error, and the other ranks count on this one.
     if obstacle and obstacle not in _explained:
         _explained.add(obstacle)

@@ -41,6 +41,10 @@ class Engine(abc.ABC):
     def obstacle_to(self, call: DeviceCall) -> str:
         """Why it cannot run the call, if so. It may depend only on what the ranks have compared."""
 
+    def variables_to_connect(self) -> dict[str, str]:
+        """What the environment must hold while connect() runs."""
+        return {}
+
     @abc.abstractmethod
     def connect(self, cards: list[Card]) -> None: ...
 

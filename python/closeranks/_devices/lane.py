@@ -18,9 +18,11 @@ import numpy as np
 
 from closeranks import _native
 from closeranks._devices import algorithms
+from closeranks._devices.deadline import has_ended
 from closeranks._devices.engine import Card, Engine, Operands, Route
+from closeranks._devices.variables import variables_set
 from closeranks._devices.watch import Watch
-from closeranks._devices.workers import Crew, has_ended, join_all
+from closeranks._devices.workers import Crew, join_all
 from closeranks._errors import Error, Timeout
 from closeranks._native import Communicator, DeviceCall
 
@@ -31,6 +33,8 @@ else:
 
 # How long close() and the interpreter's exit wait for an engine to let go.
 _SECONDS_TO_RELEASE = 2.0
+# Recovery must not wait for an engine that is stuck.
+_SECONDS_TO_RELEASE_IF_BROKEN = 0.05
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
 
 
@@ -75,17 +79,20 @@ def _await(comm: Communicator, ending: "Future[None]", seconds: float | None = N
 
 
 class Lane:
-    """Making one is a collective. Only pending calls refer to the user's communicator."""
+    """Only pending calls refer to the user's communicator."""
 
-    def __init__(self, comm: Communicator) -> None:
-        inner = comm.split(0)
-        assert inner is not None
-        self._inner = inner
-        self.epoch = comm.epoch
+    _inner: Communicator
+
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
         self.routes: dict[str, Route] = {}
         self._crew = Crew()
         self._latest: Future[None] | None = None
         weakref.finalize(self, self._crew.dismiss).atexit = False
+
+    def open(self, comm: Communicator) -> None:
+        """A collective."""
+        self._inner = comm.split(0)
         _lanes.add(self)
         _native.set_device_lane(comm, self)
 
@@ -98,7 +105,8 @@ class Lane:
             obstacle = _obstacle_in(cards) or engine.obstacle_among(cards)
             if not obstacle:
                 self._crew.engines.append(engine)
-                self._connect(watch, operands, engine, cards)
+                with variables_set(engine.variables_to_connect()):
+                    self._connect(watch, operands, engine, cards)
         self.routes[operands.kind] = Route(engine, operands.device, obstacle)
         return self.routes[operands.kind]
 
@@ -184,13 +192,19 @@ class Lane:
                 has_ended(self._latest, None)
         finally:
             self.abandon()
-        if self._latest is not None:
-            has_ended(self._latest, None)
-        broken = _native.fault(self._inner) is not None
-        self._inner.close()
-        # Recovery must not wait for an engine that is stuck.
-        if not broken:
-            self._crew.join(_SECONDS_TO_RELEASE)
+            self._release()
+
+    def _release(self) -> None:
+        try:
+            if self._latest is not None:
+                has_ended(self._latest, None)
+            broken = _native.fault(self._inner) is not None
+        finally:
+            self._inner.close()
+            # The traceback of a failed call refers to this lane, and a program may keep it.
+            self.routes.clear()
+            self._latest = None
+        self._crew.join(_SECONDS_TO_RELEASE_IF_BROKEN if broken else _SECONDS_TO_RELEASE)
 
 
 def _obstacle_in(cards: list[Card]) -> str:

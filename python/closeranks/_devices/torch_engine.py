@@ -1,9 +1,6 @@
 """Any backend of torch.distributed as an engine, in a group that torch's own tables never see."""
 
-import contextlib
-import os
 import secrets
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -51,20 +48,6 @@ def device_identity(comm: Communicator, device: torch.device) -> str:
     return identify_device(comm, device.index, listed_in)
 
 
-@contextlib.contextmanager
-def _environment(wanted: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in wanted}
-    os.environ.update(wanted)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
 class TorchEngine(Engine):
     library = torch
     takes_splits = True
@@ -107,9 +90,11 @@ class TorchEngine(Engine):
         dtypes = _REDUCED_DTYPES.get(self.name, _COMMON_DTYPES)
         return obstacle_to_reducing(call, self.name, ops, dtypes)
 
+    def variables_to_connect(self) -> dict[str, str]:
+        return _SURVIVING_ERRORS.get(self.name, {})
+
     def connect(self, cards: list[Card]) -> None:
-        with _environment(_SURVIVING_ERRORS.get(self.name, {})):
-            self._make_group()
+        self._make_group()
         if self._aborted:
             return self.abort()
         # Most backends connect in their first call, and only now is the store looked after.

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from closeranks import _native
+from closeranks._devices.deadline import Deadline, has_ended
 from closeranks._devices.engine import Result
-from closeranks._devices.workers import has_ended
 from closeranks._errors import Error
 from closeranks._native import Communicator
 
@@ -33,7 +33,7 @@ class Watch:
         self._comm, self._inner, self._during, self._abort = comm, inner, during, abort
         timeout = _native.timeout_of(comm)
         _native.set_timeout(inner, timeout)
-        self._deadline = time.monotonic() + timeout
+        self._deadline = Deadline(timeout)
 
     def __enter__(self) -> "Watch":
         return self
@@ -55,14 +55,14 @@ class Watch:
     def poll(self, future: "Future[Any]") -> bool:
         """Waits a moment, and says whether it has succeeded. Raises if it will not."""
         if not has_ended(future, _POLL_SECONDS):
-            if time.monotonic() > self._deadline:
+            if not self._deadline.left():
                 _native.report_engine_timeout(self._inner, self._during)
             self.raise_if_broken()
             return False
         if (error := future.exception()) is None:
             return True
-        give_up = time.monotonic() + _SECONDS_TO_FIND_CULPRIT
-        while time.monotonic() < give_up:
+        give_up = Deadline(_SECONDS_TO_FIND_CULPRIT)
+        while give_up.left():
             self.raise_if_broken()
             time.sleep(_POLL_SECONDS)
         raise error

@@ -2,21 +2,12 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any
 
+from closeranks._devices.deadline import Deadline
 from closeranks._devices.engine import Engine, Result
-
-
-def has_ended(future: "Future[Any]", within: float | None) -> bool:
-    try:
-        future.exception(None if within is None else min(within, threading.TIMEOUT_MAX))
-    except FutureTimeout:
-        return False
-    return True
 
 
 class Worker(threading.Thread):
@@ -37,6 +28,10 @@ class Worker(threading.Thread):
         """It ends after what has been submitted."""
         self._tasks.put(None)
 
+    def ends_within(self, seconds: float) -> bool:
+        self.join(seconds)
+        return not self.is_alive()
+
     def run(self) -> None:
         while task := self._tasks.get():
             self._settle(*task)
@@ -54,11 +49,19 @@ class Crew:
     """The threads of one communicator, and the engines that they must release."""
 
     def __init__(self) -> None:
-        self.conductor = Worker("conductor")  # Sees asynchronous calls through.
-        self.mover = Worker("mover")  # Calls the framework, and may get stuck there.
-        self._rescuer = Worker("rescuer")  # Aborts engines, which may get stuck too.
-        self._workers = (self._rescuer, self.mover, self.conductor)
+        self._workers: list[Worker] = []
         self.engines: list[Engine] = []
+        try:
+            self.conductor = self._hire("conductor")  # Sees asynchronous calls through.
+            self.mover = self._hire("mover")  # Calls the framework, and may get stuck there.
+            self._rescuer = self._hire("rescuer")  # Aborts engines, which may get stuck too.
+        except BaseException:
+            self.dismiss()
+            raise
+
+    def _hire(self, name: str) -> Worker:
+        self._workers.append(Worker(name))
+        return self._workers[-1]
 
     def abort_engines(self) -> None:
         engines, self.engines = self.engines, []
@@ -79,6 +82,6 @@ def join_all(seconds: float) -> None:
 
 
 def _join(workers: Iterable[Worker], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
+    deadline = Deadline(seconds)
     for worker in workers:
-        worker.join(max(0, deadline - time.monotonic()))
+        deadline.wait(worker.ends_within)
