@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed import _functional_collectives as functional
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -51,6 +51,7 @@ class Sharded:
         self.vector = DTensor.from_local(values(rank, 3), self.line, [Shard(0)])
         self.pair = DTensor.from_local(values(rank, 3), self.grid["tp"], [Shard(0)])
         self.model = fully_shard(linear(), mesh=self.line)
+        self.flat = FullyShardedDataParallel(linear(), device_id=torch.device("cpu"))
         self.zero = ZeroRedundancyOptimizer(linear().parameters(), torch.optim.SGD, lr=1)
 
     def check(self):
@@ -66,12 +67,17 @@ class Sharded:
         average = sum(values(each, 4) for each in ranks) / self.size
         assert_equal(self.model.weight.grad.full_tensor(), average.expand(6, 4))
         self.zero.step()
+        with torch.no_grad():
+            assert_equal(self.flat(values(rank, 4)), output)
 
     def check_stale(self):
         for tensor in (self.vector, self.pair, copy.deepcopy(self.vector), self.model.weight):
             with stale():
                 (tensor * 2).full_tensor()
-        for use in (lambda: self.model(torch.ones(4)), self.model.unshard, lambda: self.grid["dp"]):
+        for model in (self.model, self.flat):
+            with stale():
+                model(torch.ones(4))
+        for use in (self.model.unshard, lambda: self.grid["dp"]):
             with stale():
                 use()
 

@@ -43,7 +43,8 @@ class _Collective:
         source: Tensor,
         target: Tensor,
         async_op: bool,
-        *reduction: Any,
+        op: str = "sum",
+        factor: float | None = None,
     ) -> dist.Work | None:
         # Weights of mixed dtypes come as plain bytes, and float8 ones are small already.
         wire = self.wire if source.itemsize > 1 else None
@@ -53,7 +54,7 @@ class _Collective:
             source = layout.pad(source.view(-1, layout.length))
             target = target.view(-1, layout.length)
             arrived = target.new_empty(len(target), layout.padded_length)
-        arguments = (collective, source.view(-1), arrived.view(-1), async_op, *reduction)
+        arguments = (collective, source.view(-1), arrived.view(-1), async_op, op, factor)
         call = run_flat(communicator(group), *arguments, wire=wire)
 
         def deliver() -> None:

@@ -32,8 +32,8 @@ def _receive(communicator: Communicator, source: int, timeout: float | timedelta
             raise
         # Or the pending receive would take the message of a later meeting.
         _native.report_own_fault(communicator, f"gave up forming a group with rank {source}")
-        message = f"forming a group timed out waiting for rank {source}"
-        raise Timeout(message, [communicator.members[source]]) from None
+        cause = f"forming a group timed out waiting for rank {source}"
+        raise Timeout(cause, [communicator.members[source]]) from None
     communicator.recv(message := np.empty(length[0], np.uint8), source, _TAG)
     return message.tobytes()
 

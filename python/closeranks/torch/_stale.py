@@ -7,13 +7,14 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch.distributed import _composable_state
 from torch.distributed import distributed_c10d as records
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 _REASON = "was made before the members of its group changed; build it again"
@@ -22,6 +23,7 @@ _NO_GROUP = f"<stale: this DeviceMesh {_REASON}>"
 
 # By id, since meshes of one layout are equal.
 _meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
+_fsdp1_modules: weakref.WeakSet[Any] = weakref.WeakSet()
 _generations = itertools.count(-1, -1)
 _NO_JOB = (-1, 0)
 # This process's rank and size when its default group began. None once any group has changed.
@@ -108,7 +110,7 @@ def retire(group_name: str | None, alone: bool) -> None:
         if alone and _is_stale(mesh) and mesh.size() > 1:
             # A single rank's checkpoint is not checked for missing shards.
             mesh._coordinate_on_dim = _NoCoordinate()
-    _spoil_fsdp(_composable_state._module_state_mapping.values())
+    _spoil_fsdp(group_name)
     _watch_sharded_optimizers()
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor.debug import _clear_sharding_prop_cache
@@ -119,18 +121,30 @@ def retire(group_name: str | None, alone: bool) -> None:
         torch._dynamo.reset_code_caches()
 
 
-def _spoil_fsdp(states: Iterable[weakref.ref[Any]]) -> None:
-    """FSDP2 holds the group itself, and does not ask its mesh again."""
+def _note_fsdp1(parent: torch.nn.Module, name: str, _child: torch.nn.Module) -> None:
+    if name == "_fsdp_wrapped_module":
+        _fsdp1_modules.add(parent)
+
+
+register_module_module_registration_hook(_note_fsdp1)
+
+
+def _spoil_fsdp(group_name: str | None) -> None:
+    """FSDP holds the group itself, and does not ask its mesh again."""
     refuse = functools.partial(_refuse, "FSDP module")
-    for state in list(states):
+    for module in _fsdp1_modules:
+        handle = getattr(module, "_handle", None)
+        if handle and group_name in (None, handle.process_group.group_name):
+            handle.unshard = refuse
+    for state in list(_composable_state._module_state_mapping.values()):
         for shards in getattr(state(), "_fsdp_param_groups", ()):
             if _is_stale(shards.mesh_info.mesh):
                 shards.unshard = shards.wait_for_unshard = shards.post_backward = refuse
 
 
 def _require_own_partition(optimizer: Any, *_arguments: Any) -> None:
-    module = sys.modules.get("torch.distributed.optim")
-    if isinstance(optimizer, getattr(module, "ZeroRedundancyOptimizer", ())):
+    zero: Any = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    if isinstance(optimizer, zero):
         group = optimizer.process_group
         if (optimizer.rank, optimizer.world_size) != (group.rank(), group.size()):
             _refuse("ZeroRedundancyOptimizer")
