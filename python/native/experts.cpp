@@ -141,13 +141,13 @@ bool runs_out_of_memory(Allocate&& allocate) {
   }
 }
 
-template <bool Renormalise>
+template <bool Backward>
 nb::object combine(const PyExperts& self, handle outputs, handle batch, handle weights, handle wire,
                    handle async_op) {
   internal::ExpertLayer& layer = self.current();
   const Mode mode = to_mode_in_turn(*layer.site().engine, Collective::combine, async_op);
   Held held;
-  internal::Combining::Arguments given{.renormalise = Renormalise};
+  internal::Combining::Arguments given{.backward = Backward};
   Wire format = Wire::none;
   prepare_in_turn(*layer.site().engine, Collective::combine, mode, held, [&] {
     const auto tokens = static_cast<std::int64_t>(to_batch(batch).state.delivery->choices->tokens);
@@ -226,7 +226,7 @@ void bind_experts(nb::module_& module) {
            any("mask") = nb::none(), wire, any("keep_quantized") = false,
            any("drop_missing") = false, async_op,
            "Send each token of x to its experts, skipping ids of -1, and return this rank's Batch.")
-      .def("combine", combine<true>, any("outputs"), any("batch"), any("weights"), nb::kw_only(),
+      .def("combine", combine<false>, any("outputs"), any("batch"), any("weights"), nb::kw_only(),
            wire, async_op, "Return each token's sum of its experts' outputs times its weights.")
       .def_prop_ro(
           "placement",
@@ -274,8 +274,8 @@ void bind_experts(nb::module_& module) {
   });
   module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),
              wire);
-  module.def("combine_as_weighted", combine<false>, nb::arg("experts"), any("outputs"),
-             any("batch"), any("weights"), wire, async_op);
+  module.def("combine_as_weighted", combine<true>, nb::arg("experts"), any("outputs"), any("batch"),
+             any("weights"), wire, async_op);
 }
 
 }  // namespace closeranks::python

@@ -230,6 +230,9 @@ def test_mistakes_are_named_and_hang_nobody(transport):
         ]:
             with pytest.raises(error if comm.rank else cr.Mismatch, match=message):
                 getattr(experts, call)(**good[call] | (wrong if comm.rank else {}))
+        combine = cr._native.combine_as_weighted if comm.rank else cr.Experts.combine
+        with pytest.raises(cr.Mismatch, match=r"rank 1 passed \S+ in a backward pass"):
+            combine(experts, first.rows, first, weights)
         with pytest.raises(cr.Mismatch, match="disagree on placement"):
             cr.Experts(comm, 4, placement=[[comm.rank]] * 4).dispatch(x, ids)
         with pytest.raises(cr.Mismatch, match="rank 1 has another num_experts, replicas"):

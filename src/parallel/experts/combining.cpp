@@ -16,11 +16,14 @@ Combining::Combining(Arguments arguments, RowFormat format, WeightedSum sum,
       routing_(delivery.routing),
       choices_(delivery.choices) {}
 
-std::uint64_t Combining::digest() const { return mix(format_.digest(), routing_->name()); }
+std::uint64_t Combining::digest() const {
+  return mix(mix(format_.digest(), routing_->name()), given_.backward);
+}
 
 std::map<std::string, std::string> Combining::fields() const {
   auto fields = format_.fields();
-  fields["batch"] = concat("#", std::hex, routing_->name());
+  fields["batch"] =
+      concat("#", std::hex, routing_->name(), given_.backward ? " in a backward pass" : "");
   return fields;
 }
 
@@ -32,7 +35,7 @@ Task Combining::run(Exchange& exchange, std::uint64_t largest_note) {
     throw Mismatch(out_of_memory_text(Collective::combine, {rank}), {exchange.member(rank)});
   }
   if (format_.hidden() == 0 || routing_->tokens() == 0) co_return;
-  weights_ = choices_->spread_weights(given_.weights, given_.renormalise);
+  weights_ = choices_->spread_weights(given_.weights, !given_.backward);
   const std::size_t ranks = exchange.size();
   const std::size_t tokens = routing_->tokens();
   const std::size_t window = std::min(format_.window(routing_->columns()), tokens);

@@ -18,7 +18,8 @@ class Combining final : public Routine {
     Array outputs;
     Array weights;
     Array result;
-    bool renormalise;  ///< As in Choices::spread_weights().
+    /// A backward pass uses the weights of a token that lost experts as they are.
+    bool backward = false;
     /// The caller could not allocate a `result`. All ranks then throw Mismatch.
     bool out_of_memory = false;
   };

@@ -57,7 +57,7 @@ Batch Experts::dispatch(const Array& tokens, const Array& expert_ids,
 
 Work Experts::combine(const Array& outputs, const Batch& batch, const Array& weights,
                       const Array& result, Mode mode, Wire wire) {
-  return layer_->combine({outputs, weights, result, true}, *batch.state_, wire, mode);
+  return layer_->combine({outputs, weights, result}, *batch.state_, wire, mode);
 }
 
 std::vector<std::vector<int>> Experts::placement() const {
