@@ -20,7 +20,7 @@ import closeranks as cr
 from _closeranks_entry_points import on_torch_import
 from closeranks.torch import communicator, compress_ddp, grow, recover
 from ranks import FORK, run_ranks
-from torch_jobs import assert_equal, die, run_elastic, values
+from torch_jobs import assert_equal, die, run_elastic, run_job, values
 
 
 def stale():
@@ -219,3 +219,23 @@ def test_copies_of_ddp_models_go_on():
             assert_equal(gradient(model, rank), (values(1, 4) + values(2, 4)) / 2)
 
     run_elastic(3, body, may_die=[0])
+
+
+def test_survivors_that_are_a_step_apart_do_not_train_on():
+    def body(rank):
+        model = DistributedDataParallel(linear())
+        model(values(rank, 4)).sum().backward()
+        if rank == 0:
+            torch.optim.SGD(model.parameters(), lr=1).step()
+        dist.barrier()
+        recover()
+        for each in (model, model, copy.deepcopy(model)):
+            with pytest.raises(RuntimeError, match="weights differ"):
+                each(values(rank, 4))
+        dist.broadcast(model.module.weight.detach(), 0)
+        for _ in range(2):
+            model.zero_grad()
+            model(values(rank, 4)).sum().backward()
+            assert_equal(model.module.weight.grad[0], (values(0, 4) + values(1, 4)) / 2)
+
+    run_job(2, body)

@@ -3,10 +3,12 @@
 import abc
 import functools
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C._distributed_c10d import _register_comm_hook
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -63,6 +65,32 @@ def restart(group: object) -> None:
         model.require_forward_param_sync = True
         if model.static_graph:
             _replace_reducer(model)
+
+
+def compare_replicas_before_next_step(group: object) -> None:
+    """Without all or nothing, some survivors may have finished the step in which others failed."""
+    for model in _models_on(group):
+        if _compare_replicas not in model._forward_pre_hooks.values():
+            model.register_forward_pre_hook(_compare_replicas)
+
+
+@torch._disable_dynamo
+def _compare_replicas(model: Any, _inputs: object) -> None:
+    if not (torch.is_grad_enabled() and model.require_backward_grad_sync):
+        return  # The other ranks need not take part in such a pass.
+    checksum = 0
+    for parameter in model._module_parameters:
+        flat = parameter.detach().contiguous().flatten()
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy(), checksum)
+    extremes = torch.tensor([checksum, -checksum], device="cpu")
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, model.process_group)
+    if extremes.sum():
+        raise RuntimeError(
+            "the survivors' weights differ, because the group is not elastic and they failed in "
+            "different steps; make a new DDP, and broadcast the optimiser's state"
+        )
+    hooks = model._forward_pre_hooks
+    del hooks[next(key for key, hook in hooks.items() if hook is _compare_replicas)]
 
 
 def _replace_reducer(model: Any) -> None:

@@ -26,6 +26,7 @@ def _job_members() -> list[int]:
 
 
 def _adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> None:
+    may_differ = group._backend.joined and not group._backend.communicator.elastic
     group._backend.adopt(communicator)
     is_job, name = group is dist.group.WORLD, _native.group_name(communicator)
     _stale.retire(None if is_job else group.group_name, alone=dist.get_world_size() == 1)
@@ -41,6 +42,8 @@ def _adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> Non
         ranks = [members.index(each) for each in communicator.members]
         _tables.renumber_subgroup(group, name, ranks)
     _ddp.restart(group)
+    if may_differ:
+        _ddp.compare_replicas_before_next_step(group)
 
 
 def _release_subgroups(group: "Group") -> None:

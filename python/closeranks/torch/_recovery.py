@@ -26,8 +26,9 @@ def recover(exclude: Iterable[int] = ()) -> None:
 
     The survivors are numbered from 0 in their old order, without the members in `exclude`.
     DDP models on the default group go on: zero the gradients and run the step again. All other
-    groups are destroyed, and ranks that wait in them get an error. If the group is not elastic,
-    survivors may differ by a step, and must then copy their state from one of them.
+    groups are destroyed, and ranks that wait in them get an error. Device meshes, DTensors and
+    FSDP modules raise, and must be built again. If the group is not elastic, survivors may differ
+    by a step. DDP then raises until they have copied their state from one of them.
     """
     group = _default_group("recover")
     while True:
