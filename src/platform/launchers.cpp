@@ -2,14 +2,15 @@
 
 #include <unistd.h>
 
-#include <fstream>
 #include <sstream>
 #include <stdexcept>
 #include <utility>
 
 #include "base/settings.hpp"
 #include "base/text.hpp"
+#include "platform/ancestry.hpp"
 #include "platform/parsing.hpp"
+#include "platform/peer_signs.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -18,8 +19,6 @@ using Hosts = Launch::Hosts;
 
 constexpr int kMostRanks = 1 << 20;
 constexpr const char* kDigits = "0123456789";
-// The step in which salloc runs its shell. It has srun's variables, but is one process.
-constexpr const char* kInteractiveStep = "4294967290";
 
 std::string text_of(const char* name) { return environment_value(name).value_or(""); }
 
@@ -39,7 +38,7 @@ std::optional<Launch> read_ranks(const char* launcher, const char* rank_name, co
         concat(size_name, " is ", *size, ", but a job takes at most ", kMostRanks));
   }
   if (*rank >= *size) refuse(rank_name, *rank);
-  Launch launch{.rank = *rank, .size = *size, .launcher = launcher};
+  Launch launch{.rank = *rank, .size = *size, .launcher = launcher, .variable = size_name};
   if (const auto local = local_size_name ? read_number(local_size_name) : std::nullopt) {
     if (*local > *size) refuse(local_size_name, *local);
     launch.hosts = *local == *size ? Hosts::one : Hosts::several;
@@ -56,12 +55,8 @@ std::optional<Launch> read_open_mpi() {
 
 // Hydra names its jobs in no variable, but starts one proxy for each job and host.
 std::string find_hydra_proxy() {
-  for (pid_t process = getppid(); process > 1;) {
-    std::string status;
-    std::getline(std::ifstream(concat("/proc/", process, "/stat")), status);
-    if (status.find("(hydra_pmi_proxy)") != std::string::npos) return concat("hydra-", process);
-    char state = 0;
-    if (!(std::istringstream(status.substr(status.rfind(')') + 1)) >> state >> process)) break;
+  for (auto process = Ancestor::of(getppid()); process; process = Ancestor::of(process->parent)) {
+    if (process->name == "hydra_pmi_proxy") return concat("hydra-", process->pid);
   }
   return "";
 }
@@ -76,7 +71,7 @@ std::optional<Launch> read_pmi() {
 std::optional<Launch> read_srun() {
   // A batch script has SLURM_PROCID and SLURM_NTASKS too, but none of the step's variables.
   const std::string step = text_of("SLURM_STEP_ID");
-  if (!environment_value("SLURM_STEP_NUM_TASKS") || step == kInteractiveStep) return std::nullopt;
+  if (!environment_value("SLURM_STEP_NUM_TASKS") || in_interactive_step()) return std::nullopt;
   auto launch = read_ranks("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   if (!launch) return launch;
   if (const auto nodes = read_number("SLURM_STEP_NUM_NODES")) {
@@ -129,9 +124,7 @@ std::optional<int> slurm_tasks_here() {
   return std::nullopt;
 }
 
-}  // namespace
-
-Launch read_launch() {
+Launch read_innermost_launch() {
   if (!environment_value("RANK")) {
     // Batch scripts often export WORLD_SIZE and leave the rank to srun.
     const auto size = read_number("WORLD_SIZE");
@@ -145,7 +138,8 @@ Launch read_launch() {
   }
   Launch launch = read_ranks("torchrun or the like", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
                       .value_or(Launch());
-  launch.id = text_of("TORCHELASTIC_RUN_ID");
+  launch.id = text_of(kRunIdVariable);
+  if (!launch.id.empty()) launch.variable = kRunIdVariable;
   if (!launch.id.empty() || launch.size == 1) return launch;
   // A wrapper script has copied the rank, and the launcher around it still knows the hosts.
   if (auto outer = read_cluster_launcher(); outer && outer->size == launch.size) {
@@ -153,6 +147,14 @@ Launch read_launch() {
     if (outer->hosts == Hosts::unknown) outer->hosts = launch.hosts;
     return *outer;
   }
+  return launch;
+}
+
+}  // namespace
+
+Launch read_launch() {
+  Launch launch = read_innermost_launch();
+  if (launch.size == 1) require_no_peers(launch.variable);
   return launch;
 }
 

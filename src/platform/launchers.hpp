@@ -16,9 +16,11 @@ struct Launch {
   std::string id;         ///< Tells this launch from others. Empty if the launcher has none.
   std::string host_list;  ///< In Slurm's notation, and only under Slurm.
   const char* launcher = "none";
+  const char* variable = nullptr;  ///< One that the launcher has set, if there is a launcher.
 };
 
 /// The innermost launcher: torchrun or the like, then mpirun, then srun. A world of one without.
+/// Throws std::invalid_argument if that would be a world of one whose process has peers.
 Launch read_launch();
 
 /// A rank's place among those of its host.

@@ -43,6 +43,7 @@ const std::string kOpenMpi =
     "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4 "
     "PMIX_NAMESPACE=prterun-a-1@1 ";
 const std::string kHydra = "PMI_RANK=2 PMI_SIZE=4 MPI_LOCALNRANKS=2 ";
+const std::string kAlone = "RANK=0 WORLD_SIZE=1 ";
 const std::string kRanks = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=99 ";
 const std::string kTorchrun =
     kRanks + "LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True ";
@@ -60,6 +61,9 @@ TEST(Identity, FollowsTheInnermostLauncher) {
       {kSrun + kTorchrun, "3/4 agent head 99"},
       {kSrun + kOpenMpi, "1/4 here"},
       {kSrun + kHydra + "MASTER_ADDR=head", "2/4 tcp head 29500"},
+      {kSrun + kAlone + "TORCHELASTIC_RUN_ID=none", "0/1 here"},
+      {kAlone + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0", "0/1 here"},
+      {kRanks + "PALS_RANKID=3 PMIX_RANK=3", "3/4 tcp head 99"},
       {kTorchrun + "LOCAL_WORLD_SIZE=4", "3/4 here"},
       {kRanks, "3/4 tcp head 99"},
       {kRanks + "MASTER_ADDR=::1", "3/4 here"},
@@ -79,6 +83,16 @@ TEST(Identity, ExplainsBadVariables) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {kHydra, "set MASTER_ADDR to rank 0's host, or set CLOSERANKS_STORE"},
       {kOpenMpi + kHydra, "two launchers conflict"},
+      {kAlone + kOpenMpi, "conflict: OMPI_COMM_WORLD_SIZE is 4"},
+      {kAlone + kHydra, "conflict: PMI_SIZE is 4"},
+      {kAlone + kSrun, "conflict: SLURM_STEP_NUM_TASKS is 8"},
+      {kSrun + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", "set OMPI_COMM_WORLD_SIZE has one"},
+      {"SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 PMI_RANK=0 PMI_SIZE=2", "conflict: PMI_SIZE is 2"},
+      {"PMI_ID=0 MPI_LOCALNRANKS=2", "MPI_LOCALNRANKS is 2, so this process is one of several"},
+      {"PMI_ID=1 MPI_LOCALNRANKS=1", "PMI_ID is 1"},
+      {"PMIX_RANK=1", "set RANK and WORLD_SIZE"},
+      {"PALS_RANKID=0 PALS_LOCAL_SIZE=2", "PALS_LOCAL_SIZE is 2"},
+      {kBatch + "SLURM_PROCID=3", "SLURM_PROCID is 3"},
       {kSrun + "WORLD_SIZE=2", "conflicts with the launcher's 8 ranks"},
       {kSrun + "SLURM_PROCID=8", "SLURM_PROCID is 8, but SLURM_STEP_NUM_TASKS is only 8"},
       {kSrun + "SLURM_STEP_NODELIST=node[1-", "not a list of hosts"},

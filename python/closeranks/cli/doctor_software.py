@@ -14,7 +14,7 @@ from closeranks.cli.doctor_findings import Facts, Findings
 PREFIX = "CLOSERANKS_"
 SECRET = "CLOSERANKS_JOB"
 _PACKAGES = ("numpy", "torch", "torch_npu", "torch_xla", "jax", "jaxlib", "libtpu", "ray")
-_ALONE = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_ALONE = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "doctor"}
 
 
 @contextlib.contextmanager
