@@ -12,6 +12,7 @@ import jax
 from jax._src import compiler, distributed
 
 import closeranks
+from closeranks._xla_sizes import refuse_large_collectives
 
 _XLA_TIMEOUT_SECONDS = 1800
 _COORDINATOR_LINGERS_SECONDS = 2
@@ -24,7 +25,7 @@ def join() -> closeranks.Communicator:
             f"--jax takes one CPU device per process, not {devices}: start more ranks in place of "
             "setting jax_num_cpu_devices or --xla_force_host_platform_device_count"
         )
-    _refuse_partial_meshes()
+    _check_compiled_programs()
     return closeranks.init(timeout=_XLA_TIMEOUT_SECONDS, elastic=False)
 
 
@@ -56,21 +57,27 @@ def leave_without(dead_rank: int) -> None:
         vars(distributed.global_state)["shutdown"] = leave
 
 
-def _refuse_partial_meshes() -> None:
-    """XLA forms groups without giving their size, so those of two meshes could merge unnoticed."""
+def _check_compiled_programs() -> None:
     compile_program: Any = compiler.compile_or_get_cached
 
     def compile_and_check(backend: Any, module: Any, devices: Any, *rest: Any, **named: Any) -> Any:
         executable = compile_program(backend, module, devices, *rest, **named)
-        partial = backend.platform == "cpu" and 1 < devices.size < backend.device_count()
-        if partial and _COLLECTIVE_IN_HLO.search(executable.hlo_modules()[0].to_string()):
-            raise closeranks.Error(
-                f"under --jax a mesh with collectives must hold all {backend.device_count()} "
-                f"processes, not {devices.size}: use an axis of a mesh that does"
-            )
+        if backend.platform == "cpu" and devices.size > 1:
+            hlo = executable.hlo_modules()[0].to_string()
+            _refuse_partial_mesh(hlo, devices.size, backend.device_count())
+            refuse_large_collectives(hlo)
         return executable
 
     vars(compiler)["compile_or_get_cached"] = compile_and_check
+
+
+def _refuse_partial_mesh(hlo: str, devices: int, processes: int) -> None:
+    """XLA forms groups without giving their size, so those of two meshes could merge unnoticed."""
+    if devices < processes and _COLLECTIVE_IN_HLO.search(hlo):
+        raise closeranks.Error(
+            f"under --jax a mesh with collectives must hold all {processes} processes, not "
+            f"{devices}: use an axis of a mesh that does"
+        )
 
 
 def _cpu_devices() -> int:

@@ -136,6 +136,19 @@ if rank < 2:
     with pytest.raises(cr.Error, match="must hold all 4 processes, not 2"):
         halves.sum()
 
+# Only compiled. XLA would cut these sizes to 32 bits.
+for collective, dtype, fewest_refused in (
+    (lambda x: lax.psum(x, "x"), np.int8, 1 << 32),
+    (lambda x: lax.psum_scatter(x, "x", tiled=True), np.float32, 1 << 33),
+    (lambda x: lax.all_gather(x, "x", tiled=True), np.float32, 1 << 32),
+    (lambda x: lax.all_to_all(x, "x", 0, 0, tiled=True), np.float32, 1 << 31),
+    (lambda x: lax.ppermute(x, "x", [(0, 1), (1, 0)]), np.int16, 1 << 31),
+):
+    rows = fewest_refused >> 16
+    on_each(collective).lower(jax.ShapeDtypeStruct((4 * (rows - 2), 1 << 16), dtype)).compile()
+    with pytest.raises(cr.Error, match=r"fewer than 4294967296 \w+, not 4294967296"):
+        on_each(collective).lower(jax.ShapeDtypeStruct((4 * rows, 1 << 16), dtype)).compile()
+
 # The others end with these still queued, and rank 0 needs their part.
 total = shard(np.ones(400_000))
 for _ in range(20):

@@ -52,7 +52,8 @@ Enum from_handle(Handle handle) {
   return static_cast<Enum>(handle - 1);
 }
 
-// XLA narrows its sizes to int unchecked, so those from 2^31 arrive negative.
+// XLA narrows its sizes to int unchecked, so those from 2^31 arrive negative. A program with one
+// of 2^32 or more is refused when it is compiled, by closeranks._xla_sizes.
 std::size_t widen(int count) { return static_cast<unsigned>(count); }
 
 int status_of(bool succeeded) { return succeeded ? kSuccess : kFailure; }
