@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import sys
+from pathlib import Path
 
 from fake_hosts import host_fixture  # noqa: F401
 from launching import CLOSERANKS, Launcher
@@ -145,10 +146,20 @@ def test_output_that_cannot_be_written_gets_no_traceback(tmp_path):
             '"$@" > /dev/full',
             (1, "closeranks: could not write the output: No space left on device"),
         ),
+        ('"$@" >&-', (1, "closeranks: could not write the output: stdout is closed")),
         ('"$@" | true', (0, "")),
     ]:
         status, output = run(tmp_path, ["sh", "-c", script, "sh", *CLOSERANKS, "doctor"])
         assert (status, output.strip()) == expected
+
+
+def test_the_self_test_and_the_benchmark_import_nothing_from_the_current_directory(tmp_path):
+    for name in ("argparse", "statistics", "numpy"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    script = Path(sys.executable).with_name("closeranks")
+    for words in (["doctor"], ["bench", "--max-size=8"]):
+        status, output = run(tmp_path, [script, *words])
+        assert status == 0, output
 
 
 def test_help_has_examples(tmp_path):

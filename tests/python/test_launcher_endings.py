@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import sys
 import time
 
 import pytest
@@ -72,6 +73,36 @@ def test_kills_ranks_that_outlast_the_grace_period(launcher):
     job.process.terminate()
     assert job.finish() == 143
     assert "killed ranks 0, 1" in job.output
+
+
+def test_time_in_which_the_job_was_stopped_is_not_part_of_the_grace_period(launcher):
+    launcher.write_script("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        say("ready")
+        signal.sigwait([signal.SIGTERM])
+        os.kill(os.getppid(), signal.SIGSTOP)
+        time.sleep(2)
+        os.kill(os.getppid(), signal.SIGCONT)
+        time.sleep(0.2)
+    """)
+    caller = (
+        "import sys; from closeranks.cli.job import Patience, run_job; "
+        "sys.exit(run_job([sys.executable, 'script.py'], 1, patience=Patience(after_signal=1.8)))"
+    )
+    job = launcher.start([sys.executable, "-c", caller])
+    job.expect("ready")
+    job.process.terminate()
+    assert job.finish() == 0, job.output
+
+
+def test_a_launcher_without_stdio_keeps_its_messages_out_of_its_own_sockets(launcher):
+    launcher.write_script("""
+        targets = [os.readlink(f"/proc/{pid}/fd/{fd}") for pid in (os.getpid(), os.getppid())
+                   for fd in range(3)]
+        sys.exit(7 if set(targets) == {os.devnull} else 1)
+    """)
+    command = shlex.join([*CLOSERANKS, "run", "-n", "1", "script.py"])
+    assert launcher.start(["sh", "-c", f"exec {command} <&- >&- 2>&-"]).finish() == 7
 
 
 def test_ctrl_z_suspends_the_ranks_until_fg(launcher):

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from closeranks import _native
-from closeranks.cli import bench, doctor, run, status, trace
+from closeranks.cli import bench, doctor, processes, run, status, trace
 from closeranks.cli.verdict import explain_if_out_of_descriptors
 
 # Each has add_parser(subparsers), which sets the default `handler`: arguments -> exit status.
@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(subparsers)
     arguments = parser.parse_args(argv)
     try:
+        processes.fill_standard_descriptors()
         exit_status: int = arguments.handler(arguments)
     except OSError as error:
         if not explain_if_out_of_descriptors(error):

@@ -7,11 +7,11 @@ import functools
 import importlib.util
 import json
 import os
-import sys
 
 from closeranks._bootstrap import CPUS_ONLY
 from closeranks.cli.bench_cases import COLLECTIVES, DTYPES, format_size, parse_size
 from closeranks.cli.job import run_job
+from closeranks.cli.processes import own_module_command
 from closeranks.cli.run import rank_count
 
 _DEFAULT_MIN_SIZE = 8
@@ -103,7 +103,7 @@ def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         "compare": arguments.compare,
         "cpus": sorted(os.sched_getaffinity(0)),
     }
-    command = [sys.executable, "-m", "closeranks.cli.bench_rank", json.dumps(plan)]
+    command = [*own_module_command("closeranks.cli.bench_rank"), json.dumps(plan)]
     environment = {
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or "lo",
         "CLOSERANKS_REPLACE_GLOO": "0",  # or it would be compared with itself

@@ -1,18 +1,20 @@
 """Puts the doctor's report together. It is what --json prints, so its keys are public."""
 
+import contextlib
 import os
 import subprocess
-import sys
 import time
 
 from closeranks import _bootstrap, _native
-from closeranks.cli import doctor_host, doctor_software
+from closeranks.cli import clock, doctor_host, doctor_software
 from closeranks.cli.doctor_findings import Facts, Findings
 from closeranks.cli.plan import Nodes, plan_ranks
+from closeranks.cli.processes import own_module_command
 
 _FEWEST_TEST_RANKS = 2
 _MOST_TEST_RANKS = 8
 _SECONDS_FOR_TEST = 90
+_TEST_RANK = "closeranks.cli.doctor_rank"
 # These would take the self-test to somebody's real job.
 _LEFT_OUT_OF_TEST = ("CLOSERANKS_JOIN", "CLOSERANKS_STORE", doctor_software.SECRET)
 _DRAWN_AT_LAUNCH = {
@@ -75,13 +77,15 @@ def _check_plan(ranks: int, findings: Findings) -> list[Facts]:
 
 def _test(ranks: int, findings: Findings) -> Facts:
     environment = {k: v for k, v in os.environ.items() if k not in _LEFT_OUT_OF_TEST}
-    command = ["-m", "closeranks", "run", "-n", str(ranks), "-m", "closeranks.cli.doctor_rank"]
+    command = [*own_module_command("closeranks"), "run", "-n", str(ranks)]
     started = time.monotonic()
-    failure = _failure_of([sys.executable, *command], environment | _bootstrap.CPUS_ONLY)
+    failure = _failure_of(
+        [*command, *own_module_command(_TEST_RANK)], environment | _bootstrap.CPUS_ONLY
+    )
     if failure:
         findings.error(
             f"the self-test on {ranks} ranks failed: {failure}",
-            f"mend the cause above; to see all output: closeranks {' '.join(command[2:])}",
+            f"mend the cause above; to see all output: closeranks run -n {ranks} -m {_TEST_RANK}",
         )
     return {"ranks": ranks, "passed": not failure, "seconds": round(time.monotonic() - started, 2)}
 
@@ -89,21 +93,34 @@ def _test(ranks: int, findings: Findings) -> Facts:
 def _failure_of(command: list[str], environment: dict[str, str]) -> str:
     """Empty if the job succeeds."""
     try:
-        ended = subprocess.run(
+        job = subprocess.Popen(
             command,
             env=environment,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            timeout=_SECONDS_FOR_TEST,
         )
-    except subprocess.TimeoutExpired:
-        return f"it did not end within {_SECONDS_FOR_TEST} s"
     except OSError as error:
         return f"it could not start: {error.strerror}"
-    if ended.returncode == 0:
+    with job:
+        try:
+            outputs = _await_outputs(job)
+        finally:
+            job.kill()
+    if outputs is None:
+        return f"it did not end within {_SECONDS_FOR_TEST} s"
+    if job.returncode == 0:
         return ""
     # The ranks print their errors, the cause before its effects. The launcher ends with its own.
-    reasons = ended.stdout.splitlines()[:1] or ended.stderr.splitlines()[-1:]
-    return reasons[0] if reasons else f"exit status {ended.returncode}"
+    reasons = outputs[0].splitlines()[:1] or outputs[1].splitlines()[-1:]
+    return reasons[0] if reasons else f"exit status {job.returncode}"
+
+
+def _await_outputs(job: subprocess.Popen[str]) -> tuple[str, str] | None:
+    deadline = clock.now() + _SECONDS_FOR_TEST
+    while clock.now() < deadline:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return job.communicate(timeout=clock.SECONDS_BETWEEN_READINGS)
+    return None

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from closeranks.cli import processes, verdict
+from closeranks.cli import clock, processes, verdict
 from closeranks.cli.losses import Admission, Loss, LossReports
 from closeranks.cli.plan import RankPlan, is_newcomer
 from closeranks.cli.ranks import Ranks
@@ -57,7 +57,7 @@ class _Life:
         return self.respawns > 0 and self.member is None
 
     def evict(self) -> None:
-        self.evicted_at = min(self.evicted_at, time.monotonic())
+        self.evicted_at = min(self.evicted_at, clock.now())
 
 
 class ElasticSupervisor(Supervisor):
@@ -104,7 +104,7 @@ class ElasticSupervisor(Supervisor):
         life = self._lives.get(admission.rank)
         if life is None or life.belongs or life.member == admission.member:
             return
-        life.member, life.admitted_at = admission.member, time.monotonic()
+        life.member, life.admitted_at = admission.member, clock.now()
         life.missed, life.evicted_at = False, math.inf
         # The members that shrank its predecessors away may all be on other hosts.
         for earlier in self._ended.values():
@@ -166,7 +166,7 @@ class ElasticSupervisor(Supervisor):
         elsewhere = self._elasticity.members_elsewhere and not self._finished
         if not (here or (elsewhere and life.member is not None)):
             return ""
-        settled = time.monotonic() - life.admitted_at >= _SETTLED_SECONDS
+        settled = clock.now() - life.admitted_at >= _SETTLED_SECONDS
         respawns = 1 if settled else life.respawns + 1
         if respawns > MOST_RESPAWNS_IN_A_ROW:
             return f"that is {MOST_RESPAWNS_IN_A_ROW} in a row, so no other is started"
@@ -180,7 +180,7 @@ class ElasticSupervisor(Supervisor):
 
     def _enforce_deadlines(self) -> None:
         super()._enforce_deadlines()
-        if (now := time.monotonic()) < self._review_at:
+        if (now := clock.now()) < self._review_at:
             return
         self._review_at = now + _SECONDS_BETWEEN_REVIEWS
         if self._stopping or self._suspended:

@@ -4,9 +4,12 @@ import contextlib
 import ctypes
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from closeranks.cli import clock
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -24,6 +27,19 @@ class _Status(NamedTuple):
     @property
     def zombie(self) -> bool:
         return self.state == b"Z"
+
+
+def own_module_command(module: str) -> list[str]:
+    """As `python -m`, but a random.py or the like in the current directory is not imported."""
+    start = "import sys; sys.path[:] = filter(None, sys.path); import runpy"
+    return [sys.executable, "-c", f"{start}; runpy.run_module({module!r}, run_name='__main__')"]
+
+
+def fill_standard_descriptors() -> None:
+    """A closed one would go to the next socket or pipe, which would then receive our messages."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def die_with_parent(parent: int) -> None:
@@ -54,9 +70,9 @@ def reap_children() -> dict[int, int]:
 
 def kill_descendants(patience: float) -> None:
     """Lets them end by themselves for `patience` seconds first. Needs adopt_orphans()."""
-    deadline = time.monotonic() + patience
+    deadline = clock.now() + patience
     with contextlib.suppress(ChildProcessError):
-        while time.monotonic() < deadline:
+        while clock.now() < deadline:
             if not os.waitpid(-1, os.WNOHANG)[0]:
                 time.sleep(0.005)
         # Each round's orphans are the next round's children.

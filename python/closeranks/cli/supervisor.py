@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from closeranks.cli import processes, verdict
+from closeranks.cli import clock, processes, verdict
 from closeranks.cli.losses import Admission, Loss, LossReports
 from closeranks.cli.plan import RankPlan
 from closeranks.cli.ranks import Ranks
@@ -79,8 +79,9 @@ class Supervisor:
         for descriptor in (child_ended, self._launcher.fileno(), self._losses.fileno()):
             events.register(descriptor, select.POLLIN)
         while self._ranks.running:
-            remaining = self._next_deadline() - time.monotonic()
-            ready = dict(events.poll(None if remaining == math.inf else max(remaining, 0) * 1000))
+            remaining = self._next_deadline() - clock.now()
+            nap = min(max(remaining, 0), clock.SECONDS_BETWEEN_READINGS)
+            ready = dict(events.poll(None if remaining == math.inf else nap * 1000))
             if child_ended in ready:
                 os.read(child_ended, 4096)
             exits = self._ranks.reap()
@@ -120,10 +121,12 @@ class Supervisor:
             self._terminate_soon()
 
     def _terminate_soon(self) -> None:
-        deadline = time.monotonic() + self._patience.after_failure
+        deadline = clock.now() + self._patience.after_failure
         self._terminate_at = min(self._terminate_at, deadline)
 
     def _on_signal(self, number: int) -> None:
+        if number in (signal.SIGSTOP, signal.SIGCONT):
+            clock.set_paused(number == signal.SIGSTOP)
         if number in USER_SIGNALS:
             # These would kill a rank's children, such as data loaders, which expect none.
             self._ranks.signal_ranks(number)
@@ -131,7 +134,7 @@ class Supervisor:
             self._ranks.signal_groups(number)
         elif time.monotonic() - self._received.get(number, -math.inf) > _ECHO_SECONDS:
             if number == signal.SIGINT and self._stopping:
-                self._kill_at = time.monotonic()
+                self._kill_at = clock.now()
             else:
                 self._stop(number)
             self._received[number] = time.monotonic()
@@ -141,16 +144,16 @@ class Supervisor:
         self._ranks.signal_groups(signal.SIGCONT)  # a frozen rank cannot obey
         self._stopping = True
         self._terminate_at = math.inf
-        self._kill_at = min(self._kill_at, time.monotonic() + self._patience.after_signal)
+        self._kill_at = min(self._kill_at, clock.now() + self._patience.after_signal)
 
     def _enforce_deadlines(self) -> None:
         if not self._ranks.running:
             return
-        if time.monotonic() >= self._terminate_at:
+        if clock.now() >= self._terminate_at:
             culprit = verdict.first_failure(self._failures, self._named).rank
             verdict.say(f"rank {culprit} has failed; terminating {self._running_text()}")
             self._stop(signal.SIGTERM)
-        if time.monotonic() >= self._kill_at:
+        if clock.now() >= self._kill_at:
             self._ranks.signal_groups(signal.SIGKILL)
             self._kill_at = math.inf
             verdict.say(f"killed {self._running_text()}, which did not stop")

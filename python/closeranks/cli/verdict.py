@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -100,6 +101,9 @@ def explain_if_out_of_descriptors(error: BaseException) -> bool:
 
 def show(text: bytes) -> bool:
     """Writes a command's result. A reader that has left, as `head` does, is no failure."""
+    if sys.__stdout__ is None:
+        say("could not write the output: stdout is closed")
+        return False
     try:
         with open(1, "wb", closefd=False) as output:
             output.write(text)
