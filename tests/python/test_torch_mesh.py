@@ -92,6 +92,26 @@ def test_pairs_use_the_current_mesh_and_change_no_input():
     run_joined(2, body)
 
 
+def test_a_backward_call_pairs_only_with_its_own_kind():
+    def body(comm):
+        a, b = (torch.tensor([1.0, 2.0], requires_grad=True) for _ in range(2))
+        first = comm.rank == 0
+        with pytest.raises(cr.Mismatch, match=r"rank 0 made the backward call .* a plain call"):
+            (parallel.copy(a if first else a.detach(), comm) + b).sum().backward()
+            comm.all_reduce(b.grad)
+        with pytest.raises(cr.Mismatch, match=r"rank 0 made the backward .* 1 made the backward"):
+            [parallel.copy(x, comm) for x in (a, b)][comm.rank].sum().backward()
+
+        if first:
+            parallel.scatter(a, comm)
+        a.grad = None
+        total = parallel.reduce(a * (comm.rank + 1), comm)
+        (parallel.copy(total, comm) * torch.tensor([1.0, 5.0])).sum().backward()
+        assert a.grad.tolist() == [2 * (comm.rank + 1), 10 * (comm.rank + 1)]
+
+    run_joined(2, body)
+
+
 @pytest.mark.parametrize("backend", ["closeranks", "gloo"])
 def test_device_mesh_has_the_same_groups(backend):
     def body(rank):

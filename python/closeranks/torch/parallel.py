@@ -5,6 +5,7 @@ all_gather and reduce_scatter. Given no group, they use the one that closeranks.
 """
 
 import typing as _typing
+import weakref as _weakref
 
 import torch as _torch
 from torch import Tensor
@@ -16,6 +17,11 @@ from closeranks.sharding import _require_group
 __all__ = ["all_gather", "copy", "gather", "reduce", "reduce_scatter", "scatter"]
 
 _Step = _typing.Callable[[Tensor, Communicator, int], Tensor]
+_BACKWARD = "the backward call of "
+
+# For each group: how many of these calls have moved data, and how many have not since the last that
+# did. The first is the same on all ranks, so a call that one rank makes alone upsets no later one.
+_counts: _weakref.WeakKeyDictionary[Communicator, tuple[int, int]] = _weakref.WeakKeyDictionary()
 
 
 def copy(x: Tensor, group: Communicator | None = None, *, expert: bool = False) -> Tensor:
@@ -81,21 +87,35 @@ def _sum_and_cut(x: Tensor, group: Communicator, dim: int) -> Tensor:
 class _Pair(_torch.autograd.Function):
     @staticmethod
     def forward(
-        context: _typing.Any, step: _Step, adjoint: _Step, x: Tensor, group: Communicator, dim: int
+        context: _typing.Any,
+        step: _Step,
+        adjoint: _Step,
+        x: Tensor,
+        group: Communicator,
+        dim: int,
+        name: str,
     ) -> Tensor:
-        context.call = step, adjoint, group, dim
-        result = step(x, group, dim)
+        context.call = step, adjoint, group, dim, name
+        # A rank's backward pass skips the calls whose results it did not use, or whose inputs need
+        # no gradient. Their names keep the others from pairing with the wrong ones.
+        is_backward = name.startswith(_BACKWARD)
+        result = step(x, _native.with_context(group, name) if is_backward else group, dim)
+        if step not in (_keep, _cut):
+            _counts[group] = _counts.get(group, (0, 0))[0] + 1, 0
         context.shape = x.shape
         return result
 
     @staticmethod
     def backward(context: _typing.Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        step, adjoint, group, dim = context.call
+        step, adjoint, group, dim, name = context.call
+        result = _Pair.apply(adjoint, step, gradient, group, dim, _BACKWARD + name)
         # A scalar comes back from a gather as a piece of length 1.
-        result = _apply(adjoint, step, gradient, group, dim).reshape(context.shape)
-        return None, None, result, None, None
+        return None, None, result.reshape(context.shape), None, None, None
 
 
 def _apply(step: _Step, adjoint: _Step, x: Tensor, group: Communicator, dim: int = 0) -> Tensor:
-    result: Tensor = _Pair.apply(step, adjoint, x, group, dim)
+    moving, local = _counts.get(group, (0, 0))
+    if _torch.is_grad_enabled():
+        _counts[group] = moving, local + 1
+    result: Tensor = _Pair.apply(step, adjoint, x, group, dim, f"parallel call {moving}.{local}")
     return result
