@@ -510,6 +510,7 @@ def run_flat(
     input_splits: list[int] | None = None,
     output_splits: list[int] | None = None,
     wire: str | None = None,
+    timeout: _Seconds = None,
 ) -> Work[None] | None: ...
 def run_batch(
     communicator: Communicator,
@@ -520,7 +521,18 @@ def run_batch(
     op: str = "sum",
     factor: float | None = None,
     root: int = 0,
+    timeout: _Seconds = None,
+    reduce_together: bool = False,  # whether each output gets the reduction of all the results
 ) -> Work[None] | None: ...
+def wait_for_collectives(communicator: Communicator, /) -> None: ...
+def awaits_collective(communicator: Communicator, /) -> bool: ...  # on any thread
+
+class CompletionQueue:
+    def watch(self, call: Work[Any], ticket: int, /) -> None: ...  # puts it when the call ends
+    def put(self, ticket: int, /) -> None: ...
+    def get(self, seconds: float, /) -> int | None: ...
+    def empty(self) -> bool: ...
+
 def group_method(
     name: str,
     general: Callable[..., Any],  # takes the calls that are not common
@@ -528,6 +540,7 @@ def group_method(
     options_type: type,
     collective: Collective,
     listed: bool,  # whether each side is a list, with an entry for each call
+    coalesced: bool,  # whether there may be several entries
     none_for_all: bool,  # whether any caller's blocking call may return None
     torch_globals: dict[str, Any],  # of the functions that need no Work from a blocking call
     watchers: tuple[Callable[[], object], ...],  # true if a call must pass the dispatcher

@@ -35,6 +35,7 @@ void bind_mesh(nb::module_& module);
 void bind_platform(nb::module_& module);
 void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type);
 void bind_torch_calls(nb::module_& module);
+void bind_torch_futures(nb::module_& module);
 void bind_torch_methods(nb::module_& module);
 void bind_work(nb::module_& module);
 void bind_xla_groups(nb::module_& module);

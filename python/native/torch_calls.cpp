@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <stdexcept>
+
 #include "arguments.hpp"
 #include "bindings.hpp"
 #include "torch_sides.hpp"
@@ -12,31 +14,66 @@ namespace {
 
 using internal::Call;
 using internal::Collective;
+using internal::Results;
 using nb::handle;
+
+void require_reducible_together(const std::vector<Call>& calls) {
+  const Call& first = calls.front();
+  if (first.reduction.op == Op::avg || first.reduction.op == Op::premul_sum) {
+    throw std::invalid_argument("AVG and PREMUL_SUM take one tensor from each rank");
+  }
+  for (const Call& call : calls) {
+    const Array& array = call.output.whole();
+    if (array.count() != first.output.whole().count() ||
+        array.dtype() != first.output.whole().dtype()) {
+      throw std::invalid_argument("tensors that are reduced together must be alike");
+    }
+  }
+}
 
 nb::object run_flat(PyCommunicator& self, Collective collective, handle input, handle output,
                     handle async_op, handle op, handle factor, handle root, handle input_splits,
-                    handle output_splits, handle wire) {
-  return run_collective(self, collective, async_op, [&](Call& call, Held& held) {
+                    handle output_splits, handle wire, handle timeout) {
+  const Mode mode = to_mode_in_turn(*self.engine, collective, async_op);
+  Call call{collective};
+  Held held;
+  prepare_in_turn(*self.engine, collective, mode, held, [&] {
     call.reduction = to_reduction(op, factor);
     call.root = to_int(root, "the root");
     call.wire = to_wire(wire);
+    call.timeout = to_timeout(timeout);
     borrow_sides(call, held.loans, input, output, input_splits, output_splits, self.engine->size());
   });
+  Work work = without_gil([&] { return run_one(*self.engine, std::move(call), mode); });
+  return conclude(std::move(work), std::move(held), mode);
 }
 
 nb::object run_batch(PyCommunicator& self, Collective collective, const nb::list& inputs,
                      const nb::list& outputs, handle async_op, handle op, handle factor,
-                     handle root) {
+                     handle root, handle timeout, bool reduce_together) {
   const Mode mode = to_mode_in_turn(*self.engine, collective, async_op);
   std::vector<Call> calls;
   Held held;
   prepare_in_turn(*self.engine, collective, mode, held, [&] {
-    const Call model{collective, {}, {}, to_reduction(op, factor), to_int(root, "the root")};
+    const Call model{collective,         {}, {}, to_reduction(op, factor), to_int(root, "the root"),
+                     to_timeout(timeout)};
     calls = borrow_pairs(model, held.loans, inputs, outputs);
+    if (reduce_together) require_reducible_together(calls);
   });
-  Work work = without_gil([&] { return self.engine->run_batch(std::move(calls), mode); });
+  const Results results = reduce_together ? Results::reduced_together : Results::separate;
+  Work work = without_gil([&] { return self.engine->run_batch(std::move(calls), mode, results); });
   return conclude(std::move(work), std::move(held), mode);
+}
+
+void wait_for_collectives(PyCommunicator& self) {
+  if (self.engine->inherited()) return;
+  const WithoutGil unlocked;
+  try {
+    self.engine->activities().front()->drive_until_idle();
+  } catch (...) {
+    self.engine->abort("was interrupted");
+    throw;
+  }
 }
 
 nb::object fault(PyCommunicator& self) {
@@ -59,10 +96,12 @@ void bind_torch_calls(nb::module_& module) {
              nb::arg("input").none(), nb::arg("output").none(), nb::arg("async_op"),
              nb::arg("op") = "sum", nb::arg("factor") = nb::none(), nb::arg("root") = 0,
              nb::arg("input_splits") = nb::none(), nb::arg("output_splits") = nb::none(),
-             nb::arg("wire") = nb::none());
+             nb::arg("wire") = nb::none(), nb::arg("timeout") = nb::none());
   module.def("run_batch", run_batch, nb::arg("communicator"), nb::arg("collective"),
              nb::arg("inputs"), nb::arg("outputs"), nb::arg("async_op"), nb::arg("op") = "sum",
-             nb::arg("factor") = nb::none(), nb::arg("root") = 0);
+             nb::arg("factor") = nb::none(), nb::arg("root") = 0, nb::arg("timeout") = nb::none(),
+             nb::arg("reduce_together") = false);
+  bind_torch_futures(module);
   bind_torch_methods(module);
   module.def("set_timeout", [](PyCommunicator& self, handle timeout) {
     self.engine->health().set_timeout(to_timeout(timeout).value());
@@ -70,6 +109,9 @@ void bind_torch_calls(nb::module_& module) {
   module.def("abort", [](PyCommunicator& self) {
     without_gil([&] { self.engine->abort("aborted the group"); });
   });
+  module.def("wait_for_collectives", wait_for_collectives);
+  module.def("awaits_collective",
+             [](PyCommunicator& self) { return self.engine->activities().front()->driven(); });
   module.def("fault", fault);
   module.def("hosts", [](const PyCommunicator& self) { return self.engine->roster().hosts; });
 }

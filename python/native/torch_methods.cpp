@@ -21,6 +21,8 @@ struct AttributeNames {
   handle async_op = PyUnicode_InternFromString("asyncOp");
   handle reduce_op = PyUnicode_InternFromString("reduceOp");
   handle root_rank = PyUnicode_InternFromString("rootRank");
+  handle timeout = PyUnicode_InternFromString("timeout");
+  handle config = PyUnicode_InternFromString("config");
   handle hooked = PyUnicode_InternFromString("_hooked");
   handle backend = PyUnicode_InternFromString("_backend");
   handle communicator = PyUnicode_InternFromString("communicator");
@@ -57,6 +59,10 @@ struct GroupMethod {
     if (args.size() != count || !args[count - 1].type().is(options_type)) return std::nullopt;
     const bool by_torch = PyEval_GetGlobals() == torch_globals.ptr();
     if (!by_torch && !none_for_all) return std::nullopt;
+    // torch's own functions leave the timeout unset, and reading it is slow.
+    if (!by_torch && !attribute(args[count - 1], names.timeout).equal(no_timeout))
+      return std::nullopt;
+    if (has_config && !attribute(args[count - 1], names.config).is_none()) return std::nullopt;
     const Mode mode = to_mode(attribute(args[count - 1], names.async_op));
     if (mode == Mode::async && (!by_torch || any_says_yes(async_watchers))) return std::nullopt;
     if (attribute(group, names.hooked).is(Py_True) || any_says_yes(watchers)) return std::nullopt;
@@ -70,7 +76,7 @@ struct GroupMethod {
     Held held;
     if (!prepare(engine, args, mode, call, several, held.loans)) return std::nullopt;
     Work work = without_gil([&] {
-      return several.empty() ? engine.run(std::move(call), mode)
+      return several.empty() ? run_one(engine, std::move(call), mode)
                              : engine.run_batch(std::move(several), mode);
     });
     nb::object result = conclude(std::move(work), std::move(held), mode);
@@ -94,6 +100,8 @@ struct GroupMethod {
       borrow_sides(call, loans, input, output);
     } else if (nb::len(input) == 1 && nb::len(output) == 1) {
       borrow_sides(call, loans, PyList_GET_ITEM(input.ptr(), 0), PyList_GET_ITEM(output.ptr(), 0));
+    } else if (!coalesced) {
+      return false;
     } else {
       several =
           borrow_pairs(call, loans, nb::borrow<nb::list>(input), nb::borrow<nb::list>(output));
@@ -123,6 +131,7 @@ struct GroupMethod {
   nb::object options_type;
   Collective collective;
   bool listed;
+  bool coalesced;
   bool none_for_all;
   nb::dict torch_globals;
   nb::tuple watchers;
@@ -130,16 +139,18 @@ struct GroupMethod {
   nb::object sum;
   nb::callable reduction_of;
   AttributeNames names;
+  bool has_config = nb::hasattr(options_type, names.config);
+  nb::object no_timeout = attribute(options_type(), names.timeout);
 };
 
 nb::object group_method(const char* name, const nb::callable& general, std::size_t count,
                         const nb::object& options_type, Collective collective, bool listed,
-                        bool none_for_all, const nb::dict& torch_globals, const nb::tuple& watchers,
-                        const nb::tuple& async_watchers, const nb::object& sum,
-                        const nb::callable& reduction_of) {
+                        bool coalesced, bool none_for_all, const nb::dict& torch_globals,
+                        const nb::tuple& watchers, const nb::tuple& async_watchers,
+                        const nb::object& sum, const nb::callable& reduction_of) {
   return nb::cpp_function(
-      GroupMethod{general, count, options_type, collective, listed, none_for_all, torch_globals,
-                  watchers, async_watchers, sum, reduction_of},
+      GroupMethod{general, count, options_type, collective, listed, coalesced, none_for_all,
+                  torch_globals, watchers, async_watchers, sum, reduction_of},
       nb::name(name), nb::is_method());
 }
 
@@ -148,9 +159,9 @@ nb::object group_method(const char* name, const nb::callable& general, std::size
 void bind_torch_methods(nb::module_& module) {
   using nb::arg;
   module.def("group_method", group_method, arg("name"), arg("general"), arg("count"),
-             arg("options_type"), arg("collective"), arg("listed"), arg("none_for_all"),
-             arg("torch_globals"), arg("watchers"), arg("async_watchers"), arg("sum"),
-             arg("reduction_of"));
+             arg("options_type"), arg("collective"), arg("listed"), arg("coalesced"),
+             arg("none_for_all"), arg("torch_globals"), arg("watchers"), arg("async_watchers"),
+             arg("sum"), arg("reduction_of"));
 }
 
 }  // namespace closeranks::python

@@ -4,6 +4,7 @@
 
 #include "arguments.hpp"
 #include "base/text.hpp"
+#include "collectives/staging.hpp"
 #include "collectives/validate.hpp"
 
 namespace closeranks::python {
@@ -54,12 +55,19 @@ std::vector<Call> borrow_pairs(const Call& model, Loans& loans, const nb::list& 
     throw std::invalid_argument(
         internal::concat("got ", inputs.size(), " inputs but ", outputs.size(), " outputs"));
   }
+  if (inputs.size() == 0) throw std::invalid_argument("the list of tensors is empty");
   std::vector<Call> calls;
   calls.reserve(inputs.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     borrow_sides(calls.emplace_back(model), loans, inputs[index], outputs[index]);
   }
   return calls;
+}
+
+Work run_one(internal::Engine& engine, Call&& call, Mode mode) {
+  if (!call.output.list().empty() && internal::outputs_may_alias(call))
+    return engine.run_batch({std::move(call)}, mode);
+  return engine.run(std::move(call), mode);
 }
 
 }  // namespace closeranks::python

@@ -6,6 +6,7 @@
 
 #include "arrays.hpp"
 #include "collectives/call.hpp"
+#include "communicator/engine.hpp"
 
 // torch compares sizes by count and not by shape, brings its own outputs, and passes pieces as
 // lists.
@@ -17,8 +18,11 @@ void borrow_sides(internal::Call& call, Loans& loans, nb::handle input, nb::hand
                   nb::handle input_splits = nb::none(), nb::handle output_splits = nb::none(),
                   int size = 0);
 
-/// A call like `model` for each input and output.
+/// A call like `model` for each input and output, of which there must be at least one.
 std::vector<internal::Call> borrow_pairs(const internal::Call& model, Loans& loans,
                                          const nb::list& inputs, const nb::list& outputs);
+
+/// As Engine::run(), but the tensors of an output list may share memory. The later one wins.
+Work run_one(internal::Engine& engine, internal::Call&& call, Mode mode);
 
 }  // namespace closeranks::python

@@ -34,6 +34,7 @@ class PyWork {
   PyWork(PyWork&&) = default;
 
   nb::object wait(nb::handle timeout);
+  const Work& request() const { return work_; }
   bool done() const { return work_.done(); }
   nb::object output() const { return held_.result(); }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "base/dtype.hpp"
 #include "base/system.hpp"
 #include "base/tuning.hpp"
+#include "collectives/staging.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -41,36 +43,13 @@ std::optional<std::size_t> packable_bytes(const Call& call, int size) {
   return most;
 }
 
-/// Whether a call writes what another uses, so that they must run one by one. Strided arrays may
-/// interleave on some ranks only, so just their first elements count.
-bool share_memory(const std::vector<SignedCall>& calls) {
-  struct Use {
-    std::uintptr_t start;
-    std::uintptr_t end;
-    const SignedCall* call;
-    bool writes;
-  };
-  std::vector<Use> uses;
-  uses.reserve(2 * calls.size());
-  for (const SignedCall& each : calls) {
-    const auto note = [&](const Array& array, bool writes) {
-      if (array.count() == 0) return;
-      const auto start = reinterpret_cast<std::uintptr_t>(array.data());
-      const std::size_t items = array.contiguous() ? array.count() : 1;
-      uses.push_back({start, start + items * array.item_size(), &each, writes});
-    };
-    for (const Pieces* side : {&each.call.input, &each.call.output}) {
-      note(side->whole(), side == &each.call.output);
-      for (const Array& array : side->list()) note(array, side == &each.call.output);
-    }
-  }
-  std::ranges::sort(uses, {}, &Use::start);
-  for (auto use = uses.begin(); use != uses.end(); ++use) {
-    for (auto later = use + 1; later != uses.end() && later->start < use->end; ++later) {
-      if (later->call != use->call && (use->writes || later->writes)) return true;
-    }
-  }
-  return false;
+/// Empty if the pieces are equal, since the count of the input then tells all.
+std::string uneven_pieces_text(const std::vector<Array>& pieces) {
+  if (std::ranges::adjacent_find(pieces, std::not_equal_to(), &Array::count) == pieces.end())
+    return "";
+  std::string text = " among";
+  for (const Array& piece : pieces) text.append(" ").append(std::to_string(piece.count()));
+  return text;
 }
 
 std::vector<SignedCall> pack_small_ones(std::vector<SignedCall> calls, int rank, int size,
@@ -129,8 +108,12 @@ Call Pack::combined(std::shared_ptr<Bytes> memory, int size) {
     const std::size_t count = pieces_in(form, size) * piece_bytes_ / item_size(dtype);
     return Array(memory_->data() + offset, count, dtype).flattened();
   };
-  return {first.collective, side(first.traits().input, 0),
-          side(first.traits().output, output_offset(size)), first.reduction};
+  return {first.collective,
+          side(first.traits().input, 0),
+          side(first.traits().output, output_offset(size)),
+          first.reduction,
+          first.root,
+          first.timeout};
 }
 
 /// Calls visit(region, its place). A rank's piece of the pack is its pieces of all the members.
@@ -162,25 +145,31 @@ void Pack::unload(Undo* undo) {
                 });
 }
 
-std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, int rank, int size, Isa isa) {
-  if (calls.size() < 2) return calls;
-  const Traits& traits = calls.front().call.traits();
-  const bool packable = !traits.pairwise && traits.root_side == RootSide::neither;
-  const bool entangled = packable && share_memory(calls);
-  Signature all{.common = entangled ? 1U : 2U};
-  std::string listed;
-  for (const SignedCall& each : calls) {
-    all.common = mix(all.common, each.signature.common);
-    all.balance = all.balance * 3 + each.signature.balance;
-    const Array& array = first_array(each.call.input);
-    listed.append(listed.empty() ? "" : ", ").append(std::to_string(array.count()));
-    listed.append(" of ").append(ItemType::of(array).text());
+std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, Results results, int rank, int size,
+                                 Isa isa) {
+  const bool together = results == Results::reduced_together;
+  std::shared_ptr<Staging> staging =
+      together ? Staging::for_reducing_together(calls) : Staging::for_aliases(calls, rank, size);
+  if (calls.size() > 1) {
+    Signature all{.common = together ? 1U : 2U};
+    std::string listed;
+    for (const SignedCall& each : calls) {
+      all.common = mix(all.common, each.signature.common);
+      all.balance = all.balance * 3 + each.signature.balance;
+      const Array& array = first_array(each.call.input);
+      listed.append(listed.empty() ? "" : ", ").append(std::to_string(array.count()));
+      listed.append(" of ").append(ItemType::of(array).text());
+      listed.append(uneven_pieces_text(each.call.output.list()));
+    }
+    if (together) listed += ", to be reduced together";
+    const Traits& traits = calls.front().call.traits();
+    if (!traits.pairwise && traits.root_side == RootSide::neither)
+      calls = pack_small_ones(std::move(calls), rank, size, isa);
+    SignedCall& first = calls.front();
+    first.signature = {all.common, all.balance, first.signature.note};
+    first.batch = std::move(listed);
   }
-  if (entangled) listed += ", which share memory";
-  if (packable && !entangled) calls = pack_small_ones(std::move(calls), rank, size, isa);
-  SignedCall& first = calls.front();
-  first.signature = {all.common, all.balance, first.signature.note};
-  first.batch = std::move(listed);
+  if (staging) calls.back().staging = std::move(staging);
   return calls;
 }
 

@@ -41,8 +41,9 @@ class Pack {
   bool loaded_ = false;
 };
 
-/// Turns signed calls of one collective, reduction and root, with no wire format, into fewer that
-/// have the same effect. The check of the first covers them all.
-std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, int rank, int size, Isa isa);
+/// Turns signed calls of one collective, reduction, root and timeout, with no wire format, into
+/// fewer. The check of the first covers them all. Each reads its input as it was before them all.
+std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, Results results, int rank, int size,
+                                 Isa isa);
 
 }  // namespace closeranks::internal

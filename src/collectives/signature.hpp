@@ -34,6 +34,11 @@ inline std::uint64_t transfer_term(int source, int destination, std::uint64_t sh
 }
 
 class Pack;
+class Staging;
+
+/// What becomes of the results of a batch. Only all_reduce calls of one dtype and count, by an op
+/// that takes no factor or average, can be reduced together.
+enum class Results : std::uint8_t { separate, reduced_together };
 
 /// A call that is ready to take its turn.
 struct SignedCall {
@@ -42,8 +47,9 @@ struct SignedCall {
   ReduceKernel kernel = nullptr;
   bool blocking = false;
   std::string batch;  ///< If it is the first of several that stand or fall together: what they are.
-  std::string rejection;       ///< If not empty: why this rank cannot make the call.
-  std::shared_ptr<Pack> pack;  ///< Set if it stands for several small calls.
+  std::string rejection;             ///< If not empty: why this rank cannot make the call.
+  std::shared_ptr<Pack> pack;        ///< Set if it stands for several small calls.
+  std::shared_ptr<Staging> staging;  ///< Only the last call of a batch may have it.
 };
 
 /// Fills in the signature and the kernel. Throws std::invalid_argument for a bad call.

@@ -6,6 +6,7 @@
 #include "base/tuning.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/coalescing.hpp"
+#include "collectives/staging.hpp"
 
 namespace closeranks::internal {
 
@@ -260,6 +261,7 @@ Snapshot CollectiveQueue::snapshot() {
 void CollectiveQueue::finish_first(std::exception_ptr error) {
   CollectiveRequest& request = *std::exchange(first_, first_->next);
   current_ = first_;
+  if (!error && request.signed_call.staging) request.signed_call.staging->write_outputs();
   finish(request, std::move(error));
 }
 

@@ -192,7 +192,7 @@ void Engine::sign_or_reject(SignedCall& signed_call, Mode mode) {
   }
 }
 
-Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
+Work Engine::run_batch(std::vector<Call> calls, Mode mode, Results results) {
   require_own_process();
   std::vector<SignedCall> members;
   members.reserve(calls.size());
@@ -201,11 +201,13 @@ Work Engine::run_batch(std::vector<Call> calls, Mode mode) {
     sign_or_reject(members.back(), mode);
   }
   std::vector<std::shared_ptr<CollectiveRequest>> requests;
-  for (SignedCall& each : coalesce(std::move(members), rank(), size(), isa_)) {
+  for (SignedCall& each : coalesce(std::move(members), results, rank(), size(), isa_)) {
     CollectiveRequest& request =
         *requests.emplace_back(std::make_shared<CollectiveRequest>(Call{}));
     request.signed_call = std::move(each);
     request.entry.background = mode == Mode::async;
+    if (const auto timeout = request.signed_call.call.timeout)
+      request.deadline = after(Clock::now(), *timeout);
     if (requests.size() == 1) continue;
     request.continues_batch = true;
     requests[requests.size() - 2]->next = &request;
@@ -274,6 +276,11 @@ Work Engine::recv(Array output, int source, std::int64_t tag, Mode mode) {
   if (source != any_source) validate_rank(source, size(), "the source");
   const auto start = [&](Transfer& transfer) { post_.receive(transfer); };
   return launch<Transfer>(mode, start, std::move(output), source, tag);
+}
+
+void Engine::mark_awaited(const Work& work) {
+  work.engine_->require_own_process();
+  work.request_->awaited.store(true, std::memory_order_relaxed);
 }
 
 Timeout Engine::still_waiting(const Work& work, Seconds waited) {

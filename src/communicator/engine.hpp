@@ -52,7 +52,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   /// As run(), but makes no Call unless it has to.
   Work run_plain(const PlainCall& call, Mode mode);
   /// Calls that are all checked before any of them moves data. The Work is that of the last.
-  Work run_batch(std::vector<Call> calls, Mode mode);
+  Work run_batch(std::vector<Call> calls, Mode mode, Results results = Results::separate);
   /// Takes the turn of a call whose arguments are bad, so that the other ranks raise Mismatch. The
   /// caller raises its own error afterwards.
   void run_rejected(Collective collective, const std::string& reason, Mode mode);
@@ -61,6 +61,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
 
   /// False if `give_up` comes first. Throws the request's error.
   bool wait(Request& request, TimePoint give_up = kNever);
+
+  /// Starts the communicator's clock for an asynchronous call, as wait() does, and returns.
+  static void mark_awaited(const Work& work);
 
   /// An error that says whom a pending call is waiting for.
   static Timeout still_waiting(const Work& work, Seconds waited);

@@ -51,8 +51,8 @@ def test_blocking_calls_of_the_group():
         negated = (values(rank, 4) * 1j).conj().imag
         dist.all_gather_single(joined := torch.empty(8), negated)
         assert_equal(joined, -torch.cat([values(0, 4), values(1, 4)]))
-        with pytest.raises(ValueError if rank else cr.Mismatch, match="negated"):
-            dist.all_reduce(negated if rank else x)
+        dist.all_reduce(mixed := negated if rank else values(rank, 4))
+        assert_equal(mixed, values(0, 4) - values(1, 4))
 
         dist.all_reduce(torch.ones(4, device="meta"))
         dist.all_reduce(weight := torch.nn.Parameter(values(rank, 4)))

@@ -66,25 +66,43 @@ def test_results_mismatches_and_order(transport):
         assert_equal(out, [each.view(SIZE, len(each) // SIZE)[rank] for each in wide])
 
     def check_mismatches(rank):
-        same = torch.ones(4)
         for odd in (
             [torch.ones(3), torch.ones(5)],  # The pack would be as long.
             [torch.ones(4), torch.ones(4, dtype=torch.int32)],
             [torch.ones(4), torch.ones(4), torch.ones(0)],
             [torch.ones(4), torch.ones(40_000)],
             [torch.ones(8)],
-            [same, same],
         ):
             tensors = odd if rank == 1 else [torch.ones(4), torch.ones(4)]
             with pytest.raises(cr.Mismatch, match="ranks 0, 2 passed 4 of float32, 4 of float32;"):
                 together(dist.all_reduce, tensors)
             assert all((each == 1).all() for each in tensors)
 
-    def check_order(rank):
-        x, y = torch.arange(4.0) + rank, torch.arange(4.0) - rank
-        together(dist.all_reduce, [x, y, x[:2]])
-        assert_equal([x, y], [torch.tensor([9.0, 18, 9, 12]), torch.tensor([-3.0, 0, 3, 6])])
+    def check_aliases(rank):
+        """Each call reads what was there before them all, and the later output wins."""
+        for count in (4, 40_000):
+            ramp = torch.arange(float(count))
+            x, y = ramp + rank, ramp - rank
+            together(dist.all_reduce, [x, y, x[:2], x])
+            assert_equal([x, y], [3 * ramp + 3, 3 * ramp - 3])
 
+            x, y = ramp + rank, ramp - rank
+            together(dist.all_reduce, [x, x if rank == 1 else y])
+            assert_equal([x, y][rank != 1], 3 * ramp - 1)
+            assert_equal([x, y][rank == 1], ramp - 1 if rank == 1 else 3 * ramp + 3)
+
+            # The column and the row start apart, and cross in one element.
+            table = torch.arange(3.0 * count).view(count, 3) + rank
+            expected = table.clone()
+            for part in ((slice(None), 1), 2):
+                expected[part] = 3 * (table[part] - rank) + 3
+            together(dist.all_reduce, [table[:, 1], table[2]])
+            assert_equal(table, expected)
+
+            dist.all_gather([x] * SIZE, ramp + rank)
+            assert_equal(x, ramp + SIZE - 1)
+
+    def check_order(rank):
         # Rank 0 queues the coalesced call before the broadcast can have written its input.
         x, y = torch.arange(4.0) + rank, torch.arange(4.0) - rank
         if rank != 0:
@@ -99,6 +117,7 @@ def test_results_mismatches_and_order(transport):
 
     def body(rank):
         check_mismatches(rank)
+        check_aliases(rank)
         check_order(rank)
         for async_ops in (False, True):
             check_results(rank, async_ops)
@@ -115,6 +134,7 @@ def test_staging_does_not_grow_with_the_list():
         together(dist.all_reduce, rows[:64])
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         together(dist.all_reduce, rows[64:])
+        together(lambda each: dist.all_reduce(each, dist.ReduceOp.MAX), whole.view(-1, 8).unbind(1))
         grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
         assert 1024 * grown < whole.nbytes / 4
         assert torch.equal(whole, torch.arange(2.0**23).mul_(2).add_(1))

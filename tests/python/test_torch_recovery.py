@@ -84,10 +84,10 @@ def die_at_call(number):
     """From now on this process makes `number` collectives, and dies in place of the next."""
     calls, run = itertools.count(), _backend.Backend._run
 
-    def run_or_die(*arguments):
+    def run_or_die(*arguments, **keywords):
         if next(calls) == number:
             die()
-        return run(*arguments)
+        return run(*arguments, **keywords)
 
     _backend.Backend._run = run_or_die
     dist.group.WORLD._hooked = True  # Or the common calls would stay in native code.

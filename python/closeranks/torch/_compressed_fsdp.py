@@ -12,8 +12,8 @@ from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
 from closeranks._native import Collective, run_flat
-from closeranks.torch._backend import reduction_of
 from closeranks.torch._blocks import BlockLayout
+from closeranks.torch._calls import reduction_of
 from closeranks.torch._registry import communicator
 
 

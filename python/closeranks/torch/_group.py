@@ -13,16 +13,15 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from closeranks._native import Collective, Communicator, group_method
-from closeranks.torch._backend import Backend, profiling, reduction_of
+from closeranks.torch import _flight_recorder
+from closeranks.torch._backend import Backend
+from closeranks.torch._calls import profiling, reduction_of
 from closeranks.torch._meeting import join_within
 from closeranks.torch._version import TORCH_VERSION
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _graph_may_wait = c10d._allow_inflight_collective_as_graph_input
-
-# Settings with which torch attaches hooks that must see every call.
-_HOOK_SETTINGS = ("TORCH_DIST_NAN_CHECK", "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 # For each method, how many arguments the backend's form of it takes, and the type of the last.
 _FORMS: dict[str, tuple[int, type]] = {
@@ -78,6 +77,21 @@ def _plain(arguments: Iterable[Any]) -> bool:
     return True
 
 
+def _has_lazy_view(arguments: Iterable[Any]) -> bool:
+    """The dispatcher would pass on a copy of a negated or conjugated view, and lose the result."""
+    return any(
+        _has_lazy_view(each)
+        if type(each) is list
+        else type(each) in _PLAIN and each.is_cpu and (each.is_neg() or each.is_conj())
+        for each in arguments
+    )
+
+
+def _complete_and_call_again(binding: Any, group: "Group", args: Any, kwargs: Any) -> Any:
+    """torch's binding turns a short form into the backend's form, and calls the group with that."""
+    return binding(group, *args, **kwargs)
+
+
 def _method(name: str) -> Callable[..., Any]:
     count, last_type = _FORMS[name]
     inherited = getattr(dist.ProcessGroup, name)
@@ -88,20 +102,25 @@ def _method(name: str) -> Callable[..., Any]:
     def method(self: "Group", *args: Any, **kwargs: Any) -> Any:
         if kwargs and "opts" in kwargs and len(args) == count - 1:
             args = (*args, kwargs.pop("opts"))
-        if len(args) == count and type(args[-1]) is last_type and not kwargs:
+        complete = len(args) == count and type(args[-1]) is last_type and not kwargs
+        if complete:
             watched = self._hooked or profiling() or _dispatch_modes() or _graph_may_wait()
-            if always_direct or (not watched and _plain(args[:-1])):
+            if always_direct or (not watched and _plain(args[:-1])) or _has_lazy_view(args):
                 return direct(self._backend, *args)
-        if TORCH_VERSION >= (2, 16):
-            return inherited(self, *args, **kwargs)
         # Before 2.16, torch wraps a Work in one that forwards only wait and get_future.
         latest = self._backend.latest
-        latest.work = None
+        works: list[dist.Work] = []
+        outer, latest.works = getattr(latest, "works", None), works
         try:
-            wrapped = inherited(self, *args, **kwargs)
-            return latest.work or wrapped
+            if complete:
+                wrapped = inherited(self, *args)
+            else:
+                wrapped = _complete_and_call_again(inherited, self, args, kwargs)
         finally:
-            vars(latest).pop("work", None)
+            latest.works = outer
+        if outer is not None:
+            outer += works
+        return works[-1] if works and TORCH_VERSION < (2, 16) else wrapped
 
     # pybind11 tells a call to the base class from a new call by the name of the calling function.
     method.__code__ = method.__code__.replace(co_name=name)
@@ -112,6 +131,7 @@ def _method(name: str) -> Callable[..., Any]:
         method,
         *_FORMS[name],
         *_NATIVE[name],
+        coalesced=name.endswith("_coalesced"),
         none_for_all=name == "allreduce",
         torch_globals=vars(dist.distributed_c10d),
         watchers=(profiling, _dispatch_modes),
@@ -127,7 +147,9 @@ class Group(dist.ProcessGroup):
         self._backend = backend
         backend.group = weakref.ref(self)
         self._meets_without_store = False
-        self._hooked = any(os.environ.get(name, "0") != "0" for name in _HOOK_SETTINGS)
+        self._recorder: Any = None
+        # With these settings there are hooks that must see every call.
+        self._hooked = _flight_recorder.wanted() or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
 
@@ -140,6 +162,25 @@ class Group(dist.ProcessGroup):
 
     def getSize(self) -> int:
         return self._backend._size
+
+    def _set_group_desc(self, description: str) -> None:
+        """torch calls this last when it makes a group."""
+        super()._set_group_desc(description)
+        if _flight_recorder.wanted() and self._recorder is None:
+            self._recorder = _flight_recorder.attach(self)
+
+    def _stop_recording(self) -> None:
+        if self._recorder is not None:
+            self._recorder.remove()
+            self._recorder = None
+
+    def shutdown(self) -> None:
+        self._stop_recording()
+        super().shutdown()
+
+    def abort(self) -> None:
+        self._stop_recording()
+        super().abort()
 
     def _join_again(self, timeout: float, elastic: bool | None) -> Communicator | None:
         """An independent communicator of the same ranks, or None if the store is to be used."""

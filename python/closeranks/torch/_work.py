@@ -1,59 +1,70 @@
-"""torch's Work and Future, over the native calls."""
+"""torch's Work, over a native call."""
 
-import atexit
 import contextlib
-import os
-import queue
-import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
-from closeranks.torch import _ddp
-
-Future = torch.futures.Future[list[torch.Tensor]]
+from closeranks._errors import Error, Timeout
+from closeranks.torch import _ddp, _futures
 
 
 class Work(dist.Work):
-    """One torch call, which may be several native ones, or none if it has already finished."""
+    """A collective. Once it shows that it has ended, its future's callbacks have run."""
+
+    _promise: _futures.Promise | None = None
+    _seen_to_end = False
 
     def __init__(
         self,
-        calls: Sequence[_native.Work[Any]],
-        outputs: list[torch.Tensor],
-        completer: "Completer | None",
-        group: Callable[[], object],
+        call: _native.Work[Any] | None,
+        outputs: list[Any],
+        communicator: _native.Communicator | None = None,
+        group: Callable[[], object] | None = None,
     ) -> None:
-        """A call that need not finish in its turn, as a send or a recv, has no `completer`."""
+        """A blocking call gives None for `call`, and then needs no communicator."""
         super().__init__()
-        self._calls = calls
+        self._call = call
         self._outputs = outputs
-        self._completer = completer
+        self._communicator = communicator
         self._group = group
-        self._future: Future | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for call in self._calls:
-            call.wait(timeout or None)  # torch passes zero for no limit.
+        if self._call is None:
+            return True
+        try:
+            self._call.wait(timeout or None)  # torch passes zero for no limit.
+        except Error:
+            if self._call.done():
+                self._wait_for_callbacks(timeout)
+            raise
+        self._wait_for_callbacks(timeout)
         return True
 
+    def _wait_for_callbacks(self, timeout: timedelta | None) -> None:
+        self._seen_to_end = True
+        if self._promise and not self._promise.wait(timeout.total_seconds() if timeout else None):
+            raise Timeout(f"the callbacks of the call's future are still running after {timeout}")
+
     def is_completed(self) -> bool:
-        return all(call.done() for call in self._calls)
+        if self._call is not None and not self._call.done():
+            return False
+        self._seen_to_end = True
+        return self._promise is None or self._promise.is_settled()
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Exception | None:
         try:
-            for call in self._calls:
-                if call.done():
-                    call.wait()
-        except Exception as error:
+            if self._call is not None and self._call.done():
+                self._call.wait()
+        except Error as error:
             return error
         return None
 
@@ -62,97 +73,76 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._outputs
+        return [each for item in self._outputs for each in (item if type(item) is list else [item])]
 
     def source_rank(self) -> int:
-        source = self._calls[0].wait() if self._calls else None
+        source = None if self._call is None else self._call.wait()
         if not isinstance(source, int):
             raise RuntimeError("only the work of a recv has a source rank")
         return source
 
     _source_rank = source_rank
 
-    def get_future(self) -> Future:
-        if self._future is None:
-            if self._completer:
-                _ddp.wait_before_ddp_does(self._group(), self.wait)
-            promise = Future()
-            # An error that is set on a future crashes DDP; one that a callback raises does not.
-            self._future = promise.then(lambda finished: finished.wait())
-            (self._completer or Completer()).settle_in_turn(self, promise)
-        return self._future
+    def get_future(self) -> torch.futures.Future[list[Any]]:
+        if self._promise is None:
+            promise = _futures.Promise(self._call, self._outputs)
+            if self._call is None or self._seen_to_end or self._wait_before_future(self._call):
+                promise.settle()
+            else:
+                assert self._communicator is not None
+                _futures.settle_later(promise, self._communicator)
+            self._promise = promise
+        return self._promise.future
 
-
-def _settle(work: Work, promise: Future) -> None:
-    try:
-        outputs = work.result()
-    except Exception as error:
-        promise.set_exception(error)  # type: ignore[arg-type]
-    else:
-        promise.set_result(outputs)
-
-
-class Completer:
-    """Completes futures in the order of their calls, on a thread of its own.
-
-    Their callbacks need the GIL and may block, so they must not run on the native progress thread.
-    """
-
-    _IDLE_SECONDS = 5
-    _CALLBACK_SECONDS_AT_EXIT = 5
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._waiting: queue.SimpleQueue[tuple[Work, Future]] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._inside_torch = threading.Lock()
-        self._halted = False
-        _completers.add(self)
-
-    def halt(self) -> None:
-        """Keep the thread out of torch, where the end of the interpreter would abort it."""
-        self._halted = True
-        self._inside_torch.acquire(timeout=self._CALLBACK_SECONDS_AT_EXIT)
-
-    def drain(self) -> None:
-        """Wait for all futures so far, and for their callbacks."""
-        if self._thread is not None:
-            Work([], [], self, lambda: None).get_future().wait()
-
-    def settle_in_turn(self, work: Work, promise: Future) -> None:
+    def _wait_before_future(self, call: _native.Work[Any]) -> bool:
+        """True if it has waited for the call."""
+        if self._group is not None:
+            _ddp.wait_before_ddp_does(self._group(), call.wait)
+        if not _futures.must_settle_here():
+            return False
         # A callback that starts a collective and waits for its future, as PowerSGD's does, would
         # otherwise wait for its own thread.
-        if threading.current_thread() is self._thread or self._halted:
-            _settle(work, promise)
-            return
-        with self._lock:
-            self._waiting.put((work, promise))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="cr-futures", daemon=True)
-                self._thread.start()
+        with contextlib.suppress(Error):
+            call.wait()
+        return True
 
-    def _run(self) -> None:
-        while True:
-            try:
-                work, promise = self._waiting.get(timeout=self._IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if self._waiting.empty():
-                        self._thread = None
-                        return
-                continue
-            with contextlib.suppress(Exception):
-                work.wait()
-            with self._inside_torch:
-                _settle(work, promise)
-                del work, promise  # Freeing a tensor enters torch too.
+    def boxed(self) -> torch.ScriptObject:
+        return _with_python_half(self).boxed()
 
 
-_completers: weakref.WeakSet[Completer] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_completers.clear)
+class Transfer(Work):
+    """A send or a recv, which may need a later call of this rank in order to end."""
+
+    def _wait_before_future(self, call: _native.Work[Any]) -> bool:
+        return False
 
 
-@atexit.register
-def _halt_completers() -> None:
-    for completer in list(_completers):
-        completer.halt()
+class _Carrier(c10d.Backend):
+    def __init__(self, work: Work) -> None:
+        super().__init__(0, 1)
+        self._work = work
+
+    def barrier(self, _options: object) -> Work:
+        return self._work
+
+
+def _with_python_half(work: Work) -> dist.Work:
+    """A Work for torch's C++ code to keep.
+
+    Given ours, it keeps only the C++ half, whose wait never ends. It keeps the Python half too only
+    of a Work that a backend has returned.
+    """
+    held: dist.Work = c10d.Backend.barrier(_Carrier(work), c10d.BarrierOptions())  # type: ignore[attr-defined]
+    return held
+
+
+_give_to_reducer = c10d.Reducer._set_forward_pass_work_handle
+
+
+def _give_whole_to_reducer(reducer: Any, work: dist.Work, static_size: bool) -> None:
+    whole = _with_python_half(work) if isinstance(work, Work) else work
+    _give_to_reducer(reducer, whole, static_size)
+
+
+# Beside boxed(), this is the one way by which torch takes a Work and drops its Python half.
+c10d.Reducer._set_forward_pass_work_handle = _give_whole_to_reducer  # type: ignore[method-assign,assignment]

@@ -1,0 +1,195 @@
+"""What torch promises of a Work, its future, and the future's callbacks."""
+
+import gc
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import closeranks as cr
+from closeranks.torch import communicator
+from ranks import FORK
+from torch_jobs import assert_equal, run_job, total, values
+
+
+def threads():
+    return [thread for thread in threading.enumerate() if thread.name == "cr-futures"]
+
+
+def start_before_the_peer(rank, count):
+    """On rank 0 these Works end only after release_the_peer(). Call i sums values times i."""
+    if rank == 1:
+        dist.recv(torch.empty(1), 0)
+    return [dist.all_reduce(index * values(rank, 4), async_op=True) for index in range(count)]
+
+
+def release_the_peer(rank):
+    if rank == 0:
+        dist.send(torch.empty(1), 1)
+
+
+def test_a_work_ends_only_after_its_callbacks():
+    def body(rank):
+        def poll(work):
+            while not work.is_completed():
+                time.sleep(0)
+
+        def halve_slowly(future):
+            time.sleep(0.002)
+            future.value()[0].div_(2)
+
+        for end in (lambda work: work.wait(), lambda work: work.result(), poll) * 10:
+            work = dist.all_reduce(x := values(rank, 4), async_op=True)
+            work.get_future().add_done_callback(halve_slowly)
+            end(work)
+            assert_equal(x, total(2, 4) / 2)
+            end(work := dist.all_reduce(x, async_op=True))
+            assert work.get_future().done()
+
+        errors = []
+        work = dist.all_reduce(torch.ones(1 + rank), async_op=True)
+        work.get_future().add_done_callback(errors.append)
+        with pytest.raises(cr.Mismatch):
+            work.wait()
+        with pytest.raises(RuntimeError, match="disagree"):
+            errors[0].value()
+
+        (work,) = start_before_the_peer(rank, 1)
+        if rank == 0:
+            go_on = threading.Event()
+            work.get_future().add_done_callback(lambda _: (work.wait(), go_on.wait()))
+            release_the_peer(rank)
+            dist.barrier()
+            with pytest.raises(cr.Timeout, match="callbacks"):
+                work.wait(timedelta(milliseconds=10))
+            go_on.set()
+        else:
+            dist.barrier()
+        work.wait()
+
+    run_job(2, body, timeout=30)
+
+
+def test_a_callback_may_wait_for_a_later_call():
+    def body(rank):
+        def poll(_work, future):
+            while not future.done():
+                time.sleep(0.001)
+            return future.value()
+
+        for count, wait in [
+            (5, lambda work, _future: work.result()),
+            (5, lambda _work, future: future.wait()),
+            (5, lambda _work, future: torch.futures.wait_all([future])[0]),
+            (2, poll),
+        ]:
+            works = start_before_the_peer(rank, count)
+            chain = [work.get_future() for work in works]
+
+            def add_the_next(done, index, wait=wait, works=works, chain=chain):
+                return [done.value()[0] + wait(works[index + 1], chain[index + 1])[0]]
+
+            sums = [
+                future.then(lambda done, index=index, add=add_the_next: add(done, index))
+                for index, future in enumerate(chain[:-1])
+            ]
+            release_the_peer(rank)
+            for index, future in enumerate(sums):
+                assert_equal(future.wait(), [(2 * index + 1) * total(2, 4)])
+
+    run_job(2, body, timeout=30)
+
+
+def test_callbacks_keep_their_order_while_they_wait_for_a_slow_rank():
+    def body(rank):
+        def twice(done):
+            x = done.value()[0]
+            for _ in range(2):
+                busy_until = time.monotonic() + 0.05 * rank
+                while time.monotonic() < busy_until:
+                    pass
+                dist.all_reduce(x)
+            return x
+
+        futures = [work.get_future().then(twice) for work in start_before_the_peer(rank, 3)]
+        release_the_peer(rank)
+        assert_equal(torch.futures.wait_all(futures), [4 * each * total(2, 4) for each in range(3)])
+
+    run_job(2, body, timeout=30)
+
+
+def test_transfers_end_in_any_order_on_threads_that_end_with_the_group():
+    count = 300
+
+    def body(rank):
+        inbox = torch.zeros(count, 4)
+        futures = [dist.irecv(inbox[tag], 1 - rank, tag=tag).get_future() for tag in range(count)]
+        for tag in reversed(range(count)):
+            dist.isend(tag + values(rank, 4), 1 - rank, tag=tag).get_future().wait()
+            assert_equal(futures[tag].wait(), [tag + values(1 - rank, 4)])
+        assert 1 <= len(threads()) <= 2
+
+        never = dist.irecv(torch.empty(1), 1 - rank).get_future()
+        dist.barrier()
+        dist.destroy_process_group()
+        assert never.done() and not threads()
+
+    run_job(2, body, timeout=30)
+
+
+def test_the_future_of_a_recv_times_out():
+    def body(rank):
+        if rank == 0:
+            dist.group.WORLD.set_timeout(timedelta(milliseconds=100))
+            with pytest.raises(RuntimeError, match="timed out"):
+                dist.irecv(torch.empty(1), 1).get_future().wait()
+        ended.wait()
+
+    ended = FORK.Barrier(2)
+    run_job(2, body, timeout=30)
+
+
+def test_a_work_lives_as_long_as_torch_holds_it():
+    def body(rank):
+        work = dist.all_reduce(x := values(rank, 4), async_op=True)
+        boxed, alive = work.boxed(), weakref.ref(work)
+        del work
+        gc.collect()
+        dist.Work.unbox(boxed).wait()
+        assert_equal(x, total(2, 4))
+        del boxed
+        gc.collect()
+        assert alive() is None
+
+        model = DistributedDataParallel(torch.nn.Linear(4, 1, bias=False))
+        with model.join(divide_by_initial_world_size=False):
+            for expected in [total(2, 4) / 2, values(1, 4)][: 1 + rank]:
+                model.zero_grad()
+                model(values(rank, 4)).sum().backward()
+                assert_equal(model.module.weight.grad[0], expected)
+
+    run_job(2, body, timeout=30)
+
+
+def test_a_model_that_shares_buffers_keeps_its_group_open():
+    def body(rank):
+        comm = communicator()
+        model = DistributedDataParallel(torch.nn.BatchNorm1d(4))
+        model(values(rank, 2, 4)).sum().backward()
+        dist.all_reduce(x := values(rank, 2**20), async_op=True)
+        dist.destroy_process_group()
+        assert_equal(x, total(2, 2**20))
+        with torch.no_grad():
+            model.eval()(torch.ones(2, 4))
+        torch.testing.assert_close(model.module.running_mean, values(0, 2, 4).mean(0) / 10)
+        del model
+        gc.collect()
+        with pytest.raises(cr.Error, match="closed"):
+            comm.barrier()
+
+    run_job(2, body, timeout=30)
