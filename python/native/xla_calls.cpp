@@ -78,6 +78,7 @@ void bind_xla_calls(nb::module_& module) {
   module.def("with_context", [](const PyCommunicator& self, std::string context) {
     return PyCommunicator{self.engine, self.lineage, std::move(context)};
   });
+  module.def("xla_share_threads", [] { xla_threads_are_shared = true; });
   module.def("xla_interrupt", [] { without_gil(XlaCommunicator::interrupt_all); });
 }
 

@@ -160,7 +160,7 @@ xla::Error* handle_xla_call(xla::CallFrame* frame) {
     auto call = std::make_shared<HandledCall>(std::move(plan), *frame);
     // XLA runs a cheap program on the Python thread that called it, which may wait, and which sees
     // Ctrl-C only while it waits in our call.
-    if (PyGILState_GetThisThreadState() != nullptr) {
+    if (!xla_threads_are_shared || PyGILState_GetThisThreadState() != nullptr) {
       call->finish();
     } else if (!call->ends_soon()) {
       frame->future = finish_in_background(std::move(call), communicator, *frame->api);

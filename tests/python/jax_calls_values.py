@@ -223,7 +223,7 @@ def check_calls_stay_on_ranks_with_constants(comm):
         return w * lax.while_loop(lambda state: state[0] < 2, turn, (0, 1.0))[1]
 
     def unused(w):
-        jax.checkpoint(lambda v: crj.broadcast(lax.stop_gradient(v), comm))(own(w))
+        jax.checkpoint(lambda: crj.broadcast(own(lax.stop_gradient(w)), comm))()
         return w * crj.all_reduce(np.float32(7), comm)
 
     def loss(w):
@@ -231,6 +231,12 @@ def check_calls_stay_on_ranks_with_constants(comm):
 
     value, slope = jax.jit(jax.value_and_grad(loss))(np.float32(3))
     assert (value, slope) == ((120, 40) if comm.rank == 0 else (102, 31))
+
+    def used_by_the_first(w):
+        total = lax.cond(w > 0, lambda: crj.all_reduce(w, comm), lambda: w)
+        return own(5 * total) + w
+
+    assert jax.jit(jax.grad(jax.checkpoint(used_by_the_first)))(np.float32(3)) == 6
 
 
 def check_calls_for_other_purposes_never_pair(comm):

@@ -61,6 +61,7 @@ def _order_programs() -> None:
             return results
         for number in numbers:
             _follow_main_thread(number)
+        _native.xla_share_threads()
         results = run_inline(lambda: execute(program, *args))
         _wait_quietly(_failures.tokens.current_tokens[EFFECT])
         return results
