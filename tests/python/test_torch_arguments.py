@@ -116,6 +116,27 @@ def test_each_call_keeps_to_the_timeout_in_its_options():
     run_job(2, body, timeout=30)
 
 
+def test_negated_views_escape_the_copy_that_the_dispatcher_makes():
+    def body(rank):
+        group = dist.group.WORLD
+        group.allreduce(negated := torch._neg_view(values(rank, 4))).wait()
+        assert_equal(negated, -total(2, 4))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+            dist.all_reduce(negated)
+        assert_equal(negated, -2 * total(2, 4))
+
+        # On rank 0 the broadcast cannot have ended when the gather is made.
+        if rank == 1:
+            queued.wait()
+        dist.broadcast(x := values(rank, 4), 1, async_op=True)
+        work = group.allgather_coalesced([[torch.empty(4)], [torch.empty(4)]], [torch._neg_view(x)])
+        queued.set()
+        assert_equal(work.get_future().wait(), [[-values(1, 4)]] * 2)
+
+    queued = FORK.Event()
+    run_job(2, body, timeout=30)
+
+
 def test_the_backend_takes_the_short_forms():
     def body(rank):
         own = backend()

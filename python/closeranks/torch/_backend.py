@@ -62,6 +62,11 @@ class Backend(Calls):
 
     _set_default_timeout = set_timeout
 
+    @staticmethod
+    def create_device(*args: Any, **kwargs: Any) -> Any:
+        """Gloo's static method, which has no effect on an existing group there either."""
+        return c10d.ProcessGroupGloo.create_device(*args, **kwargs)
+
     def _enable_collectives_timing(self) -> None:
         """As on Gloo: only calls on a device need this in order to be timed."""
 

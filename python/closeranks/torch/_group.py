@@ -98,10 +98,14 @@ def _method(name: str) -> Callable[..., Any]:
     direct = getattr(Backend, name)
     # Before 2.16 the dispatcher does not pass this one to a backend that is written in Python.
     always_direct = name == "gather_single" and TORCH_VERSION < (2, 16)
+    # torch's bindings of these go straight to the dispatcher.
+    never_called_again = name in ("allgather_coalesced", "gather_single")
 
     def method(self: "Group", *args: Any, **kwargs: Any) -> Any:
         if kwargs and "opts" in kwargs and len(args) == count - 1:
             args = (*args, kwargs.pop("opts"))
+        elif never_called_again and not kwargs and len(args) == count - 1:
+            args = (*args, last_type())
         complete = len(args) == count and type(args[-1]) is last_type and not kwargs
         if complete:
             watched = self._hooked or profiling() or _dispatch_modes() or _graph_may_wait()
