@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import threading
 
 import pytest
 import torch
@@ -180,6 +181,9 @@ def test_ddp():
         check_sparse_and_unused_parameters(rank)
         check_misuse(rank)
         assert isinstance(copy.deepcopy(compressed("e4m3")).module, Probe)
+        gradient(kept := compressed("e4m3"), gaussian(rank))
+        dist.destroy_process_group()
+        assert not [each for each in threading.enumerate() if "cr-gradients" in each.name], kept
 
     run_job(2, body, env=TCP)
 

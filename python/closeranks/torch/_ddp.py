@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _register_comm_hook
+from torch._compile import _disable_dynamo
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -74,7 +75,7 @@ def compare_replicas_before_next_step(group: object) -> None:
             model.register_forward_pre_hook(_compare_replicas)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _compare_replicas(model: Any, _inputs: object) -> None:
     if not (torch.is_grad_enabled() and model.require_backward_grad_sync):
         return  # The other ranks need not take part in such a pass.
