@@ -1,10 +1,12 @@
 #include "base/handles.hpp"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <mutex>
 #include <unordered_set>
 
@@ -31,11 +33,21 @@ void close_all_in_child() {
 
 OpenDescriptors& open_descriptors() {
   static auto* const open = [] {
+    auto* made = new OpenDescriptors;
     pthread_atfork([] { open_descriptors().mutex.lock(); },
                    [] { open_descriptors().mutex.unlock(); }, close_all_in_child);
-    return new OpenDescriptors;
+    return made;
   }();
   return *open;
+}
+
+// A daemon has closed its standard streams, yet some library will still write to them.
+int above_standard_streams(int number) {
+  if (number < 0 || number > STDERR_FILENO) return number;
+  const int moved = fcntl(number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(number);
+  if (moved < 0) errno = EMFILE;
+  return moved;
 }
 
 }  // namespace
@@ -46,14 +58,16 @@ Birthplace::Birthplace() : forks_(forks_so_far.load(std::memory_order_relaxed)) 
   open_descriptors();  // Installs the fork handlers.
 }
 
-Fd::Fd(int number) : number_(number) {
-  if (number < 0) return;
+// Delegating makes the destructor close the descriptor if the insertion throws.
+Fd::Fd(int number) : Fd() {
+  number_ = above_standard_streams(number);
+  if (number_ < 0) return;
   const std::lock_guard lock(open_descriptors().mutex);
-  open_descriptors().numbers.insert(number);
+  open_descriptors().numbers.insert(number_);
 }
 
 Fd::Fd(int number, const char* action) : Fd(number) {
-  if (number < 0) throw_system_error(action);
+  if (number_ < 0) throw_system_error(action);
 }
 
 Fd& Fd::operator=(Fd&& other) noexcept {
@@ -73,7 +87,8 @@ void Fd::reset() {
 
 Fd create_shared_memory(const char* label, std::size_t bytes) {
   Fd file(memfd_create(label, MFD_CLOEXEC), "create shared memory");
-  if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+  // The file may have been a standard stream for a moment, and taken another thread's output.
+  if (ftruncate(file.get(), 0) != 0 || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw_system_error("size shared memory");
   }
   return file;

@@ -42,10 +42,11 @@ T& per_process() {
 }
 
 /// An owned descriptor. It is closed in a forked child, which would otherwise keep this process's
-/// sockets open and so hide its death.
+/// sockets open and so hide its death. It is never 0, 1 or 2.
 class Fd {
  public:
   Fd() = default;
+  /// Empty, with errno set, if `number` is negative or cannot be moved above 2.
   explicit Fd(int number);
   /// Owns the result of a system call, or throws for errno if that failed.
   Fd(int number, const char* action);

@@ -65,8 +65,8 @@ Fd listen_on(const std::string& name, int type) {
 }
 
 Fd accept_anyone(const Fd& listener) {
-  const int number = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-  if (number >= 0) return Fd(number);
+  Fd socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (socket) return socket;
   // The listener stays readable while descriptors are short, and its thread must not spin.
   if (note_if_out_of_descriptors(errno)) usleep(10'000);
   return {};
@@ -112,7 +112,9 @@ Received receive_packet(const Fd& socket, std::span<std::byte>& packet,
     std::vector<int> numbers((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
     std::copy_n(CMSG_DATA(rights), numbers.size() * sizeof(int),
                 reinterpret_cast<unsigned char*>(numbers.data()));
-    for (const int number : numbers) descriptors.emplace_back(number);
+    for (const int number : numbers) {
+      if (!descriptors.emplace_back(number)) descriptors.pop_back();
+    }
   }
   if (length == 0 || length > std::ssize(packet)) return Received::closed;
   packet = packet.first(length);

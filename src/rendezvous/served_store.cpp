@@ -55,7 +55,9 @@ Fd ServedStore::serve(const MeetingPlace& place) {
     throw_system_error("open a pair of sockets");
   }
   Fd client(ends[0]);
-  server_.emplace(std::move(listener), tcp ? accept_anyone : accept_from, Fd(ends[1]), job_);
+  Fd served(ends[1]);
+  if (!client || !served) throw_system_error("open a pair of sockets");
+  server_.emplace(std::move(listener), tcp ? accept_anyone : accept_from, std::move(served), job_);
   return client;
 }
 
