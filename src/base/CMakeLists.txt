@@ -1,3 +1,4 @@
 target_sources(closeranks PRIVATE
-  array.cpp copy.cpp crew.cpp descriptor_limit.cpp dtype.cpp handles.cpp hmac.cpp patience.cpp
-  recycling.cpp region.cpp row_memory.cpp settings.cpp system.cpp tcp_socket.cpp udp_socket.cpp unix_socket.cpp)
+  array.cpp copy.cpp crew.cpp deadline.cpp descriptor_limit.cpp dtype.cpp handles.cpp hmac.cpp
+  patience.cpp recycling.cpp region.cpp row_memory.cpp settings.cpp system.cpp tcp_socket.cpp
+  udp_socket.cpp unix_socket.cpp)

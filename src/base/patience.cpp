@@ -25,7 +25,7 @@ void check_interrupt() {
 void report_descriptor_shortage() { ++shortages; }
 
 Patience::Patience(std::chrono::duration<double> timeout)
-    : shortages_before_(shortages), timeout_(timeout), deadline_(after(started_, timeout)) {}
+    : shortages_before_(shortages), timeout_(timeout), deadline_(timeout) {}
 
 void Patience::check() const {
   check_interrupt();
@@ -36,17 +36,19 @@ void Patience::check() const {
 
 bool Patience::pause() const {
   const TimePoint now = Clock::now();
-  if (now >= deadline_) return false;
+  const Clock::duration left = deadline_.when() - now;
+  if (left <= Clock::duration::zero()) return false;
   const auto nap = std::clamp<Clock::duration>((now - started_) / 8, std::chrono::microseconds(50),
                                                kInterruptInterval);
-  std::this_thread::sleep_for(std::min(nap, deadline_ - now));
+  std::this_thread::sleep_for(std::min(nap, left));
   check();
   return true;
 }
 
 bool Patience::await(int fd, short events) const {
   while (true) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_ - Clock::now());
+    const TimePoint now = Clock::now();
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_.when() - now);
     const auto nap = std::clamp(left, std::chrono::milliseconds(0), kInterruptInterval);
     pollfd watched{fd, events, 0};
     if (poll(&watched, 1, static_cast<int>(nap.count())) > 0) return true;

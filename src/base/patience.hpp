@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "base/time.hpp"
+#include "base/deadline.hpp"
 
 namespace closeranks::internal {
 
@@ -30,13 +30,13 @@ class Patience {
   void check() const;
 
   std::chrono::duration<double> timeout() const { return timeout_; }
-  TimePoint deadline() const { return deadline_; }
+  const Deadline& deadline() const { return deadline_; }
 
  private:
   unsigned shortages_before_;
   TimePoint started_ = Clock::now();
   std::chrono::duration<double> timeout_;
-  TimePoint deadline_;
+  Deadline deadline_;
 };
 
 }  // namespace closeranks::internal

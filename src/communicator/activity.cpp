@@ -10,7 +10,7 @@
 namespace closeranks::internal {
 
 template <class Done>
-bool Activity::drive(Done&& done, TimePoint give_up, bool timed) {
+bool Activity::drive(Done&& done, Deadline give_up, bool timed) {
   const Counted driver(drivers_);
   int polls = 0;
   TimePoint sleep_from = kNever;
@@ -19,7 +19,7 @@ bool Activity::drive(Done&& done, TimePoint give_up, bool timed) {
     if (advance()) {
       polls = 0;
       sleep_from = kNever;
-      if (give_up != kNever && Clock::now() >= give_up) return done();
+      if (give_up.passed()) return done();
       continue;
     }
     if (polls < tuning::kPollsBeforeYielding && Spinning::pays()) {
@@ -36,7 +36,7 @@ bool Activity::drive(Done&& done, TimePoint give_up, bool timed) {
     const std::uint32_t ticket = doorbell_.ticket();
     const TimePoint deadline = supervise(now);
     if (done()) break;
-    if (now >= give_up) return false;
+    if (give_up.passed()) return false;
     if (now < sleep_from) {
       Spinning::yield();
       if (timed) log_.add_wait(Clock::now() - now);
@@ -47,21 +47,21 @@ bool Activity::drive(Done&& done, TimePoint give_up, bool timed) {
     if (advance()) {
       sleep_from = kNever;
     } else if (!done()) {
-      doorbell_.sleep(ticket, kCallers, std::min({deadline, give_up, interrupt_check_due}));
+      doorbell_.sleep(ticket, kCallers, std::min({deadline, give_up.when(), interrupt_check_due}));
       if (timed) log_.add_wait(Clock::now() - now);
     }
   }
   return true;
 }
 
-bool Activity::drive_until_done(const Request& request, TimePoint give_up) {
+bool Activity::drive_until_done(const Request& request, Deadline give_up) {
   const TraceSpan span = log_.trace_wait(request.entry);
   return drive([&] { return request.done.load(std::memory_order_acquire); }, give_up,
                !request.entry.record.internal());
 }
 
 bool Activity::drive_until_idle() {
-  return drive([this] { return idle(); }, kNever, true);
+  return drive([this] { return idle(); }, {}, true);
 }
 
 void Activity::finish(Request& request, std::exception_ptr error) {

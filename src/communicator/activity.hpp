@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "base/time.hpp"
+#include "base/deadline.hpp"
 #include "closeranks/communicator.hpp"
 #include "communicator/diagnostics/call_log.hpp"
 #include "transport/doorbell.hpp"
@@ -75,7 +75,7 @@ class Activity {
 
   /// Drives on the caller's thread: spins briefly, then sleeps. False if `give_up` comes first.
   /// Throws only what check_interrupt() throws.
-  bool drive_until_done(const Request& request, TimePoint give_up);
+  bool drive_until_done(const Request& request, Deadline give_up);
   bool drive_until_idle();
 
   bool idle() const { return pending_.load() == 0; }
@@ -100,7 +100,7 @@ class Activity {
 
  private:
   template <class Done>
-  bool drive(Done&& done, TimePoint give_up, bool timed);
+  bool drive(Done&& done, Deadline give_up, bool timed);
 
   Doorbell& doorbell_;
   std::atomic<int> pending_{0};

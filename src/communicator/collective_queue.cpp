@@ -54,6 +54,9 @@ void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::m
     }
     (first_ == nullptr ? first_ : last_->next) = &added;
     last_ = &added;
+    if (!added.deadline) continue;
+    while (!timed_.empty() && added.deadline < timed_.back()->deadline) timed_.pop_back();
+    timed_.push_back(&added);
   }
   if (first_ != &request) return;
   current_ = first_;
@@ -199,21 +202,25 @@ void CollectiveQueue::arm(Sleepers kind) {
   courier_.arm(kind);
 }
 
+void CollectiveQueue::note_stall(TimePoint now) {
+  if (stalled_since_ != kNever) return;
+  stalled_since_ = now;
+  stall_deadline_ = Deadline(health_.timeout());
+}
+
 /// Returns the next deadline, or kNever after reporting a timeout.
 TimePoint CollectiveQueue::check_deadlines(TimePoint now) {
   // This rank may be waiting for a neighbour whose transfer is long but moving.
   const std::uint64_t traffic = notices_.traffic();
-  stalled_since_ =
-      std::exchange(traffic_seen_, traffic) == traffic ? std::min(stalled_since_, now) : now;
+  if (std::exchange(traffic_seen_, traffic) != traffic) stalled_since_ = kNever;
+  note_stall(now);
   const CollectiveRequest* earliest = first_;
-  TimePoint deadline = first_->deadline;
-  if (deadline == kNever) deadline = after(stalled_since_, health_.timeout());
-  for (const auto* request = first_->next; request != nullptr; request = request->next) {
-    if (request->deadline >= deadline) continue;
-    earliest = request;
-    deadline = request->deadline;
+  Deadline deadline = first_->deadline ? first_->deadline : stall_deadline_;
+  if (!timed_.empty() && timed_.front()->deadline < deadline) {
+    earliest = timed_.front();
+    deadline = earliest->deadline;
   }
-  if (now < deadline) return deadline;
+  if (const TimePoint due = deadline.when(); now < due) return due;
   std::vector<int> absent = exchange_.awaited();
   if (absent.empty()) return now;
   if (exchange_.spans_hosts()) absent = find_culprits(absent, now);
@@ -262,6 +269,7 @@ void CollectiveQueue::finish_first(std::exception_ptr error) {
   CollectiveRequest& request = *std::exchange(first_, first_->next);
   current_ = first_;
   if (!error && request.signed_call.staging) request.signed_call.staging->write_outputs();
+  if (!timed_.empty() && timed_.front() == &request) timed_.pop_front();
   finish(request, std::move(error));
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -17,7 +18,7 @@ struct CollectiveRequest : Request {
   explicit CollectiveRequest(Call&& call) : signed_call{std::move(call)} {}
 
   SignedCall signed_call;
-  TimePoint deadline = kNever;   ///< Set if the call has a timeout of its own.
+  Deadline deadline;             ///< Set if the call has a timeout of its own.
   bool continues_batch = false;  ///< If so, it stands or falls with the request before.
   CollectiveRequest* next = nullptr;
 };
@@ -60,6 +61,7 @@ class CollectiveQueue final : public Activity {
   bool run_current();
   bool commit();
   std::vector<int> still_needed(std::vector<int> gone);
+  void note_stall(TimePoint now);
   TimePoint check_deadlines(TimePoint now);
   std::vector<int> find_culprits(const std::vector<int>& awaited, TimePoint now);
   void conclude();
@@ -80,7 +82,10 @@ class CollectiveQueue final : public Activity {
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;
+  /// The requests with a deadline that is earlier than any behind them, so the earliest is first.
+  std::list<const CollectiveRequest*> timed_;
   TimePoint stalled_since_ = kNever;
+  Deadline stall_deadline_;  ///< Valid while stalled_since_ is.
   TimePoint pinged_at_ = kNever;
   std::uint64_t traffic_seen_ = 0;
   std::exception_ptr mismatch_;

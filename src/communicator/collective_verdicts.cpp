@@ -13,11 +13,11 @@ constexpr std::chrono::seconds kVerdictAfterAbort{1};
 }  // namespace
 
 void CollectiveQueue::fail_all() {
-  const TimePoint give_up = Clock::now() + kVerdictAfterAbort;
+  const Deadline give_up(kVerdictAfterAbort);
   std::unique_lock lock(mutex_);
   seal();
   while (!settle(true)) {
-    if (Clock::now() > give_up) health_.seat().resign();
+    if (give_up.passed()) health_.seat().resign();
     lock.unlock();
     std::this_thread::sleep_for(kPollInterval);
     lock.lock();
@@ -65,8 +65,8 @@ bool CollectiveQueue::settle(bool waited_enough) {
 }
 
 TimePoint CollectiveQueue::await_verdict(TimePoint now) {
-  stalled_since_ = std::min(stalled_since_, now);
-  const TimePoint deadline = std::min(first_->deadline, after(stalled_since_, health_.timeout()));
+  note_stall(now);
+  const TimePoint deadline = std::min(first_->deadline, stall_deadline_).when();
   return settle(now >= deadline) || now >= deadline ? kNever : deadline;
 }
 

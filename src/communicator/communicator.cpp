@@ -20,7 +20,7 @@ void Work::wait() const {
 
 bool Work::wait(Seconds timeout) const {
   internal::validate_timeout(timeout);
-  return !request_ || engine_->wait(*request_, internal::after(internal::Clock::now(), timeout));
+  return !request_ || engine_->wait(*request_, internal::Deadline(timeout));
 }
 
 bool Work::done() const { return !request_ || request_->done.load(std::memory_order_acquire); }

@@ -142,11 +142,11 @@ bool Engine::attend(Activity& activity, Drive&& drive) {
   }
 }
 
-bool Engine::wait(Request& request, TimePoint give_up) {
+bool Engine::wait(Request& request, Deadline give_up) {
   if (!request.done.load(std::memory_order_acquire)) {
     require_own_process();
     // A wait with its own limit must break nothing, so it does not start the communicator's clock.
-    if (give_up == kNever) request.awaited.store(true, std::memory_order_relaxed);
+    if (!give_up) request.awaited.store(true, std::memory_order_relaxed);
     Activity& activity = *request.activity;
     if (!attend(activity, [&] { return activity.drive_until_done(request, give_up); }))
       return false;
@@ -207,7 +207,7 @@ Work Engine::run_batch(std::vector<Call> calls, Mode mode, Results results) {
     request.signed_call = std::move(each);
     request.entry.background = mode == Mode::async;
     if (const auto timeout = request.signed_call.call.timeout)
-      request.deadline = after(Clock::now(), *timeout);
+      request.deadline = Deadline(*timeout);
     if (requests.size() == 1) continue;
     request.continues_batch = true;
     requests[requests.size() - 2]->next = &request;
@@ -244,7 +244,7 @@ Work Engine::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {
   const auto start = [&](CollectiveRequest& request) {
     const Call& own = request.signed_call.call;
     sign_or_reject(request.signed_call, mode);
-    if (own.timeout) request.deadline = after(Clock::now(), *own.timeout);
+    if (own.timeout) request.deadline = Deadline(*own.timeout);
     collectives_.submit(request, std::move(turn));
     if (mode == Mode::async) collectives_.linger(request);
   };

@@ -60,7 +60,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   Work recv(Array output, int source, std::int64_t tag, Mode mode);
 
   /// False if `give_up` comes first. Throws the request's error.
-  bool wait(Request& request, TimePoint give_up = kNever);
+  bool wait(Request& request, Deadline give_up = {});
 
   /// Starts the communicator's clock for an asynchronous call, as wait() does, and returns.
   static void mark_awaited(const Work& work);

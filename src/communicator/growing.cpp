@@ -128,7 +128,7 @@ class Admission {
       std::int32_t expired;
     };
     const Bytes knocks = own_knocks();
-    const Hearing mine{std::ssize(knocks), count_, Clock::now() >= patience_.deadline()};
+    const Hearing mine{std::ssize(knocks), count_, patience_.deadline().passed()};
     std::vector<std::int64_t> sizes;
     bool expired = false;
     for (const Hearing& hearing : gather_from_all(old_, mine)) {

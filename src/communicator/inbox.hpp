@@ -18,9 +18,9 @@ bool sleep_until(const Patience& patience, Ready&& ready) {
   while (true) {
     const std::uint32_t ticket = doorbell.ticket();
     if (ready()) return true;
-    const TimePoint now = Clock::now();
-    if (now >= patience.deadline()) return false;
-    doorbell.sleep(ticket, kCallers, std::min(patience.deadline(), now + kInterruptInterval));
+    if (patience.deadline().passed()) return false;
+    doorbell.sleep(ticket, kCallers,
+                   std::min(patience.deadline().when(), Clock::now() + kInterruptInterval));
     patience.check();
   }
 }

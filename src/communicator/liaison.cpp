@@ -105,10 +105,10 @@ std::optional<Fault> Liaison::catch_up() {
 void Liaison::see_off() {
   tend();
   std::unique_lock lock(mutex_);
-  seen_off_by_ = std::min(seen_off_by_, Clock::now() + kTimeToSeeOff);
+  if (!seen_off_by_) seen_off_by_ = Deadline(kTimeToSeeOff);
   for (const auto& [process, rank] : rank_of_process_) {
     while (told_[rank] && !channels_[rank].delivered() && !roster_.lost(rank) &&
-           Clock::now() < seen_off_by_) {
+           !seen_off_by_.passed()) {
       if (channels_[rank].poll()) continue;
       lock.unlock();
       std::this_thread::sleep_for(std::chrono::microseconds(200));

@@ -79,7 +79,7 @@ class Liaison final : public Tended {
   Channels channels_;
   std::optional<Bulletin> remote_fault_;
   std::vector<bool> told_;
-  TimePoint seen_off_by_ = kNever;
+  Deadline seen_off_by_;
   std::optional<Inquiry> inquiry_;
   std::optional<Inquiry> survey_;
 };

@@ -107,7 +107,7 @@ std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Sec
     return invitation.has_value();
   };
   while (!invitation) {
-    if (Clock::now() >= patience.deadline()) {
+    if (patience.deadline().passed()) {
       throw Timeout(
           concat("init timed out after ", timeout.count(),
                  " s waiting for the job to admit this process in grow(); it must have "

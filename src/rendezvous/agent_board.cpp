@@ -17,7 +17,7 @@ constexpr std::chrono::duration<double> kLeastTimeToAnswer{1};
 
 AgentBoard::AgentBoard(const Identity& identity, const Patience& patience)
     : timeout_(patience.timeout()),
-      deadline_(after(Clock::now(), timeout_)),
+      deadline_(timeout_),
       prefix_(concat("/closeranks/job/", public_name(identity.job), "/")) {
   socket_ =
       connect_to_store(identity.place, timeout_, [&](const Fd& socket, const Patience& limit) {
@@ -42,12 +42,12 @@ std::string AgentBoard::ask(const AgentRequest& request) {
   // A request that ends without its reply, by Ctrl-C too, leaves the stream unusable.
   Fd socket = std::move(socket_);
   const Patience patience(
-      std::max<std::chrono::duration<double>>(deadline_ - Clock::now(), kLeastTimeToAnswer));
+      std::max<std::chrono::duration<double>>(deadline_.when() - Clock::now(), kLeastTimeToAnswer));
   if (auto reply = socket ? exchange(socket, request, patience) : std::nullopt) {
     socket_ = std::move(socket);
     return *reply;
   }
-  if (Clock::now() < deadline_) throw Error("init: the connection to torchrun's store broke");
+  if (!deadline_.passed()) throw Error("init: the connection to torchrun's store broke");
   throw Timeout(
       concat("init timed out after ", timeout_.count(), " s waiting for torchrun's store"));
 }

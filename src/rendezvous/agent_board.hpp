@@ -27,7 +27,7 @@ class AgentBoard final : public Board {
   std::string ask(const AgentRequest& request);
 
   std::chrono::duration<double> timeout_;
-  TimePoint deadline_;
+  Deadline deadline_;
   std::string prefix_;
   AgentReplyReader reader_;
   Fd socket_;

@@ -88,9 +88,9 @@ void BoardStore::answer_tickets() {
 
 // This wait is short and runs in a destructor, so it does not call check_interrupt().
 void BoardStore::close_as_rank_0() {
-  const TimePoint deadline = Clock::now() + kTimeToReadLastWords;
+  const Deadline deadline(kTimeToReadLastWords);
   for (int rank = 1; rank < std::ssize(answered_tickets_); ++rank) {
-    while (Clock::now() < deadline && board_->read(presence_key(rank))) {
+    while (!deadline.passed() && board_->read(presence_key(rank))) {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
   }

@@ -40,12 +40,12 @@ std::vector<IpAddress> look_up(const std::string& host, const Patience& patience
   return answer.get();
 }
 
-Patience at_most(Span limit, TimePoint deadline) {
-  return Patience(std::clamp<Span>(deadline - Clock::now(), kLeastTime, limit));
+Patience at_most(Span limit, Deadline deadline) {
+  return Patience(std::clamp<Span>(deadline.when() - Clock::now(), kLeastTime, limit));
 }
 
 /// Empty if it fails, with the reason in `failure`.
-Fd attempt(const IpAddress& address, std::uint16_t port, TimePoint deadline, const Greeter& greet,
+Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline, const Greeter& greet,
            std::string& failure) {
   Fd socket = start_connecting(address, port);
   int error = errno;
@@ -96,7 +96,6 @@ bool send_all(const Fd& socket, std::string_view bytes, const Patience& patience
 
 Fd connect_to_store(const MeetingPlace& place, Span timeout, const Greeter& greet) {
   const Patience patience(timeout);
-  const TimePoint deadline = after(Clock::now(), timeout);
   std::map<std::string, std::string> failures;
   std::vector<IpAddress> addresses;
   TimePoint next_look_up = Clock::now();
@@ -108,7 +107,8 @@ Fd connect_to_store(const MeetingPlace& place, Span timeout, const Greeter& gree
     }
     for (const IpAddress& address : addresses) {
       std::string& failure = failures[address.text(place.port)];
-      if (Fd socket = attempt(address, place.port, deadline, greet, failure)) return socket;
+      if (Fd socket = attempt(address, place.port, patience.deadline(), greet, failure))
+        return socket;
     }
   } while (patience.pause());
   throw_unreached(place, timeout, failures);

@@ -60,7 +60,7 @@ bool StoreServer::sleep_until_needed() {
 
 void StoreServer::add_client(Fd socket) {
   clients_.push_back(
-      {std::move(socket), Clock::now() + kTimeToProve, {Conversation::Role::server, job_}});
+      {std::move(socket), Deadline(kTimeToProve), {Conversation::Role::server, job_}});
 }
 
 void StoreServer::accept_clients() {
@@ -95,7 +95,7 @@ bool StoreServer::listen_to(Client& client) {
     if (!reply.empty()) send(client.socket.get(), reply.data(), reply.size(), MSG_NOSIGNAL);
     if (conversation.failed()) return false;
   }
-  return conversation.open() || Clock::now() < client.prove_by;
+  return conversation.open() || !client.prove_by.passed();
 }
 
 void StoreServer::send_log(Client& client) {

@@ -4,8 +4,8 @@
 #include <string>
 #include <thread>
 
+#include "base/deadline.hpp"
 #include "base/handles.hpp"
-#include "base/time.hpp"
 #include "rendezvous/conversation.hpp"
 #include "rendezvous/entries.hpp"
 
@@ -28,7 +28,7 @@ class StoreServer {
  private:
   struct Client {
     Fd socket;
-    TimePoint prove_by;
+    Deadline prove_by;
     Conversation conversation;
     bool readable = true;
     std::size_t log_sent = 0;

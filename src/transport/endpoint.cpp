@@ -186,11 +186,10 @@ void Endpoint::serve() {
       } else if (Fd socket = accept_from(listener_)) {
         watch(socket);
         const int accepted = socket.get();
-        callers_[accepted] = {std::move(socket), Clock::now() + kTimeToShowSecret};
+        callers_[accepted] = {std::move(socket), Deadline(kTimeToShowSecret)};
       }
     }
-    const TimePoint now = Clock::now();
-    std::erase_if(callers_, [now](const auto& entry) { return entry.second.admit_by < now; });
+    std::erase_if(callers_, [](const auto& entry) { return entry.second.admit_by.passed(); });
   }
 }
 
@@ -201,11 +200,11 @@ bool Endpoint::hear(Caller& caller) {
     std::vector<Fd> descriptors;
     const Received received = receive(caller.socket, packet, descriptors, caller.letter);
     if (received != Received::packet) return received == Received::nothing_yet;
-    if (caller.admit_by != kNever) {
+    if (caller.admit_by) {
       if (packet.kind != Packet::Kind::hello ||
           !same_digest(packet.proof, local_proof(key_of(address_))))
         return false;
-      caller.admit_by = kNever;
+      caller.admit_by = {};
       caller.process = packet.process;
       std::vector<int> mine{doorbell_file_.get()};
       if (self_->pidfd_) mine.push_back(self_->pidfd_.get());

@@ -79,7 +79,7 @@ class Endpoint {
  private:
   struct Caller {
     Fd socket;
-    TimePoint admit_by;  ///< kNever once it has shown the secret.
+    Deadline admit_by;  ///< None once it has shown the secret.
     std::uint64_t process = 0;
     Bytes letter;  ///< What has come of the next one.
   };

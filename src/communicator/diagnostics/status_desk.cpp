@@ -6,6 +6,7 @@
 
 #include <cerrno>
 
+#include "base/deadline.hpp"
 #include "base/hash.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
@@ -82,6 +83,7 @@ void StatusDesk::serve() {
   while (true) {
     pollfd asked{listener_.get(), POLLIN, 0};
     poll(&asked, 1, kMillisecondsBetweenLooks);
+    note_running();
     try {
       look_for_changes();
       if (asked.revents == 0) continue;

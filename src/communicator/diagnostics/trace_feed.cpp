@@ -5,6 +5,7 @@
 
 #include <exception>
 
+#include "base/deadline.hpp"
 #include "base/settings.hpp"
 #include "base/unix_socket.hpp"
 
@@ -47,13 +48,12 @@ void TraceFeed::write(TraceEvent event, ByteSpan body) {
 }
 
 bool TraceFeed::await_room(std::size_t bytes) {
-  TimePoint give_up = kNever;
+  Deadline give_up;
   while (!ring_->abandoned.load()) {
     if (ring_->written.load() + bytes - ring_->read.load() <= TraceRing::kBytes) return true;
-    const TimePoint now = Clock::now();
-    give_up = std::min(give_up, now + kTimeForTracerToRead);
+    if (!give_up) give_up = Deadline(kTimeForTracerToRead);
     pollfd hang_up{socket_.get(), POLLIN, 0};
-    if (now >= give_up || poll(&hang_up, 1, 1) > 0) ring_->abandoned = true;
+    if (give_up.passed() || poll(&hang_up, 1, 1) > 0) ring_->abandoned = true;
   }
   return false;
 }

@@ -4,8 +4,8 @@
 
 #include <string>
 
+#include "base/deadline.hpp"
 #include "base/handles.hpp"
-#include "base/time.hpp"
 #include "transport/net/handshake.hpp"
 
 namespace closeranks::internal {
@@ -25,7 +25,9 @@ struct Greeting {
   Fd socket;
   Handshake handshake;
   bool connected;
-  TimePoint started = Clock::now();
+  // For an accepted connection: when it is dropped, and when sooner if others are waiting.
+  Deadline prove_by;
+  Deadline prove_by_in_a_crowd;
   int error = 0;
 };
 

@@ -8,7 +8,6 @@
 namespace closeranks::internal {
 namespace {
 
-constexpr std::chrono::seconds kLongestInquest{3};
 constexpr std::chrono::milliseconds kBetweenAttempts{10};
 
 }  // namespace
@@ -24,7 +23,7 @@ std::optional<Inquest::Finding> Inquest::advance(const std::vector<pollfd>& poll
     if (!connected_) socket_.reset();
     if (!was_connected && error != ECONNRESET) next_attempt_ = now + kBetweenAttempts;
   }
-  if (now - started_ > kLongestInquest) return Finding::unproven;
+  if (deadline_.passed()) return Finding::unproven;
   if (socket_ || now < next_attempt_) return std::nullopt;
   try {
     socket_ = start_connecting(address_, port_);

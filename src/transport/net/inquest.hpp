@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "base/deadline.hpp"
 #include "base/tcp_socket.hpp"
-#include "base/time.hpp"
 
 namespace closeranks::internal {
 
@@ -16,7 +16,7 @@ namespace closeranks::internal {
 class Inquest {
  public:
   Inquest(std::uint64_t process, IpAddress address, std::uint16_t port, TimePoint now)
-      : process_(process), address_(address), port_(port), started_(now), next_attempt_(now) {}
+      : process_(process), address_(address), port_(port), next_attempt_(now) {}
 
   std::uint64_t process() const { return process_; }
   pollfd interest() const {
@@ -31,7 +31,7 @@ class Inquest {
   std::uint64_t process_;
   IpAddress address_;
   std::uint16_t port_;
-  TimePoint started_;
+  Deadline deadline_{std::chrono::seconds(3)};
   TimePoint next_attempt_;
   Fd socket_;
   bool connected_ = false;

@@ -50,9 +50,9 @@ void Network::start() {
 
 // Once the process has gone, its host resets a connection rather than send a lost packet again.
 void Network::linger() {
-  const TimePoint give_up = Clock::now() + kLongestLinger;
+  const Deadline give_up(kLongestLinger);
   for (const auto& link : open_links()) {
-    while (!link->acknowledged() && Clock::now() < give_up) {
+    while (!link->acknowledged() && !give_up.passed()) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
@@ -125,7 +125,7 @@ void Network::serve() {
     answer_calls(now);
     advance_inquests(polled, now);
     advance_dials(polled, now);
-    take_callers(polled[kListener].revents != 0, polled, now);
+    take_callers(polled[kListener].revents != 0, polled);
     if (now >= next_tick) {
       tick();
       next_tick = now + kTick;
@@ -134,11 +134,11 @@ void Network::serve() {
   }
 }
 
-void Network::take_callers(bool waiting, const std::vector<pollfd>& polled, TimePoint now) {
-  const auto patience = callers_.size() < kMostCallers ? kTimeToProve : kTimeToProveInACrowd;
+void Network::take_callers(bool waiting, const std::vector<pollfd>& polled) {
+  const bool crowded = callers_.size() >= kMostCallers;
   callers_.remove_if([&](Greeting& caller) {
     if (std::ranges::find(polled, caller.socket.get(), &pollfd::fd)->revents == 0) {
-      return now - caller.started > patience;
+      return (crowded ? caller.prove_by_in_a_crowd : caller.prove_by).passed();
     }
     caller.advance();
     if (caller.handshake.state() != Handshake::State::proved) return caller.failed();
@@ -148,7 +148,8 @@ void Network::take_callers(bool waiting, const std::vector<pollfd>& polled, Time
   while (waiting && callers_.size() < kMostCallers) {
     Fd socket = accept_anyone(listener_);
     if (!socket) break;
-    callers_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true});
+    callers_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true,
+                        Deadline(kTimeToProve), Deadline(kTimeToProveInACrowd)});
   }
 }
 

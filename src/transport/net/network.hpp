@@ -46,7 +46,7 @@ class Network {
   void take_call(std::uint64_t process);
 
   [[noreturn]] void serve();
-  void take_callers(bool waiting, const std::vector<pollfd>& polled, TimePoint now);
+  void take_callers(bool waiting, const std::vector<pollfd>& polled);
   void decide_on(Greeting& caller);
   void connect(Link& link, Fd socket, Fabric fabric);
   void answer_calls(TimePoint now);
