@@ -6,7 +6,8 @@
 namespace closeranks::internal {
 namespace {
 
-constexpr std::size_t kSmallestRecycled = 16 << 10;
+// Above the largest eager message, of which thousands may be queued.
+constexpr std::size_t kSmallestRecycled = 17 << 10;
 constexpr std::size_t kRecycledBytes = 272 << 10;
 
 std::array<std::atomic<void*>, 8> spare_blocks{};

@@ -10,7 +10,7 @@
 namespace closeranks::internal {
 
 template <class Done>
-bool Activity::drive(Done&& done, Deadline give_up, bool timed) {
+bool Activity::drive(Done&& done, Request* awaited, Deadline give_up, bool timed) {
   const Counted driver(drivers_);
   int polls = 0;
   TimePoint sleep_from = kNever;
@@ -34,7 +34,7 @@ bool Activity::drive(Done&& done, Deadline give_up, bool timed) {
     }
     sleep_from = std::min(sleep_from, now + tuning::kYieldFor);
     const std::uint32_t ticket = doorbell_.ticket();
-    const TimePoint deadline = supervise(now);
+    const TimePoint deadline = supervise(now, awaited);
     if (done()) break;
     if (give_up.passed()) return false;
     if (now < sleep_from) {
@@ -54,14 +54,14 @@ bool Activity::drive(Done&& done, Deadline give_up, bool timed) {
   return true;
 }
 
-bool Activity::drive_until_done(const Request& request, Deadline give_up) {
+bool Activity::drive_until_done(Request& request, Deadline give_up) {
   const TraceSpan span = log_.trace_wait(request.entry);
-  return drive([&] { return request.done.load(std::memory_order_acquire); }, give_up,
-               !request.entry.record.internal());
+  return drive([&] { return request.done.load(std::memory_order_acquire); },
+               give_up ? nullptr : &request, give_up, !request.entry.record.internal());
 }
 
 bool Activity::drive_until_idle() {
-  return drive([this] { return idle(); }, {}, true);
+  return drive([this] { return idle(); }, nullptr, {}, true);
 }
 
 void Activity::finish(Request& request, std::exception_ptr error) {

@@ -63,8 +63,9 @@ class Activity {
 
   /// Does a bounded amount of work. False if there was none to do.
   virtual bool advance() = 0;
-  /// Fails the requests that can no longer finish. Returns the next deadline.
-  virtual TimePoint supervise(TimePoint now) = 0;
+  /// Fails the requests that can no longer finish. Returns the next deadline. `awaited` is
+  /// the request for which the calling thread waits with no limit of its own, if any.
+  virtual TimePoint supervise(TimePoint now, Request* awaited) = 0;
   /// Asks for the doorbell to be rung when there may be work.
   virtual void arm(Sleepers kind) = 0;
   /// The ranks for which a pending request is waiting.
@@ -75,7 +76,7 @@ class Activity {
 
   /// Drives on the caller's thread: spins briefly, then sleeps. False if `give_up` comes first.
   /// Throws only what check_interrupt() throws.
-  bool drive_until_done(const Request& request, Deadline give_up);
+  bool drive_until_done(Request& request, Deadline give_up);
   bool drive_until_idle();
 
   bool idle() const { return pending_.load() == 0; }
@@ -100,7 +101,7 @@ class Activity {
 
  private:
   template <class Done>
-  bool drive(Done&& done, Deadline give_up, bool timed);
+  bool drive(Done&& done, Request* awaited, Deadline give_up, bool timed);
 
   Doorbell& doorbell_;
   std::atomic<int> pending_{0};

@@ -174,7 +174,7 @@ std::vector<int> CollectiveQueue::still_needed(std::vector<int> gone) {
   return gone;
 }
 
-TimePoint CollectiveQueue::supervise(TimePoint now) {
+TimePoint CollectiveQueue::supervise(TimePoint now, Request* /*awaited*/) {
   const std::lock_guard lock(mutex_);
   if (first_ == nullptr) return kNever;
   if (ledger_.sealed()) return await_verdict(now);

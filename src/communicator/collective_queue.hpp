@@ -47,7 +47,7 @@ class CollectiveQueue final : public Activity {
   std::optional<std::uint64_t> try_seal();
 
   bool advance() override;
-  TimePoint supervise(TimePoint now) override;
+  TimePoint supervise(TimePoint now, Request* awaited) override;
   void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
   Snapshot snapshot() override;

@@ -21,10 +21,6 @@ Envelope envelope_for(Kind kind, const Transfer& transfer, std::uint64_t id) {
   return {kind, ItemType::of(transfer.array), transfer.array.count(), transfer.tag, id};
 }
 
-bool matches(const Transfer& receive, int source, const Envelope& envelope) {
-  return receive.tag == envelope.tag && (receive.peer == source || receive.peer == any_source);
-}
-
 std::exception_ptr mismatch(int source, const Envelope& sent, int target,
                             const Envelope& expected) {
   return std::make_exception_ptr(
@@ -34,24 +30,31 @@ std::exception_ptr mismatch(int source, const Envelope& sent, int target,
                       expected.count, " of ", expected.type.text())));
 }
 
-std::list<Transfer*>::iterator find_id(std::list<Transfer*>& transfers, std::uint64_t id) {
-  return std::ranges::find(transfers, id, &Transfer::id);
+const char* call_name(const Transfer& transfer) {
+  return transfer.entry.record.kind == CallRecord::Kind::send ? "send" : "recv";
 }
 
 }  // namespace
 
 bool PostOffice::open_for(Transfer& transfer, CallRecord::Kind kind) {
+  transfer.place = pending_.insert(pending_.end(), &transfer);
   admit(transfer, CallRecord::of_transfer(kind, transfer.array, transfer.peer, transfer.tag));
   health_.refresh();
   if (!closed_ && !health_.broken()) return true;
-  finish(transfer, closed_ ? closed_error() : health_.error());
+  end(transfer, closed_ ? closed_error() : health_.error());
   return false;
+}
+
+void PostOffice::end(Transfer& transfer, std::exception_ptr error) {
+  pending_.erase(transfer.place);
+  finish(transfer, std::move(error));
 }
 
 void PostOffice::send(Transfer& transfer) {
   const std::lock_guard lock(mutex_);
   if (!open_for(transfer, CallRecord::Kind::send)) return;
   const int peer = transfer.peer;
+  if (peers_[peer].credit.low()) look_for_credit(peer);
   peers_[peer].unannounced.push_back(&transfer);
   if (!health_.gone(peer)) {
     write_frames(peer);
@@ -62,18 +65,21 @@ void PostOffice::send(Transfer& transfer) {
   fail_all_locked();
 }
 
+// A rank that only sends has no other reason to read what its peer says.
+void PostOffice::look_for_credit(int peer) {
+  if (routes_.remote(peer)) routes_.channel(peer).poll();
+  while (read_frames(peer)) {
+  }
+}
+
 void PostOffice::receive(Transfer& transfer) {
   const std::lock_guard lock(mutex_);
   if (!open_for(transfer, CallRecord::Kind::recv)) return;
   if (transfer.peer != any_source) routes_.connect(transfer.peer);
-  const auto early = std::ranges::find_if(early_, [&](const EarlyMessage& message) {
-    return matches(transfer, message.source, message.envelope);
-  });
-  if (early == early_.end()) {
-    unmatched_.push_back(&transfer);
+  if (const auto message = matcher_.take_message(transfer.peer, transfer.tag)) {
+    deliver(transfer, message->source, message->envelope, message->body);
   } else {
-    deliver(transfer, early->source, early->envelope, early->body);
-    early_.erase(early);
+    matcher_.post(transfer);
   }
   advance_locked();
 }
@@ -81,7 +87,13 @@ void PostOffice::receive(Transfer& transfer) {
 void PostOffice::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
-  for (Transfer* receive : std::exchange(unmatched_, {})) finish(*receive, closed_error());
+  matcher_.forget_receives();
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    if (Transfer& transfer = **next++; transfer.posted) end(transfer, closed_error());
+  }
+  matcher_.drop_messages(
+      [this](const auto& message) { discard(message.source, message.envelope); });
+  advance_locked();
 }
 
 bool PostOffice::advance() {
@@ -108,9 +120,10 @@ bool PostOffice::advance_locked() {
 
 // Frames that nobody needs yet stay in the ring, which saves a copy and holds back the sender.
 bool PostOffice::listening_to(int peer) const {
-  return peers_[peer].busy() || std::ranges::any_of(unmatched_, [&](const Transfer* receive) {
-           return receive->peer == peer || receive->peer == any_source;
-         });
+  const Correspondent& with = peers_[peer];
+  // Peers that are closing too may be waiting to hear that their sends will not be matched.
+  return with.busy() || with.credit.low() || matcher_.posted_for(peer) ||
+         matcher_.posted_for(any_source) || (closed_ && !idle());
 }
 
 /// Finishes the transfers that the link has finished.
@@ -123,12 +136,12 @@ bool PostOffice::follow_link(int peer) {
          routes_.channel(peer).status().received >= with.receiving.front()->position) {
     finished.splice(finished.end(), with.receiving, with.receiving.begin());
   }
-  for (Transfer* transfer : finished) finish(*transfer);
+  for (Transfer* transfer : finished) end(*transfer);
   return !finished.empty();
 }
 
 void PostOffice::hand_off(int peer, Transfer& send) {
-  routes_.remote(peer) ? peers_[peer].leaving.push_back(&send) : finish(send);
+  routes_.remote(peer) ? peers_[peer].leaving.push_back(&send) : end(send);
 }
 
 bool PostOffice::write_frame(int peer, const Envelope& envelope, const Transfer* body,
@@ -150,14 +163,20 @@ bool PostOffice::write_frames(int peer) {
       with.answers.pop_front();
     } else if (!with.unannounced.empty()) {
       Transfer& send = *with.unannounced.front();
-      const bool whole = send.region.bytes() <= std::min(room, kLargestWholeMessage);
+      const bool whole = send.region.bytes() <= std::min(room, kLargestWholeMessage) &&
+                         with.credit.covers(send.region.bytes());
       send.id = ++with.offers_made;
       if (!write_frame(peer, envelope_for(whole ? Kind::whole : Kind::offer, send, send.id), &send,
                        whole ? send.region.bytes() : 0)) {
         return written > 0;
       }
       with.unannounced.pop_front();
-      whole ? hand_off(peer, send) : with.offered.push_back(&send);
+      if (whole) {
+        with.credit.spend(send.region.bytes());
+        hand_off(peer, send);
+      } else {
+        with.offered[send.id] = &send;
+      }
     } else if (!with.sending.empty()) {
       Transfer& send = *with.sending.front();
       const std::size_t bytes = send.region.clip(send.moved, room);
@@ -167,7 +186,7 @@ bool PostOffice::write_frames(int peer) {
       send.moved += bytes;
       if (send.moved < send.region.bytes()) continue;
       with.sending.pop_front();
-      finish(send);
+      end(send);
     } else {
       return written > 0;
     }
@@ -198,15 +217,18 @@ bool PostOffice::read_frames(int peer) {
 
 void PostOffice::take_message(int source, const Envelope& envelope,
                               std::span<const std::byte> body) {
-  const auto match = std::ranges::find_if(
-      unmatched_, [&](const Transfer* receive) { return matches(*receive, source, envelope); });
-  if (match == unmatched_.end()) {
-    early_.push_back({source, envelope, {body.begin(), body.end()}});
-    return;
+  if (Transfer* receive = matcher_.take_receive(source, envelope.tag)) {
+    deliver(*receive, source, envelope, body);
+  } else if (closed_) {
+    discard(source, envelope);
+  } else {
+    matcher_.keep(source, envelope, body);
   }
-  Transfer& receive = **match;
-  unmatched_.erase(match);
-  deliver(receive, source, envelope, body);
+}
+
+void PostOffice::discard(int source, const Envelope& envelope) {
+  if (envelope.kind == Kind::offer)
+    peers_[source].answers.emplace_back(envelope).kind = Kind::cancel;
 }
 
 void PostOffice::deliver(Transfer& receive, int source, const Envelope& envelope,
@@ -216,60 +238,58 @@ void PostOffice::deliver(Transfer& receive, int source, const Envelope& envelope
   Envelope answer = envelope_for(Kind::accept, receive, envelope.id);
   const bool fits = envelope.type == answer.type && envelope.count == answer.count;
   if (!fits) answer.kind = Kind::refuse;
-  if (envelope.kind == Kind::offer) peers_[source].answers.push_back(answer);
+  Correspondent& with = peers_[source];
+  if (envelope.kind == Kind::offer) {
+    with.answers.push_back(answer);
+  } else if (with.credit.receive(body.size())) {
+    with.answers.push_back(envelope_for(Kind::credit, receive, with.credit.received()));
+  }
 
   if (!fits) {
     write_frames(source);  // The caller may exit once it has the error.
-    finish(receive, mismatch(source, envelope, rank_, answer));
+    end(receive, mismatch(source, envelope, rank_, answer));
   } else if (envelope.kind == Kind::offer) {
-    peers_[source].receiving.push_back(&receive);
+    with.receiving.push_back(&receive);
     if (routes_.remote(source)) receive.position = routes_.channel(source).expect(receive.region);
   } else {
     receive.region.write(0, body.size(), body.data());
-    finish(receive);
+    end(receive);
   }
 }
 
 void PostOffice::take_answer(int peer, const Envelope& envelope) {
   Correspondent& with = peers_[peer];
-  const auto found = find_id(with.offered, envelope.id);
-  if (found == with.offered.end()) return;
-  Transfer& send = **found;
-  with.offered.erase(found);
+  if (envelope.kind == Kind::credit) return with.credit.regain(envelope.id);
+  const auto found = with.offered.extract(envelope.id);
+  if (!found) return;
+  Transfer& send = *found.mapped();
   if (envelope.kind == Kind::accept && routes_.remote(peer)) {
     routes_.channel(peer).send(send.region);
     with.leaving.push_back(&send);
   } else if (envelope.kind == Kind::accept) {
     with.sending.push_back(&send);
+  } else if (envelope.kind == Kind::cancel) {
+    const std::string message =
+        concat("send failed: ", health_.name({peer}), " closed the communicator");
+    end(send, std::make_exception_ptr(RankFailure(message, health_.ids_of({peer}))));
   } else {
-    finish(send, mismatch(rank_, envelope_for(Kind::offer, send, send.id), peer, envelope));
+    end(send, mismatch(rank_, envelope_for(Kind::offer, send, send.id), peer, envelope));
   }
 }
 
 void PostOffice::take_data(int source, const Envelope& envelope, std::span<const std::byte> body) {
   std::list<Transfer*>& receiving = peers_[source].receiving;
-  const auto found = find_id(receiving, envelope.id);
-  if (found == receiving.end() || routes_.remote(source)) return;
-  Transfer& receive = **found;
+  if (receiving.empty() || receiving.front()->id != envelope.id || routes_.remote(source)) return;
+  Transfer& receive = *receiving.front();
   receive.region.write(receive.moved, body.size(), body.data());
   receive.moved += body.size();
   if (receive.moved < receive.region.bytes()) return;
-  receiving.erase(found);
-  finish(receive);
+  receiving.pop_front();
+  end(receive);
 }
 
-template <class Visit>
-void PostOffice::for_each_list(Visit&& visit) {
-  visit(unmatched_, "recv");
-  for (Correspondent& with : peers_) {
-    visit(with.receiving, "recv");
-    for (auto* sends : {&with.unannounced, &with.offered, &with.sending, &with.leaving})
-      visit(*sends, "send");
-  }
-}
-
-std::vector<int> PostOffice::awaited_by(const Transfer& transfer) const {
-  if (transfer.peer != any_source) return {transfer.peer};
+std::vector<int> PostOffice::awaited_by(int peer) const {
+  if (peer != any_source) return {peer};
   std::vector<int> others;
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     if (rank != rank_ || peers_.size() == 1) others.push_back(rank);
@@ -277,60 +297,74 @@ std::vector<int> PostOffice::awaited_by(const Transfer& transfer) const {
   return others;
 }
 
-TimePoint PostOffice::supervise(TimePoint now) {
-  const std::lock_guard lock(mutex_);
-  if (idle()) return kNever;
-  // Bad news is read before the mail, so whatever a rank sent before it left is delivered.
-  health_.refresh();
-  const std::vector<int> gone = health_.all_gone();
-  bool failed = health_.broken();
-  if (advance_locked()) return now;
-
-  // A transfer that is queued behind one that moves has not stalled.
-  for (Correspondent& with : peers_) {
-    if (!std::exchange(with.moved, false)) continue;
-    for (const auto* transfers :
-         {&with.unannounced, &with.offered, &with.sending, &with.leaving, &with.receiving}) {
-      for (Transfer* transfer : *transfers)
-        transfer->stalled_since = transfer->still_since = kNever;
-    }
-  }
-  TimePoint next = kNever;
-  for_each_list([&](const std::list<Transfer*>& transfers, const char* name) {
-    for (Transfer* transfer : transfers) {
-      if (failed) return;
-      const std::optional<TimePoint> deadline = check(*transfer, name, gone, now);
-      failed = !deadline;
-      next = std::min(next, deadline.value_or(now));
-    }
-  });
-  if (failed) fail_all_locked();
-  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (peers_[peer].leaving.empty() || !routes_.channel(peer).draining()) continue;
-    next = std::min(next, now + std::chrono::milliseconds(1));
-  }
-  return next;
+// A transfer that is queued behind one that moves has not stalled.
+TimePoint PostOffice::still_since(const Transfer& transfer) const {
+  return transfer.posted ? transfer.still_since
+                         : std::max(transfer.still_since, peers_[transfer.peer].moved_at);
 }
 
-/// Returns the transfer's deadline, or nothing after reporting that it cannot finish.
-std::optional<TimePoint> PostOffice::check(Transfer& transfer, const char* name,
-                                           const std::vector<int>& gone, TimePoint now) {
-  const std::vector<int> awaited = awaited_by(transfer);
-  if (std::ranges::includes(gone, awaited)) {
-    health_.report_gone(awaited, name);
-    return std::nullopt;
+TimePoint PostOffice::supervise(TimePoint now, Request* awaited) {
+  const std::lock_guard lock(mutex_);
+  if (idle()) return kNever;
+  // Bad news is read before the frames, so whatever a rank sent before it left is delivered.
+  health_.refresh();
+  const std::vector<int> gone = health_.all_gone();
+  const bool broken = health_.broken();
+  if (advance_locked()) return now;
+
+  for (Correspondent& with : peers_) {
+    if (std::exchange(with.moved, false)) with.moved_at = now;
   }
-  transfer.still_since = std::min(transfer.still_since, now);
+  for (auto fresh = pending_.rbegin(); fresh != pending_.rend() && (*fresh)->still_since == kNever;
+       ++fresh) {
+    (*fresh)->still_since = now;
+  }
   // A receive may be posted long before its message, so only waiting counts as time.
-  if (!transfer.awaited.load() && !closed_) return kNever;
-  transfer.stalled_since = std::min(transfer.stalled_since, now);
+  auto* timed = closed_ && !idle() ? pending_.front() : static_cast<Transfer*>(awaited);
+  std::optional<TimePoint> next = kNever;
+  if (broken || report_if_needed(gone)) {
+    next.reset();
+  } else if (timed != nullptr && !timed->done.load()) {
+    next = check_deadline(*timed, now);
+  }
+  if (!next) {
+    fail_all_locked();
+    return now;
+  }
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (peers_[peer].leaving.empty() || !routes_.channel(peer).draining()) continue;
+    return std::min(*next, now + std::chrono::milliseconds(1));
+  }
+  return *next;
+}
+
+/// True if a pending transfer cannot finish without the ranks that are gone.
+bool PostOffice::report_if_needed(const std::vector<int>& gone) {
+  for (const int rank : gone) {
+    const bool receives = matcher_.posted_for(rank) || !peers_[rank].receiving.empty();
+    if (!receives && !peers_[rank].has_sends()) continue;
+    health_.report_gone({rank}, receives ? "recv" : "send");
+    return true;
+  }
+  if (gone.empty() || !matcher_.posted_for(any_source)) return false;
+  const std::vector<int> senders = awaited_by(any_source);
+  if (!std::ranges::includes(gone, senders)) return false;
+  health_.report_gone(senders, "recv");
+  return true;
+}
+
+/// Returns the transfer's deadline, or nothing after reporting a timeout.
+std::optional<TimePoint> PostOffice::check_deadline(Transfer& transfer, TimePoint now) {
+  if (transfer.stalled_since == kNever || transfer.stalled_since < still_since(transfer)) {
+    transfer.stalled_since = now;
+    transfer.deadline = Deadline(health_.timeout());
+  }
   // Only a link shows that a remote rank has gone, but one to every rank is a last resort.
   if (now > transfer.stalled_since + kWaitBeforeLinkingAll) {
-    for (const int rank : awaited) routes_.connect(rank);
+    for (const int rank : awaited_by(transfer.peer)) routes_.connect(rank);
   }
-  const TimePoint deadline = after(transfer.stalled_since, health_.timeout());
-  if (now < deadline) return deadline;
-  health_.report_timeout(awaited, name, health_.timeout());
+  if (const TimePoint due = transfer.deadline.when(); now < due) return due;
+  health_.report_timeout(awaited_by(transfer.peer), call_name(transfer), health_.timeout());
   return std::nullopt;
 }
 
@@ -344,19 +378,18 @@ void PostOffice::arm(Sleepers kind) {
 
 std::vector<int> PostOffice::awaited_ranks(const Request& request) {
   const std::lock_guard lock(mutex_);
-  return awaited_by(static_cast<const Transfer&>(request));
+  return awaited_by(static_cast<const Transfer&>(request).peer);
 }
 
 Snapshot PostOffice::snapshot() {
   const std::lock_guard lock(mutex_);
   std::vector<PendingCall> pending;
-  for_each_list([&](const std::list<Transfer*>& transfers, const char* /*name*/) {
-    for (const Transfer* transfer : transfers) {
-      const bool background = transfer->entry.background;
-      pending.push_back({transfer->entry.record, background, transfer->still_since,
-                         awaited_by(*transfer), !background || transfer->awaited.load()});
-    }
-  });
+  pending.reserve(pending_.size());
+  for (const Transfer* transfer : pending_) {
+    const bool background = transfer->entry.background;
+    pending.push_back({transfer->entry.record, background, still_since(*transfer),
+                       awaited_by(transfer->peer), !background || transfer->awaited.load()});
+  }
   // A wait with a limit of its own does not say which transfer it is for.
   if (driven() && std::ranges::none_of(pending, &PendingCall::holds_up)) {
     for (PendingCall& call : pending) call.holds_up = true;
@@ -371,9 +404,10 @@ void PostOffice::fail_all() {
 
 void PostOffice::fail_all_locked() {
   routes_.abandon();
-  for_each_list([this](std::list<Transfer*>& transfers, const char* /*name*/) {
-    for (Transfer* transfer : std::exchange(transfers, {})) finish(*transfer, health_.error());
-  });
+  matcher_.forget_receives();
+  matcher_.drop_messages([](const auto& /*message*/) {});
+  for (Correspondent& with : peers_) with = {};
+  while (!pending_.empty()) end(*pending_.front(), health_.error());
 }
 
 }  // namespace closeranks::internal

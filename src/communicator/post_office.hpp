@@ -10,6 +10,7 @@
 #include "communicator/correspondent.hpp"
 #include "communicator/health.hpp"
 #include "communicator/mail_routes.hpp"
+#include "communicator/tag_matcher.hpp"
 
 namespace closeranks::internal {
 
@@ -21,16 +22,17 @@ class PostOffice final : public Activity {
         routes_(roster, topology, segment.rings),
         health_(health),
         rank_(roster.rank),
-        peers_(roster.size()) {}
+        peers_(roster.size()),
+        matcher_(roster.size()) {}
 
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
-  /// Refuses further requests and cancels the receives that no message has matched. From now on a
-  /// send times out whether or not anybody waits for it.
+  /// Refuses further requests, and cancels the receives and the peers' sends that are unmatched.
+  /// From now on a send times out whether or not anybody waits for it.
   void close();
 
   bool advance() override;
-  TimePoint supervise(TimePoint now) override;
+  TimePoint supervise(TimePoint now, Request* awaited) override;
   void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
   Snapshot snapshot() override;
@@ -38,9 +40,11 @@ class PostOffice final : public Activity {
 
  private:
   bool open_for(Transfer& transfer, CallRecord::Kind kind);
+  void end(Transfer& transfer, std::exception_ptr error = nullptr);
   bool advance_locked();
   bool listening_to(int peer) const;
 
+  void look_for_credit(int peer);
   bool follow_link(int peer);
   void hand_off(int peer, Transfer& send);
   bool write_frames(int peer);
@@ -48,16 +52,16 @@ class PostOffice final : public Activity {
                    std::size_t bytes = 0);
   bool read_frames(int peer);
   void take_message(int source, const Envelope& envelope, std::span<const std::byte> body);
+  void discard(int source, const Envelope& envelope);
   void deliver(Transfer& receive, int source, const Envelope& envelope,
                std::span<const std::byte> body);
   void take_answer(int peer, const Envelope& envelope);
   void take_data(int source, const Envelope& envelope, std::span<const std::byte> body);
 
-  template <class Visit>
-  void for_each_list(Visit&& visit);
-  std::vector<int> awaited_by(const Transfer& transfer) const;
-  std::optional<TimePoint> check(Transfer& transfer, const char* name, const std::vector<int>& gone,
-                                 TimePoint now);
+  std::vector<int> awaited_by(int peer) const;
+  TimePoint still_since(const Transfer& transfer) const;
+  bool report_if_needed(const std::vector<int>& gone);
+  std::optional<TimePoint> check_deadline(Transfer& transfer, TimePoint now);
   void fail_all_locked();
 
   MailRoutes routes_;
@@ -65,8 +69,8 @@ class PostOffice final : public Activity {
   int rank_;
   std::mutex mutex_;
   std::vector<Correspondent> peers_;
-  std::list<Transfer*> unmatched_;  ///< Receives, in order.
-  std::list<EarlyMessage> early_;
+  TagMatcher matcher_;
+  std::list<Transfer*> pending_;  ///< All, oldest first.
   int first_served_ = 0;
   bool closed_ = false;
 };

@@ -61,7 +61,7 @@ void ProgressThread::run(Doorbell& doorbell) {
     // The bound covers a peer that freezes between publishing and ringing.
     TimePoint wake_at = now + 2 * kInterruptInterval;
     for (const auto& activity : activities) {
-      wake_at = std::min(wake_at, activity->supervise(now));
+      wake_at = std::min(wake_at, activity->supervise(now, nullptr));
       activity->arm(kProgressThread);
     }
     if (advance_all(activities)) {

@@ -15,7 +15,7 @@ FUZZ_UNIT_membership := $(wildcard src/membership/*.cpp)
 FUZZ_UNIT_collectives := $(wildcard src/collectives/*.cpp src/collectives/*/*.cpp)
 FUZZ_UNIT_communicator := $(patsubst %,src/communicator/%.cpp, \
 	activity bulletin card collective_queue collective_verdicts health invitation liaison \
-	post_office roster $(addprefix diagnostics/,call_log call_record trace_feed))
+	post_office roster tag_matcher $(addprefix diagnostics/,call_log call_record trace_feed))
 FUZZ_UNIT_council := tests/fuzz/council_fuzzer.cpp
 FUZZ_UNIT_link := $(wildcard tests/fuzz/link_*.cpp)
 FUZZ_UNIT_store := tests/fuzz/store_fuzzer.cpp \
