@@ -58,7 +58,7 @@ struct Snapshot {
 /// one, else the progress thread. No method blocks, and any thread may call any of them.
 class Activity {
  public:
-  Activity(Doorbell& doorbell, GroupId group) : doorbell_(doorbell), log_(group) {}
+  Activity(Doorbell& doorbell, GroupId group) : doorbell_(doorbell), group_(group), log_(group) {}
   virtual ~Activity() = default;
 
   /// Does a bounded amount of work. False if there was none to do.
@@ -79,6 +79,7 @@ class Activity {
   bool drive_until_done(Request& request, Deadline give_up);
   bool drive_until_idle();
 
+  GroupId group() const { return group_; }
   bool idle() const { return pending_.load() == 0; }
   bool driven() const { return drivers_.load() != 0; }
   const CallLog& log() const { return log_; }
@@ -104,6 +105,7 @@ class Activity {
   bool drive(Done&& done, Request* awaited, Deadline give_up, bool timed);
 
   Doorbell& doorbell_;
+  const GroupId group_;
   std::atomic<int> pending_{0};
   std::atomic<int> drivers_{0};
   std::atomic<int> sleeping_drivers_{0};

@@ -33,7 +33,7 @@ std::shared_ptr<Engine> Engine::make(Roster roster, const Fd& segment, Seconds t
                                    if (!dying->inherited()) delete dying;
                                  });
   if (Liaison* liaison = engine->health_.liaison())
-    Network::get().adopt(std::shared_ptr<Tended>(engine, liaison));
+    Network::get().adopt(engine->roster_.id, std::shared_ptr<Tended>(engine, liaison));
   Envoy::Client* client = engine.get();
   Envoy::get().open(engine->roster_, std::shared_ptr<Envoy::Client>(engine, client));
   engine->roster_.family->adopt(engine);
@@ -47,7 +47,7 @@ Engine::Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa)
       topology_(roster_.hosts, rank()),
       machines_(roster_.machines, rank()),
       isa_(isa),
-      segment_(segment, topology_.own_place(), neighbours_of(roster_)),
+      segment_(segment, roster_.id, topology_.own_place(), neighbours_of(roster_)),
       health_(roster_, topology_, segment_, timeout),
       collectives_(roster_, topology_, segment_, health_, isa),
       post_(roster_, topology_, segment_, health_),
@@ -98,7 +98,7 @@ void Engine::take_news(const Proceedings& proceedings) {
 void Engine::take_interruption(const Fault& fault) {
   health_.report(fault);
   interrupted_ = true;
-  Endpoint::get().doorbell().ring(kAllSleepers);
+  Endpoint::get().doorbell().ring(kAllSleepers, roster_.id);
 }
 
 void Engine::claim_succession() {

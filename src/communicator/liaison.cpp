@@ -56,7 +56,7 @@ void Liaison::read(int sender, const Bulletin& bulletin) {
       break;
     case Bulletin::Kind::leaving:
       left_[sender] = true;
-      Endpoint::get().doorbell().ring(kAllSleepers);
+      Endpoint::get().doorbell().ring(kAllSleepers, roster_.id);
       break;
     case Bulletin::Kind::inquiry:
       channels_[sender].send_bulletin(answer_for_this_host(bulletin.call).encode());

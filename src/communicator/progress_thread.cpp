@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/handles.hpp"
-#include "base/patience.hpp"
 #include "base/system.hpp"
 #include "transport/endpoint.hpp"
 
@@ -15,10 +14,10 @@ namespace {
 // first.
 constexpr std::chrono::microseconds kSpinFor{20};
 
-bool advance_all(const std::vector<std::shared_ptr<Activity>>& activities) {
-  bool advanced = false;
-  for (const auto& activity : activities) advanced |= !activity->driven() && activity->advance();
-  return advanced;
+// A peer may freeze between publishing and ringing. All parked activities are looked at together.
+TimePoint next_sweep(TimePoint now) {
+  constexpr Clock::duration kInterval = std::chrono::milliseconds(100);
+  return now + kInterval - now.time_since_epoch() % kInterval;
 }
 
 }  // namespace
@@ -26,50 +25,74 @@ bool advance_all(const std::vector<std::shared_ptr<Activity>>& activities) {
 void ProgressThread::adopt(std::shared_ptr<Activity> activity) {
   auto& self = per_process<ProgressThread>();
   Doorbell& doorbell = Endpoint::get().doorbell();
+  const GroupId group = activity->group();
   {
     const std::lock_guard lock(self.mutex_);
-    if (std::ranges::find(self.activities_, activity) == self.activities_.end()) {
-      self.activities_.push_back(std::move(activity));
+    if (self.adopted_.empty() || self.adopted_.back() != activity) {
+      self.adopted_.push_back(std::move(activity));
     }
     if (!self.started_) start_thread("cr-progress", [&] { self.run(doorbell); }).detach();
     self.started_ = true;
   }
-  doorbell.ring(kProgressThread);
-}
-
-// A caller that stops driving has the activity adopted again if anything is left.
-std::vector<std::shared_ptr<Activity>> ProgressThread::unattended() {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(activities_, [](const auto& each) { return each->idle() || each->driven(); });
-  return activities_;
+  doorbell.ring(kProgressThread, group);
 }
 
 void ProgressThread::run(Doorbell& doorbell) {
-  TimePoint spin_until = Clock::now();
   while (true) {
     const std::uint32_t ticket = doorbell.ticket();
-    const auto activities = unattended();
-    if (activities.empty()) {
-      doorbell.sleep(ticket, kProgressThread, kNever);
-      continue;
-    }
-    const bool advanced = advance_all(activities);
-    const TimePoint now = Clock::now();
-    if (advanced) spin_until = now + kSpinFor;
-    if (now < spin_until) continue;
+    take_adopted();
+    doorbell.take_marks([this](std::size_t bucket) {
+      auto entry = entries_.lower_bound({bucket, nullptr});
+      for (; entry != entries_.end() && entry->first.first == bucket; ++entry)
+        unpark(entry->second);
+    });
+    while (!parked_.empty() && parked_.begin()->first <= Clock::now())
+      unpark(*parked_.begin()->second);
+    std::erase_if(polled_, [this](Entry* entry) { return !poll(*entry); });
+    if (!polled_.empty()) continue;
+    doorbell.sleep(ticket, kProgressThread, parked_.empty() ? kNever : parked_.begin()->first);
+  }
+}
 
-    // The bound covers a peer that freezes between publishing and ringing.
-    TimePoint wake_at = now + 2 * kInterruptInterval;
-    for (const auto& activity : activities) {
-      wake_at = std::min(wake_at, activity->supervise(now, nullptr));
-      activity->arm(kProgressThread);
-    }
-    if (advance_all(activities)) {
-      spin_until = now + kSpinFor;
-    } else {
-      doorbell.sleep(ticket, kProgressThread, wake_at);
+void ProgressThread::take_adopted() {
+  std::unique_lock lock(mutex_);
+  auto adopted = std::exchange(adopted_, {});
+  lock.unlock();
+  for (auto& activity : adopted) {
+    const Key key{Doorbell::bucket_of(activity->group()), activity.get()};
+    const auto [entry, added] = entries_.try_emplace(key, Entry{std::move(activity)});
+    added ? polled_.push_back(&entry->second) : unpark(entry->second);
+  }
+}
+
+void ProgressThread::unpark(Entry& entry) {
+  if (entry.parked_until == kNever) return;
+  parked_.erase({std::exchange(entry.parked_until, kNever), &entry});
+  polled_.push_back(&entry);
+}
+
+/// False once the entry has been parked or dropped.
+bool ProgressThread::poll(Entry& entry) {
+  Activity& activity = *entry.activity;
+  // A caller that stops driving has the activity adopted again if anything is left.
+  if (activity.idle() || activity.driven()) {
+    entries_.erase({Doorbell::bucket_of(activity.group()), &activity});
+    return false;
+  }
+  bool advanced = activity.advance();
+  const TimePoint now = Clock::now();
+  if (!advanced && now >= entry.spin_until) {
+    const TimePoint due = activity.supervise(now, nullptr);
+    activity.arm(kProgressThread);
+    advanced = activity.advance();
+    if (!advanced && !activity.idle()) {
+      entry.parked_until = std::min(due, next_sweep(now));
+      parked_.emplace(entry.parked_until, &entry);
+      return false;
     }
   }
+  if (advanced) entry.spin_until = now + kSpinFor;
+  return true;
 }
 
 }  // namespace closeranks::internal

@@ -1,26 +1,49 @@
 #pragma once
 
+#include <cstddef>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "communicator/activity.hpp"
 
 namespace closeranks::internal {
 
-/// Drives the requests that no caller is waiting for. There is one per process, started on demand.
+/// Drives the requests that no caller is waiting for. There is one per process.
+///
+/// The thread polls only the activities that are moving. It parks the others until the doorbell
+/// marks their bucket or their next deadline comes, so they cost the moving ones nothing.
 class ProgressThread {
  public:
   /// Keeps the activity alive and moving until it is idle.
   static void adopt(std::shared_ptr<Activity> activity);
 
  private:
-  [[noreturn]] void run(Doorbell& doorbell);
-  std::vector<std::shared_ptr<Activity>> unattended();
+  /// The doorbell's bucket, and the activity.
+  using Key = std::pair<std::size_t, const Activity*>;
+
+  struct Entry {
+    std::shared_ptr<Activity> activity;
+    TimePoint spin_until;
+    TimePoint parked_until = kNever;  ///< kNever while it is polled.
+  };
+
+  void run(Doorbell& doorbell);
+  void take_adopted();
+  void unpark(Entry& entry);
+  bool poll(Entry& entry);
 
   std::mutex mutex_;
   bool started_ = false;
-  std::vector<std::shared_ptr<Activity>> activities_;
+  std::vector<std::shared_ptr<Activity>> adopted_;
+
+  // Only the thread uses the rest.
+  std::map<Key, Entry> entries_;
+  std::vector<Entry*> polled_;
+  std::set<std::pair<TimePoint, Entry*>> parked_;
 };
 
 }  // namespace closeranks::internal

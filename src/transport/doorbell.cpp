@@ -18,6 +18,19 @@ void Doorbell::sleep(std::uint32_t ticket, Sleepers kind, TimePoint until) {
 }
 
 void Doorbell::ring(std::uint32_t kinds) {
+  if ((kinds & kProgressThread) != 0) {
+    for (auto& word : marks_) word = UINT64_MAX;
+  }
+  wake(kinds);
+}
+
+void Doorbell::ring(std::uint32_t kinds, GroupId group) {
+  const std::size_t bucket = bucket_of(group);
+  if ((kinds & kProgressThread) != 0) marks_[bucket / kBits] |= std::uint64_t{1} << bucket % kBits;
+  wake(kinds);
+}
+
+void Doorbell::wake(std::uint32_t kinds) {
   rings_.fetch_add(1);
   syscall(SYS_futex, &rings_, FUTEX_WAKE_BITSET, INT_MAX, nullptr, nullptr, kinds);
 }

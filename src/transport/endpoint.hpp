@@ -41,7 +41,8 @@ class Peer {
   friend class Endpoint;
 
   Lifeline& lifeline() const {
-    return *reinterpret_cast<Lifeline*>(doorbell_page_.data() + 2 * kCacheLine);
+    return *reinterpret_cast<Lifeline*>(doorbell_page_.data() +
+                                        round_up(sizeof(Doorbell), 2 * kCacheLine));
   }
 
   Fd socket_;

@@ -58,7 +58,7 @@ void Notices::post_leaving() {
 }
 
 void Notices::wake_all() const {
-  for (const auto& peer : peers_) peer->doorbell().ring(kAllSleepers);
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) peers_.ring(rank, kAllSleepers);
 }
 
 }  // namespace closeranks::internal

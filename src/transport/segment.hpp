@@ -19,12 +19,13 @@ struct Segment {
     return Notices::bytes(ranks) + Rings::bytes(ranks) + Slots::bytes(ranks, piece);
   }
 
-  Segment(const Fd& file, int rank, std::vector<std::shared_ptr<Peer>> links)
+  Segment(const Fd& file, GroupId group, int rank, std::vector<std::shared_ptr<Peer>> links)
       : peers(std::move(links)),
         mapping(file, bytes(peers.size())),
-        notices(mapping.data(), rank, peers),
-        slots({mapping.data() + Notices::bytes(peers.size()), start_of_rings()}, rank, peers),
-        rings(start_of_rings(), rank, peers) {}
+        notices(mapping.data(), rank, {group, peers}),
+        slots({mapping.data() + Notices::bytes(peers.size()), start_of_rings()}, rank,
+              {group, peers}),
+        rings(start_of_rings(), rank, {group, peers}) {}
 
   /// Frees this rank's hold on the memory. Only the notices, as they stand, can be read afterwards.
   void detach() {

@@ -11,7 +11,16 @@
 
 namespace closeranks::internal {
 
-using Peers = std::span<const std::shared_ptr<Peer>>;
+/// The ranks of one group on this host.
+struct Peers {
+  std::size_t size() const { return processes.size(); }
+  void ring(std::size_t rank, std::uint32_t kinds) const {
+    processes[rank]->doorbell().ring(kinds, group);
+  }
+
+  GroupId group;
+  std::span<const std::shared_ptr<Peer>> processes;
+};
 
 /// Says, in shared memory, which ranks sleep until some event. While nobody does, its cache lines
 /// are only read, and an event costs no system call. A sleeper arms and then looks for the event;
@@ -30,7 +39,7 @@ class WakeList {
 
   void wake(int rank) {
     if (flags_[rank].load() == 0) return;
-    if (const std::uint32_t kinds = flags_[rank].exchange(0)) peers_[rank]->doorbell().ring(kinds);
+    if (const std::uint32_t kinds = flags_[rank].exchange(0)) peers_.ring(rank, kinds);
   }
 
  private:

@@ -36,7 +36,8 @@ class Rank {
   Rank(const std::vector<int>& hosts, int rank, const Fd& memory, Pipes& pipes)
       : roster_(connect(hosts, rank, pipes)),
         topology_(hosts, rank),
-        segment_(memory, topology_.own_place(), {topology_.neighbours().size(), any_neighbour}),
+        segment_(memory, kGroup, topology_.own_place(),
+                 {topology_.neighbours().size(), any_neighbour}),
         health_(roster_, topology_, segment_, kTimeout),
         queue_(roster_, topology_, segment_, health_, Isa::portable),
         post_(roster_, topology_, segment_, health_) {}
@@ -70,8 +71,8 @@ class Rank {
   }
 
   void supervise(TimePoint now) {
-    queue_.supervise(now);
-    post_.supervise(now);
+    queue_.supervise(now, nullptr);
+    post_.supervise(now, transfers_.empty() ? nullptr : &transfers_.front());
   }
 
   bool done() const {

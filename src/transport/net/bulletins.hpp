@@ -54,6 +54,22 @@ class Groups {
     return box;
   }
 
+  /// False for a group that has ended.
+  bool drop(GroupId group, BulletinBox::Item item) {
+    const auto found = box(group);
+    if (!found) return false;
+    found->drop(std::move(item));
+    const std::lock_guard lock(mutex_);
+    with_news_.insert(group);
+    return true;
+  }
+
+  /// The groups for which a bulletin has come since the last call.
+  std::set<GroupId> take_news() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(with_news_, {});
+  }
+
   void retire(GroupId group) {
     const std::lock_guard lock(mutex_);
     boxes_.erase(group);
@@ -63,6 +79,7 @@ class Groups {
  private:
   std::mutex mutex_;
   std::map<GroupId, std::shared_ptr<BulletinBox>> boxes_;
+  std::set<GroupId> with_news_;
   std::set<GroupId> retired_;
 };
 

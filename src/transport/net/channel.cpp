@@ -67,7 +67,12 @@ bool Channel::poll() {
 
 void Channel::arm(Sleepers kind) {
   const std::lock_guard lock(link_->mutex_);
-  link_->sleepers_ |= kind;
+  if (kind == kProgressThread) {
+    flow_->armed = &link_->services_.doorbell;
+    link_->has_armed_flows_ = true;
+  } else {
+    link_->callers_asleep_ = true;
+  }
   link_->watch();
 }
 

@@ -32,7 +32,7 @@ void Flow::filled(std::size_t bytes) {
   region = region.range(bytes, region.bytes() - bytes);
   if (region.bytes() == 0) receiving.pop_front();
   received += bytes;
-  ++events;
+  note_event();
 }
 
 }  // namespace closeranks::internal

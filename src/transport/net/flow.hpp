@@ -8,6 +8,7 @@
 
 #include "base/region.hpp"
 #include "base/wire.hpp"
+#include "transport/doorbell.hpp"
 #include "transport/net/frame.hpp"
 
 namespace closeranks::internal {
@@ -30,13 +31,20 @@ struct Flow {
   /// Counts bytes that were put straight into next_room().
   void filled(std::size_t bytes);
 
+  /// Anything has moved.
+  void note_event() {
+    ++events;
+    if (armed != nullptr) std::exchange(armed, nullptr)->ring(kProgressThread, group);
+  }
+
   bool owes_grant() const { return granted < expected; }
   bool can_send_bulk() const { return !sending.empty() && framed < allowed; }
 
   const GroupId group;
   const Lane lane;
   bool abandoned = false;
-  std::uint64_t events = 0;  ///< Grows with anything that moves.
+  std::uint64_t events = 0;
+  Doorbell* armed = nullptr;  ///< Set while the progress thread waits for the next event.
 
   std::list<Message> outbox;
   std::list<Region> sending;  ///< What is not yet in a frame.

@@ -89,7 +89,7 @@ void FrameReader::end_frame() {
     recipient_.take_bulletin(header_.group, std::move(message));
   else if (header_.kind == Kind::message && flow && !flow->abandoned) {
     flow->inbox.push_back(std::move(message));
-    ++flow->events;
+    flow->note_event();
   }
 }
 

@@ -70,7 +70,7 @@ bool FrameWriter::write_to(Stream& stream, std::uint64_t receipt) {
     header_left_ = header_left_.subspan(of_header);
     body_left_ = body_left_.subspan(count - of_header);
     written_ += count;
-    current_->events += count;
+    if (count != 0) current_->note_event();
     if (!header_left_.empty() || !body_left_.empty()) break;
     current_->sent = current_->framed;
     current_->link_position = written_;

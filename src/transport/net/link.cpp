@@ -2,6 +2,8 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
+
 #include "closeranks/errors.hpp"
 
 namespace closeranks::internal {
@@ -65,7 +67,8 @@ void Link::attach(std::unique_ptr<Stream> stream) {
   }
   set_events(0, EPOLL_CTL_ADD);
   move_bytes(true);
-  wake_sleepers();
+  if (has_armed_flows_) watch();
+  wake_callers();
 }
 
 void Link::set_trouble(std::string trouble) {
@@ -81,15 +84,20 @@ void Link::give_up() {
 // While waiters poll, the descriptor is not watched: each packet would wake this thread too.
 void Link::look_after(bool alerted) {
   const std::lock_guard lock(mutex_);
-  if (alerted) watched_events_ = 0;
+  if (alerted) {
+    watched_events_ = 0;
+  } else if (has_armed_flows_) {
+    has_armed_flows_ =
+        std::ranges::any_of(flows_, [](const auto& each) { return each.second->armed != nullptr; });
+  }
   const bool attended = alerted ? attended_ : std::exchange(attended_, false);
   if (alerted || (!attended && watched_events_ == 0)) move_bytes(true);
-  if (!attended || sleepers_ != 0) watch();
+  if (!attended || has_sleepers()) watch();
 }
 
 void Link::attend() {
   attended_ = true;
-  if (watched_events_ != 0 && sleepers_ == 0) set_events(0, EPOLL_CTL_MOD);
+  if (watched_events_ != 0 && !has_sleepers()) set_events(0, EPOLL_CTL_MOD);
 }
 
 void Link::watch() {
@@ -100,7 +108,7 @@ void Link::watch() {
     if (events != 0) return;
     move_bytes(true);
   }
-  wake_sleepers();
+  wake_callers();
 }
 
 void Link::set_events(std::uint32_t events, int operation) {
@@ -123,7 +131,7 @@ void Link::move_bytes(bool read_too) {
     trouble_ = error.what();
     end();
   }
-  if (moved) wake_sleepers();
+  if (moved) wake_callers();
 }
 
 void Link::end() {
@@ -136,8 +144,8 @@ void Link::end() {
   services_.doorbell.ring(kAllSleepers);
 }
 
-void Link::wake_sleepers() {
-  if (sleepers_ != 0) services_.doorbell.ring(std::exchange(sleepers_, 0));
+void Link::wake_callers() {
+  if (std::exchange(callers_asleep_, false)) services_.doorbell.ring(kCallers);
 }
 
 bool Link::all_written(const Flow& flow) const {
@@ -177,10 +185,8 @@ void Link::take_bulletin(GroupId group, Bytes text) {
   if (group == kWholeProcess) {
     return services_.mailbox.drop({Mailbox::Item::Kind::letter, process_, std::move(text)});
   }
-  const auto box = services_.groups.box(group);
-  if (!box) return;
-  box->drop({process_, std::move(text)});
-  services_.doorbell.ring(kAllSleepers);
+  if (services_.groups.drop(group, {process_, std::move(text)}))
+    services_.doorbell.ring(kAllSleepers, group);
 }
 
 }  // namespace closeranks::internal

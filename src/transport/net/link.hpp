@@ -69,7 +69,8 @@ class Link final : FrameReader::Recipient {
   void watch();
   void set_events(std::uint32_t events, int operation);
   void end();
-  void wake_sleepers();
+  void wake_callers();
+  bool has_sleepers() const { return callers_asleep_ || has_armed_flows_; }
   bool all_written(const Flow& flow) const;
   bool delivered(const Flow& flow);
 
@@ -85,7 +86,8 @@ class Link final : FrameReader::Recipient {
   FrameWriter writer_;
   std::uint64_t safe_until_ = 0;  ///< The bytes written up to here would outlive this process.
   std::uint64_t receipt_ = 0;     ///< The peer has read up to here.
-  std::uint32_t sleepers_ = 0;
+  bool callers_asleep_ = false;
+  bool has_armed_flows_ = false;  ///< As of the last tick, or since.
   std::uint32_t watched_events_ = 0;
   bool attended_ = false;  ///< Whether a waiter has polled since the last tick.
 };

@@ -81,9 +81,9 @@ std::shared_ptr<Link> Network::link_to(const Route& route) {
   return link;
 }
 
-void Network::adopt(std::weak_ptr<Tended> tended) {
+void Network::adopt(GroupId group, std::weak_ptr<Tended> tended) {
   const std::lock_guard lock(mutex_);
-  tended_.push_back(std::move(tended));
+  tended_[group] = std::move(tended);
 }
 
 void Network::take_call(std::uint64_t process) {
@@ -128,9 +128,10 @@ void Network::serve() {
     take_callers(polled[kListener].revents != 0, polled);
     if (now >= next_tick) {
       tick();
+      tend_all();
       next_tick = now + kTick;
     }
-    tend_all();
+    for (const GroupId group : groups_.take_news()) tend(group);
   }
 }
 
@@ -233,12 +234,21 @@ void Network::tick() {
   for (const auto& link : open_links()) link->look_after(false);
 }
 
+void Network::tend(GroupId group) {
+  std::unique_lock lock(mutex_);
+  const auto found = tended_.find(group);
+  const auto tended = found == tended_.end() ? nullptr : found->second.lock();
+  lock.unlock();
+  if (tended) tended->tend();
+}
+
 void Network::tend_all() {
   std::vector<std::weak_ptr<Tended>> all;
   {
     const std::lock_guard lock(mutex_);
-    std::erase_if(tended_, [](const auto& each) { return each.expired(); });
-    all = tended_;
+    std::erase_if(tended_, [](const auto& each) { return each.second.expired(); });
+    all.reserve(tended_.size());
+    for (const auto& [group, tended] : tended_) all.push_back(tended);
   }
   for (const auto& each : all) {
     if (const auto tended = each.lock()) tended->tend();

@@ -18,7 +18,7 @@ namespace closeranks::internal {
 /// Something that must go on answering remote ranks while the program is busy elsewhere.
 class Tended {
  public:
-  /// Called often, on the network's thread.
+  /// Called on the network's thread: at each tick, and when a bulletin has come for its group.
   virtual void tend() = 0;
 
  protected:
@@ -36,7 +36,7 @@ class Network {
 
   /// The link to a process. It connects when it is first used.
   std::shared_ptr<Link> link_to(const Route& route);
-  void adopt(std::weak_ptr<Tended> tended);
+  void adopt(GroupId group, std::weak_ptr<Tended> tended);
 
  private:
   void start();
@@ -54,6 +54,7 @@ class Network {
   void advance_dials(const std::vector<pollfd>& polled, TimePoint now);
   void answer_alerts();
   void tick();
+  void tend(GroupId group);
   void tend_all();
 
   std::once_flag started_;
@@ -76,7 +77,7 @@ class Network {
   std::map<std::uint64_t, std::shared_ptr<Link>> links_;
   std::map<std::uint64_t, Route> routes_;
   std::vector<std::uint64_t> calls_;  ///< From links that are wanted, or have ended.
-  std::vector<std::weak_ptr<Tended>> tended_;
+  std::map<GroupId, std::weak_ptr<Tended>> tended_;
 };
 
 }  // namespace closeranks::internal
