@@ -14,6 +14,7 @@ enum class Content : std::uint8_t { for_council, parcel };
 
 constexpr std::chrono::microseconds kRetrySealing{200};
 constexpr std::chrono::milliseconds kRetrySending{10};
+constexpr std::size_t kEndsRemembered = 1024;
 
 Bytes wrap(Content content, ByteSpan bytes) {
   Bytes letter;
@@ -108,6 +109,7 @@ void Envoy::close_case(GroupId group) {
   council_->close(group);
   cases_.erase(group);
   to_seal_.erase(group);
+  topics_.erase(group);
 }
 
 void Envoy::subscribe(GroupId topic, std::weak_ptr<Addressee> addressee) {
@@ -169,7 +171,9 @@ void Envoy::take(const Mailbox::Item& item, TimePoint now) {
 void Envoy::take_letter(ProcessId sender, ByteSpan letter, TimePoint now) {
   Reader reader(letter);
   if (reader.get<Content>() == Content::parcel) {
-    Topic& topic = topics_[reader.get<GroupId>()];
+    const auto name = reader.get<GroupId>();
+    if (council_->has_closed(name)) return;
+    Topic& topic = topics_[name];
     append(topic.waiting.emplace_back(sender, Bytes()).second, reader.rest());
     return deliver(topic);
   }
@@ -185,7 +189,12 @@ void Envoy::take_letter(ProcessId sender, ByteSpan letter, TimePoint now) {
 void Envoy::take_end(ProcessId process, News kind, TimePoint now) {
   Detector& detector = council_->detector();
   kind == News::died ? detector.learn_of_death(process, now) : detector.lose_touch(process);
-  ended_.emplace(process, kind);
+  if (ended_.emplace(process, kind).second) order_of_ends_.push_back(process);
+  if (order_of_ends_.size() > kEndsRemembered) {
+    council_->forget(order_of_ends_.front());
+    ended_.erase(order_of_ends_.front());
+    order_of_ends_.pop_front();
+  }
   const std::lock_guard lock(mutex_);
   ways_.erase(process);
 }

@@ -109,7 +109,9 @@ class Envoy {
   std::set<GroupId> to_seal_;
   std::map<GroupId, Topic> topics_;
   std::map<ProcessId, std::deque<Bytes>> unsent_;
+  /// The latest ends, for a process that is introduced only after its end. Oldest first.
   std::map<ProcessId, Mailbox::Item::Kind> ended_;
+  std::deque<ProcessId> order_of_ends_;
 };
 
 }  // namespace closeranks::internal

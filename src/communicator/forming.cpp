@@ -10,6 +10,11 @@
 namespace closeranks::internal {
 namespace {
 
+/// The numbers are consecutive so that a GroupSet of closed communicators stays small.
+struct SplitNumbers {
+  std::atomic<std::uint64_t> next{random_word()};
+};
+
 std::vector<int> neighbours_in(const Roster& roster) {
   std::vector<int> ranks;
   for (int rank = 0; rank < roster.size(); ++rank) {
@@ -28,7 +33,7 @@ Fd await_segment(const Roster& roster, int leader, const Patience& patience, con
     segment = Endpoint::get().take_segment(roster.id);
     return segment || hopeless;
   });
-  if (!segment) Endpoint::get().refuse_segment(roster.id);
+  Endpoint::get().refuse_segment(roster.id);
   return segment;
 }
 
@@ -106,7 +111,7 @@ std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color,
     std::int64_t key;
     std::uint64_t communicator;
   };
-  const Wish mine{color.has_value(), color.value_or(0), key, random_word()};
+  const Wish mine{color.has_value(), color.value_or(0), key, per_process<SplitNumbers>().next++};
   std::vector<Wish> wishes(parent.size());
   parent.run({Collective::split, Array(&mine, 1), wishes}, Mode::blocking);
   if (!color) return nullptr;

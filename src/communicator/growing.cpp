@@ -1,6 +1,7 @@
 #include "communicator/growing.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <mutex>
 #include <numeric>
 #include <set>
@@ -28,16 +29,18 @@ class SpentCards {
  public:
   void add(const std::string& card) {
     const std::lock_guard lock(mutex_);
-    hashes_.insert(hash_text(card));
+    constexpr std::size_t kRemembered = 1024;
+    hashes_.push_back(hash_text(card));
+    if (hashes_.size() > kRemembered) hashes_.pop_front();
   }
   bool contains(const std::string& card) const {
     const std::lock_guard lock(mutex_);
-    return hashes_.contains(hash_text(card));
+    return std::ranges::count(hashes_, hash_text(card)) != 0;
   }
 
  private:
   mutable std::mutex mutex_;
-  std::set<std::uint64_t> hashes_;
+  std::deque<std::uint64_t> hashes_;
 };
 
 template <class Item>

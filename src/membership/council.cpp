@@ -79,8 +79,10 @@ void Council::receive(ProcessId sender, ByteSpan bytes, TimePoint now) {
         {sender, Letter{Letter::Kind::pong, letter.asked, detector_.limit()}.encode()});
   } else if (letter.kind == Letter::Kind::pong) {
     detector_.take_lease(sender, std::min(letter.asked, now), letter.lease);
+  } else if (letter.kind != Letter::Kind::note) {
+    take_closing(sender, letter);
   } else if (const auto epitaph = epitaphs_.find(letter.group); epitaph != epitaphs_.end()) {
-    answer_for_the_closed(epitaph->second, received);
+    answer_for_the_closed(epitaph->second.words, received);
   } else if (departed_.contains(letter.group)) {
     answer_for_the_closed({last_word({}), last_word({})}, received);
   } else {
@@ -121,7 +123,8 @@ TimePoint Council::advance(GroupId group, Seat& seat, TimePoint now) {
     close({group.communicator, group.epoch + 1});
   }
   if (seat.closed) {
-    bury(group, {last_word(seat.rounds[kVerdict]), last_word(seat.rounds[kMembers])});
+    bury(group, {last_word(seat.rounds[kVerdict]), last_word(seat.rounds[kMembers])},
+         seat.electorate);
     release(seat.electorate);
     seats_.erase(group);
   }
@@ -200,22 +203,62 @@ bool Council::begin(Seat& seat, Round round, TimePoint now) {
   return true;
 }
 
-void Council::bury(GroupId group, const Epitaph& epitaph) {
+void Council::bury(GroupId group, const LastWords& words, const Electorate& electorate) {
   if (const auto unread = unread_.extract(group)) {
-    for (const Received& received : unread.mapped()) answer_for_the_closed(epitaph, received);
+    for (const Received& received : unread.mapped()) answer_for_the_closed(words, received);
   }
+  const auto tell = [&](ProcessId process, Letter::Kind kind) {
+    progress_.mail.push_back({process, Letter{kind, {}, {}, group}.encode()});
+  };
+  const std::set<ProcessId> closed_by = std::move(closed_by_[group]);
+  closed_by_.erase(group);
+  for (const ProcessId process : closed_by) tell(process, Letter::Kind::closed_too);
+
   const auto departed = [](const Note& note) { return note.kind == Note::Kind::departed; };
-  if (std::ranges::all_of(epitaph, departed)) {
-    departed_.insert(group);
-  } else {
-    epitaphs_[group] = epitaph;
+  if (std::ranges::all_of(words, departed)) return departed_.insert(group);
+  Epitaph& epitaph = epitaphs_[group] = {words};
+  for (int rank = 0; rank < electorate.size(); ++rank) {
+    const ProcessId process = electorate.processes[rank];
+    if (rank == electorate.rank || closed_by.contains(process) || detector_.unreachable(process))
+      continue;
+    epitaph.stragglers.push_back(process);
+    tell(process, Letter::Kind::closed);
+  }
+  drop_spent_epitaphs();
+}
+
+void Council::take_closing(ProcessId sender, const Letter& letter) {
+  const bool asks = letter.kind == Letter::Kind::closed;
+  if (const auto epitaph = epitaphs_.find(letter.group); epitaph != epitaphs_.end()) {
+    // The sender has been told of this process's closing already.
+    std::erase(epitaph->second.stragglers, sender);
+    drop_spent_epitaphs();
+  } else if (asks && departed_.contains(letter.group)) {
+    progress_.mail.push_back(
+        {sender, Letter{Letter::Kind::closed_too, {}, {}, letter.group}.encode()});
+  } else if (asks) {
+    closed_by_[letter.group].insert(sender);
   }
 }
 
-void Council::answer_for_the_closed(const Epitaph& epitaph, const Received& received) {
+void Council::drop_spent_epitaphs() {
+  for (auto entry = epitaphs_.begin(); entry != epitaphs_.end();) {
+    std::vector<ProcessId>& stragglers = entry->second.stragglers;
+    std::erase_if(stragglers, [this](ProcessId process) { return detector_.unreachable(process); });
+    if (stragglers.empty()) departed_.insert(entry->first);
+    entry = stragglers.empty() ? epitaphs_.erase(entry) : std::next(entry);
+  }
+}
+
+void Council::forget(ProcessId process) {
+  drop_spent_epitaphs();
+  if (!seats_with_.contains(process)) detector_.forget(process);
+}
+
+void Council::answer_for_the_closed(const LastWords& words, const Received& received) {
   const Letter& letter = received.letter;
   if (!letter.note.has_view()) return;
-  const Note& note = epitaph[static_cast<std::size_t>(letter.round)];
+  const Note& note = words[static_cast<std::size_t>(letter.round)];
   progress_.mail.push_back(
       {received.sender,
        Letter{Letter::Kind::note, {}, {}, letter.group, letter.round, note}.encode()});
@@ -225,7 +268,7 @@ void Council::release(const Electorate& electorate) {
   for (const ProcessId process : electorate.processes) {
     if (--seats_with_[process] != 0) continue;
     seats_with_.erase(process);
-    detector_.dead(process) ? detector_.forget(process) : detector_.unwatch(process);
+    detector_.dead(process) ? forget(process) : detector_.unwatch(process);
     progress_.unneeded.push_back(process);
   }
 }

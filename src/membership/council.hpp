@@ -11,6 +11,7 @@
 #include "membership/agreement.hpp"
 #include "membership/detector.hpp"
 #include "membership/letter.hpp"
+#include "transport/group_set.hpp"
 
 namespace closeranks::internal {
 
@@ -53,6 +54,15 @@ class Council {
   /// Asks for the next epoch, without the `excluded` ranks. It may be called again with more.
   void ask_to_shrink(GroupId group, const std::vector<int>& excluded);
 
+  /// Whether no group is open, and no agreement is running.
+  bool idle() const { return seats_.empty(); }
+  bool has_closed(GroupId group) const {
+    return departed_.contains(group) || epitaphs_.contains(group);
+  }
+  std::size_t epitaphs() const { return epitaphs_.size(); }
+  /// Drops what is known of a process that has ended, unless an open group has it.
+  void forget(ProcessId process);
+
   /// Throws closeranks::Error for malformed bytes. `now` must have been read after they came.
   void receive(ProcessId sender, ByteSpan bytes, TimePoint now);
 
@@ -82,14 +92,22 @@ class Council {
   };
 
   /// What a straggler is told of a group that has closed here, by Round.
-  using Epitaph = std::array<Note, 2>;
+  using LastWords = std::array<Note, 2>;
+
+  /// It is kept until each of the others has closed the group too, or is unreachable.
+  struct Epitaph {
+    LastWords words;
+    std::vector<ProcessId> stragglers;
+  };
 
   Seat* find(GroupId group);
   TimePoint advance(GroupId group, Seat& seat, TimePoint now);
   TimePoint advance(GroupId group, Seat& seat, Round round, TimePoint now);
   bool begin(Seat& seat, Round round, TimePoint now);
-  void bury(GroupId group, const Epitaph& epitaph);
-  void answer_for_the_closed(const Epitaph& epitaph, const Received& received);
+  void bury(GroupId group, const LastWords& words, const Electorate& electorate = {});
+  void take_closing(ProcessId sender, const Letter& letter);
+  void drop_spent_epitaphs();
+  void answer_for_the_closed(const LastWords& words, const Received& received);
   void release(const Electorate& electorate);
 
   Detector detector_;
@@ -97,7 +115,8 @@ class Council {
   std::set<GroupId> active_;  ///< The seats that may have something to do.
   std::map<GroupId, std::vector<Received>> unread_;
   std::map<GroupId, Epitaph> epitaphs_;
-  std::set<GroupId> departed_;  ///< The closed groups that need no epitaph, which are most.
+  std::map<GroupId, std::set<ProcessId>> closed_by_;  ///< For groups that have yet to close here.
+  GroupSet departed_;  ///< The closed groups that need no epitaph, which are most.
   std::map<ProcessId, int> seats_with_;
   Progress progress_;
 };

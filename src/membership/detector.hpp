@@ -45,6 +45,8 @@ class Detector {
   Beat advance(TimePoint now);
 
   bool dead(ProcessId process) const { return find(process).dead; }
+  /// Whether no letter from the process will ever come again.
+  bool unreachable(ProcessId process) const { return dead(process) || find(process).out_of_touch; }
   bool witnessed(ProcessId process) const { return find(process).witnessed; }
   bool silent(ProcessId process) const { return find(process).silent; }
   bool has_answered(ProcessId process) const { return find(process).leased_until != TimePoint(); }

@@ -27,12 +27,13 @@ Clock::duration get_span(Reader& reader) {
 Bytes Letter::encode() const {
   Bytes bytes;
   put(bytes, kind);
-  if (kind != Kind::note) {
+  if (kind < Kind::note) {
     put(bytes, asked.time_since_epoch().count());
     put(bytes, lease.count());
     return bytes;
   }
   put(bytes, group);
+  if (kind != Kind::note) return bytes;
   put(bytes, round);
   put_list(bytes, cause);
   put(bytes, note.kind);
@@ -53,13 +54,14 @@ Bytes Letter::encode() const {
 Letter Letter::decode(ByteSpan bytes) {
   Reader reader(bytes);
   Letter letter{reader.get<Kind>()};
-  require(letter.kind <= Kind::note);
-  if (letter.kind != Kind::note) {
+  require(letter.kind <= Kind::closed_too);
+  if (letter.kind < Kind::note) {
     letter.asked = TimePoint(get_span(reader));
     letter.lease = get_span(reader);
     return letter;
   }
   letter.group = reader.get<GroupId>();
+  if (letter.kind != Kind::note) return letter;
   letter.round = reader.get<Round>();
   letter.cause = as_text(reader.take_list());
   Note& note = letter.note;

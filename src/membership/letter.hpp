@@ -15,7 +15,13 @@ enum class Round : std::uint8_t { verdict, members };
 
 /// What one process's Council tells another's.
 struct Letter {
-  enum class Kind : std::uint8_t { ping, pong, note };
+  enum class Kind : std::uint8_t {
+    ping,
+    pong,
+    note,
+    closed,      ///< The sender has closed `group`, and asks to hear when the receiver has too.
+    closed_too,  ///< The same, from a sender that needs no answer.
+  };
 
   Bytes encode() const;
   /// Throws closeranks::Error for malformed bytes.

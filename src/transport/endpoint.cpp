@@ -164,7 +164,8 @@ Fd Endpoint::take_segment(GroupId group) {
 
 void Endpoint::refuse_segment(GroupId group) {
   const std::lock_guard lock(mutex_);
-  if (segments_.erase(group) == 0) refused_segments_.insert(group);
+  segments_.erase(group);
+  unwanted_segments_.insert(group);
 }
 
 void Endpoint::serve() {
@@ -215,7 +216,7 @@ bool Endpoint::hear(Caller& caller) {
           {Mailbox::Item::Kind::letter, caller.process, std::exchange(caller.letter, {})});
     } else if (packet.kind == Packet::Kind::segment && !descriptors.empty()) {
       const std::lock_guard lock(mutex_);
-      if (refused_segments_.erase(packet.group) != 0) continue;
+      if (unwanted_segments_.contains(packet.group)) continue;
       segments_[packet.group] = std::move(descriptors[0]);
       doorbell().ring(kCallers);
     }

@@ -6,7 +6,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 
 #include "base/handles.hpp"
@@ -15,7 +14,7 @@
 #include "base/system.hpp"
 #include "base/wire.hpp"
 #include "transport/doorbell.hpp"
-#include "transport/group_id.hpp"
+#include "transport/group_set.hpp"
 #include "transport/lifeline.hpp"
 
 namespace closeranks::internal {
@@ -104,7 +103,7 @@ class Endpoint {
   std::mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<Peer>> peers_;
   std::map<GroupId, Fd> segments_;
-  std::set<GroupId> refused_segments_;
+  GroupSet unwanted_segments_;
 };
 
 }  // namespace closeranks::internal

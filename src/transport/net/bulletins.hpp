@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/wire.hpp"
-#include "transport/group_id.hpp"
+#include "transport/group_set.hpp"
 
 namespace closeranks::internal {
 
@@ -80,7 +80,7 @@ class Groups {
   std::mutex mutex_;
   std::map<GroupId, std::shared_ptr<BulletinBox>> boxes_;
   std::set<GroupId> with_news_;
-  std::set<GroupId> retired_;
+  GroupSet retired_;
 };
 
 }  // namespace closeranks::internal
