@@ -37,6 +37,10 @@ void throw_system_error(const char* action) {
                      descriptor_advice(code)));
 }
 
+const char* describe(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of memory" : error.what();
+}
+
 std::uint64_t random_word() {
   std::uint64_t word = 0;
   while (getrandom(&word, sizeof word, 0) != sizeof word) {

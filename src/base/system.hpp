@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <thread>
 
@@ -37,6 +38,9 @@ class Counted {
 
 /// Throws closeranks::Error for errno: "could not <action>: <reason>".
 [[noreturn]] void throw_system_error(const char* action);
+
+/// As error.what(), but in plain words for std::bad_alloc.
+const char* describe(const std::exception& error);
 
 /// From the kernel's generator, so good for secrets and different in a forked child.
 std::uint64_t random_word();

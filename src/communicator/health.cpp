@@ -94,6 +94,13 @@ std::vector<int> Health::quiet_since(TimePoint since, std::vector<int> ranks) co
 }
 
 void Health::report_gone(const std::vector<int>& ranks, const char* during) {
+  for (const int rank : ranks) {
+    const auto& link = roster_.links[rank];
+    if (link && link->failed_here()) {
+      return report_own(
+          concat("failed in ", during, ", on its link to ", name({rank}), ": ", link->trouble()));
+    }
+  }
   // Silence may be this rank's own trouble, so only an agreement can blame others for it.
   std::vector<int> certain = ranks;
   std::erase_if(certain, [this](int rank) { return !roster_.ended(rank) && !has_left(rank); });

@@ -11,8 +11,9 @@
 
 namespace closeranks::internal {
 
-/// Bytes, in order, to and from one process. No method blocks or throws, and none keeps a pointer
-/// that it was given. Calls on one stream never overlap; calls on different streams may.
+/// Bytes, in order, to and from one process. No method blocks or keeps a pointer that it was given.
+/// write() and read() throw closeranks::Error only for a lasting fault of this process.
+/// Calls on one stream never overlap; calls on different streams may.
 class Stream {
  public:
   virtual ~Stream() = default;

@@ -7,6 +7,8 @@
 
 #include "transport/stream.hpp"
 
+#include "base/system.hpp"
+
 namespace closeranks::internal {
 namespace {
 
@@ -17,14 +19,21 @@ msghdr message_of(std::span<const iovec> parts) {
   return message;
 }
 
+// These would last for ever, and are no fault of the peer or the network.
+void throw_if_own_fault(const char* action) {
+  if (errno == EFAULT || errno == EBADF || errno == ENOTSOCK || errno == EINVAL)
+    throw_system_error(action);
+}
+
 class TcpStream final : public Stream {
  public:
   explicit TcpStream(Fd socket) : socket_(std::move(socket)) {}
 
-  // A failure is left for read() to find, after it has given what the peer sent before.
+  // A broken connection is left for read() to find, after it has given what the peer sent before.
   std::size_t write(std::span<const iovec> parts) override {
     const msghdr message = message_of(parts);
     const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+    if (sent < 0) throw_if_own_fault("send");
     return sent < 0 ? 0 : static_cast<std::size_t>(sent);
   }
 
@@ -34,7 +43,8 @@ class TcpStream final : public Stream {
                             ? recv(socket_.get(), parts[0].iov_base, parts[0].iov_len, 0)
                             : recvmsg(socket_.get(), &message, 0);
     if (got > 0) return static_cast<std::size_t>(got);
-    ended_ = got == 0 || (errno != EAGAIN && errno != EINTR);
+    if (got < 0) throw_if_own_fault("receive");
+    ended_ = got == 0 || (errno != EAGAIN && errno != EINTR && errno != ENOMEM);
     return 0;
   }
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "closeranks/errors.hpp"
-
 namespace closeranks::internal {
 namespace {
 
@@ -70,14 +68,14 @@ void FrameReader::begin_frame() {
   const bool bulk = header_.kind == Kind::bulk;
   if (header_.kind > Kind::bulletin || header_.lane > Lane::bulletins ||
       header_.length > (bulk ? kLongestBulkFrame : kLongestMessage)) {
-    throw Error("it sent a malformed frame");
+    throw ProtocolError("it sent a malformed frame");
   }
   body_left_ = header_.length;
   if (!bulk) message_.resize(body_left_);
   flow_ = recipient_.flow_for(header_);
   if (bulk && flow_ && !flow_->abandoned &&
       flow_->received + flow_->early.size() + body_left_ > flow_->granted) {
-    throw Error("it sent more than it was allowed");
+    throw ProtocolError("it sent more than it was allowed");
   }
 }
 

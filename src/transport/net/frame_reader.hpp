@@ -9,6 +9,12 @@
 
 namespace closeranks::internal {
 
+/// The peer has sent a frame that breaks the protocol.
+class ProtocolError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Cuts a stream into frames and hands each to its flow.
 class FrameReader {
  public:
@@ -24,8 +30,7 @@ class FrameReader {
 
   explicit FrameReader(Recipient& recipient) : recipient_(recipient) {}
 
-  /// Reads once. False if nothing had arrived. Throws closeranks::Error for a frame that breaks the
-  /// protocol.
+  /// Reads once. False if nothing had arrived. Throws ProtocolError, or what the stream throws.
   bool read_from(Stream& stream);
   std::uint64_t bytes_read() const { return read_; }
 

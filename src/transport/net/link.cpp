@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/system.hpp"
 #include "closeranks/errors.hpp"
 
 namespace closeranks::internal {
@@ -120,15 +121,17 @@ void Link::set_events(std::uint32_t events, int operation) {
 
 void Link::move_bytes(bool read_too) {
   if (!stream_) return;
-  bool moved = writer_.write_to(*stream_, reader_.bytes_read());
+  bool moved = false;
   try {
+    moved = writer_.write_to(*stream_, reader_.bytes_read());
     if (read_too && reader_.read_from(*stream_)) {
       moved = true;
     } else if (stream_->ended()) {
       end();
     }
-  } catch (const Error& error) {
-    trouble_ = error.what();
+  } catch (const std::exception& error) {
+    failed_here_ = dynamic_cast<const ProtocolError*>(&error) == nullptr;
+    trouble_ = describe(error);
     end();
   }
   if (moved) wake_callers();

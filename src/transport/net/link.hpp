@@ -39,6 +39,8 @@ class Link final : FrameReader::Recipient {
   State state() const { return state_.load(); }
   /// Why it is not open, if that is more than the peer's plain end.
   std::string trouble() const;
+  /// Whether this process has ended the link, for a fault of its own.
+  bool failed_here() const { return failed_here_.load(); }
 
   /// Has the network dial, unless that has happened.
   void want();
@@ -77,6 +79,7 @@ class Link final : FrameReader::Recipient {
   const LinkServices& services_;
   const std::uint64_t process_;
   std::atomic<State> state_{State::unused};
+  std::atomic<bool> failed_here_{false};
 
   mutable std::mutex mutex_;
   std::unique_ptr<Stream> stream_;
