@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <mutex>
 #include <unordered_set>
@@ -112,14 +113,19 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
   return *this;
 }
 
-void Mapping::detach(const std::function<void(std::byte*)>& keep) {
+void Mapping::detach(std::size_t kept_bytes, const std::function<void(std::byte*)>& keep) {
   constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  void* copy = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, kPrivate, -1, 0);
+  const std::size_t head = std::min(bytes_, round_up(kept_bytes, getpagesize()));
+  if (head < bytes_) {
+    static_cast<void>(
+        mmap(data_ + head, bytes_ - head, PROT_READ | PROT_WRITE, kPrivate | MAP_FIXED, -1, 0));
+  }
+  void* copy =
+      head == 0 ? MAP_FAILED : mmap(nullptr, head, PROT_READ | PROT_WRITE, kPrivate, -1, 0);
   if (copy == MAP_FAILED) return;
   keep(static_cast<std::byte*>(copy));
-  if (mremap(copy, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED) {
-    munmap(copy, bytes_);
-  }
+  if (mremap(copy, head, head, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED)
+    munmap(copy, head);
 }
 
 Mapping::~Mapping() {

@@ -79,9 +79,9 @@ class Mapping {
 
   std::byte* data() const { return data_; }
   std::size_t size() const { return bytes_; }
-  /// Lets go of the file. The addresses stay valid, and keep(copy) fills in what is to keep its
-  /// value.
-  void detach(const std::function<void(std::byte*)>& keep);
+  /// Lets go of the file. The addresses stay valid, and keep(copy) fills in what of the first
+  /// `kept_bytes` is to keep its value.
+  void detach(std::size_t kept_bytes = 0, const std::function<void(std::byte*)>& keep = {});
 
  private:
   std::byte* data_ = nullptr;

@@ -182,11 +182,13 @@ Work Engine::launch(Mode mode, Start&& start, Arguments&&... arguments) {
   return work;
 }
 
-void Engine::sign_or_reject(SignedCall& signed_call, Mode mode) {
+void Engine::sign_or_reject(SignedCall& signed_call, Mode mode,
+                            std::unique_lock<std::mutex>* turn) {
   try {
     signed_call.blocking = mode == Mode::blocking;
     sign(signed_call, rank(), size(), isa_);
   } catch (const std::invalid_argument& error) {
+    if (turn != nullptr && *turn) turn->unlock();  // The rejection takes the same lock.
     run_rejected(signed_call.call.collective, error.what(), mode);
     throw;
   }
@@ -243,7 +245,7 @@ Work Engine::run(Call&& call, Mode mode) {
 Work Engine::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {
   const auto start = [&](CollectiveRequest& request) {
     const Call& own = request.signed_call.call;
-    sign_or_reject(request.signed_call, mode);
+    sign_or_reject(request.signed_call, mode, &turn);
     if (own.timeout) request.deadline = Deadline(*own.timeout);
     collectives_.submit(request, std::move(turn));
     if (mode == Mode::async) collectives_.linger(request);

@@ -99,7 +99,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   template <class Drive>
   bool attend(Activity& activity, Drive&& drive);
   Work run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn);
-  void sign_or_reject(SignedCall& signed_call, Mode mode);
+  void sign_or_reject(SignedCall& signed_call, Mode mode,
+                      std::unique_lock<std::mutex>* turn = nullptr);
   void leave();
   void trace_membership(TraceEvent::Kind change) const;
   void see_off_fault();

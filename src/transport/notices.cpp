@@ -23,6 +23,11 @@ Notices::Notices(std::byte* memory, int rank, Peers peers)
       rank_(rank),
       peers_(peers) {}
 
+void Notices::detach(Mapping& mapping) {
+  const std::lock_guard lock(reporting_);
+  mapping.detach(bytes(peers_.size()), [this](std::byte* copy) { copy_to(copy); });
+}
+
 void Notices::copy_to(std::byte* memory) const {
   const auto* start = reinterpret_cast<const std::byte*>(first_reporter_);
   const std::size_t before_reports = reinterpret_cast<const std::byte*>(reports_) - start;
@@ -34,7 +39,11 @@ void Notices::copy_to(std::byte* memory) const {
 }
 
 Fault Notices::fault() const {
-  const Report& report = reports_[first_reporter_->load() - 1];
+  const std::lock_guard lock(reporting_);
+  const int reporter = first_reporter_->load() - 1;
+  // A peer's fault may have shown just before the memory was detached, and missed the copy.
+  if (reporter < 0) return {Fault::Kind::other, {}, "the communicator was closed"};
+  const Report& report = reports_[reporter];
   return {report.kind,
           {report.members.begin(), report.members.begin() + report.count},
           report.message.data()};

@@ -30,8 +30,8 @@ class Notices {
 
   Notices(std::byte* memory, int rank, Peers peers);
 
-  /// Into fresh memory of the same size. It touches only the pages that are in use.
-  void copy_to(std::byte* memory) const;
+  /// Detaches the mapping that starts with the notices, and keeps them as they stand.
+  void detach(Mapping& mapping);
 
   bool has_fault() const { return first_reporter_->load() != 0; }
   /// Only if has_fault().
@@ -69,6 +69,8 @@ class Notices {
     std::array<char, 2040> message;
   };
 
+  /// Into fresh memory of the same size. It touches only the pages that are in use.
+  void copy_to(std::byte* memory) const;
   void wake_all() const;
 
   std::atomic<int>* first_reporter_;  ///< Its rank plus one.
@@ -77,7 +79,7 @@ class Notices {
   Report* reports_;
   int rank_;
   Peers peers_;
-  std::mutex reporting_;
+  mutable std::mutex reporting_;
 };
 
 }  // namespace closeranks::internal

@@ -28,9 +28,7 @@ struct Segment {
         rings(start_of_rings(), rank, {group, peers}) {}
 
   /// Frees this rank's hold on the memory. Only the notices, as they stand, can be read afterwards.
-  void detach() {
-    mapping.detach([this](std::byte* copy) { notices.copy_to(copy); });
-  }
+  void detach() { notices.detach(mapping); }
 
   const std::vector<std::shared_ptr<Peer>> peers;
   Mapping mapping;

@@ -66,28 +66,51 @@ Task deal_plainly(Exchange& exchange, std::size_t largest) {
   co_await deal_to_others(exchange, outgoing, incoming, largest, copy_own);
 }
 
-Task run_large(Exchange& exchange, std::size_t largest_here, std::size_t largest_anywhere) {
-  const Collective collective = exchange.call().collective;
-  const int hosts = exchange.topology().hosts();
+Task move_large(Exchange& exchange, std::size_t largest_here) {
   const Region output = exchange.outputs().empty() ? Region() : exchange.outputs()[0];
+  std::vector<Region> pieces;
+  switch (exchange.call().collective) {
+    case Collective::gather:
+    case Collective::scatter:
+    case Collective::all_to_all:
+      co_await deal_plainly(exchange, largest_here);
+      break;
+    case Collective::all_reduce:
+      co_await all_reduce_in_rounds(exchange);
+      break;
+    case Collective::reduce:
+      pieces = only_for_root(exchange, exchange.inputs()[0]);
+      co_await reduce_to_owners(exchange, Partials::of(exchange), pieces, output);
+      break;
+    case Collective::reduce_scatter:
+      co_await reduce_to_owners(exchange, Partials::of(exchange), exchange.inputs(), output);
+      break;
+    case Collective::broadcast:
+      pieces = only_for_root(exchange, output);
+      copy_own_piece(exchange);
+      co_await spread_pieces(exchange, pieces, broadcast_fan_out(exchange), nullptr);
+      break;
+    case Collective::all_gather:
+    case Collective::split:
+    case Collective::agree:
+    case Collective::grow:
+    case Collective::rebalance:
+      copy_own_piece(exchange);
+      co_await spread_pieces(exchange, exchange.outputs(), exchange.topology().hosts(), nullptr);
+      break;
+    case Collective::barrier:
+    case Collective::init:
+    case Collective::dispatch:
+    case Collective::combine:
+      break;
+  }
+}
+
+Task run_large(Exchange& exchange, std::size_t largest_here, std::size_t largest_anywhere) {
   if (exchange.call().runs_after_check()) {
     co_await run_after_check(exchange, largest_anywhere);
-  } else if (exchange.call().traits().pairwise) {
-    co_await deal_plainly(exchange, largest_here);
-  } else if (collective == Collective::all_reduce) {
-    co_await all_reduce_in_rounds(exchange);
-  } else if (collective == Collective::reduce) {
-    const std::vector<Region> pieces = only_for_root(exchange, exchange.inputs()[0]);
-    co_await reduce_to_owners(exchange, Partials::of(exchange), pieces, output);
-  } else if (collective == Collective::reduce_scatter) {
-    co_await reduce_to_owners(exchange, Partials::of(exchange), exchange.inputs(), output);
-  } else if (collective == Collective::broadcast) {
-    const std::vector<Region> pieces = only_for_root(exchange, output);
-    copy_own_piece(exchange);
-    co_await spread_pieces(exchange, pieces, broadcast_fan_out(exchange), nullptr);
   } else {
-    copy_own_piece(exchange);
-    co_await spread_pieces(exchange, exchange.outputs(), hosts, nullptr);
+    co_await move_large(exchange, largest_here);
   }
   // The ranks of a host end together, so one that exits leaves no neighbour waiting on the network.
   exchange.courier().need_everything();

@@ -4,6 +4,7 @@
 #include "collectives/wire/wire.hpp"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "base/system.hpp"
 #include "collectives/hosts/hosts.hpp"
@@ -121,8 +122,10 @@ Task run_packed(Exchange& exchange, std::size_t largest) {
     co_await reduce_to_owners(exchange, sums, exchange.inputs(), exchange.outputs()[0]);
   } else if (collective == Collective::all_to_all) {
     co_await deal_packed(exchange, largest);
-  } else {
+  } else if (collective == Collective::all_gather || collective == Collective::broadcast) {
     co_await share_packed(exchange, largest);
+  } else {
+    throw std::logic_error("the collective has no algorithm for a wire format");
   }
 }
 
