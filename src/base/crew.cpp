@@ -18,7 +18,7 @@ void Crew::run(int threads, std::size_t bytes, const void* work, Run run) {
   const std::unique_lock leading(leading_, std::try_to_lock);
   if (!leading) return run(work, 0, bytes);
   hire(threads);
-  const auto hands = static_cast<std::size_t>(std::min(threads, threads_));
+  const auto hands = std::min<std::size_t>(threads, helpers_.size() + 1);
   part_bytes_ =
       round_up(std::max((bytes + hands - 1) / hands, tuning::kSmallestPartForAThread), kPage);
   if (part_bytes_ >= bytes) return run(work, 0, bytes);
@@ -38,9 +38,19 @@ void Crew::run(int threads, std::size_t bytes, const void* work, Run run) {
   }
 }
 
+void Crew::stop() {
+  Crew& crew = get();
+  const std::lock_guard leading(crew.leading_);
+  crew.unclaimed_ = kStop;
+  crew.unclaimed_.notify_all();
+  for (std::thread& helper : std::exchange(crew.helpers_, {})) helper.join();
+  crew.unclaimed_ = 0;
+}
+
 void Crew::hire(int threads) try {
-  for (; threads_ < threads; ++threads_) {
-    start_thread("cr-crew", [this, part = threads_] { help(part); }).detach();
+  helpers_.reserve(threads);
+  for (auto part = static_cast<int>(helpers_.size()) + 1; part < threads; ++part) {
+    helpers_.push_back(start_thread("cr-crew", [this, part] { help(part); }));
   }
 } catch (const std::exception&) {
   // At the limit on threads, the work goes to those that exist.
@@ -51,6 +61,7 @@ void Crew::help(int part) {
   TimePoint sleep_from = Clock::now() + kSpinFor;
   while (true) {
     const std::uint32_t unclaimed = unclaimed_.load();
+    if (unclaimed == kStop) return;
     if ((unclaimed >> part & 1) != 0) {
       try_part(part);
     } else if (Clock::now() < sleep_from) {

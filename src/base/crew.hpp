@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <vector>
 
 #include "base/system.hpp"
 
@@ -21,8 +22,13 @@ class Crew {
     });
   }
 
+  /// Ends the threads. They start again when needed.
+  static void stop();
+
  private:
   using Run = void (*)(const void*, std::size_t, std::size_t);
+
+  static constexpr std::uint32_t kStop = 1U << 31;
 
   static Crew& get();
   void run(int threads, std::size_t bytes, const void* work, Run run);
@@ -31,7 +37,7 @@ class Crew {
   void try_part(int part);
 
   std::mutex leading_;
-  int threads_ = 1;
+  std::vector<std::thread> helpers_;
 
   // The job. It stays in place while any of its parts is unfinished.
   const void* work_ = nullptr;

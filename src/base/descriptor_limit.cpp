@@ -5,12 +5,14 @@
 
 #include <atomic>
 #include <cerrno>
-#include <cstdio>
 
-#include "base/patience.hpp"
+#include "base/system.hpp"
 
 namespace closeranks::internal {
 namespace {
+
+std::atomic<unsigned> shortages{0};
+std::atomic<int> last_shortage{0};
 
 int descriptor_limit() {
   rlimit limit{};
@@ -37,17 +39,20 @@ std::string descriptor_advice_if_scarce() {
 }
 
 bool note_if_out_of_descriptors(int error) {
-  const std::string advice = descriptor_advice(error);
-  if (advice.empty()) return false;
-  // A collective that waits for the connection can say only that it timed out.
-  static std::atomic<bool> warned{false};
-  if (!warned.exchange(true)) {
-    std::fputs(("closeranks: this rank has run out of descriptors" + advice + "\n").c_str(),
-               stderr);
-  }
-  report_descriptor_shortage();
-  errno = error;
+  if (error != EMFILE && error != ENFILE && error != ETOOMANYREFS) return false;
+  last_shortage = error;
+  ++shortages;
   return true;
+}
+
+unsigned descriptor_shortages() { return shortages; }
+
+std::function<void()> watch_descriptors() {
+  return [before = shortages.load()] {
+    if (shortages == before) return;
+    errno = last_shortage;
+    throw_system_error("connect to a peer");
+  };
 }
 
 }  // namespace closeranks::internal

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 namespace closeranks::internal {
@@ -10,8 +11,12 @@ std::string descriptor_advice(int error);
 /// The same if few descriptors are left: for the failures of a library that gives no errno.
 std::string descriptor_advice_if_scarce();
 
-/// For a call that has failed with `error` and does not throw. A lack of descriptors gets a warning
-/// on stderr, once, and ends any Patience that is waiting. True if it was one.
+/// For a call that has failed with `error` and cannot throw. True if that is a lack of descriptors,
+/// which is then counted.
 bool note_if_out_of_descriptors(int error);
+unsigned descriptor_shortages();
+
+/// For the Patience of a wait for new connections: throws once a shortage has been noted since.
+std::function<void()> watch_descriptors();
 
 }  // namespace closeranks::internal

@@ -42,6 +42,13 @@ OpenDescriptors& open_descriptors() {
   return *open;
 }
 
+std::byte* map(void* place, std::size_t bytes, int flags, int file) {
+  void* address = mmap(place, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+  if (address == MAP_FAILED) throw_system_error("map shared memory");
+  madvise(address, bytes, MADV_DONTFORK);
+  return static_cast<std::byte*>(address);
+}
+
 // A daemon has closed its standard streams, yet some library will still write to them.
 int above_standard_streams(int number) {
   if (number < 0 || number > STDERR_FILENO) return number;
@@ -100,11 +107,13 @@ Mapping::Mapping(const Fd& file, std::size_t least_bytes) {
   if (fstat(file.get(), &status) != 0) throw_system_error("inspect shared memory");
   bytes_ = static_cast<std::size_t>(status.st_size);
   if (bytes_ < least_bytes) throw Error("a peer's shared memory has an unexpected size");
-  void* address = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (address == MAP_FAILED) throw_system_error("map shared memory");
-  madvise(address, bytes_, MADV_DONTFORK);
-  data_ = static_cast<std::byte*>(address);
+  data_ = map(nullptr, bytes_, MAP_SHARED, file.get());
 }
+
+Mapping::Mapping(std::size_t bytes)
+    : data_(map(nullptr, bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1)), bytes_(bytes) {}
+
+void Mapping::attach(const Fd& file) { map(data_, bytes_, MAP_SHARED | MAP_FIXED, file.get()); }
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);

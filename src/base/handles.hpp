@@ -73,12 +73,16 @@ class Mapping {
   Mapping() = default;
   /// Throws unless the file has at least `least_bytes`.
   Mapping(const Fd& file, std::size_t least_bytes);
+  /// Zeros that no other process sees, until attach().
+  explicit Mapping(std::size_t bytes);
   Mapping(Mapping&& other) noexcept { *this = std::move(other); }
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
 
   std::byte* data() const { return data_; }
   std::size_t size() const { return bytes_; }
+  /// Puts a file of the same size at the same addresses.
+  void attach(const Fd& file);
   /// Lets go of the file. The addresses stay valid, and keep(copy) fills in what of the first
   /// `kept_bytes` is to keep its value.
   void detach(std::size_t kept_bytes = 0, const std::function<void(std::byte*)>& keep = {});

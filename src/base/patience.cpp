@@ -3,16 +3,12 @@
 #include <poll.h>
 
 #include <atomic>
-#include <cerrno>
 #include <thread>
-
-#include "base/system.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 std::atomic<void (*)()> interrupt_check{nullptr};
-std::atomic<unsigned> shortages{0};
 
 }  // namespace
 
@@ -22,16 +18,12 @@ void check_interrupt() {
   if (const auto check = interrupt_check.load()) check();
 }
 
-void report_descriptor_shortage() { ++shortages; }
-
-Patience::Patience(std::chrono::duration<double> timeout)
-    : shortages_before_(shortages), timeout_(timeout), deadline_(timeout) {}
+Patience::Patience(std::chrono::duration<double> timeout, std::function<void()> watch)
+    : watch_(std::move(watch)), timeout_(timeout), deadline_(timeout) {}
 
 void Patience::check() const {
   check_interrupt();
-  if (shortages == shortages_before_) return;
-  errno = EMFILE;
-  throw_system_error("take a peer's connection");
+  if (watch_) watch_();
 }
 
 bool Patience::pause() const {

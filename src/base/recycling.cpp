@@ -41,4 +41,8 @@ void free_recycled(void* block, std::size_t bytes) {
   ::operator delete(block);
 }
 
+void free_spare_blocks() {
+  for (std::atomic<void*>& spare : spare_blocks) ::operator delete(spare.exchange(nullptr));
+}
+
 }  // namespace closeranks::internal

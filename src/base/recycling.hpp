@@ -7,6 +7,7 @@ namespace closeranks::internal {
 
 void* allocate_recycled(std::size_t bytes);
 void free_recycled(void* block, std::size_t bytes);
+void free_spare_blocks();
 
 /// For message buffers. It does not zero them, and keeps a few middling ones for reuse: malloc
 /// would hand those back to the kernel after each call, and fault them in again for the next.

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "base/descriptor_limit.hpp"
+#include "base/memory_reserve.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 
@@ -33,6 +34,7 @@ class SignalsBlocked {
 
 void throw_system_error(const char* action) {
   const int code = errno;
+  note_if_out_of_descriptors(code);
   throw Error(concat("could not ", action, ": ", std::generic_category().message(code),
                      descriptor_advice(code)));
 }
@@ -49,12 +51,16 @@ std::uint64_t random_word() {
   return word;
 }
 
-std::thread start_thread(const char* name, std::function<void()> body) {
+std::thread start_thread(const char* name, std::function<void()> body) try {
   const SignalsBlocked inherited_by_the_thread;
   return std::thread([name, body = std::move(body)] {
     pthread_setname_np(pthread_self(), name);
+    const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
     body();
   });
+} catch (const std::system_error& error) {
+  throw Error(concat("could not start a thread: ", error.code().message(),
+                     " (see ulimit -u, ulimit -v and the container's limit on processes)"));
 }
 
 }  // namespace closeranks::internal

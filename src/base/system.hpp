@@ -45,7 +45,8 @@ const char* describe(const std::exception& error);
 /// From the kernel's generator, so good for secrets and different in a forked child.
 std::uint64_t random_word();
 
-/// Starts a thread that takes no signals, which leaves them to the program's own threads.
+/// Starts a thread that takes no signals, which leaves them to the program's own threads. Throws
+/// closeranks::Error at the host's limit.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace closeranks::internal

@@ -6,9 +6,11 @@
 
 namespace closeranks::internal {
 
+// A stream would otherwise swallow std::bad_alloc, and cut the text short.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);
   (text << ... << parts);
   return text.str();
 }
@@ -16,6 +18,7 @@ std::string concat(const Parts&... parts) {
 template <class Range>
 std::string join(const Range& items, const char* separator = ", ") {
   std::ostringstream text;
+  text.exceptions(std::ios::badbit);
   const char* before = "";
   for (const auto& item : items) {
     text << before << item;

@@ -68,7 +68,7 @@ Fd accept_anyone(const Fd& listener) {
   Fd socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (socket) return socket;
   // The listener stays readable while descriptors are short, and its thread must not spin.
-  if (note_if_out_of_descriptors(errno)) usleep(10'000);
+  if (note_if_out_of_descriptors(errno) || errno == ENOMEM) usleep(10'000);
   return {};
 }
 
@@ -106,7 +106,6 @@ Received receive_packet(const Fd& socket, std::span<std::byte>& packet,
   if (length < 0) {
     return errno == EAGAIN || errno == EINTR ? Received::nothing_yet : Received::closed;
   }
-  if ((message.header.msg_flags & MSG_CTRUNC) != 0) note_if_out_of_descriptors(EMFILE);
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     std::vector<int> numbers((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));

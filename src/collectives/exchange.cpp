@@ -11,12 +11,18 @@ namespace {
 
 Task meet(Exchange& exchange) { co_await exchange.step(); }
 
-Task meet_and_run(Exchange& exchange) {
+}  // namespace
+
+// These algorithms allocate as they go. With a step after them, a rank that runs out of memory
+// knows that no other has committed the call.
+Task Exchange::meet_and_run(Exchange& exchange) {
   co_await exchange.step();
+  exchange.last_step_due_ = exchange.elastic_;
   co_await run_after_check(exchange, exchange.largest_note());
+  if (std::exchange(exchange.last_step_due_, false)) co_await exchange.step();
 }
 
-Task choose_algorithm(Exchange& exchange) {
+Task Exchange::choose_algorithm(Exchange& exchange) {
   if (exchange.spans_hosts()) return run_across_hosts(exchange);
   if (exchange.rejected()) return meet(exchange);
   if (exchange.call().runs_after_check()) return meet_and_run(exchange);
@@ -45,6 +51,8 @@ Task choose_algorithm(Exchange& exchange) {
   }
   return meet(exchange);
 }
+
+namespace {
 
 void collect(Form form, const Pieces& pieces, int size, std::vector<Region>& regions) {
   regions.clear();
@@ -90,7 +98,7 @@ void Task::promise_type::operator delete(void* frame) {
 }
 
 Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
-                   const std::vector<int>& members, Isa isa)
+                   const std::vector<int>& members, Isa isa, bool elastic)
     : slots_(slots),
       courier_(courier),
       topology_(topology),
@@ -99,6 +107,7 @@ Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
       size_(topology.size()),
       spans_hosts_(topology.hosts() > 1),
       isa_(isa),
+      elastic_(elastic),
       notes_(members.size()),
       sources_(members.size()),
       factors_(members.size()) {
@@ -170,7 +179,14 @@ bool Exchange::resume() {
 void Exchange::end(bool sound) {
   if (spans_hosts_) courier_.release(!sound);
   task_ = {};
+  last_step_due_ = false;
   if (!input_copy_.empty()) input_copy_ = Bytes();
+}
+
+void Exchange::free_memory() {
+  staging_ = Bytes();
+  packed_staging_ = Bytes();
+  partials_.reset();
 }
 
 std::vector<int> Exchange::awaited() const {

@@ -28,7 +28,7 @@ class Partials;
 class Exchange {
  public:
   Exchange(Slots& slots, Courier& courier, const Topology& topology,
-           const std::vector<int>& members, Isa isa);
+           const std::vector<int>& members, Isa isa, bool elastic);
 
   /// Runs the call up to its first wait. `signed_call` must stay in place until the call ends.
   /// This and resume() return true if the call has finished instead, and may throw Mismatch.
@@ -42,6 +42,12 @@ class Exchange {
   bool resume();
   /// Forgets the call. Unless it was `sound`, no further call is possible.
   void end(bool sound);
+
+  /// Between calls.
+  void free_memory();
+  /// On one host: whether the call that is running has a step to come, without which no rank can
+  /// end it.
+  bool last_step_due() const { return last_step_due_; }
 
   bool spans_hosts() const { return spans_hosts_; }
   /// Counts from 1. On one host it differs among ranks, as the Shortcut does not count.
@@ -101,6 +107,8 @@ class Exchange {
  private:
   friend struct Task::promise_type;
 
+  static Task choose_algorithm(Exchange& exchange);
+  static Task meet_and_run(Exchange& exchange);
   bool all_agree();
   void prepare_mover();
   void save_inputs_at_risk(Undo& undo);
@@ -115,6 +123,8 @@ class Exchange {
   int size_;
   bool spans_hosts_;
   Isa isa_;
+  bool elastic_;
+  bool last_step_due_ = false;
   const SignedCall* signed_call_ = nullptr;
   std::uint64_t call_number_ = 0;
   bool checked_ = false;

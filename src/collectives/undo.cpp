@@ -2,6 +2,9 @@
 
 #include <sys/mman.h>
 
+#include <mutex>
+
+#include "base/handles.hpp"
 #include "base/system.hpp"
 
 namespace closeranks::internal {
@@ -16,16 +19,48 @@ void prefer_huge_pages(Bytes& memory) {
           MADV_HUGEPAGE);
 }
 
+class SharedRoom {
+ public:
+  Bytes take() {
+    const std::lock_guard lock(mutex_);
+    return std::move(room_);
+  }
+  void offer(Bytes room) {
+    constexpr std::size_t kLargestKept = 256 << 20;
+    const std::lock_guard lock(mutex_);
+    if (room.size() > room_.size() && room.size() <= kLargestKept) room_.swap(room);
+  }
+
+ private:
+  std::mutex mutex_;
+  Bytes room_;
+};
+
 }  // namespace
 
-void Undo::promise(const Region& region) {
-  if (copy_.size() < used_ + region.bytes()) {
-    // A coalesced call saves many regions, each of which would otherwise copy all before it.
-    Bytes larger(std::max(used_ + region.bytes(), 2 * used_));
+void Undo::reserve(std::size_t bytes) {
+  if (copy_.size() >= used_ + bytes) return;
+  // A coalesced call saves many regions, each of which would otherwise copy all before it.
+  const std::size_t wanted = std::max(used_ + bytes, 2 * used_);
+  Bytes larger = wanted > kLargestOwnRoom ? per_process<SharedRoom>().take() : Bytes();
+  if (larger.size() < used_ + bytes) {
+    larger = Bytes();
+    larger.resize(wanted);
     prefer_huge_pages(larger);
-    Region(copy_.data(), used_).read(0, used_, larger.data());
-    copy_ = std::move(larger);
   }
+  Region(copy_.data(), used_).read(0, used_, larger.data());
+  copy_ = std::move(larger);
+}
+
+void Undo::share_room() { per_process<SharedRoom>().offer(std::exchange(copy_, {})); }
+
+void Undo::free_memory() {
+  *this = {};
+  per_process<SharedRoom>().take();
+}
+
+void Undo::promise(const Region& region) {
+  reserve(region.bytes());
   saved_.push_back({region, 0});
 }
 
@@ -43,6 +78,7 @@ void Undo::restore() {
     used_ -= bytes;
     region.write(0, bytes, copy_.data() + used_);
   }
+  forget();
 }
 
 }  // namespace closeranks::internal

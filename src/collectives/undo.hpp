@@ -7,7 +7,8 @@
 
 namespace closeranks::internal {
 
-/// A copy of memory that is about to be overwritten. Its room is kept for the next call.
+/// A copy of memory that is about to be overwritten. Between calls, all communicators of a process
+/// share the room for one large copy, of at most 256 MiB.
 class Undo {
  public:
   void save(const Region& region) {
@@ -23,13 +24,22 @@ class Undo {
   void forget() {
     saved_.clear();
     used_ = 0;
+    if (copy_.size() > kLargestOwnRoom) share_room();
   }
+  /// Makes room for `bytes` more, so that saving them cannot fail.
+  void reserve(std::size_t bytes);
+  /// Frees the shared room too.
+  void free_memory();
 
  private:
   struct Saved {
     Region region;
     std::size_t bytes;
   };
+
+  static constexpr std::size_t kLargestOwnRoom = 256 << 10;
+
+  void share_room();
 
   std::vector<Saved> saved_;
   Bytes copy_;

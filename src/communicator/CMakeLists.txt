@@ -3,5 +3,5 @@ target_sources(closeranks PRIVATE
   communicator.cpp elastic_table.cpp
   engine.cpp envoy.cpp family.cpp forming.cpp growing.cpp health.cpp invitation.cpp joining.cpp
   liaison.cpp locating.cpp newcomer.cpp post_office.cpp progress_thread.cpp roster.cpp seat.cpp
-  shrinking.cpp table_groups.cpp tag_matcher.cpp)
+  services.cpp shrinking.cpp table_groups.cpp tag_matcher.cpp)
 add_subdirectory(diagnostics)

@@ -73,9 +73,11 @@ class Activity {
   virtual Snapshot snapshot() = 0;
   /// Fails every request. The communicator must be broken.
   virtual void fail_all() = 0;
+  /// Breaks the communicator, for an exception from any of the above.
+  virtual void report_failure(const std::exception& error) = 0;
 
   /// Drives on the caller's thread: spins briefly, then sleeps. False if `give_up` comes first.
-  /// Throws only what check_interrupt() throws.
+  /// After an exception the caller must abort the communicator.
   bool drive_until_done(Request& request, Deadline give_up);
   bool drive_until_idle();
 

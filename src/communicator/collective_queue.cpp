@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/memory_reserve.hpp"
 #include "base/text.hpp"
 #include "base/tuning.hpp"
 #include "closeranks/errors.hpp"
@@ -23,7 +24,7 @@ CollectiveQueue::CollectiveQueue(const Roster& roster, const Topology& topology,
       notices_(segment.notices),
       health_(health),
       courier_(roster.links, roster.id),
-      exchange_(segment.slots, courier_, topology, roster.members, isa),
+      exchange_(segment.slots, courier_, topology, roster.members, isa, elastic_),
       // A trace needs the times of every call.
       shortcut_(segment.slots, segment.notices, exchange_.offering(), isa,
                 topology.hosts() == 1 && !log().traced()) {}
@@ -77,6 +78,12 @@ void CollectiveQueue::close() {
   closed_ = true;
 }
 
+void CollectiveQueue::free_memory() {
+  const std::lock_guard lock(mutex_);
+  exchange_.free_memory();
+  undo_.free_memory();
+}
+
 bool CollectiveQueue::advance() {
   const std::lock_guard lock(mutex_);
   return advance_locked();
@@ -114,9 +121,13 @@ bool CollectiveQueue::run_current() {
   const std::uint64_t call = exchange_.call_number() + (resuming ? 0 : 1);
   Pack* const pack = current_->signed_call.pack.get();
   Undo* const undo = elastic_ ? &undo_ : nullptr;
+  const ReserveScope reserve;
   try {
     if (!resuming && exchange_.spans_hosts()) notices_.post_progress({call, call - 1});
-    if (!resuming && pack != nullptr) pack->load();
+    if (!resuming && pack != nullptr) {
+      if (elastic_) undo_.reserve(pack->room(exchange_.size()));
+      pack->load();
+    }
     if (!(resuming ? exchange_.resume()
                    : exchange_.begin(current_->signed_call, pack != nullptr ? nullptr : undo))) {
       return false;
@@ -126,10 +137,11 @@ bool CollectiveQueue::run_current() {
     mismatch_ = std::current_exception();
   } catch (const std::exception& error) {
     health_.report_own(
-        concat("failed in ", current_->signed_call.call.traits().name, ": ", error.what()));
-    exchange_.end(false);
+        concat("failed in ", current_->signed_call.call.traits().name, ": ", describe(error)));
     // On one host the others may have concluded the call already.
-    if (elastic_ && resuming && !exchange_.spans_hosts()) health_.seat().resign();
+    if (elastic_ && resuming && !exchange_.spans_hosts() && !exchange_.last_step_due())
+      health_.seat().resign();
+    exchange_.end(false);
     return false;
   }
   exchange_.end(true);
@@ -186,7 +198,9 @@ TimePoint CollectiveQueue::supervise(TimePoint now, Request* /*awaited*/) {
   if (!exchange_.running() || exchange_.can_resume()) return now;
 
   gone = still_needed(std::move(gone));
-  if (!broken && !gone.empty()) health_.report_gone(gone, first_->signed_call.call.traits().name);
+  const char* name = first_->signed_call.call.traits().name;
+  if (!broken && !gone.empty()) health_.report_gone(gone, name);
+  if (health_.out_of_descriptors() && !broken) health_.report_unlinked(courier_.awaited(), name);
   if (!broken && gone.empty()) {
     const TimePoint deadline = check_deadlines(now);
     if (deadline != kNever)

@@ -43,6 +43,8 @@ class CollectiveQueue final : public Activity {
   Mover& mover() { return exchange_.mover(); }
   /// Refuses further requests.
   void close();
+  /// Once it is closed and idle.
+  void free_memory();
   /// As Envoy::Client's. The communicator must be broken.
   std::optional<std::uint64_t> try_seal();
 
@@ -52,6 +54,7 @@ class CollectiveQueue final : public Activity {
   std::vector<int> awaited_ranks(const Request& request) override;
   Snapshot snapshot() override;
   void fail_all() override;
+  void report_failure(const std::exception& error) override;
 
  private:
   static constexpr std::chrono::milliseconds kPollInterval{1};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/text.hpp"
 #include "communicator/collective_queue.hpp"
 
 namespace closeranks::internal {
@@ -22,6 +23,10 @@ void CollectiveQueue::fail_all() {
     std::this_thread::sleep_for(kPollInterval);
     lock.lock();
   }
+}
+
+void CollectiveQueue::report_failure(const std::exception& error) {
+  health_.report_own(concat("failed in a collective: ", describe(error)));
 }
 
 std::optional<std::uint64_t> CollectiveQueue::try_seal() {

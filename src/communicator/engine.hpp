@@ -5,10 +5,13 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/handles.hpp"
+#include "base/memory_reserve.hpp"
 #include "closeranks/communicator.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/call.hpp"
@@ -17,6 +20,7 @@
 #include "communicator/health.hpp"
 #include "communicator/post_office.hpp"
 #include "communicator/roster.hpp"
+#include "communicator/services.hpp"
 #include "communicator/table_groups.hpp"
 #include "platform/sizing.hpp"
 #include "transport/segment.hpp"
@@ -26,12 +30,14 @@ namespace closeranks::internal {
 /// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
 class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client {
  public:
-  /// `segment` is the memory of this rank's host.
-  static std::shared_ptr<Engine> make(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
+  /// `segment` is the memory of this rank's host. If it is empty, the caller must report a fault.
+  static std::shared_ptr<Engine> make(Roster roster, Mapping segment, Seconds timeout, Isa isa);
   ~Engine();
 
   static const Sizing& sizing_for(const Roster& roster);
 
+  /// Grows with each engine that the process makes.
+  std::uint64_t serial_number() const { return serial_number_; }
   int rank() const { return roster_.rank; }
   int size() const { return roster_.size(); }
   const Roster& roster() const { return roster_; }
@@ -82,15 +88,20 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   /// The family has been interrupted. It does not wait.
   void take_interruption(const Fault& fault);
   bool interrupted() const { return interrupted_.load(); }
-  /// Only one call may form the next epoch; any other throws.
-  void claim_succession();
+  /// Only one call at a time may form the next epoch; any other throws.
+  std::unique_lock<std::mutex> claim_succession();
+  /// The next epoch, if the call that formed it has thrown. It is broken, and close() closes it
+  /// too.
+  std::shared_ptr<Engine> failed_successor();
+  void keep_failed_successor(std::shared_ptr<Engine> successor);
   /// A caller that is `failing` has its pending calls aborted, since peers may never match them.
   void close(bool failing = false);
 
  private:
-  Engine(Roster roster, const Fd& segment, Seconds timeout, Isa isa);
+  Engine(Roster roster, Mapping segment, Seconds timeout, Isa isa);
 
   void take_news(const Proceedings& proceedings) override;
+  void take_fault(const Fault& fault) override { health_.report(fault); }
   std::optional<std::uint64_t> try_seal() override { return collectives_.try_seal(); }
 
   void require_own_process() const;
@@ -98,6 +109,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   Work launch(Mode mode, Start&& start, Arguments&&... arguments);
   template <class Drive>
   bool attend(Activity& activity, Drive&& drive);
+  void abort_for_current_exception();
+  Work work_for(const std::shared_ptr<Request>& request);
+  void abandon(Request& request) noexcept;
   Work run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn);
   void sign_or_reject(SignedCall& signed_call, Mode mode,
                       std::unique_lock<std::mutex>* turn = nullptr);
@@ -107,6 +121,10 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   void hand_over(Activity& activity);
 
   Birthplace birthplace_;
+  const std::uint64_t serial_number_;
+  std::mutex leaving_;                               ///< For the next two.
+  std::optional<Services> services_{std::in_place};  ///< Until it has left.
+  std::shared_ptr<Engine> failed_successor_;
   Roster roster_;
   Topology topology_;
   Topology machines_;
@@ -117,7 +135,17 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   PostOffice post_;
   TableGroups tables_;
   std::atomic<bool> interrupted_{false};
-  std::atomic<bool> succeeded_{false};
+  std::mutex succession_;
 };
+
+/// For a call that makes or replaces communicators. The services last until it ends, even if
+/// another thread closes the communicator meanwhile, and it may draw on the memory reserve.
+struct LifecycleScope {
+  Services services;
+  ReserveScope reserve;
+};
+
+/// For an exception that is being handled. It completes "rank N ...".
+std::string describe_current_failure(const char* during);
 
 }  // namespace closeranks::internal

@@ -2,15 +2,16 @@
 
 #include <algorithm>
 
+#include "base/service_thread.hpp"
 #include "base/settings.hpp"
-#include "base/system.hpp"
+#include "communicator/bulletin.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 using News = Mailbox::Item::Kind;
 
-enum class Content : std::uint8_t { for_council, parcel };
+enum class Content : std::uint8_t { for_council, parcel, fault };
 
 constexpr std::chrono::microseconds kRetrySealing{200};
 constexpr std::chrono::milliseconds kRetrySending{10};
@@ -25,15 +26,31 @@ Bytes wrap(Content content, ByteSpan bytes) {
 
 }  // namespace
 
-Envoy& Envoy::get() {
-  auto& envoy = per_process<Envoy>();
-  std::call_once(envoy.started_, [&] {
-    envoy.heartbeat_limit_ = read_settings().heartbeat_limit;
-    envoy.self_ = Endpoint::get().address().process;
-    envoy.council_.emplace(std::chrono::duration_cast<Clock::duration>(envoy.heartbeat_limit_));
-    start_thread("cr-envoy", [&envoy] { envoy.run(); }).detach();
-  });
-  return envoy;
+void Envoy::start() {
+  heartbeat_limit_ = read_settings().heartbeat_limit;
+  self_ = Endpoint::get().address().process;
+  council_.emplace(std::chrono::duration_cast<Clock::duration>(heartbeat_limit_));
+  muted_ = false;
+}
+
+void Envoy::stop() {
+  Mailbox::get().take_all();
+  council_.reset();
+  cases_.clear();
+  to_seal_.clear();
+  topics_.clear();
+  unsent_.clear();
+  ended_.clear();
+  order_of_ends_.clear();
+  const std::lock_guard lock(mutex_);
+  errands_.clear();
+  ways_.clear();
+  announced_.clear();
+}
+
+bool Envoy::has_errands() {
+  const std::lock_guard lock(mutex_);
+  return !errands_.empty();
 }
 
 void Envoy::post(std::function<void()> errand) {
@@ -41,7 +58,7 @@ void Envoy::post(std::function<void()> errand) {
     const std::lock_guard lock(mutex_);
     errands_.push_back(std::move(errand));
   }
-  Mailbox::get().doorbell().ring(kAllSleepers);
+  Mailbox::get().doorbell().ring(kCallers);
 }
 
 void Envoy::tell_council(std::function<void(Council&)> errand) {
@@ -86,7 +103,10 @@ void Envoy::open(const Roster& roster, const std::weak_ptr<Client>& client) {
   post([=, this, group = roster.id, elastic = roster.elastic] {
     Case& opened = open_case(group, electorate, elastic);
     opened.client = client;
-    if (const auto living = client.lock()) living->take_news(opened.proceedings);
+    if (const auto living = client.lock()) {
+      if (const auto fault = announced(group)) living->take_fault(*fault);
+      living->take_news(opened.proceedings);
+    }
     for (const ProcessId process : watched) council_->detector().watch(process, Clock::now());
   });
 }
@@ -110,6 +130,9 @@ void Envoy::close_case(GroupId group) {
   cases_.erase(group);
   to_seal_.erase(group);
   topics_.erase(group);
+  Endpoint::get().refuse_segment(group);
+  const std::lock_guard lock(mutex_);
+  announced_.erase(group);
 }
 
 void Envoy::subscribe(GroupId topic, std::weak_ptr<Addressee> addressee) {
@@ -123,6 +146,32 @@ void Envoy::subscribe(GroupId topic, std::weak_ptr<Addressee> addressee) {
 void Envoy::send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan parcel) {
   Bytes letter = wrap(Content::parcel, std::as_bytes(std::span(&topic, 1)));
   append(letter, parcel);
+  post_letter(std::move(receivers), std::move(letter));
+}
+
+void Envoy::announce(const Roster& roster, const Fault& fault) {
+  Bytes letter = wrap(Content::fault, std::as_bytes(std::span(&roster.id, 1)));
+  append(letter, encode_fault(fault));
+  post_letter(roster.processes(), std::move(letter));
+}
+
+std::optional<Fault> Envoy::announced(GroupId group) {
+  const std::lock_guard lock(mutex_);
+  const auto found = announced_.find(group);
+  return found == announced_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Envoy::take_announcement(GroupId group, const Fault& fault) {
+  if (const auto open = cases_.find(group); open != cases_.end() && open->second.client) {
+    if (const auto client = open->second.client->lock()) client->take_fault(fault);
+  } else if (!council_->has_closed(group)) {
+    const std::lock_guard lock(mutex_);
+    announced_.emplace(group, fault);
+    Endpoint::get().doorbell().ring(kCallers);
+  }
+}
+
+void Envoy::post_letter(std::vector<ProcessId> receivers, Bytes letter) {
   post([this, receivers = std::move(receivers), letter = std::move(letter)] {
     for (const ProcessId process : receivers) {
       if (process != self_) unsent_[process].push_back(letter);
@@ -130,32 +179,43 @@ void Envoy::send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan parce
   });
 }
 
-void Envoy::run() {
-  Mailbox& mailbox = Mailbox::get();
+void Envoy::run(const std::function<bool(bool)>& may_end) {
+  Doorbell& doorbell = Mailbox::get().doorbell();
   while (true) {
-    const std::uint32_t ticket = mailbox.doorbell().ticket();
-    std::unique_lock lock(mutex_);
-    const auto errands = std::exchange(errands_, {});
-    lock.unlock();
-    for (const auto& errand : errands) errand();
-    const std::vector<Mailbox::Item> items = mailbox.take_all();
-    const TimePoint now = Clock::now();
-    for (const Mailbox::Item& item : items) take(item, now);
-
-    seal_all();
-    const Council::Progress progress = council_->advance(now);
-    for (const auto& [process, letter] : progress.mail) {
-      unsent_[process].push_back(wrap(Content::for_council, letter));
+    const std::uint32_t ticket = doorbell.ticket();
+    TimePoint next = Clock::now() + kRetrySending;
+    try {
+      next = run_once();
+    } catch (const std::exception& error) {
+      // The protocol survives a process that falls silent, but not one that loses some letters.
+      if (!std::exchange(muted_, true)) print_thread_failure("cr-envoy", error);
     }
-    // The letters go first, since the program may exit on the news.
-    const bool all_sent = flush();
-    pass_on(progress);
-    if (!progress.news.empty()) continue;
-    mailbox.doorbell().sleep(
-        ticket, kAllSleepers,
-        std::min({progress.next, to_seal_.empty() ? kNever : now + kRetrySealing,
-                  all_sent ? kNever : now + kRetrySending}));
+    if (may_end(!council_->idle())) return;
+    if (next > Clock::now()) doorbell.sleep(ticket, kCallers, next);
   }
+}
+
+TimePoint Envoy::run_once() {
+  std::unique_lock lock(mutex_);
+  const auto errands = std::exchange(errands_, {});
+  lock.unlock();
+  for (const auto& errand : errands) errand();
+  const std::vector<Mailbox::Item> items = Mailbox::get().take_all();
+  const TimePoint now = Clock::now();
+  for (const Mailbox::Item& item : items) take(item, now);
+
+  seal_all();
+  const Council::Progress progress = council_->advance(now);
+  for (const auto& [process, letter] : progress.mail) {
+    unsent_[process].push_back(wrap(Content::for_council, letter));
+  }
+  if (muted_) unsent_.clear();
+  // The letters go first, since the program may exit on the news.
+  const bool all_sent = flush();
+  pass_on(progress);
+  if (!progress.news.empty()) return now;
+  return std::min({progress.next, to_seal_.empty() ? kNever : now + kRetrySealing,
+                   all_sent ? kNever : now + kRetrySending});
 }
 
 void Envoy::take(const Mailbox::Item& item, TimePoint now) {
@@ -170,7 +230,12 @@ void Envoy::take(const Mailbox::Item& item, TimePoint now) {
 
 void Envoy::take_letter(ProcessId sender, ByteSpan letter, TimePoint now) {
   Reader reader(letter);
-  if (reader.get<Content>() == Content::parcel) {
+  const auto content = reader.get<Content>();
+  if (content == Content::fault) {
+    const auto group = reader.get<GroupId>();
+    return take_announcement(group, decode_fault(reader.rest()));
+  }
+  if (content == Content::parcel) {
     const auto name = reader.get<GroupId>();
     if (council_->has_closed(name)) return;
     Topic& topic = topics_[name];

@@ -12,6 +12,7 @@
 #include "communicator/roster.hpp"
 #include "membership/council.hpp"
 #include "transport/mailbox.hpp"
+#include "transport/notices.hpp"
 
 namespace closeranks::internal {
 
@@ -24,6 +25,7 @@ class Envoy {
   class Client {
    public:
     virtual void take_news(const Proceedings& proceedings) = 0;
+    virtual void take_fault(const Fault& fault) = 0;
     /// Stops its collectives and says how many it has prepared, unless it would have to wait.
     virtual std::optional<std::uint64_t> try_seal() = 0;
 
@@ -39,7 +41,16 @@ class Envoy {
     ~Addressee() = default;
   };
 
-  static Envoy& get();
+  static Envoy& get() { return per_process<Envoy>(); }
+
+  /// Before run(), and before anything is posted.
+  void start();
+  /// The thread's body. Whenever it has nothing more to do, it asks may_end(), and says whether any
+  /// group is still open or agreeing.
+  void run(const std::function<bool(bool has_groups)>& may_end);
+  bool has_errands();
+  /// After run().
+  void stop();
 
   std::chrono::duration<double> heartbeat_limit() const { return heartbeat_limit_; }
 
@@ -52,6 +63,11 @@ class Envoy {
   /// Watches the ranks on this host, and those whose link is in use; if elastic, all.
   void open(const Roster& roster, const std::weak_ptr<Client>& client);
   void close(GroupId group);
+  /// Breaks a group on its other members, including those that have yet to open it.
+  void announce(const Roster& roster, const Fault& fault);
+  /// What another member has announced for a group that is not open here. The doorbell rings when
+  /// it comes.
+  std::optional<Fault> announced(GroupId group);
   /// Runs `errand` on the thread.
   void tell_council(std::function<void(Council&)> errand);
 
@@ -82,7 +98,10 @@ class Envoy {
   };
 
   void post(std::function<void()> errand);
-  [[noreturn]] void run();
+  void post_letter(std::vector<ProcessId> receivers, Bytes letter);
+  /// Returns when to run again at the latest.
+  TimePoint run_once();
+  void take_announcement(GroupId group, const Fault& fault);
   void take(const Mailbox::Item& item, TimePoint now);
   void take_letter(ProcessId sender, ByteSpan letter, TimePoint now);
   void take_end(ProcessId process, Mailbox::Item::Kind kind, TimePoint now);
@@ -95,16 +114,17 @@ class Envoy {
   bool flush();
   std::optional<Way> way_to(ProcessId process);
 
-  std::once_flag started_;
   std::chrono::duration<double> heartbeat_limit_{};
   ProcessId self_ = 0;
 
   std::mutex mutex_;
   std::vector<std::function<void()>> errands_;
   std::map<ProcessId, Way> ways_;
+  std::map<GroupId, Fault> announced_;
 
   // Only the thread uses the rest.
   std::optional<Council> council_;
+  bool muted_ = false;
   std::map<GroupId, Case> cases_;
   std::set<GroupId> to_seal_;
   std::map<GroupId, Topic> topics_;

@@ -1,7 +1,5 @@
 #include "communicator/family.hpp"
 
-#include <algorithm>
-
 #include "communicator/bulletin.hpp"
 #include "communicator/engine.hpp"
 
@@ -20,17 +18,20 @@ void Family::adopt(const std::shared_ptr<Engine>& engine) {
   const std::lock_guard lock(mutex_);
   if (is_root(roster)) {
     generation_ = roster.id.epoch;
-    processes_.clear();
-    for (const auto& contact : roster.contacts) processes_.push_back(contact->process);
+    processes_ = roster.processes();
   }
-  std::erase_if(children_, [](const Child& child) { return child.engine.expired(); });
-  children_.push_back({engine, engine.get(), generation_});
+  children_[engine->serial_number()] = {engine, generation_};
+}
+
+void Family::disown(const Engine& engine) {
+  const std::lock_guard lock(mutex_);
+  children_.erase(engine.serial_number());
 }
 
 std::vector<std::shared_ptr<Engine>> Family::living(std::uint64_t oldest, std::uint64_t youngest) {
   const std::lock_guard lock(mutex_);
   std::vector<std::shared_ptr<Engine>> engines;
-  for (const Child& child : children_) {
+  for (const auto& [number, child] : children_) {
     if (child.generation < oldest || child.generation > youngest) continue;
     if (auto engine = child.engine.lock()) engines.push_back(std::move(engine));
   }
@@ -50,8 +51,8 @@ std::optional<Fault> Family::first_fault() {
 
 std::uint64_t Family::generation_of(const Engine* engine) {
   const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::find(children_, engine, &Child::address);
-  return found == children_.end() ? generation_ : found->generation;
+  const auto found = engine == nullptr ? children_.end() : children_.find(engine->serial_number());
+  return found == children_.end() ? generation_ : found->second.generation;
 }
 
 void Family::break_up(std::uint64_t generation, const Fault& fault) {

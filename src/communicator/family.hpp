@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -22,6 +23,7 @@ class Family final : public Envoy::Addressee {
 
   bool is_root(const Roster& roster) const { return roster.id.communicator == root_; }
   void adopt(const std::shared_ptr<Engine>& engine);
+  void disown(const Engine& engine);
 
   /// A fault that has broken one of the communicators since the root's epoch began, if any has.
   std::optional<Fault> first_fault();
@@ -35,7 +37,6 @@ class Family final : public Envoy::Addressee {
  private:
   struct Child {
     std::weak_ptr<Engine> engine;
-    const Engine* address;
     std::uint64_t generation;  ///< The root's epoch when it was made.
   };
 
@@ -47,7 +48,7 @@ class Family final : public Envoy::Addressee {
   std::mutex mutex_;
   std::uint64_t generation_ = 0;
   std::vector<ProcessId> processes_;
-  std::vector<Child> children_;
+  std::map<std::uint64_t, Child> children_;  ///< By serial number.
 };
 
 }  // namespace closeranks::internal

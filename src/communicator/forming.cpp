@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/descriptor_limit.hpp"
+#include "base/memory_reserve.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "communicator/diagnostics/status_desk.hpp"
@@ -23,28 +25,50 @@ std::vector<int> neighbours_in(const Roster& roster) {
   return ranks;
 }
 
-/// Empty if the leader is lost or late.
+/// Empty if the leader is lost or late, or some rank has failed.
 Fd await_segment(const Roster& roster, int leader, const Patience& patience, const Engine* parent) {
   Fd segment;
   sleep_until(patience, [&] {
-    const bool hopeless = roster.peers[leader]->buried() ||
-                          roster.contacts[leader]->silent.load() ||
-                          (parent != nullptr && parent->interrupted());
+    const bool hopeless =
+        roster.peers[leader]->buried() || roster.contacts[leader]->silent.load() ||
+        (parent != nullptr && parent->interrupted()) || Envoy::get().announced(roster.id);
     segment = Endpoint::get().take_segment(roster.id);
     return segment || hopeless;
   });
-  Endpoint::get().refuse_segment(roster.id);
   return segment;
 }
 
 // The first call reports a neighbour that did not get it, and to all ranks.
 void hand_out(const Roster& roster, const Fd& segment, const Patience& patience) {
+  const auto throw_if_short = watch_descriptors();
   for (const int rank : neighbours_in(roster)) {
     while (rank != roster.rank &&
            !Endpoint::get().send_segment(*roster.peers[rank], roster.id, segment) &&
            !roster.lost(rank) && patience.pause()) {
+      throw_if_short();
     }
   }
+}
+
+/// The leader makes the host's memory. Empty as in await_segment().
+Mapping share_segment(const Roster& roster, const Patience& patience, const Engine* parent) {
+  const std::vector<int> neighbours = neighbours_in(roster);
+  const bool leads = roster.rank == neighbours.front();
+  const Fd file =
+      leads ? create_shared_memory(
+                  "closeranks", Segment::bytes(neighbours.size(), Engine::sizing_for(roster).piece))
+            : await_segment(roster, neighbours.front(), patience, parent);
+  if (!file) return {};
+  Mapping segment(file, Segment::bytes(neighbours.size()));
+  if (leads) hand_out(roster, file, patience);
+  return segment;
+}
+
+/// For the exception that is being handled.
+void fail_for_all(Engine& engine, const char* during) {
+  const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
+  engine.abort(describe_current_failure(during));
+  Envoy::get().announce(engine.roster(), engine.health().fault());
 }
 
 // Without a rank's lease, its death would count against the survivors.
@@ -71,40 +95,51 @@ void await_first_heartbeats(Engine& engine, const Patience& patience, const char
 }  // namespace
 
 std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds timeout, Isa isa,
-                             const char* during, Engine* parent) {
-  const std::vector<int> neighbours = neighbours_in(roster);
-  const int leader = neighbours.front();
-  const bool leads = roster.rank == leader;
-  Fd segment = leads ? Fd() : await_segment(roster, leader, patience, parent);
-  const bool stranded = !leads && !segment;
-  const bool leader_lost = roster.lost(leader);
-  // A stranded rank needs memory too, to take part in the recovery.
-  if (!segment) {
-    const std::size_t bytes = Segment::bytes(neighbours.size(), Engine::sizing_for(roster).piece);
-    segment = create_shared_memory("closeranks", bytes);
+                             const char* during, Engine* parent, Engine* predecessor) {
+  Mapping segment;
+  std::exception_ptr failure;
+  try {
+    segment = share_segment(roster, patience, parent);
+  } catch (...) {
+    failure = std::current_exception();
   }
-  if (leads) hand_out(roster, segment, patience);
-
-  auto engine = Engine::make(std::move(roster), segment, timeout, isa);
-  if (parent != nullptr && parent->interrupted())
-    engine->take_interruption(parent->health().fault());
-  if (stranded && leader_lost) engine->health().report_gone({leader}, during);
-  if (stranded) engine->health().report_timeout({leader}, during, patience.timeout());
-  await_first_heartbeats(*engine, patience, during);
+  Endpoint::get().refuse_segment(roster.id);
+  // A rank with no segment makes the communicator too, to take part in the recovery.
+  const bool stranded = segment.data() == nullptr;
+  const int leader = neighbours_in(roster).front();
+  const bool leader_lost = roster.lost(leader);
+  const std::optional<Fault> announced = Envoy::get().announced(roster.id);
+  auto engine = Engine::make(std::move(roster), std::move(segment), timeout, isa);
+  try {
+    if (failure) std::rethrow_exception(failure);
+    if (parent != nullptr && parent->interrupted())
+      engine->take_interruption(parent->health().fault());
+    if (announced) engine->health().report(*announced);
+    if (stranded && leader_lost) engine->health().report_gone({leader}, during);
+    if (stranded) engine->health().report_timeout({leader}, during, patience.timeout());
+    await_first_heartbeats(*engine, patience, during);
+  } catch (...) {
+    fail_for_all(*engine, during);
+    if (predecessor != nullptr) predecessor->keep_failed_successor(engine);
+    throw;
+  }
   return engine;
 }
 
-void meet_first(Engine& engine, const Patience& patience) {
+void meet_first(Engine& engine, const Patience& patience, const char* during) {
   const Work barrier = engine.run({Collective::init}, Mode::async);
   try {
     while (!barrier.wait(kInterruptInterval)) patience.check();
-  } catch (const std::exception& error) {
-    engine.abort(concat("failed in init: ", error.what()));
+  } catch (...) {
+    if (!engine.health().broken()) fail_for_all(engine, during);
+    engine.fail_all();
     throw;
   }
 }
 
 std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color, std::int64_t key) {
+  parent.require_open();
+  const LifecycleScope scope;
   struct Wish {
     std::int64_t joins;
     std::int64_t color;
@@ -127,7 +162,7 @@ std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color,
   const Patience patience(parent.health().timeout());
   auto child =
       form(std::move(roster), patience, patience.timeout(), parent.isa(), "split", &parent);
-  meet_first(*child, patience);
+  meet_first(*child, patience, "split");
   return child;
 }
 

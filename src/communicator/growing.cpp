@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include "base/descriptor_limit.hpp"
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
@@ -73,7 +74,7 @@ std::vector<FullCard> gather_cards(Engine& engine, const Bytes& mine,
 class Admission {
  public:
   Admission(Engine& old, int count, Seconds timeout, const TakeKnocks& lobby)
-      : old_(old), count_(count), patience_(timeout), lobby_(lobby) {
+      : old_(old), count_(count), patience_(timeout, watch_descriptors()), lobby_(lobby) {
     for (const auto& contact : old.roster().contacts) members_.insert(contact->process);
   }
 
@@ -96,15 +97,15 @@ class Admission {
   }
 
  private:
-  /// An interrupt between collectives would leave the others waiting in the next.
+  /// A failure between collectives would leave the others waiting in the next.
   template <class Step>
   void or_abort(Step&& step) {
     try {
       step();
-    } catch (const Error&) {
+    } catch (const Mismatch&) {
       throw;
     } catch (...) {
-      old_.abort("was interrupted");
+      old_.abort(describe_current_failure("grow"));
       throw;
     }
   }
@@ -179,6 +180,7 @@ class Admission {
       try {
         pairs[index] = pair_with(mine, candidates[index], patience);
       } catch (const Error&) {
+        patience_.check();  // This rank may be short of descriptors, and the newcomer fit.
         continue;
       }
       Envoy::get().watch(process_of(candidates[index]));
@@ -208,7 +210,7 @@ class Admission {
   std::shared_ptr<Engine> invite() {
     const Roster& before = old_.roster();
     Bytes mine;
-    put_list(mine, own_card_for(candidates_).encode());
+    or_abort([&] { put_list(mine, own_card_for(candidates_).encode()); });
     Invitation invitation{before.id.next(),
                           before.elastic,
                           before.width,
@@ -216,7 +218,7 @@ class Admission {
                           before.members,
                           before.origins,
                           gather_cards(old_, mine, gather_from_all(old_, std::ssize(mine)))};
-    old_.claim_succession();
+    const auto claim = old_.claim_succession();
     std::vector<ProcessId> newcomers;
     for (const FullCard& card : candidates_) {
       invitation.add_newcomer(card);
@@ -228,7 +230,8 @@ class Admission {
     append(parcel, invitation.encode());
     Envoy::get().send(newcomers, kToNewcomers, parcel);
 
-    auto engine = take_up(invitation, before.family, old_.health().timeout(), old_.isa(), "grow");
+    auto engine =
+        take_up(invitation, before.family, old_.health().timeout(), old_.isa(), "grow", &old_);
     old_.close();
     return engine;
   }
@@ -244,22 +247,23 @@ class Admission {
 }  // namespace
 
 std::shared_ptr<Engine> take_up(const Invitation& invitation, std::shared_ptr<Family> family,
-                                Seconds timeout, Isa isa, const char* during) {
+                                Seconds timeout, Isa isa, const char* during, Engine* predecessor) {
+  const Patience patience(timeout);
+  Roster roster = invitation.roster();
   try {
-    const Patience patience(timeout);
-    Roster roster = invitation.roster();
     locate(roster, invitation.cards, patience);
-    roster.family = std::move(family);
-    return form(std::move(roster), patience, timeout, isa, during);
   } catch (...) {
     Envoy::get().close(invitation.id);
     throw;
   }
+  roster.family = std::move(family);
+  return form(std::move(roster), patience, timeout, isa, during, nullptr, predecessor);
 }
 
 std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> timeout,
                              const TakeKnocks& lobby) {
   old.require_open();
+  const LifecycleScope scope;
   const Roster& roster = old.roster();
   try {
     if (timeout) validate_timeout(*timeout);

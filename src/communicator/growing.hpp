@@ -18,7 +18,8 @@ std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> time
 
 /// Forms the epoch. If that fails, the others learn that this rank has departed from it.
 std::shared_ptr<Engine> take_up(const Invitation& invitation, std::shared_ptr<Family> family,
-                                Seconds timeout, Isa isa, const char* during);
+                                Seconds timeout, Isa isa, const char* during,
+                                Engine* predecessor = nullptr);
 
 /// Unless it is `networked`, only a job that is all on this host can admit it.
 std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Seconds timeout);

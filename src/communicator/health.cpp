@@ -1,7 +1,9 @@
 #include "communicator/health.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
+#include "base/descriptor_limit.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "communicator/family.hpp"
@@ -128,6 +130,14 @@ void Health::report_timeout(const std::vector<int>& absent, const char* during,
   report({Fault::Kind::timeout, ids_of(absent),
           concat(during, " timed out after ", waited.count(), " s waiting for ", name(absent),
                  link_trouble(absent))});
+}
+
+void Health::report_unlinked(const std::vector<int>& awaited, const char* during) {
+  for (const int rank : awaited) {
+    if (!roster_.links[rank] || roster_.links[rank]->state() >= Link::State::open) continue;
+    return report_own(concat("failed in ", during, ": it has no descriptor left for a link to ",
+                             name({rank}), descriptor_advice(EMFILE)));
+  }
 }
 
 void Health::report_own(const std::string& what) {

@@ -52,6 +52,10 @@ class Health {
   void report_gone(const std::vector<int>& ranks, const char* during);
   void report_timeout(const std::vector<int>& absent, const char* during,
                       std::chrono::duration<double> waited);
+  /// Whether this process has lacked the descriptors for new links for a while.
+  bool out_of_descriptors() const { return liaison_ && liaison_->network().out_of_descriptors(); }
+  /// Reports that lack, if one of the `awaited` ranks has no link yet.
+  void report_unlinked(const std::vector<int>& awaited, const char* during);
   /// This rank cannot go on; `what` completes "rank N ...".
   void report_own(const std::string& what);
 

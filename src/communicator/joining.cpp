@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 #include <numeric>
 #include <set>
 
+#include "base/descriptor_limit.hpp"
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
@@ -21,6 +23,8 @@
 
 namespace closeranks::internal {
 namespace {
+
+constexpr std::size_t kLongestFailure = 500;
 
 template <class Kind>
 std::vector<Kind> decode_cards(const Roster& roster, const std::vector<std::string>& texts) {
@@ -64,9 +68,38 @@ std::shared_ptr<Engine> form_first_epoch(Roster roster, const Patience& patience
   roster.family =
       parent != nullptr ? parent->roster().family : Family::found(roster.id.communicator);
   auto engine = form(std::move(roster), patience, patience.timeout(), isa, "init", parent);
-  meet_first(*engine, patience);
+  meet_first(*engine, patience, "init");
   if (parent == nullptr) tell_launcher_of_admission(engine->roster().members[engine->rank()]);
   return engine;
+}
+
+/// Throws what another rank has left in the store as its reason to give up, if any has.
+void throw_if_peer_failed(Store& store, int rank, const std::vector<int>& members) {
+  const std::optional<std::string> failure = store.get(kFailureKey);
+  if (!failure) return;
+  const int culprit = std::atoi(failure->c_str());
+  if (culprit == rank || culprit < 0 || culprit >= std::ssize(members)) return;
+  throw Error("rank " + *failure, {members[culprit]});
+}
+
+/// For the exception that is being handled. Only the store reaches ranks that are not connected
+/// yet, so a failure of this rank's own goes there, and one from there outranks its symptoms here.
+void share_failure(Store& store, int rank, const std::vector<int>& members) {
+  try {
+    throw;
+  } catch (const RankFailure&) {
+    return throw_if_peer_failed(store, rank, members);
+  } catch (const Error& error) {
+    if (!error.members().empty()) return;
+  } catch (...) {
+    // An interrupt, or a lack of memory.
+  }
+  const std::string failure = concat(rank, " ", describe_current_failure("init"));
+  try {
+    store.set(kFailureKey, failure.substr(0, kLongestFailure));
+  } catch (const Error&) {
+    // The first failure is the one to report.
+  }
 }
 
 /// What has been said under a name is never unsaid, so a name serves only once.
@@ -89,13 +122,14 @@ std::shared_ptr<Engine> meet_in_job_store(const Identity& identity, const Option
     const Phase phase = Phase::of_init(identity.rank, members);
     return JobStore(identity, options.timeout);
   }();
-  return join_through(store, identity.rank, std::move(members), options, nullptr);
+  return join_through(store, identity.rank, members, options, nullptr);
 }
 
 }  // namespace
 
 std::shared_ptr<Engine> join_job(const Options& options) {
   static std::atomic<int> meetings{0};
+  const LifecycleScope scope;
   if (read_settings().join) {
     const bool networked = job_address_for_newcomer().place.kind != MeetingPlace::Kind::this_host;
     return join_as_newcomer(knock_at_job(), networked, options.timeout);
@@ -112,30 +146,47 @@ std::shared_ptr<Engine> join_job(const Options& options) {
   return engine;
 }
 
-std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> members,
+std::shared_ptr<Engine> join_through(Store& store, int rank, const std::vector<int>& members,
                                      const Options& options, Engine* parent) {
   validate_timeout(options.timeout);
   validate_rank(rank, static_cast<int>(members.size()), "rank");
+  const LifecycleScope scope;
+  require_reserve();
   const Settings settings = read_settings();
   const Isa isa = choose_isa(settings.isa);
   Card mine = own_card(settings);
   const Phase phase = Phase::of_init(rank, members);
-  const Patience patience(options.timeout);
+  const bool alone = members.size() == 1;
+  TimePoint next_look;
+  const Patience patience(options.timeout, [&, throw_if_short = watch_descriptors()] {
+    throw_if_short();
+    if (alone || Clock::now() < next_look) return;
+    throw_if_peer_failed(store, rank, members);
+    next_look = Clock::now() + kInterruptInterval;
+  });
+  // This opens a JobStore, so a failure to reach the store is not reported to the store.
+  patience.check();
 
-  Roster roster{{}, rank, std::move(members), options.elastic.value_or(settings.elastic)};
-  mine.size = roster.members.size();
-  mine.elastic = roster.elastic ? 1 : 0;
-  const std::vector<Card> cards = swap_cards(store, 0, roster, mine, patience);
-  compare_expectations(roster, cards);
-  roster.id = {cards[0].communicator, 0};
-  const auto network_cards = [&] {
-    return swap_cards(store, 1, roster, own_network_card(settings), patience);
-  };
-  locate(roster, cards, network_cards, patience);
-  return form_first_epoch(std::move(roster), patience, isa, parent);
+  try {
+    Roster roster{{}, rank, members, options.elastic.value_or(settings.elastic)};
+    mine.size = roster.members.size();
+    mine.elastic = roster.elastic ? 1 : 0;
+    const std::vector<Card> cards = swap_cards(store, 0, roster, mine, patience);
+    compare_expectations(roster, cards);
+    roster.id = {cards[0].communicator, 0};
+    const auto network_cards = [&] {
+      return swap_cards(store, 1, roster, own_network_card(settings), patience);
+    };
+    locate(roster, cards, network_cards, patience);
+    return form_first_epoch(std::move(roster), patience, isa, parent);
+  } catch (...) {
+    if (!alone) share_failure(store, rank, members);
+    throw;
+  }
 }
 
 std::string own_card_text() {
+  per_process<Services>();  // For good, since others may use the card at any time.
   const Settings settings = read_settings();
   Card card = own_card(settings);
   card.communicator = 0;  // So that the text is the same each time.
@@ -146,6 +197,7 @@ std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
                                       std::vector<int> members, std::uint64_t name,
                                       const Options& options, Engine* parent) {
   validate_timeout(options.timeout);
+  const LifecycleScope scope;
   if (cards.size() != members.size()) {
     throw std::invalid_argument(
         concat("got ", cards.size(), " cards for ", members.size(), " ranks"));
@@ -166,7 +218,7 @@ std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
     throw std::invalid_argument("these ranks have met under this uuid before; use a fresh one");
   }
   const Phase phase = Phase::of_init(roster.rank, roster.members);
-  const Patience patience(options.timeout);
+  const Patience patience(options.timeout, watch_descriptors());
   locate(roster, decoded, patience);
   return form_first_epoch(std::move(roster), patience, choose_isa(settings.isa), parent);
 }

@@ -16,7 +16,7 @@ namespace closeranks::internal {
 std::shared_ptr<Engine> join_job(const Options& options);
 
 /// The ranks that share `store`, which must hold nothing of an earlier meeting.
-std::shared_ptr<Engine> join_through(Store& store, int rank, std::vector<int> members,
+std::shared_ptr<Engine> join_through(Store& store, int rank, const std::vector<int>& members,
                                      const Options& options, Engine* parent);
 
 /// What join_by_cards() needs from this process.

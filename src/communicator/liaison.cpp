@@ -11,10 +11,11 @@ constexpr std::chrono::seconds kTimeToSeeOff{1};
 }  // namespace
 
 Liaison::Liaison(const Roster& roster, const Topology& topology, Notices& notices)
-    : roster_(roster),
+    : network_(Network::get()),
+      roster_(roster),
       topology_(topology),
       notices_(notices),
-      box_(Network::get().groups().box(roster.id)),
+      box_(network_.groups().box(roster.id)),
       left_(roster.size()),
       channels_(roster.links, roster.id, Lane::bulletins),
       told_(roster.size()) {
@@ -23,8 +24,12 @@ Liaison::Liaison(const Roster& roster, const Topology& topology, Notices& notice
   }
 }
 
+void Liaison::discard_data() {
+  for (const auto& [process, rank] : rank_of_process_) roster_.links[rank]->discard(roster_.id);
+}
+
 void Liaison::retire() {
-  Network::get().groups().retire(roster_.id);
+  network_.groups().retire(roster_.id);
   for (const auto& [process, rank] : rank_of_process_) roster_.links[rank]->forget(roster_.id);
 }
 

@@ -24,7 +24,10 @@ class Liaison final : public Tended {
  public:
   Liaison(const Roster& roster, const Topology& topology, Notices& notices);
 
-  /// Drops what the links hold for this communicator, and whatever else comes for it.
+  const Network& network() const { return network_; }
+  /// Drops what the links hold for this communicator's calls, and whatever else comes for them.
+  void discard_data();
+  /// The same for its bulletins too.
   void retire();
 
   /// Reads the bulletins that have come, and sends those that are due.
@@ -66,6 +69,7 @@ class Liaison final : public Tended {
   void spread();
   Bulletin answer_for_this_host(std::uint64_t call) const;
 
+  Network& network_;
   const Roster& roster_;
   const Topology& topology_;
   Notices& notices_;

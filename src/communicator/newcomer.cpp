@@ -1,6 +1,7 @@
 #include <mutex>
 #include <set>
 
+#include "base/descriptor_limit.hpp"
 #include "base/text.hpp"
 #include "collectives/validate.hpp"
 #include "communicator/diagnostics/status_desk.hpp"
@@ -90,13 +91,14 @@ void answer_introduction(const FullCard& mine, ProcessId member, Reader introduc
 
 std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Seconds timeout) {
   validate_timeout(timeout);
+  const LifecycleScope scope;
   const Settings settings = read_settings();
   const Isa isa = choose_isa(settings.isa);
   FullCard mine{own_card(settings)};
   if (networked || !settings.shared_memory) mine.network = own_network_card(settings);
   const Phase phase("init, until the job admits it in grow()");
   Reception::Visit visit;
-  const Patience patience(timeout);
+  const Patience patience(timeout, watch_descriptors());
 
   std::optional<Invitation> invitation;
   const auto read_parcels = [&] {
@@ -114,7 +116,7 @@ std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Sec
                  "the job's CLOSERANKS_JOB, MASTER_PORT, CLOSERANKS_TRANSPORT and version"));
     }
     knock(mine.encode());
-    sleep_until(Patience(kBetweenKnocks), read_parcels);
+    if (!sleep_until(Patience(kBetweenKnocks), read_parcels)) patience.check();
   }
 
   const Roster invited = invitation->roster();

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/dtype.hpp"
+#include "base/memory_reserve.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 
@@ -222,6 +223,7 @@ void PostOffice::take_message(int source, const Envelope& envelope,
   } else if (closed_) {
     discard(source, envelope);
   } else {
+    require_reserve();
     matcher_.keep(source, envelope, body);
   }
 }
@@ -363,6 +365,8 @@ std::optional<TimePoint> PostOffice::check_deadline(Transfer& transfer, TimePoin
   if (now > transfer.stalled_since + kWaitBeforeLinkingAll) {
     for (const int rank : awaited_by(transfer.peer)) routes_.connect(rank);
   }
+  if (health_.out_of_descriptors())
+    health_.report_unlinked(awaited_by(transfer.peer), call_name(transfer));
   if (const TimePoint due = transfer.deadline.when(); now < due) return due;
   health_.report_timeout(awaited_by(transfer.peer), call_name(transfer), health_.timeout());
   return std::nullopt;
@@ -395,6 +399,12 @@ Snapshot PostOffice::snapshot() {
     for (PendingCall& call : pending) call.holds_up = true;
   }
   return {log().last_calls(), std::move(pending)};
+}
+
+// The fault may have left a frame half taken, so nothing more is read.
+void PostOffice::report_failure(const std::exception& error) {
+  health_.report_own(concat("failed in a send or recv: ", describe(error)));
+  fail_all();
 }
 
 void PostOffice::fail_all() {

@@ -37,6 +37,7 @@ class PostOffice final : public Activity {
   std::vector<int> awaited_ranks(const Request& request) override;
   Snapshot snapshot() override;
   void fail_all() override;
+  void report_failure(const std::exception& error) override;
 
  private:
   bool open_for(Transfer& transfer, CallRecord::Kind kind);

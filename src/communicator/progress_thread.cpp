@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/handles.hpp"
-#include "base/system.hpp"
+#include "base/memory_reserve.hpp"
 #include "transport/endpoint.hpp"
 
 namespace closeranks::internal {
@@ -22,6 +22,20 @@ TimePoint next_sweep(TimePoint now) {
 
 }  // namespace
 
+void ProgressThread::start() {
+  auto& self = per_process<ProgressThread>();
+  self.thread_.start("cr-progress", [&self] { self.run_once(Endpoint::get().doorbell()); });
+}
+
+void ProgressThread::stop() {
+  auto& self = per_process<ProgressThread>();
+  self.thread_.stop([] { Endpoint::get().doorbell().ring(kProgressThread); });
+  self.take_adopted();
+  self.polled_ = {};
+  self.parked_.clear();
+  self.entries_.clear();
+}
+
 void ProgressThread::adopt(std::shared_ptr<Activity> activity) {
   auto& self = per_process<ProgressThread>();
   Doorbell& doorbell = Endpoint::get().doorbell();
@@ -31,27 +45,22 @@ void ProgressThread::adopt(std::shared_ptr<Activity> activity) {
     if (self.adopted_.empty() || self.adopted_.back() != activity) {
       self.adopted_.push_back(std::move(activity));
     }
-    if (!self.started_) start_thread("cr-progress", [&] { self.run(doorbell); }).detach();
-    self.started_ = true;
   }
   doorbell.ring(kProgressThread, group);
 }
 
-void ProgressThread::run(Doorbell& doorbell) {
-  while (true) {
-    const std::uint32_t ticket = doorbell.ticket();
-    take_adopted();
-    doorbell.take_marks([this](std::size_t bucket) {
-      auto entry = entries_.lower_bound({bucket, nullptr});
-      for (; entry != entries_.end() && entry->first.first == bucket; ++entry)
-        unpark(entry->second);
-    });
-    while (!parked_.empty() && parked_.begin()->first <= Clock::now())
-      unpark(*parked_.begin()->second);
-    std::erase_if(polled_, [this](Entry* entry) { return !poll(*entry); });
-    if (!polled_.empty()) continue;
-    doorbell.sleep(ticket, kProgressThread, parked_.empty() ? kNever : parked_.begin()->first);
-  }
+void ProgressThread::run_once(Doorbell& doorbell) {
+  const std::uint32_t ticket = doorbell.ticket();
+  take_adopted();
+  doorbell.take_marks([this](std::size_t bucket) {
+    auto entry = entries_.lower_bound({bucket, nullptr});
+    for (; entry != entries_.end() && entry->first.first == bucket; ++entry) unpark(entry->second);
+  });
+  while (!parked_.empty() && parked_.begin()->first <= Clock::now())
+    unpark(*parked_.begin()->second);
+  std::erase_if(polled_, [this](Entry* entry) { return !poll(*entry); });
+  if (!polled_.empty() || thread_.stopping()) return;
+  doorbell.sleep(ticket, kProgressThread, parked_.empty() ? kNever : parked_.begin()->first);
 }
 
 void ProgressThread::take_adopted() {
@@ -79,20 +88,30 @@ bool ProgressThread::poll(Entry& entry) {
     entries_.erase({Doorbell::bucket_of(activity.group()), &activity});
     return false;
   }
-  bool advanced = activity.advance();
-  const TimePoint now = Clock::now();
-  if (!advanced && now >= entry.spin_until) {
-    const TimePoint due = activity.supervise(now, nullptr);
-    activity.arm(kProgressThread);
-    advanced = activity.advance();
-    if (!advanced && !activity.idle()) {
-      entry.parked_until = std::min(due, next_sweep(now));
-      parked_.emplace(entry.parked_until, &entry);
-      return false;
+  entry.parked_until = drive(entry);
+  if (entry.parked_until != kNever) parked_.emplace(entry.parked_until, &entry);
+  return entry.parked_until == kNever;
+}
+
+/// Returns until when to park the entry, or kNever to go on polling.
+TimePoint ProgressThread::drive(Entry& entry) {
+  Activity& activity = *entry.activity;
+  const ReserveScope reserve;
+  try {
+    bool advanced = activity.advance();
+    const TimePoint now = Clock::now();
+    if (!advanced && now >= entry.spin_until) {
+      const TimePoint due = activity.supervise(now, nullptr);
+      activity.arm(kProgressThread);
+      advanced = activity.advance();
+      if (!advanced && !activity.idle()) return std::min(due, next_sweep(now));
     }
+    if (advanced) entry.spin_until = now + kSpinFor;
+  } catch (const std::exception& error) {
+    const ReserveScope patient(ReserveScope::WhenEmpty::wait);
+    activity.report_failure(error);
   }
-  if (advanced) entry.spin_until = now + kSpinFor;
-  return true;
+  return kNever;
 }
 
 }  // namespace closeranks::internal

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/service_thread.hpp"
 #include "communicator/activity.hpp"
 
 namespace closeranks::internal {
@@ -18,6 +19,9 @@ namespace closeranks::internal {
 /// marks their bucket or their next deadline comes, so they cost the moving ones nothing.
 class ProgressThread {
  public:
+  static void start();
+  /// All activities must be idle.
+  static void stop();
   /// Keeps the activity alive and moving until it is idle.
   static void adopt(std::shared_ptr<Activity> activity);
 
@@ -31,13 +35,14 @@ class ProgressThread {
     TimePoint parked_until = kNever;  ///< kNever while it is polled.
   };
 
-  void run(Doorbell& doorbell);
+  void run_once(Doorbell& doorbell);
   void take_adopted();
   void unpark(Entry& entry);
   bool poll(Entry& entry);
+  static TimePoint drive(Entry& entry);
 
+  ServiceThread thread_;
   std::mutex mutex_;
-  bool started_ = false;
   std::vector<std::shared_ptr<Activity>> adopted_;
 
   // Only the thread uses the rest.

@@ -16,6 +16,13 @@ int Roster::rank_of(int member) const {
   return static_cast<int>(found - members.begin());
 }
 
+std::vector<std::uint64_t> Roster::processes() const {
+  std::vector<std::uint64_t> all;
+  all.reserve(contacts.size());
+  for (const auto& contact : contacts) all.push_back(contact->process);
+  return all;
+}
+
 std::vector<int> Roster::ids_of(std::vector<int> ranks) const {
   for (int& each : ranks) each = members[each];
   return ranks;

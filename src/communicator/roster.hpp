@@ -31,6 +31,7 @@ struct Roster {
   bool lost(int rank) const { return ended(rank) || contacts[rank]->silent.load(); }
   /// Throws std::invalid_argument for an id that is not a member's.
   int rank_of(int member) const;
+  std::vector<std::uint64_t> processes() const;
   std::vector<int> ids_of(std::vector<int> ranks) const;
 
   /// The given ranks, this one among them, in the given order.

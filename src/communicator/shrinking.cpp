@@ -54,6 +54,13 @@ Timeout shrink_timed_out(const Health& health, const std::vector<int>& awaited, 
 
 std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
   old.require_open();
+  const LifecycleScope scope;
+  // The others have gone on to that epoch, and found it broken.
+  if (const auto broken = old.failed_successor()) {
+    auto engine = shrink(*broken, exclude);
+    old.close(true);
+    return engine;
+  }
   const Roster& roster = old.roster();
   Health& health = old.health();
   Seat& seat = health.seat();
@@ -74,13 +81,14 @@ std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
   old.fail_all();
   if (seat.evicted() || !proceedings.successor) std::rethrow_exception(health.eviction());
 
-  old.claim_succession();
-  auto engine = form(roster.part(roster.id.next(), proceedings.successor->members),
-                     Patience(health.timeout()), health.timeout(), old.isa(), "shrink");
+  const auto claim = old.claim_succession();
+  if (old.failed_successor()) throw Error("another call has tried to replace this communicator");
+  Roster next = roster.part(roster.id.next(), proceedings.successor->members);
   std::vector<int> lost = roster.members;
-  std::erase_if(lost,
-                [&](int id) { return std::ranges::count(engine->roster().members, id) != 0; });
+  std::erase_if(lost, [&](int id) { return std::ranges::count(next.members, id) != 0; });
   if (!lost.empty() && roster.family->is_root(roster)) tell_launcher_of_eviction(lost);
+  auto engine = form(std::move(next), Patience(health.timeout()), health.timeout(), old.isa(),
+                     "shrink", nullptr, &old);
   old.close(true);
   return engine;
 }
@@ -88,6 +96,7 @@ std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
 void interrupt(Engine& engine) {
   engine.require_open();
   if (engine.interrupted()) return;
+  const LifecycleScope scope;
   Family& family = *engine.roster().family;
   Health& health = engine.health();
   // One that broke long ago must not reach what has been repaired since.
@@ -98,6 +107,7 @@ void interrupt(Engine& engine) {
 }
 
 bool agree(Engine& engine, bool flag) {
+  const ReserveScope reserve;
   const std::uint8_t mine = flag ? 1 : 0;
   std::vector<std::uint8_t> flags(engine.size());
   engine.run({Collective::agree, Array(&mine, 1), flags}, Mode::blocking);

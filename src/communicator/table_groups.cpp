@@ -42,6 +42,7 @@ Work TableGroups::barrier(std::span<const std::int32_t> entries, std::optional<S
   auto engine = std::ranges::equal(entries, latest_entries_) ? latest_ : nullptr;
   lock.unlock();
   if (!engine) {
+    const LifecycleScope scope;
     const Roster& whole = parent_.roster();
     engine = find_or_form(roster_of(ElasticTable::decode(entries, whole.width), whole),
                           timeout.value_or(parent_.health().timeout()));

@@ -2,14 +2,17 @@
 
 #include <sys/stat.h>
 
+#include <cerrno>
 #include <charconv>
 #include <fstream>
 #include <optional>
 #include <stdexcept>
 #include <string_view>
 
+#include "base/descriptor_limit.hpp"
 #include "base/hash.hpp"
 #include "base/settings.hpp"
+#include "base/system.hpp"
 #include "base/tcp_socket.hpp"
 #include "base/text.hpp"
 #include "platform/launchers.hpp"
@@ -156,7 +159,9 @@ JobAddress job_address_for_newcomer() {
 
 std::uint64_t host_id() {
   std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::ifstream file("/proc/sys/kernel/random/boot_id");
+  if (!file && note_if_out_of_descriptors(errno)) throw_system_error("read this host's boot id");
+  file >> boot;
   struct stat network_namespace {};
   stat("/proc/thread-self/ns/net", &network_namespace);
   return mix(hash_text(boot), network_namespace.st_ino);

@@ -11,6 +11,7 @@
 #include <system_error>
 #include <vector>
 
+#include "base/descriptor_limit.hpp"
 #include "base/system.hpp"
 #include "base/tcp_socket.hpp"
 #include "base/text.hpp"
@@ -37,6 +38,7 @@ std::vector<IpAddress> look_up(const std::string& host, const Patience& patience
   while (answer.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
     if (!patience.pause()) return {};
   }
+  patience.check();  // The resolver may have run out of descriptors.
   return answer.get();
 }
 
@@ -95,7 +97,7 @@ bool send_all(const Fd& socket, std::string_view bytes, const Patience& patience
 }
 
 Fd connect_to_store(const MeetingPlace& place, Span timeout, const Greeter& greet) {
-  const Patience patience(timeout);
+  const Patience patience(timeout, watch_descriptors());
   std::map<std::string, std::string> failures;
   std::vector<IpAddress> addresses;
   TimePoint next_look_up = Clock::now();

@@ -42,6 +42,11 @@ class JobDoor {
     return cards;
   }
 
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    porters_.clear();
+  }
+
  private:
   std::mutex mutex_;
   std::string key_;
@@ -60,5 +65,7 @@ Knock knock_at_job() {
 }
 
 std::vector<std::string> take_knocks_at_job() { return per_process<JobDoor>().take_knocks(); }
+
+void close_door() { per_process<JobDoor>().close(); }
 
 }  // namespace closeranks::internal

@@ -16,5 +16,7 @@ Knock knock_at_job();
 /// The cards that have come to this host since the last call. The first call opens the door, and
 /// this process keeps it for life.
 std::vector<std::string> take_knocks_at_job();
+/// Stops taking knocks, until the next call of the above.
+void close_door();
 
 }  // namespace closeranks::internal

@@ -17,6 +17,7 @@ namespace closeranks::internal {
 namespace {
 
 constexpr std::chrono::seconds kTimeForOwnThread{30};
+constexpr int kMillisecondsForServerToClose = 1000;
 
 std::string socket_name(const std::string& job) {
   return concat("closeranks/job/", geteuid(), "/", public_name(job));
@@ -35,6 +36,13 @@ ServedStore::ServedStore(const Identity& identity, const Patience& patience)
     socket_ = connect_to_store(identity.place, patience.timeout(),
                                std::bind_front(&ServedStore::greet, this));
   }
+}
+
+// A retry must not reach the store of the attempt that has failed, which rank 0 is about to close.
+ServedStore::~ServedStore() {
+  if (server_ || lost() || !(failed_here_ || log_.find(kFailureKey))) return;
+  pollfd hang_up{socket_.get(), POLLRDHUP, 0};
+  poll(&hang_up, 1, kMillisecondsForServerToClose);
 }
 
 // Rank 0 talks to its server through a pair of sockets, so it need not reach its own name.
@@ -99,6 +107,7 @@ bool ServedStore::pull(const Fd& socket) {
 }
 
 void ServedStore::set(const std::string& key, const std::string& value) {
+  failed_here_ |= key == kFailureKey;
   // If this fails the entry never shows up, and the caller sees the loss or the deadline.
   send_all(socket_, encode({key, value}), patience_);
 }

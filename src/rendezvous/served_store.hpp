@@ -16,6 +16,7 @@ namespace closeranks::internal {
 class ServedStore final : public Store {
  public:
   ServedStore(const Identity& identity, const Patience& patience);
+  ~ServedStore() override;
 
   void set(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key) override;
@@ -34,6 +35,7 @@ class ServedStore final : public Store {
   Conversation conversation_;
   EntryLog log_;
   bool hung_up_ = false;
+  bool failed_here_ = false;
 };
 
 }  // namespace closeranks::internal

@@ -8,6 +8,9 @@ namespace closeranks::internal {
 /// A store that can tell sets this key when the rank whose last key was `key` has gone.
 inline std::string gone_after(const std::string& key) { return "gone/" + key; }
 
+/// A rank that gives up joining, for a cause of its own, sets this key to say so.
+inline constexpr const char* kFailureKey = "failure";
+
 /// Where the ranks of a new communicator leave word for each other. It is needed only to join.
 class Store {
  public:

@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "base/service_thread.hpp"
 #include "base/system.hpp"
 #include "rendezvous/connecting.hpp"
 #include "rendezvous/store.hpp"
@@ -35,13 +36,16 @@ StoreServer::~StoreServer() {
   thread_.join();
 }
 
-void StoreServer::serve() {
+void StoreServer::serve() try {
   for (bool running = true; running;) {
     running = sleep_until_needed();
     accept_clients();
     clients_.remove_if([this](Client& client) { return !listen_to(client); });
     for (Client& client : clients_) send_log(client);
   }
+} catch (const std::exception& error) {
+  print_thread_failure("cr-store", error);
+  clients_.clear();
 }
 
 bool StoreServer::sleep_until_needed() {

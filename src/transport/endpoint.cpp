@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/descriptor_limit.hpp"
 #include "base/settings.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
@@ -54,6 +55,12 @@ Received receive(const Fd& socket, Packet& packet, std::vector<Fd>& descriptors,
   return received;
 }
 
+// The kernel drops what the receiver has no room for.
+[[noreturn]] void throw_dropped_descriptor() {
+  errno = EMFILE;
+  throw_system_error("receive a descriptor");
+}
+
 std::string listener_name(std::uint64_t process) { return concat("closeranks/rank/", process); }
 
 // Nobody can listen in on a Unix socket, so this proof needs no nonce.
@@ -61,10 +68,11 @@ Digest local_proof(const Digest& key) { return hmac_sha256(bytes_of(key), "local
 
 }  // namespace
 
-Endpoint& Endpoint::get() {
-  auto& endpoint = per_process<Endpoint>();
-  std::call_once(endpoint.started_, [&] { endpoint.start(); });
-  return endpoint;
+void Peer::disconnect() {
+  const std::lock_guard lock(socket_mutex_);
+  socket_.reset();
+  pidfd_.reset();
+  doorbell_page_.detach();
 }
 
 Digest Endpoint::key_of(const Address& address) const {
@@ -79,13 +87,36 @@ void Endpoint::start() {
   } while (!listener_);
   epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
   doorbell_file_ = create_shared_memory("closeranks-doorbell", kDoorbellBytes);
-  self_ = std::make_shared<Peer>();
-  self_->doorbell_page_ = Mapping(doorbell_file_, kDoorbellBytes);
+  if (!self_) {
+    auto self = std::make_shared<Peer>();
+    self->doorbell_page_ = Mapping(kDoorbellBytes);
+    self_ = std::move(self);
+  }
+  self_->doorbell_page_.attach(doorbell_file_);
   // Without pidfds (Linux before 5.3, some sandboxes) the hang-up alone reports a death.
   self_->pidfd_ = Fd(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  if (!self_->pidfd_ && note_if_out_of_descriptors(errno)) throw_system_error("open a pidfd");
   peers_[address_.process] = self_;
   watch(listener_);
-  start_thread("cr-links", [this] { serve(); }).detach();
+  thread_.start("cr-links", [this, first = true]() mutable {
+    if (std::exchange(first, false)) self_->lifeline().hold();
+    serve();
+  });
+}
+
+void Endpoint::stop() {
+  thread_.stop([this] { shutdown(listener_.get(), SHUT_RDWR); });
+  callers_.clear();
+  const std::lock_guard lock(mutex_);
+  for (const auto& [process, peer] : std::exchange(peers_, {})) {
+    if (peer == self_) continue;
+    peer->dead_ = true;
+    peer->disconnect();
+  }
+  if (self_) self_->disconnect();
+  segments_.clear();
+  unwanted_segments_ = {};
+  for (Fd* own : {&listener_, &epoll_, &doorbell_file_}) own->reset();
 }
 
 void Endpoint::watch(const Fd& fd, std::uint64_t process) const {
@@ -98,7 +129,7 @@ void Endpoint::watch(const Fd& fd, std::uint64_t process) const {
 
 std::shared_ptr<Peer> Endpoint::stand_in_for_the_dead(std::uint64_t process) const {
   auto peer = std::make_shared<Peer>();
-  peer->doorbell_page_ = Mapping(doorbell_file_, kDoorbellBytes);
+  peer->doorbell_page_ = Mapping(kDoorbellBytes);
   peer->dead_ = true;
   Mailbox::get().drop({Mailbox::Item::Kind::died, process});
   return peer;
@@ -122,26 +153,22 @@ std::shared_ptr<Peer> Endpoint::reach(const Address& address, const Patience& pa
   if (Bytes body; receive(dialled.socket, welcome, descriptors, body) != Received::packet) {
     return stand_in_for_the_dead(address.process);
   }
-  if (descriptors.empty()) {
-    errno = EMFILE;  // The kernel drops what the receiver has no room for.
-    throw_system_error("receive a descriptor");
-  }
+  if (descriptors.empty()) throw_dropped_descriptor();
 
   auto fresh = std::make_shared<Peer>();
   fresh->socket_ = std::move(dialled.socket);
   fresh->doorbell_page_ = Mapping(descriptors[0], kDoorbellBytes);
   if (descriptors.size() > 1) fresh->pidfd_ = std::move(descriptors[1]);
   const std::lock_guard lock(mutex_);
-  const auto [known, added] = peers_.emplace(address.process, fresh);
-  if (added) {
-    // A peer says nothing after its welcome and never closes a link, so any event is its end.
-    watch(fresh->socket_, address.process);
-    if (fresh->pidfd_) watch(fresh->pidfd_, address.process);
-  }
-  return known->second;
+  if (const auto known = peers_.find(address.process); known != peers_.end()) return known->second;
+  // A peer says nothing after its welcome and never closes a link, so any event is its end.
+  watch(fresh->socket_, address.process);
+  if (fresh->pidfd_) watch(fresh->pidfd_, address.process);
+  return peers_[address.process] = fresh;
 }
 
 ByteSpan Endpoint::send_letter(const Peer& peer, ByteSpan letter) {
+  const std::lock_guard lock(peer.socket_mutex_);
   while (!letter.empty()) {
     const ByteSpan body = letter.first(std::min(letter.size(), kLongestBody));
     const bool last = body.size() == letter.size();
@@ -153,12 +180,14 @@ ByteSpan Endpoint::send_letter(const Peer& peer, ByteSpan letter) {
 }
 
 bool Endpoint::send_segment(const Peer& peer, GroupId group, const Fd& segment) const {
+  const std::lock_guard lock(peer.socket_mutex_);
   return send(peer.socket_, {Packet::Kind::segment, {}, group}, {segment.get()});
 }
 
 Fd Endpoint::take_segment(GroupId group) {
   const std::lock_guard lock(mutex_);
   auto found = segments_.extract(group);
+  if (found && !found.mapped()) throw_dropped_descriptor();
   return found ? std::move(found.mapped()) : Fd();
 }
 
@@ -170,28 +199,31 @@ void Endpoint::refuse_segment(GroupId group) {
 
 void Endpoint::serve() {
   constexpr int kSweepMilliseconds = 5000;
-  self_->lifeline().hold();
   std::array<epoll_event, 64> events{};
-  while (true) {
-    const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), kSweepMilliseconds);
-    // What a process sent comes before its death.
-    std::partition(events.begin(), events.begin() + std::max(ready, 0),
-                   [](const epoll_event& event) { return (event.data.u64 & kProcessBit) == 0; });
-    for (int index = 0; index < ready; ++index) {
-      const std::uint64_t key = events[index].data.u64;
-      const auto number = static_cast<int>(key);
-      if ((key & kProcessBit) != 0) {
-        bury(key);
-      } else if (number != listener_.get()) {
-        if (callers_.contains(number) && !hear(callers_[number])) callers_.erase(number);
-      } else if (Fd socket = accept_from(listener_)) {
-        watch(socket);
-        const int accepted = socket.get();
-        callers_[accepted] = {std::move(socket), Deadline(kTimeToShowSecret)};
-      }
+  const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), kSweepMilliseconds);
+  // What a process sent comes before its death.
+  std::partition(events.begin(), events.begin() + std::max(ready, 0),
+                 [](const epoll_event& event) { return (event.data.u64 & kProcessBit) == 0; });
+  for (int index = 0; index < ready; ++index) {
+    const std::uint64_t key = events[index].data.u64;
+    const auto number = static_cast<int>(key);
+    if ((key & kProcessBit) != 0) {
+      bury(key);
+    } else if (number == listener_.get()) {
+      accept_caller();
+    } else if (callers_.contains(number) && !hear(callers_[number])) {
+      callers_.erase(number);
     }
-    std::erase_if(callers_, [](const auto& entry) { return entry.second.admit_by.passed(); });
   }
+  std::erase_if(callers_, [](const auto& entry) { return entry.second.admit_by.passed(); });
+}
+
+void Endpoint::accept_caller() {
+  Fd socket = accept_from(listener_);
+  if (!socket) return;
+  watch(socket);
+  const int accepted = socket.get();
+  callers_[accepted] = {std::move(socket), Deadline(kTimeToShowSecret)};
 }
 
 /// Reads all that has come. False if the caller is to be dropped.
@@ -214,10 +246,10 @@ bool Endpoint::hear(Caller& caller) {
     if (packet.kind == Packet::Kind::letter) {
       Mailbox::get().drop(
           {Mailbox::Item::Kind::letter, caller.process, std::exchange(caller.letter, {})});
-    } else if (packet.kind == Packet::Kind::segment && !descriptors.empty()) {
+    } else if (packet.kind == Packet::Kind::segment) {
       const std::lock_guard lock(mutex_);
       if (unwanted_segments_.contains(packet.group)) continue;
-      segments_[packet.group] = std::move(descriptors[0]);
+      segments_[packet.group] = descriptors.empty() ? Fd() : std::move(descriptors[0]);
       doorbell().ring(kCallers);
     }
   }
@@ -231,6 +263,7 @@ void Endpoint::bury(std::uint64_t process) {
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, peer.socket_.get(), nullptr);
   if (peer.pidfd_) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, peer.pidfd_.get(), nullptr);
   peer.dead_ = true;
+  peer.disconnect();
   Mailbox::get().drop({Mailbox::Item::Kind::died, process});
   doorbell().ring(kAllSleepers);
 }

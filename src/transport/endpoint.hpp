@@ -11,6 +11,7 @@
 #include "base/handles.hpp"
 #include "base/hmac.hpp"
 #include "base/patience.hpp"
+#include "base/service_thread.hpp"
 #include "base/system.hpp"
 #include "base/wire.hpp"
 #include "transport/doorbell.hpp"
@@ -44,17 +45,26 @@ class Peer {
                                         round_up(sizeof(Doorbell), 2 * kCacheLine));
   }
 
+  /// Gives back all but the object, which closed communicators may still hold.
+  void disconnect();
+
+  mutable std::mutex socket_mutex_;
   Fd socket_;
   Fd pidfd_;
   Mapping doorbell_page_;
   std::atomic<bool> dead_{false};
 };
 
-/// This process as its peers see it: a listener that it keeps for life, and the links that all its
+/// This process as its peers see it: a listener, and the links that all its
 /// communicators share. A thread answers callers, and puts their letters and deaths in the Mailbox.
 class Endpoint {
  public:
-  static Endpoint& get();
+  static Endpoint& get() { return per_process<Endpoint>(); }
+
+  /// Takes a new address. Nothing else may be called before.
+  void start();
+  /// To its peers the process has then ended.
+  void stop();
 
   const Address& address() const { return address_; }
   Doorbell& doorbell() const { return self_->doorbell(); }
@@ -71,7 +81,8 @@ class Endpoint {
 
   /// False if the peer has died or is not reading.
   bool send_segment(const Peer& peer, GroupId group, const Fd& segment) const;
-  /// Empty until a peer has sent it. The doorbell rings when it comes.
+  /// Empty until a peer has sent it. The doorbell rings when it comes. Throws closeranks::Error if
+  /// this process had no room for the descriptor.
   Fd take_segment(GroupId group);
   /// Drops the segment, now or whenever it comes.
   void refuse_segment(GroupId group);
@@ -84,20 +95,20 @@ class Endpoint {
     Bytes letter;  ///< What has come of the next one.
   };
 
-  void start();
   void watch(const Fd& fd, std::uint64_t process = 0) const;
-  [[noreturn]] void serve();
+  void serve();
+  void accept_caller();
   bool hear(Caller& caller);
   std::shared_ptr<Peer> stand_in_for_the_dead(std::uint64_t process) const;
   void bury(std::uint64_t process);
 
-  std::once_flag started_;
+  ServiceThread thread_;
   Address address_{};
   std::string job_;
   Fd listener_;
   Fd epoll_;
   Fd doorbell_file_;
-  std::shared_ptr<Peer> self_;
+  std::shared_ptr<Peer> self_;  ///< It outlasts stop(), so the doorbell has one address for life.
   std::map<int, Caller> callers_;  ///< By descriptor. Only the thread uses it.
 
   std::mutex mutex_;

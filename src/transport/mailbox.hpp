@@ -35,7 +35,7 @@ class Mailbox {
       const std::lock_guard lock(mutex_);
       items_.push_back(std::move(item));
     }
-    doorbell_.ring(kAllSleepers);
+    doorbell_.ring(kCallers);
   }
 
   std::vector<Item> take_all() {

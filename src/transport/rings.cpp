@@ -11,7 +11,11 @@ std::size_t Rings::capacity_for(std::size_t ranks) {
 }
 
 std::size_t Rings::bytes(std::size_t ranks) {
-  return WakeList::bytes(ranks) + ranks * ranks * (sizeof(Counters) + capacity_for(ranks));
+  return header_bytes(ranks) + ranks * ranks * capacity_for(ranks);
+}
+
+std::size_t Rings::header_bytes(std::size_t ranks) {
+  return WakeList::bytes(ranks) + ranks * ranks * sizeof(Counters);
 }
 
 Rings::Rings(std::byte* memory, int rank, Peers peers)

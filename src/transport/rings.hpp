@@ -16,6 +16,8 @@ namespace closeranks::internal {
 class Rings {
  public:
   static std::size_t bytes(std::size_t ranks);
+  /// The part of that which is used even if no frame is ever sent.
+  static std::size_t header_bytes(std::size_t ranks);
 
   Rings(std::byte* memory, int rank, Peers peers);
 

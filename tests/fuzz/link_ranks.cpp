@@ -36,7 +36,7 @@ class Rank {
   Rank(const std::vector<int>& hosts, int rank, const Fd& memory, Pipes& pipes)
       : roster_(connect(hosts, rank, pipes)),
         topology_(hosts, rank),
-        segment_(memory, kGroup, topology_.own_place(),
+        segment_(Mapping(memory, 0), kGroup, topology_.own_place(),
                  {topology_.neighbours().size(), any_neighbour}),
         health_(roster_, topology_, segment_, kTimeout),
         queue_(roster_, topology_, segment_, health_, Isa::portable),
@@ -168,6 +168,7 @@ Plan choose_plan(Script& script, int size) {
 class Job {
  public:
   explicit Job(Script& script) : script_(script), hosts_(2 + script.below(kMostRanks - 1)) {
+    Endpoint::get().start();
     const int size = static_cast<int>(hosts_.size());
     for (int& host : hosts_) host = script.below(kMostRanks);
     if (std::ranges::count(hosts_, hosts_[0]) == size) ++hosts_[0];

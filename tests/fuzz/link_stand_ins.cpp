@@ -5,14 +5,12 @@
 
 namespace closeranks::internal {
 
-Endpoint& Endpoint::get() {
-  auto& endpoint = per_process<Endpoint>();
-  if (!endpoint.self_) {
+void Endpoint::start() {
+  if (!self_) {
     constexpr std::size_t kPage = 4096;
-    any_neighbour = endpoint.self_ = std::make_shared<Peer>();
-    any_neighbour->doorbell_page_ = Mapping(create_shared_memory("doorbell", kPage), kPage);
+    any_neighbour = self_ = std::make_shared<Peer>();
+    any_neighbour->doorbell_page_ = Mapping(kPage);
   }
-  return endpoint;
 }
 
 Network& Network::get() { return *current_network; }

@@ -5,13 +5,13 @@
 #include "transport/endpoint.hpp"
 #include "transport/net/network.hpp"
 
-// The link fuzzer has its own Endpoint::get() and Network::get(), which start no thread and open no
-// socket. So one thread can play the ranks of several hosts.
+// The link fuzzer has its own Endpoint::start() and Network::get(), which start no thread and open
+// no socket. So one thread can play the ranks of several hosts.
 namespace closeranks::internal {
 
 /// What Network::get() returns.
 inline Network* current_network = nullptr;
-/// Stands for every process on a host, once Endpoint::get() has been called.
+/// Stands for every process on a host, once Endpoint::start() has been called.
 inline std::shared_ptr<Peer> any_neighbour;
 
 }  // namespace closeranks::internal

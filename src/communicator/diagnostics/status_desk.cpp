@@ -8,6 +8,7 @@
 
 #include "base/deadline.hpp"
 #include "base/hash.hpp"
+#include "base/memory_reserve.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
 #include "base/unix_socket.hpp"
@@ -60,46 +61,47 @@ Phase::~Phase() {
   ++desk.phases_ended_;
 }
 
-StatusDesk& StatusDesk::get() {
-  auto& desk = per_process<StatusDesk>();
-  std::call_once(desk.started_, [&] {
-    const std::uint64_t process = Endpoint::get().address().process;
-    desk.listener_ =
-        listen_on(concat(kStatusSockets, geteuid(), "/", getpid(), "/", process), SOCK_STREAM);
-    if (desk.listener_) start_thread("cr-status", [&desk] { desk.serve(); }).detach();
-  });
-  return desk;
+void StatusDesk::start() {
+  const std::uint64_t process = Endpoint::get().address().process;
+  listener_ =
+      listen_on(concat(kStatusSockets, geteuid(), "/", getpid(), "/", process), SOCK_STREAM);
+  changed_at_ = Clock::now();
+  thread_.start("cr-status", [this] { serve(); });
+}
+
+void StatusDesk::stop() {
+  thread_.stop([this] { shutdown(listener_.get(), SHUT_RDWR); });
+  listener_.reset();
 }
 
 void StatusDesk::enrol(const std::shared_ptr<Engine>& engine) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(engines_, [](const auto& each) { return each.expired(); });
   if (engines_.empty()) id_ = engine->roster().members[engine->rank()];
-  engines_.push_back(engine);
+  engines_[engine->serial_number()] = engine;
+}
+
+void StatusDesk::withdraw(const Engine& engine) {
+  const std::lock_guard lock(mutex_);
+  engines_.erase(engine.serial_number());
 }
 
 void StatusDesk::serve() {
-  changed_at_ = Clock::now();
-  while (true) {
-    pollfd asked{listener_.get(), POLLIN, 0};
-    poll(&asked, 1, kMillisecondsBetweenLooks);
-    note_running();
-    try {
-      look_for_changes();
-      if (asked.revents == 0) continue;
-      if (const Fd asker = accept_from(listener_)) hand_report_to(asker, report().encode());
-    } catch (const std::exception&) {
-      // The asker gets no answer, which must not end the job.
-    }
-  }
+  pollfd asked{listener_.get(), POLLIN, 0};
+  poll(&asked, 1, kMillisecondsBetweenLooks);
+  note_running();
+  // A report takes locks that calls need, so this thread must not wait for memory.
+  const ReserveScope reserve;
+  look_for_changes();
+  if (asked.revents == 0) return;
+  if (const Fd asker = accept_from(listener_)) hand_report_to(asker, report().encode());
 }
 
 std::vector<std::shared_ptr<Engine>> StatusDesk::open_engines() {
   std::unique_lock lock(mutex_);
-  const std::vector<std::weak_ptr<Engine>> known = engines_;
+  const auto known = engines_;
   lock.unlock();
   std::vector<std::shared_ptr<Engine>> engines;
-  for (const auto& each : known) {
+  for (const auto& [number, each] : known) {
     auto engine = each.lock();
     if (engine && !engine->closed()) engines.push_back(std::move(engine));
   }

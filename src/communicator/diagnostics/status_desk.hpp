@@ -2,11 +2,13 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "base/handles.hpp"
+#include "base/service_thread.hpp"
 #include "communicator/diagnostics/rank_report.hpp"
 #include "communicator/diagnostics/trace_feed.hpp"
 
@@ -44,24 +46,28 @@ class Phase {
 /// and no other thread waits for this one while it sends.
 class StatusDesk {
  public:
-  static StatusDesk& get();
+  static StatusDesk& get() { return per_process<StatusDesk>(); }
+
+  void start();
+  void stop();
 
   void enrol(const std::shared_ptr<Engine>& engine);
-  /// All of this process.
+  void withdraw(const Engine& engine);
+  /// All of this process, oldest first.
   std::vector<std::shared_ptr<Engine>> open_engines();
 
  private:
   friend class Phase;
 
-  [[noreturn]] void serve();
+  void serve();
   void look_for_changes();
   RankReport report();
 
-  std::once_flag started_;
+  ServiceThread thread_;
   Fd listener_;
 
   std::mutex mutex_;
-  std::vector<std::weak_ptr<Engine>> engines_;
+  std::map<std::uint64_t, std::weak_ptr<Engine>> engines_;  ///< By serial number.
   std::list<const Phase*> phases_;
   std::uint64_t phases_ended_ = 0;
   int id_ = -1;

@@ -76,6 +76,13 @@ class Groups {
     retired_.insert(group);
   }
 
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    boxes_.clear();
+    with_news_.clear();
+    retired_ = {};
+  }
+
  private:
   std::mutex mutex_;
   std::map<GroupId, std::shared_ptr<BulletinBox>> boxes_;

@@ -79,11 +79,7 @@ void Channel::arm(Sleepers kind) {
 void Channel::abandon() {
   const std::lock_guard lock(link_->mutex_);
   link_->writer_.let_go(*flow_);
-  flow_->abandoned = true;
-  flow_->sending.clear();
-  flow_->receiving.clear();
-  flow_->inbox.clear();
-  flow_->early = {};
+  flow_->abandon();
 }
 
 }  // namespace closeranks::internal

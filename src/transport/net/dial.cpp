@@ -44,7 +44,10 @@ void Dial::start_next(TimePoint now) {
     attempts_.push_back({address, {std::move(socket), handshake, false}});
     next_start_ = now + kHeadStart;
   } catch (const Error& error) {
+    // This process is short of descriptors, which says nothing about the address.
     outcomes_[address] = error.what();
+    untried_.push_front(address);
+    next_start_ = now + std::chrono::milliseconds(10);
   }
 }
 

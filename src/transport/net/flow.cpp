@@ -35,4 +35,12 @@ void Flow::filled(std::size_t bytes) {
   note_event();
 }
 
+void Flow::abandon() {
+  abandoned = true;
+  sending.clear();
+  receiving.clear();
+  inbox.clear();
+  early = Bytes();
+}
+
 }  // namespace closeranks::internal

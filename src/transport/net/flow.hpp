@@ -31,6 +31,8 @@ struct Flow {
   /// Counts bytes that were put straight into next_room().
   void filled(std::size_t bytes);
 
+  /// Lets go of all regions, and discards what has arrived or will.
+  void abandon();
   /// Anything has moved.
   void note_event() {
     ++events;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "base/wire.hpp"
 #include "transport/net/flow.hpp"
@@ -32,6 +33,12 @@ class FrameReader {
 
   /// Reads once. False if nothing had arrived. Throws ProtocolError, or what the stream throws.
   bool read_from(Stream& stream);
+  /// Once the stream has ended.
+  void free_memory() {
+    buffer_ = std::vector<std::byte>();
+    message_ = Bytes();
+    flow_.reset();
+  }
   std::uint64_t bytes_read() const { return read_; }
 
  private:
@@ -42,7 +49,7 @@ class FrameReader {
   bool in_body() const { return header_bytes_ == sizeof header_; }
 
   Recipient& recipient_;
-  Bytes buffer_;
+  std::vector<std::byte> buffer_;
   std::uint64_t read_ = 0;
   FrameHeader header_{};
   std::size_t header_bytes_ = 0;

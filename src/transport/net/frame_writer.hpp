@@ -19,6 +19,8 @@ class FrameWriter {
   bool write_to(Stream& stream, std::uint64_t receipt);
   /// Stops using the memory that `flow` was sending from. A frame that has begun still ends well.
   void let_go(const Flow& flow);
+  /// Once the stream has ended.
+  void free_memory() { body_left_ = owned_body_ = Bytes(); }
 
   bool idle() const { return !current_ && line_.empty(); }
   bool busy_with(const Flow& flow) const { return current_.get() == &flow; }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/memory_reserve.hpp"
 #include "base/system.hpp"
 #include "closeranks/errors.hpp"
 
@@ -32,6 +33,14 @@ void Link::want() {
 void Link::pump() {
   const std::lock_guard lock(mutex_);
   move_bytes(true);
+}
+
+void Link::discard(GroupId group) {
+  const std::lock_guard lock(mutex_);
+  if (state() == State::unused) return;
+  for (const Lane lane : {Lane::collectives, Lane::transfers}) {
+    if (const auto flow = find_flow(group, lane)) flow->abandon();
+  }
 }
 
 void Link::forget(GroupId group) {
@@ -121,6 +130,8 @@ void Link::set_events(std::uint32_t events, int operation) {
 
 void Link::move_bytes(bool read_too) {
   if (!stream_) return;
+  // Callers need this link's lock, so no thread may wait for memory here.
+  const ReserveScope reserve;
   bool moved = false;
   try {
     moved = writer_.write_to(*stream_, reader_.bytes_read());
@@ -142,6 +153,8 @@ void Link::end() {
     safe_until_ = writer_.bytes_written() - stream_->unsent();
     set_events(0, EPOLL_CTL_DEL);
     stream_.reset();
+    reader_.free_memory();
+    writer_.free_memory();
   }
   if (state_.exchange(State::ended) != State::ended) services_.call_network(process_);
   services_.doorbell.ring(kAllSleepers);

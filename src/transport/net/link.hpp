@@ -46,6 +46,8 @@ class Link final : FrameReader::Recipient {
   void want();
   /// Moves what can be moved without waiting.
   void pump();
+  /// Drops what has come for the group's calls, and whatever else does. Bulletins still arrive.
+  void discard(GroupId group);
   void forget(GroupId group);
   /// Whether the peer's host has all that was written, or nothing more can get there.
   bool acknowledged();

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "base/descriptor_limit.hpp"
 #include "base/system.hpp"
 #include "base/unix_socket.hpp"
 #include "transport/endpoint.hpp"
@@ -29,8 +30,30 @@ constexpr std::chrono::milliseconds kTimeToProveInACrowd{500};
 
 Network& Network::get() {
   auto& network = per_process<Network>();
-  std::call_once(network.started_, [&] { network.start(); });
+  const std::lock_guard lock(network.starting_);
+  if (!network.thread_.running()) network.start();
   return network;
+}
+
+void Network::stop() {
+  auto& self = per_process<Network>();
+  const std::lock_guard starting(self.starting_);
+  self.linger();
+  self.thread_.stop([&] { eventfd_write(self.called_.get(), 1); });
+  std::unique_lock lock(self.mutex_);
+  const auto links = std::exchange(self.links_, {});
+  lock.unlock();
+  for (const auto& [process, link] : links) link->give_up();
+  lock.lock();
+  self.callers_.clear();
+  self.dials_.clear();
+  self.connected_to_.clear();
+  self.inquests_.clear();
+  self.routes_.clear();
+  self.calls_ = {};
+  self.tended_.clear();
+  self.groups_.clear();
+  for (Fd* own : {&self.listener_, &self.epoll_, &self.called_}) own->reset();
 }
 
 void Network::start() {
@@ -41,11 +64,15 @@ void Network::start() {
   port_ = port_of(listener_);
   epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
   called_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event");
-  services_.emplace(LinkServices{endpoint.doorbell(), Mailbox::get(), groups_, epoll_.get(),
-                                 [this](std::uint64_t process) { take_call(process); }});
-  start_thread("cr-network", [this] { serve(); }).detach();
+  // The ended links of an earlier start still refer to this object.
+  if (!services_)
+    services_.emplace(LinkServices{endpoint.doorbell(), Mailbox::get(), groups_, -1,
+                                   [this](std::uint64_t process) { take_call(process); }});
+  services_->epoll = epoll_.get();
+  thread_.start("cr-network", [this] { serve(); });
   // A forked child gets a Network of its own here, which has no links.
-  std::atexit([] { per_process<Network>().linger(); });
+  [[maybe_unused]] static const int registered =
+      std::atexit([] { per_process<Network>().linger(); });
 }
 
 // Once the process has gone, its host resets a connection rather than send a lost packet again.
@@ -106,33 +133,39 @@ void Network::connect(Link& link, Fd socket, Fabric fabric) {
 
 void Network::serve() {
   enum { kLinks, kListener, kRequests };
-  TimePoint next_tick = Clock::now();
-  while (true) {
-    const bool room = callers_.size() < kMostCallers;
-    std::vector<pollfd> polled{{epoll_.get(), POLLIN, 0},
-                               {room ? listener_.get() : -1, POLLIN, 0},
-                               {called_.get(), POLLIN, 0}};
-    for (const Greeting& caller : callers_) polled.push_back(caller.interest());
-    for (const auto& [process, dial] : dials_) dial.add_interests(polled);
-    for (const Inquest& inquest : inquests_) polled.push_back(inquest.interest());
-    poll(polled.data(), polled.size(), kTick.count());
+  const bool room = callers_.size() < kMostCallers;
+  std::vector<pollfd> polled{{epoll_.get(), POLLIN, 0},
+                             {room ? listener_.get() : -1, POLLIN, 0},
+                             {called_.get(), POLLIN, 0}};
+  for (const Greeting& caller : callers_) polled.push_back(caller.interest());
+  for (const auto& [process, dial] : dials_) dial.add_interests(polled);
+  for (const Inquest& inquest : inquests_) polled.push_back(inquest.interest());
+  poll(polled.data(), polled.size(), kTick.count());
 
-    const TimePoint now = Clock::now();
-    if (eventfd_t count = 0; polled[kRequests].revents != 0) {
-      eventfd_read(called_.get(), &count);
-    }
-    if (polled[kLinks].revents != 0) answer_alerts();
-    answer_calls(now);
-    advance_inquests(polled, now);
-    advance_dials(polled, now);
-    take_callers(polled[kListener].revents != 0, polled);
-    if (now >= next_tick) {
-      tick();
-      tend_all();
-      next_tick = now + kTick;
-    }
-    for (const GroupId group : groups_.take_news()) tend(group);
+  const TimePoint now = Clock::now();
+  if (eventfd_t count = 0; polled[kRequests].revents != 0) eventfd_read(called_.get(), &count);
+  if (polled[kLinks].revents != 0) answer_alerts();
+  answer_calls(now);
+  advance_inquests(polled, now);
+  const unsigned shortages = descriptor_shortages();
+  advance_dials(polled, now);
+  take_callers(polled[kListener].revents != 0, polled);
+  track_shortage(descriptor_shortages() != shortages, now);
+  if (now >= next_tick_) {
+    tick();
+    tend_all();
+    next_tick_ = now + kTick;
   }
+  for (const GroupId group : groups_.take_news()) tend(group);
+}
+
+// Dials and accepts are tried again at every tick, so a brief shortage only delays them.
+void Network::track_shortage(bool noted, TimePoint now) {
+  constexpr std::chrono::milliseconds kBriefShortage{500};
+  if (now > short_until_) short_since_ = now;
+  if (noted) short_until_ = now + kBriefShortage / 2;
+  out_of_descriptors_ =
+      noted ? now - short_since_ > kBriefShortage : out_of_descriptors_ && now <= short_until_;
 }
 
 void Network::take_callers(bool waiting, const std::vector<pollfd>& polled) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/handles.hpp"
+#include "base/service_thread.hpp"
 #include "transport/net/dial.hpp"
 #include "transport/net/inquest.hpp"
 #include "transport/net/link.hpp"
@@ -25,13 +26,17 @@ class Tended {
   ~Tended() = default;
 };
 
-/// This process as remote ones see it: a TCP listener that it keeps for life, and its links. It
+/// This process as remote ones see it: a TCP listener, and its links. It
 /// starts with the first communicator that needs it. A thread makes the connections.
 class Network {
  public:
   static Network& get();
+  /// Ends all links, once their last bytes are acknowledged. get() starts it again.
+  static void stop();
 
   std::uint16_t port() const { return port_; }
+  /// Whether connections have been held up for a while by a lack of descriptors.
+  bool out_of_descriptors() const { return out_of_descriptors_.load(); }
   Groups& groups() { return groups_; }
 
   /// The link to a process. It connects when it is first used.
@@ -45,7 +50,8 @@ class Network {
   std::shared_ptr<Link> find_link(std::uint64_t process);
   void take_call(std::uint64_t process);
 
-  [[noreturn]] void serve();
+  void serve();
+  void track_shortage(bool noted, TimePoint now);
   void take_callers(bool waiting, const std::vector<pollfd>& polled);
   void decide_on(Greeting& caller);
   void connect(Link& link, Fd socket, Fabric fabric);
@@ -57,7 +63,9 @@ class Network {
   void tend(GroupId group);
   void tend_all();
 
-  std::once_flag started_;
+  std::mutex starting_;
+  ServiceThread thread_;
+  std::atomic<bool> out_of_descriptors_{false};
   std::uint64_t process_ = 0;
   Digest key_{};
   Fd listener_;
@@ -67,7 +75,10 @@ class Network {
   Groups groups_;
   std::optional<LinkServices> services_;
 
-  // Only the thread uses these four.
+  // Only the thread uses these.
+  TimePoint next_tick_;
+  TimePoint short_since_;
+  TimePoint short_until_;
   std::list<Greeting> callers_;
   std::map<std::uint64_t, Dial> dials_;
   std::map<std::uint64_t, IpAddress> connected_to_;

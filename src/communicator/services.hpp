@@ -1,0 +1,26 @@
+#pragma once
+
+#include "base/handles.hpp"
+
+namespace closeranks::internal {
+
+/// A share in what all communicators of a process use: its threads, listeners, connections and
+/// pools. The first share starts them. After the last they stop, as soon as any agreement that this
+/// process has begun is over; to its peers that is the same as its exit.
+class Services {
+ public:
+  /// Throws if the process is short of memory, threads or descriptors, and then holds nothing.
+  Services();
+  Services(const Services&) = delete;
+  Services& operator=(const Services&) = delete;
+  /// Does not wait.
+  ~Services();
+
+  /// Waits for a stop that is due and need not wait for other ranks. Not for a service's thread.
+  static void await_stop();
+
+ private:
+  Birthplace birthplace_;
+};
+
+}  // namespace closeranks::internal
