@@ -3,6 +3,7 @@
 #   make demo      GPT-2 over two ranks, on Gloo and then on closeranks (DEMO_ARGS=--help)
 #   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
 #   make test-clang, test-aarch64, test-install   Clang's warnings, Arm's bits, the packages
+#   make test-shortages   fails every allocation, thread and descriptor of a job in turn
 #   make chaos     1,200 random kills, freezes and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
 #   make soak      20 minutes of calls, kills and rejoins; needs root (SOAK_ARGS=--help)
@@ -29,7 +30,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
-.PHONY: chaos-experts soak tools downloads test-clang lint-layers
+.PHONY: chaos-experts soak tools downloads test-clang test-shortages lint-layers
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
 .NOTPARALLEL:
@@ -151,6 +152,10 @@ test-cpp-%: $(TOOLS)/.cmake FORCE
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_WERROR=ON $(FLAGS_$*)
 	cmake --build build/$*
 	$(FIXED_ADDRESSES) $(CTEST) build/$*
+
+# The same as in test-cpp-asan, but for every allocation and not a sample.
+test-shortages: test-cpp-asan
+	SHORTAGE_STRIDE=1 $(FIXED_ADDRESSES) build/asan/tests/shortage/closeranks_shortage_tests
 
 test-clang: $(TOOLS)/.cmake
 	@scripts/require clang libucx-dev

@@ -1,6 +1,3 @@
-find_package(GTest REQUIRED)
-include(GoogleTest)
-
 include(numerics.cmake)
 if(with_single_threaded_tests)
   gtest_discover_tests(closeranks_numerics_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
