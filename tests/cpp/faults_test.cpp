@@ -1,3 +1,4 @@
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -50,6 +51,52 @@ TEST(Mismatches, NameTheFieldAndLeaveAllAsItWas) {
       const std::vector<std::int64_t> splits{odd ? 0 : 1, 1, odd ? 2 : 1};
       comm.all_to_all({{data.data(), 3}, 0, splits}, Array(data.data() + 3, 3));
     });
+  });
+}
+
+TEST(Faults, AnExceptionThatUnwindsPastAPendingWorkEndsItsCall) {
+  run_ranks({2, kForEver}, [](Communicator& comm) {
+    Communicator other = comm.split(0).value();
+    std::vector<int> data(1000, 7);
+    if (comm.rank() == 1) {
+      other.barrier();
+      expect_error<Error>("rank 0 left a pending call with an exception",
+                          [&] { comm.all_reduce(data, data); });
+      return;
+    }
+    try {
+      std::vector<int> freed_by_unwinding(1000, 1);
+      const Work pending =
+          comm.all_reduce(freed_by_unwinding, freed_by_unwinding, Op::sum, Mode::async);
+      throw std::domain_error("the program's own");
+    } catch (const std::domain_error&) {
+      other.barrier();
+    }
+  });
+}
+
+TEST(Faults, AnExceptionThatUnwindsPastAnEndedWorkBreaksNothing) {
+  run_ranks({2, kForEver}, [](Communicator& comm) {
+    expect_error<Mismatch>("collective", [&] {
+      const Work earlier = comm.barrier({}, Mode::async);
+      comm.rank() == 0 ? static_cast<void>(comm.barrier()) : static_cast<void>(comm.agree(true));
+    });
+    expect_working(comm);
+  });
+}
+
+TEST(Faults, ABadPointerOnALinkIsBlamedOnItsOwner) {
+  run_processes({2}, [](int rank) {
+    setenv("CLOSERANKS_TRANSPORT", "tcp", 1);
+    Communicator comm = init({kForEver});
+    constexpr std::size_t kBytes = 1 << 20;
+    void* memory = mmap(nullptr, kBytes, rank == 0 ? PROT_NONE : PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const Array array(static_cast<std::uint8_t*>(memory), kBytes);
+    const auto blamed = expect_error<Error>(rank == 0 ? "Bad address" : "rank 0", [&] {
+      rank == 0 ? comm.send(array, 1) : comm.recv(array, 0);
+    });
+    EXPECT_EQ(blamed, std::vector{0});
   });
 }
 

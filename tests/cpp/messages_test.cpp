@@ -15,6 +15,11 @@ std::vector<int> message(int first, std::size_t count) {
   return values;
 }
 
+void send_message(Communicator& comm, int first, std::size_t count, std::int64_t tag) {
+  const auto values = message(first, count);
+  comm.send(values, 1 - comm.rank(), tag);
+}
+
 TEST(Messages, GoRoundARingAtEverySize) {
   run_ranks({3}, [](Communicator& comm) {
     const int previous = (comm.rank() + 2) % 3;
@@ -43,6 +48,70 @@ TEST(Messages, AreMatchedByTagInAnyOrder) {
       comm.recv(received, 0, tag);
       EXPECT_EQ(received, buffers[tag]);
     }
+  });
+}
+
+TEST(Messages, FromAnySourceAndFromOneAreMatchedInTheOrderOfPosting) {
+  run_ranks({2}, [](Communicator& comm) {
+    std::array<std::array<int, 1>, 4> received{};
+    std::vector<Work> works;
+    for (int index = 0; comm.rank() == 0 && index < 4; ++index) {
+      works.push_back(comm.recv(received[index], index % 2 == 0 ? 1 : any_source, 5, Mode::async));
+    }
+    comm.barrier();
+    for (int index = 0; comm.rank() == 1 && index < 4; ++index) send_message(comm, index, 1, 5);
+    for (std::size_t index = 0; index < works.size(); ++index) {
+      works[index].wait();
+      EXPECT_EQ(received[index][0], index);
+    }
+  });
+}
+
+constexpr std::size_t kEagerCount = 4096;
+constexpr int kEagerMessagesInLimit = (64 << 20) / (kEagerCount * sizeof(int) + 256);
+
+TEST(Messages, ThatNobodyReceivesHoldBackTheirSenderAtTheLimit) {
+  run_ranks({2}, [](Communicator& comm) {
+    std::vector<int> data(kEagerCount);
+    if (comm.rank() == 0) {
+      // With a receive posted for another tag, this rank takes in all that comes.
+      comm.recv(Array(data.data(), 1), 1, 2);
+      for (int number = 0; number <= kEagerMessagesInLimit; ++number) {
+        comm.recv(data, 1, 1);
+        ASSERT_EQ(data, message(number, kEagerCount));
+      }
+      return;
+    }
+    for (int number = 0; number < kEagerMessagesInLimit; ++number)
+      send_message(comm, number, kEagerCount, 1);
+    data = message(kEagerMessagesInLimit, kEagerCount);
+    const Work held = comm.send(data, 0, 1, Mode::async);
+    EXPECT_FALSE(held.wait(Seconds(0.05)));
+    send_message(comm, 0, 1, 2);
+    held.wait();
+  });
+}
+
+TEST(Messages, ThatAreReceivedNeverUseUpTheLimit) {
+  run_ranks({2}, [](Communicator& comm) {
+    std::vector<int> data(kEagerCount);
+    for (int number = 0; number < kEagerMessagesInLimit + 100; ++number) {
+      // A send that waited for its receive would deadlock here.
+      if (comm.rank() == 0) comm.send(data, 1);
+      comm.barrier();
+      if (comm.rank() == 1) comm.recv(data, 0);
+    }
+  });
+}
+
+TEST(Messages, ThatClosingRanksWillNeverMatchAreCancelled) {
+  run_ranks({3, std::chrono::hours(1)}, [](Communicator& comm) {
+    const auto large = message(0, 100'000);
+    const int next = (comm.rank() + 1) % 3;
+    const Work sending = comm.send(large, next, 0, Mode::async);
+    comm.barrier();
+    comm.close();
+    expect_error<RankFailure>("closed the communicator", [&] { sending.wait(); });
   });
 }
 

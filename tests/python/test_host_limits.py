@@ -134,7 +134,7 @@ ROUTES = {
 @pytest.mark.parametrize(
     ("route", "short_rank"), [("tcp store", 0), ("tcp store", 1), ("directory", 1), ("ucx", 0)]
 )
-def test_running_out_of_descriptors_in_init_names_the_limit(route, short_rank, tmp_path, capfd):
+def test_running_out_of_descriptors_in_init_names_the_limit(route, short_rank, tmp_path):
     """With more each time, it runs out at each step in turn."""
 
     def body(rank):
@@ -158,7 +158,7 @@ def test_running_out_of_descriptors_in_init_names_the_limit(route, short_rank, t
         error = run_ranks(2, body, may_die=[1 - short_rank])[short_rank]
         if error is None:
             break
-        assert ADVICE in error + capfd.readouterr().err, (spare, error)
+        assert ADVICE in error, (spare, error)
     assert error is None and spare > 3
 
 
@@ -173,6 +173,25 @@ def test_running_out_of_descriptors_in_split_names_the_limit(short_rank):
         return str(caught.value)
 
     assert "the limit is 3;" in run_ranks(2, body)[short_rank]
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_call_that_finds_no_memory_evicts_nobody_and_can_be_retried(transport):
+    def body(rank):
+        comm = cr.init(elastic=True, timeout=3600)
+        x = np.arange(2**24) + rank
+        comm.barrier()
+        if rank == 1:
+            mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + x.nbytes // 4, -1))
+        with pytest.raises(cr.Error, match="rank 1 failed in all_reduce: out of memory") as caught:
+            comm.all_reduce(x, out=x)
+        assert caught.value.members == [1]
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        comm = comm.shrink()
+        assert (comm.all_reduce(x, out=x) == 2 * np.arange(2**24) + 1).all()
+
+    run_ranks(2, body, env={"CLOSERANKS_TRANSPORT": transport})
 
 
 def test_the_launcher_names_the_descriptor_limit(capfd):

@@ -148,6 +148,51 @@ def test_ended_communicators_leave_no_descriptor_mapping_or_thread(ending):
     run_joined(2, body)
 
 
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_closing_the_last_communicator_gives_everything_back(transport):
+    def holdings():
+        return len(descriptors()), shared_bytes(), len(os.listdir("/proc/self/task"))
+
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    def body(rank):
+        x = np.ones(2**23)
+        before, resident, kept = holdings(), resident_bytes(), []
+        for _ in range(3):
+            comm = cr.init(elastic=True)
+            part = comm.split(0)
+            use(comm)
+            part.all_reduce(x, out=x)
+            assert comm.grow() is comm
+            kept += [comm, part, comm.shrink()]
+            part.close()
+            kept[-1].close()
+            deadline = time.monotonic() + 30
+            while holdings() != before:
+                assert time.monotonic() < deadline, f"{before} became {holdings()}"
+                time.sleep(0.001)
+        assert resident_bytes() - resident < x.nbytes / 2
+
+    run_ranks(2, body, env={"CLOSERANKS_TRANSPORT": transport, "CLOSERANKS_THREADS": "2"})
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_closed_standard_streams_stay_closed(transport):
+    def body(rank):
+        saved = [os.dup(number) for number in range(3)]
+        os.closerange(0, 3)
+        try:
+            comm = cr.init(timeout=30)
+            use(comm.split(0))
+            return [number for number in range(3) if os.path.lexists(f"/proc/self/fd/{number}")]
+        finally:
+            for number, copy in enumerate(saved):
+                os.dup2(copy, number)
+
+    assert run_ranks(2, body, env={"CLOSERANKS_TRANSPORT": transport}) == [[], []]
+
+
 def test_sigkill_leaves_nothing_with_a_name(tmp_path):
     def body(comm):
         use(comm)

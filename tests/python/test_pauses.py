@@ -1,0 +1,59 @@
+"""A job that is stopped as a whole, as by a scheduler or Ctrl-Z, for longer than its timeout."""
+
+import os
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import closeranks as cr
+from ranks import FORK, run_ranks
+
+TIMEOUT = 2
+
+
+def receive(comm):
+    x = np.array([5 + comm.rank])
+    comm.recv(x, 1) if comm.rank == 0 else comm.send(x, 0)
+    return x.item()
+
+
+WAITS = {
+    "init": (lambda comm: cr.init(timeout=TIMEOUT).size, 2),
+    "all_reduce": (lambda comm: comm.all_reduce(np.array([1 + comm.rank])).item(), 3),
+    "barrier": (lambda comm: comm.barrier(timeout=TIMEOUT), None),
+    "recv": (receive, 6),
+    "shrink": (lambda comm: comm.shrink().size, 2),
+    "work": (lambda comm: comm.barrier(async_op=True).wait(TIMEOUT), None),
+}
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_pause_counts_against_no_deadline(transport):
+    """Each wait has a job of two ranks, and all the jobs share one pause."""
+
+    def body(process):
+        job, rank = divmod(process, 2)
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", LOCAL_RANK=str(rank))
+        os.environ["CLOSERANKS_JOB"] += str(job)
+        comm = cr.init(timeout=60)
+        cr._native.set_timeout(comm, TIMEOUT)
+        pids[process] = os.getpid()
+        joined.wait()
+        if process == 1:
+            time.sleep(0.1)
+            everyone = " ".join(map(str, pids))
+            stop, resume = (f"kill -{int(each)} {everyone}" for each in (signal.SIGSTOP, signal.SIGCONT))
+            subprocess.run(f"{stop}; sleep {TIMEOUT + 0.5}; {resume}", shell=True, check=True)
+            resumed.set()
+        if rank == 1:
+            resumed.wait()
+            time.sleep(0.1)
+        return list(WAITS.values())[job][0](comm)
+
+    size = 2 * len(WAITS)
+    pids, joined, resumed = FORK.RawArray("i", size), FORK.Barrier(size), FORK.Event()
+    results = run_ranks(size, body, env={"CLOSERANKS_TRANSPORT": transport})
+    assert results == [right for _, right in WAITS.values() for _ in range(2)]
