@@ -7,6 +7,7 @@
 #   make bench-decode      the share of GPT-2's decode step spent communicating (BENCH_ARGS=--help)
 #   make bench-training    DDP and FSDP2 steps beside Gloo (BENCH_ARGS=--help)
 #   make bench-resources   CPU used in a wait, and staging memory (BENCH_ARGS='-n 4')
+#   make bench-growth      CPU time at ten times the pending calls, communicators or experts
 #   make bench-codecs      8-bit encoding beside torch and ml_dtypes (BENCH_ARGS=--help)
 #   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
 #   make bench-recovery    recovery beside Open MPI's ULFM, and what elastic costs (BENCH_ARGS=--help)
@@ -20,7 +21,7 @@ BENCH_LOOP := bench/loop.cpp bench/options.cpp bench/trial.cpp
 
 .PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-shaped bench-scale \
 	bench-recovery bench-codecs bench-wire bench-experts bench-programs bench-mpis bench-peers \
-	bench-overhead bench-decode bench-training
+	bench-overhead bench-decode bench-training bench-growth
 
 bench: $(NEWEST)/.closeranks bench-programs bench-peers
 	$(NEWEST)/bin/python bench/suite.py $(BENCH_ARGS)
@@ -48,7 +49,7 @@ bench-torch: $(NEWEST)/.closeranks
 
 bench-overhead: bench-programs
 
-bench-overhead bench-decode bench-training bench-resources bench-codecs: bench-%: \
+bench-overhead bench-decode bench-training bench-resources bench-codecs bench-growth: bench-%: \
 		$(NEWEST)/.closeranks
 	$(NEWEST)/bin/python bench/$*.py $(BENCH_ARGS)
 

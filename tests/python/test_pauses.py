@@ -36,7 +36,9 @@ def test_a_pause_counts_against_no_deadline(transport):
 
     def body(process):
         job, rank = divmod(process, 2)
-        os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", LOCAL_RANK=str(rank))
+        os.environ.update(
+            RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", LOCAL_RANK=str(rank)
+        )
         os.environ["CLOSERANKS_JOB"] += str(job)
         comm = cr.init(timeout=60)
         cr._native.set_timeout(comm, TIMEOUT)
@@ -45,7 +47,9 @@ def test_a_pause_counts_against_no_deadline(transport):
         if process == 1:
             time.sleep(0.1)
             everyone = " ".join(map(str, pids))
-            stop, resume = (f"kill -{int(each)} {everyone}" for each in (signal.SIGSTOP, signal.SIGCONT))
+            stop, resume = (
+                f"kill -{int(each)} {everyone}" for each in (signal.SIGSTOP, signal.SIGCONT)
+            )
             subprocess.run(f"{stop}; sleep {TIMEOUT + 0.5}; {resume}", shell=True, check=True)
             resumed.set()
         if rank == 1:
