@@ -116,7 +116,12 @@ void Health::report_gone(const std::vector<int>& ranks, const char* during) {
     (has_left(rank) ? left : roster_.ended(rank) ? died : silent).push_back(rank);
   }
   std::vector<std::string> causes;
-  if (!died.empty()) causes.push_back(concat(name(died), " died or exited", link_trouble(died)));
+  if (!died.empty()) {
+    // A rank that closes says so only over the links that it has.
+    const std::string trouble = link_trouble(died);
+    causes.push_back(concat(name(died), " died or exited",
+                            trouble.empty() ? "" : ", or closed its last communicator", trouble));
+  }
   if (!left.empty()) causes.push_back(concat(name(left), " closed the communicator"));
   if (!silent.empty()) {
     causes.push_back(concat(name(silent), " gave no sign of life within CLOSERANKS_HEARTBEAT",

@@ -290,6 +290,7 @@ def test_a_newcomer_that_gives_up_as_it_is_invited_can_be_left_behind():
             if index == 1:
                 gone_on.wait(LIMIT)
 
+        cr._native.own_card()  # Keeps it reachable after it gives up, so that it is still invited.
         ready.wait()
         with pytest.raises(cr.Timeout):
             cr._native.join_as_newcomer(knock, 1.5)

@@ -64,10 +64,12 @@ def test_all_name_a_rank_that_left_between_calls(manner, leaver):
         run_joined(6, body, may_die=[leaver], timeout=20)
 
 
-@pytest.mark.parametrize("manner", ["closed", "died"])
+@pytest.mark.parametrize("manner", ["closed", "died", "died or exited, or closed its last"])
 @pytest.mark.parametrize("name", ["send", "recv"])
 def test_a_correspondent_that_left_before_any_link_to_it_is_named(name, manner):
     def body(comm):
+        if manner == "closed":
+            _still_open = comm.split(comm.rank)
         if comm.rank == 3 and manner == "died":
             os._exit(0)
         if comm.rank == 3:
