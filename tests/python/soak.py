@@ -18,8 +18,6 @@ STRETCHES = 10
 WARM_UP_KILLS = 150
 # The allocator may keep freed buffers resident, and the largest call has 16 MiB.
 LIMITS = SLACK | {"resident bytes": 32 << 20}
-# A process keeps a record of each epoch that it has closed, to answer stragglers.
-BYTES_PER_EPOCH = 1024
 
 
 def run_soak(seconds, seed, letters, transport, warm_up=WARM_UP_KILLS):
@@ -51,11 +49,10 @@ def medians_by_stretch(samples):
 
 
 def leaks_between(early, late):
-    records = BYTES_PER_EPOCH * (late["epoch"] - early["epoch"])
     return [
         ("leak", f"{name} grew from {early[name]} to {late[name]}")
         for name, limit in LIMITS.items()
-        if late[name] - early[name] > limit + (records if name.endswith("bytes") else 0)
+        if late[name] - early[name] > limit
     ]
 
 
