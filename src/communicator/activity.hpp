@@ -66,6 +66,8 @@ class Activity {
   /// Fails the requests that can no longer finish. Returns the next deadline. `awaited` is
   /// the request for which the calling thread waits with no limit of its own, if any.
   virtual TimePoint supervise(TimePoint now, Request* awaited) = 0;
+  /// Makes the request time out as if a thread were waiting for it. A collective always does.
+  virtual void time_in_background(Request& /*request*/) {}
   /// Asks for the doorbell to be rung when there may be work.
   virtual void arm(Sleepers kind) = 0;
   /// The ranks for which a pending request is waiting.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <list>
 #include <map>
+#include <optional>
 #include <span>
 
 #include "base/dtype.hpp"
@@ -25,8 +26,9 @@ struct Transfer : Request {
   std::size_t moved = 0;                 ///< Bytes so far.
   bool posted = false;                   ///< Whether it is a receive that no message has matched.
   std::list<Transfer*>::iterator place;  ///< Among all pending transfers.
-  TimePoint still_since = kNever;        ///< When supervise() first saw it.
-  TimePoint stalled_since = kNever;      ///< When its deadline began.
+  std::optional<std::list<Transfer*>::iterator> place_among_timed;
+  TimePoint still_since = kNever;    ///< When supervise() first saw it.
+  TimePoint stalled_since = kNever;  ///< When its deadline began.
   Deadline deadline;
 };
 

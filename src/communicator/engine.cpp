@@ -368,7 +368,8 @@ Work Engine::recv(Array output, int source, std::int64_t tag, Mode mode) {
 
 void Engine::mark_awaited(const Work& work) {
   work.engine_->require_own_process();
-  work.request_->awaited.store(true, std::memory_order_relaxed);
+  const ReserveScope reserve;
+  work.request_->activity->time_in_background(*work.request_);
 }
 
 Timeout Engine::still_waiting(const Work& work, Seconds waited) {

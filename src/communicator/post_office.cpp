@@ -48,6 +48,7 @@ bool PostOffice::open_for(Transfer& transfer, CallRecord::Kind kind) {
 
 void PostOffice::end(Transfer& transfer, std::exception_ptr error) {
   pending_.erase(transfer.place);
+  if (transfer.place_among_timed) timed_.erase(*transfer.place_among_timed);
   finish(transfer, std::move(error));
 }
 
@@ -322,12 +323,14 @@ TimePoint PostOffice::supervise(TimePoint now, Request* awaited) {
     (*fresh)->still_since = now;
   }
   // A receive may be posted long before its message, so only waiting counts as time.
-  auto* timed = closed_ && !idle() ? pending_.front() : static_cast<Transfer*>(awaited);
+  const std::list<Transfer*>& in_background = closed_ ? pending_ : timed_;
   std::optional<TimePoint> next = kNever;
-  if (broken || report_if_needed(gone)) {
-    next.reset();
-  } else if (timed != nullptr && !timed->done.load()) {
-    next = check_deadline(*timed, now);
+  if (broken || report_if_needed(gone)) next.reset();
+  for (Transfer* timed :
+       {static_cast<Transfer*>(awaited), in_background.empty() ? nullptr : in_background.front()}) {
+    if (!next || timed == nullptr || timed->done.load()) continue;
+    const std::optional<TimePoint> due = check_deadline(*timed, now);
+    next = due ? std::min(next, due) : due;
   }
   if (!next) {
     fail_all_locked();
@@ -370,6 +373,14 @@ std::optional<TimePoint> PostOffice::check_deadline(Transfer& transfer, TimePoin
   if (const TimePoint due = transfer.deadline.when(); now < due) return due;
   health_.report_timeout(awaited_by(transfer.peer), call_name(transfer), health_.timeout());
   return std::nullopt;
+}
+
+void PostOffice::time_in_background(Request& request) {
+  const std::lock_guard lock(mutex_);
+  auto& transfer = static_cast<Transfer&>(request);
+  if (transfer.done.load() || transfer.place_among_timed) return;
+  transfer.place_among_timed = timed_.insert(timed_.end(), &transfer);
+  transfer.awaited = true;
 }
 
 void PostOffice::arm(Sleepers kind) {

@@ -33,6 +33,7 @@ class PostOffice final : public Activity {
 
   bool advance() override;
   TimePoint supervise(TimePoint now, Request* awaited) override;
+  void time_in_background(Request& request) override;
   void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
   Snapshot snapshot() override;
@@ -72,6 +73,7 @@ class PostOffice final : public Activity {
   std::vector<Correspondent> peers_;
   TagMatcher matcher_;
   std::list<Transfer*> pending_;  ///< All, oldest first.
+  std::list<Transfer*> timed_;    ///< In the background. Only the first one's clock runs.
   int first_served_ = 0;
   bool closed_ = false;
 };
