@@ -54,10 +54,16 @@ target_include_directories(closeranks_internals INTERFACE src)
 target_link_libraries(closeranks_internals INTERFACE closeranks)
 
 # Each may include only those before it, which scripts/check-layers checks.
-foreach(layer base numerics platform rendezvous transport membership collectives communicator
-              parallel diagnostics capi)
-  add_subdirectory(src/${layer})
+foreach(layer base numerics platform rendezvous transport membership collectives control runtime
+              lifecycle api parallel diagnostics capi)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${layer}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/src/(numerics|transport/ucx)/[a-z_]+\\.cpp$")
+  target_sources(closeranks PRIVATE ${sources})
 endforeach()
+# These two choose their sources by the machine.
+add_subdirectory(src/numerics)
+add_subdirectory(src/transport/ucx)
+target_compile_definitions(closeranks PRIVATE CLOSERANKS_VERSION="${PROJECT_VERSION}")
 
 # The standard headers take most of the compile time, so each layer is compiled as one unit.
 # Tools that read the compile commands need the files one by one.
@@ -69,7 +75,7 @@ if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
   foreach(source IN LISTS sources)
     # The checkout's own path may have a src in it too.
     string(REPLACE "${PROJECT_SOURCE_DIR}/src/" "" inside_src "${source}")
-    if(inside_src MATCHES "^([a-z]+(/ucx|/experts)?)/[a-z_/]+\\.cpp$")
+    if(inside_src MATCHES "^([a-z]+(/ucx|/experts)?)/[a-z0-9_/]+\\.cpp$")
       string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_1} group)
       set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
     endif()

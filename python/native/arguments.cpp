@@ -9,7 +9,7 @@
 #include "base/dtype.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
-#include "collectives/validate.hpp"
+#include "collectives/check/validate.hpp"
 #include "objects.hpp"
 
 namespace closeranks::python {

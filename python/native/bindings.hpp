@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "communicator/engine.hpp"
+#include "runtime/communicator_impl.hpp"
 
 namespace closeranks::python {
 

@@ -7,9 +7,9 @@
 #include "arguments.hpp"
 #include "base/text.hpp"
 #include "bindings.hpp"
-#include "collectives/validate.hpp"
-#include "communicator/forming.hpp"
+#include "collectives/check/validate.hpp"
 #include "devices.hpp"
+#include "lifecycle/create.hpp"
 #include "work.hpp"
 
 namespace closeranks::python {

@@ -13,8 +13,8 @@
 #include "base/dtype.hpp"
 #include "base/hash.hpp"
 #include "base/text.hpp"
-#include "collectives/signature.hpp"
-#include "collectives/validate.hpp"
+#include "collectives/check/signature.hpp"
+#include "collectives/check/validate.hpp"
 #include "work.hpp"
 
 namespace closeranks::python {

@@ -4,9 +4,9 @@
 #include "arguments.hpp"
 #include "base/settings.hpp"
 #include "bindings.hpp"
-#include "communicator/growing.hpp"
-#include "communicator/joining.hpp"
 #include "gil.hpp"
+#include "lifecycle/grow.hpp"
+#include "lifecycle/init.hpp"
 
 namespace closeranks::python {
 namespace {

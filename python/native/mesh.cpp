@@ -7,7 +7,7 @@
 #include "arguments.hpp"
 #include "base/text.hpp"
 #include "bindings.hpp"
-#include "communicator/forming.hpp"
+#include "lifecycle/create.hpp"
 #include "parallel/common_layout.hpp"
 #include "parallel/sharding.hpp"
 #include "work.hpp"

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "base/patience.hpp"
+#include "base/waiter.hpp"
 #include "bindings.hpp"
 #include "closeranks/errors.hpp"
 #include "devices.hpp"

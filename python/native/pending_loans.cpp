@@ -4,8 +4,8 @@
 #include <bit>
 #include <map>
 
-#include "communicator/engine.hpp"
 #include "gil.hpp"
+#include "runtime/communicator_impl.hpp"
 
 namespace closeranks::python {
 namespace {

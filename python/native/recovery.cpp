@@ -4,10 +4,10 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
-#include "communicator/elastic_table.hpp"
-#include "communicator/growing.hpp"
-#include "communicator/shrinking.hpp"
 #include "devices.hpp"
+#include "lifecycle/elastic_table.hpp"
+#include "lifecycle/grow.hpp"
+#include "lifecycle/shrink.hpp"
 #include "work.hpp"
 
 namespace closeranks::python {

@@ -4,8 +4,8 @@
 
 #include "arguments.hpp"
 #include "base/text.hpp"
+#include "collectives/check/validate.hpp"
 #include "collectives/staging.hpp"
-#include "collectives/validate.hpp"
 
 namespace closeranks::python {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "arrays.hpp"
 #include "collectives/call.hpp"
-#include "communicator/engine.hpp"
+#include "runtime/communicator_impl.hpp"
 
 // torch compares sizes by count and not by shape, brings its own outputs, and passes pieces as
 // lists.

@@ -9,7 +9,7 @@
 #include "arguments.hpp"
 #include "base/hash.hpp"
 #include "bindings.hpp"
-#include "collectives/validate.hpp"
+#include "collectives/check/validate.hpp"
 #include "gil.hpp"
 #include "xla_handler.hpp"
 #include "xla_order.hpp"

@@ -5,10 +5,10 @@
 
 #include "base/text.hpp"
 #include "bindings.hpp"
-#include "communicator/diagnostics/status_desk.hpp"
-#include "communicator/forming.hpp"
-#include "communicator/shrinking.hpp"
 #include "gil.hpp"
+#include "lifecycle/create.hpp"
+#include "lifecycle/shrink.hpp"
+#include "lifecycle/status/status_server.hpp"
 #include "mpi/xla_calls.hpp"
 #include "xla_plan.hpp"
 #include "xla_signals.hpp"

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "communicator/engine.hpp"
+#include "runtime/communicator_impl.hpp"
 
 // JAX runs a jitted function in the background, where a later call from Python could overtake it.
 namespace closeranks::python {

@@ -7,7 +7,7 @@
 
 #include "base/dtype.hpp"
 #include "collectives/call.hpp"
-#include "communicator/engine.hpp"
+#include "runtime/communicator_impl.hpp"
 
 namespace closeranks::python {
 

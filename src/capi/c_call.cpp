@@ -4,8 +4,8 @@
 
 #include "base/dtype.hpp"
 #include "capi/arguments.hpp"
-#include "collectives/validate.hpp"
-#include "communicator/engine.hpp"
+#include "collectives/check/validate.hpp"
+#include "runtime/communicator_impl.hpp"
 
 namespace closeranks::internal {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/system.hpp"
 #include "base/tuning.hpp"
-#include "collectives/exchange.hpp"
+#include "collectives/context.hpp"
 #include "collectives/task.hpp"
 
 namespace closeranks::internal {

@@ -10,7 +10,7 @@
 #include "base/region.hpp"
 #include "closeranks/array.hpp"
 #include "closeranks/types.hpp"
-#include "collectives/routine.hpp"
+#include "collectives/custom_collective.hpp"
 
 namespace closeranks::internal {
 

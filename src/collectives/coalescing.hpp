@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "base/wire.hpp"
-#include "collectives/signature.hpp"
+#include "base/serialize.hpp"
+#include "collectives/check/signature.hpp"
 #include "collectives/undo.hpp"
 
 namespace closeranks::internal {

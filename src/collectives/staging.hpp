@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "base/wire.hpp"
-#include "collectives/signature.hpp"
+#include "base/serialize.hpp"
+#include "collectives/check/signature.hpp"
 
 namespace closeranks::internal {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "base/region.hpp"
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 
 namespace closeranks::internal {
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/hash.hpp"
-#include "communicator/diagnostics/wording.hpp"
+#include "runtime/recording/wording.hpp"
 
 namespace closeranks::internal {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "diagnostics/asking.hpp"
+#include "diagnostics/status_client.hpp"
 
 namespace closeranks::internal {
 

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "base/dtype.hpp"
-#include "communicator/diagnostics/wording.hpp"
+#include "runtime/recording/wording.hpp"
 
 namespace closeranks::internal {
 namespace {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "base/wire.hpp"
-#include "communicator/diagnostics/trace_ring.hpp"
+#include "base/serialize.hpp"
 #include "diagnostics/blame.hpp"
 #include "diagnostics/timeline_file.hpp"
+#include "runtime/recording/trace_ring.hpp"
 
 namespace closeranks::internal {
 

@@ -5,9 +5,9 @@
 
 #include <queue>
 
+#include "base/socket/unix.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
-#include "base/unix_socket.hpp"
 
 namespace closeranks::internal {
 namespace {

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "membership/detector.hpp"
-#include "membership/note.hpp"
+#include "membership/agreement_message.hpp"
+#include "membership/failure_detector.hpp"
 
 namespace closeranks::internal {
 

@@ -12,8 +12,8 @@
 #include "base/descriptor_limit.hpp"
 #include "base/hash.hpp"
 #include "base/settings.hpp"
+#include "base/socket/tcp.hpp"
 #include "base/system.hpp"
-#include "base/tcp_socket.hpp"
 #include "base/text.hpp"
 #include "platform/launchers.hpp"
 

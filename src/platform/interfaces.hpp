@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "base/tcp_socket.hpp"
+#include "base/socket/tcp.hpp"
 
 namespace closeranks::internal {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/handles.hpp"
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 #include "transport/doorbell.hpp"
 
 namespace closeranks::internal {

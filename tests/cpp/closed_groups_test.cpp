@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 
-#include "membership/council.hpp"
+#include "membership/membership_protocol.hpp"
 #include "transport/group_set.hpp"
 
 namespace closeranks::internal {

@@ -7,8 +7,8 @@
 #include <thread>
 #include <vector>
 
-#include "base/patience.hpp"
-#include "communicator/joining.hpp"
+#include "base/waiter.hpp"
+#include "lifecycle/init.hpp"
 #include "ranks.hpp"
 
 namespace closeranks::testing {

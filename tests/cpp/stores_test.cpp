@@ -6,13 +6,13 @@
 #include <csignal>
 #include <filesystem>
 
+#include "base/socket/tcp.hpp"
 #include "base/system.hpp"
-#include "base/tcp_socket.hpp"
 #include "base/text.hpp"
 #include "ranks.hpp"
-#include "rendezvous/connecting.hpp"
-#include "rendezvous/job_store.hpp"
-#include "rendezvous/served_store.hpp"
+#include "rendezvous/store/job_store.hpp"
+#include "rendezvous/store/socket_store.hpp"
+#include "rendezvous/store/store_socket.hpp"
 
 namespace closeranks::testing {
 namespace {

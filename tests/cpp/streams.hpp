@@ -12,10 +12,10 @@
 #include <stdexcept>
 #include <vector>
 
-#include "base/tcp_socket.hpp"
-#include "base/unix_socket.hpp"
+#include "base/socket/tcp.hpp"
+#include "base/socket/unix.hpp"
 #include "ranks.hpp"
-#include "transport/stream.hpp"
+#include "transport/net/stream.hpp"
 #include "transport/ucx/ucx.hpp"
 
 namespace closeranks::testing {

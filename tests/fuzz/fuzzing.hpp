@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 
 namespace closeranks::internal {
 

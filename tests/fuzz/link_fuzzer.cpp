@@ -6,12 +6,12 @@
 #include <array>
 #include <string>
 
-#include "communicator/bulletin.hpp"
-#include "communicator/card.hpp"
-#include "communicator/invitation.hpp"
+#include "control/fault_message.hpp"
 #include "fuzzing.hpp"
+#include "lifecycle/join_grant.hpp"
+#include "lifecycle/peer_info.hpp"
 #include "transport/net/handshake.hpp"
-#include "transport/ucx/greeter.hpp"
+#include "transport/ucx/wire_up.hpp"
 
 namespace closeranks::internal {
 namespace {

@@ -6,10 +6,10 @@
 #include <list>
 #include <map>
 
-#include "communicator/collective_queue.hpp"
-#include "communicator/post_office.hpp"
 #include "fuzzing.hpp"
 #include "pipes.hpp"
+#include "runtime/collective_queue.hpp"
+#include "runtime/p2p/p2p_queue.hpp"
 #include "stand_ins.hpp"
 
 namespace closeranks::internal {

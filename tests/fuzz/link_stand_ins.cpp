@@ -1,6 +1,6 @@
-#include "communicator/family.hpp"
-#include "communicator/seat.hpp"
+#include "control/membership_handle.hpp"
 #include "platform/launcher_link.hpp"
+#include "runtime/comm_tree.hpp"
 #include "stand_ins.hpp"
 
 namespace closeranks::internal {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <memory>
 
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 #include "transport/net/frame.hpp"
-#include "transport/stream.hpp"
+#include "transport/net/stream.hpp"
 
 namespace closeranks::internal {
 

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "transport/endpoint.hpp"
 #include "transport/net/network.hpp"
+#include "transport/shm/endpoint.hpp"
 
 // The link fuzzer has its own Endpoint::start() and Network::get(), which start no thread and open
 // no socket. So one thread can play the ranks of several hosts.

@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "fuzzing.hpp"
-#include "rendezvous/agent_protocol.hpp"
-#include "rendezvous/conversation.hpp"
+#include "rendezvous/store/agent_protocol.hpp"
+#include "rendezvous/store/store_session.hpp"
 
 namespace closeranks::internal {
 namespace {

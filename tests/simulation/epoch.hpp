@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "membership/letter.hpp"
+#include "membership/control_message.hpp"
 #include "stage.hpp"
 
 namespace closeranks::internal::simulation {

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 #include "stage.hpp"
 
 namespace closeranks::internal::simulation {

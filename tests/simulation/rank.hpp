@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "epoch.hpp"
-#include "membership/council.hpp"
-#include "membership/ledger.hpp"
+#include "membership/commit_state.hpp"
+#include "membership/membership_protocol.hpp"
 #include "stage.hpp"
 
 namespace closeranks::internal::simulation {

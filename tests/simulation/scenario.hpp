@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "membership/note.hpp"
+#include "membership/agreement_message.hpp"
 #include "random.hpp"
 
 namespace closeranks::internal::simulation {

@@ -7,7 +7,7 @@ SIMULATE_BUILD := build/simulation
 SIMULATE_CXX := $(CXX) -std=c++20 -O2 -Iinclude
 
 # Each of these is compiled as one unit, as the library's layers are.
-SIMULATE_UNIT_world := $(wildcard tests/simulation/*.cpp) src/base/copy.cpp src/base/recycling.cpp
+SIMULATE_UNIT_world := $(wildcard tests/simulation/*.cpp) src/base/copy.cpp src/base/pool_allocator.cpp
 SIMULATE_UNIT_membership := $(wildcard src/membership/*.cpp)
 
 .PHONY: simulate simulate-seeds simulate-bugs

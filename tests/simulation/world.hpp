@@ -4,7 +4,7 @@
 #include <deque>
 #include <vector>
 
-#include "membership/council.hpp"
+#include "membership/membership_protocol.hpp"
 #include "network.hpp"
 #include "rank.hpp"
 #include "stage.hpp"

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "collectives/routine.hpp"
+#include "collectives/custom_collective.hpp"
 #include "numerics/weighted_sum.hpp"
 #include "parallel/experts/dispatching.hpp"
 #include "parallel/experts/row_transfer.hpp"

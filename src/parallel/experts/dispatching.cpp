@@ -7,7 +7,7 @@
 #include "base/row_memory.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
-#include "collectives/hosts/hosts.hpp"
+#include "collectives/multihost/multihost.hpp"
 #include "parallel/experts/failures.hpp"
 
 namespace closeranks::internal {

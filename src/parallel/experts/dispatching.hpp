@@ -3,7 +3,7 @@
 #include <exception>
 #include <memory>
 
-#include "collectives/routine.hpp"
+#include "collectives/custom_collective.hpp"
 #include "parallel/experts/routing.hpp"
 #include "parallel/experts/row_transfer.hpp"
 

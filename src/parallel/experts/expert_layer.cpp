@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "base/text.hpp"
-#include "collectives/validate.hpp"
-#include "communicator/elastic_table.hpp"
+#include "collectives/check/validate.hpp"
+#include "lifecycle/elastic_table.hpp"
 #include "parallel/experts/balancing.hpp"
 #include "parallel/experts/failures.hpp"
 #include "parallel/experts/tables.hpp"

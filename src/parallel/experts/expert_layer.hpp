@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "closeranks/experts.hpp"
-#include "communicator/engine.hpp"
 #include "parallel/experts/combining.hpp"
 #include "parallel/experts/dispatching.hpp"
+#include "runtime/communicator_impl.hpp"
 
 namespace closeranks::internal {
 

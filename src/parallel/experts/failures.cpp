@@ -5,7 +5,7 @@
 #include <map>
 
 #include "base/text.hpp"
-#include "collectives/hosts/hosts.hpp"
+#include "collectives/multihost/multihost.hpp"
 
 namespace closeranks::internal {
 namespace {

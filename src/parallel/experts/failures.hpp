@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "collectives/exchange.hpp"
+#include "collectives/context.hpp"
 
 // How all ranks give up a call together, when one finds in the call's turn that it cannot go on.
 // That leaves the communicator whole.

@@ -5,7 +5,7 @@
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
-#include "collectives/validate.hpp"
+#include "collectives/check/validate.hpp"
 
 namespace closeranks::internal {
 

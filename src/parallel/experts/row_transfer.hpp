@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/dtype.hpp"
-#include "collectives/exchange.hpp"
+#include "collectives/context.hpp"
 #include "numerics/wire_codec.hpp"
 
 // What dispatch and combine share. Both go through the tokens a window at a time, so their staging

@@ -4,7 +4,7 @@
 #include "base/region.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
-#include "collectives/validate.hpp"
+#include "collectives/check/validate.hpp"
 #include "numerics/subtrees.hpp"
 #include "numerics/wire_codec.hpp"
 

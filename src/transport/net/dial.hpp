@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "base/tcp_socket.hpp"
-#include "transport/net/greeting.hpp"
+#include "base/socket/tcp.hpp"
+#include "transport/net/pending_connection.hpp"
 
 namespace closeranks::internal {
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/region.hpp"
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 #include "transport/doorbell.hpp"
 #include "transport/net/frame.hpp"
 

@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 #include "transport/net/flow.hpp"
-#include "transport/stream.hpp"
+#include "transport/net/stream.hpp"
 
 namespace closeranks::internal {
 

@@ -4,9 +4,9 @@
 #include <list>
 #include <memory>
 
-#include "base/wire.hpp"
+#include "base/serialize.hpp"
 #include "transport/net/flow.hpp"
-#include "transport/stream.hpp"
+#include "transport/net/stream.hpp"
 
 namespace closeranks::internal {
 

@@ -1,8 +1,8 @@
 #include "transport/net/handshake.hpp"
 
 #include "base/hash.hpp"
+#include "base/serialize.hpp"
 #include "base/system.hpp"
-#include "base/wire.hpp"
 #include "transport/group_id.hpp"
 
 namespace closeranks::internal {

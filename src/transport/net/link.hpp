@@ -9,7 +9,7 @@
 
 #include "transport/doorbell.hpp"
 #include "transport/mailbox.hpp"
-#include "transport/net/bulletins.hpp"
+#include "transport/net/control_inbox.hpp"
 #include "transport/net/frame_reader.hpp"
 #include "transport/net/frame_writer.hpp"
 

@@ -9,9 +9,9 @@
 #include <thread>
 
 #include "base/descriptor_limit.hpp"
+#include "base/socket/unix.hpp"
 #include "base/system.hpp"
-#include "base/unix_socket.hpp"
-#include "transport/endpoint.hpp"
+#include "transport/shm/endpoint.hpp"
 #include "transport/ucx/ucx.hpp"
 
 namespace closeranks::internal {

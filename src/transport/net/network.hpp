@@ -11,8 +11,8 @@
 #include "base/handles.hpp"
 #include "base/service_thread.hpp"
 #include "transport/net/dial.hpp"
-#include "transport/net/inquest.hpp"
 #include "transport/net/link.hpp"
+#include "transport/net/liveness_probe.hpp"
 
 namespace closeranks::internal {
 

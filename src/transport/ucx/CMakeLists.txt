@@ -11,7 +11,7 @@ endif()
 target_sources(closeranks PRIVATE devices.cpp)
 if(ucx_minor GREATER_EQUAL 13)
   message(STATUS "UCX transport: built with the headers of UCX 1.${ucx_minor}")
-  target_sources(closeranks PRIVATE channel.cpp greeter.cpp library.cpp ring.cpp ucx_stream.cpp
+  target_sources(closeranks PRIVATE channel.cpp library.cpp ring.cpp ucx_stream.cpp wire_up.cpp
     worker.cpp)
   target_include_directories(closeranks SYSTEM PRIVATE ${CLOSERANKS_UCX_INCLUDE_DIR})
   target_link_libraries(closeranks PRIVATE ${CMAKE_DL_LIBS})

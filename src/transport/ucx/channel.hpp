@@ -7,9 +7,9 @@
 #include <span>
 
 #include "transport/ucx/event.hpp"
-#include "transport/ucx/greeter.hpp"
 #include "transport/ucx/library.hpp"
 #include "transport/ucx/ring.hpp"
+#include "transport/ucx/wire_up.hpp"
 
 namespace closeranks::internal::ucx {
 

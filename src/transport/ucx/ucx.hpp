@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "base/handles.hpp"
-#include "transport/stream.hpp"
+#include "transport/net/stream.hpp"
 
 namespace closeranks::internal {
 

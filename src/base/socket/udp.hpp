@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/handles.hpp"
+#include "base/socket/tcp.hpp"
+
+namespace closeranks::internal {
+
+/// Non-blocking, on every address, IPv4 and IPv6. Processes of one user can share the port, and
+/// each datagram then goes to one of them. Empty if the port cannot be had.
+Fd share_udp_port(std::uint16_t port);
+
+/// From a new port each time, so that repeats reach all who share `port`. Failures are ignored.
+void send_datagram(const IpAddress& address, std::uint16_t port, std::string_view bytes);
+
+struct Datagram {
+  IpAddress sender;
+  std::string bytes;
+};
+
+/// Nothing if none waits. One that is longer than `longest` comes back empty.
+std::optional<Datagram> receive_datagram(const Fd& socket, std::size_t longest);
+
+}  // namespace closeranks::internal

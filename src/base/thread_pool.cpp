@@ -1,0 +1,85 @@
+#include "base/thread_pool.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "base/handles.hpp"
+#include "base/time.hpp"
+#include "base/tuning.hpp"
+
+namespace closeranks::internal {
+
+Crew& Crew::get() { return per_process<Crew>(); }
+
+void Crew::run(int threads, std::size_t bytes, const void* work, Run run) {
+  constexpr std::size_t kPage = 4096;
+  const std::unique_lock leading(leading_, std::try_to_lock);
+  if (!leading) return run(work, 0, bytes);
+  hire(threads);
+  const auto hands = std::min<std::size_t>(threads, helpers_.size() + 1);
+  part_bytes_ =
+      round_up(std::max((bytes + hands - 1) / hands, tuning::kSmallestPartForAThread), kPage);
+  if (part_bytes_ >= bytes) return run(work, 0, bytes);
+  const auto parts = static_cast<int>((bytes + part_bytes_ - 1) / part_bytes_);
+  work_ = work;
+  run_ = run;
+  bytes_ = bytes;
+  unfinished_ = parts;
+  unclaimed_ = (1U << parts) - 1;
+  unclaimed_.notify_all();
+
+  // Each thread has its own part, which keeps that in its cache. The leader takes over from those
+  // that are late, so a core that is busy after all holds up nothing.
+  for (int part = 0; part < parts; ++part) try_part(part);
+  for (int polls = 0; unfinished_.load() != 0; ++polls) {
+    polls < tuning::kPollsBeforeYielding ? cpu_relax() : static_cast<void>(sched_yield());
+  }
+}
+
+void Crew::stop() {
+  Crew& crew = get();
+  const std::lock_guard leading(crew.leading_);
+  crew.unclaimed_ = kStop;
+  crew.unclaimed_.notify_all();
+  for (std::thread& helper : std::exchange(crew.helpers_, {})) helper.join();
+  crew.unclaimed_ = 0;
+}
+
+void Crew::hire(int threads) try {
+  helpers_.reserve(threads);
+  for (auto part = static_cast<int>(helpers_.size()) + 1; part < threads; ++part) {
+    helpers_.push_back(start_thread("cr-crew", [this, part] { help(part); }));
+  }
+} catch (const std::exception&) {
+  // At the limit on threads, the work goes to those that exist.
+}
+
+void Crew::help(int part) {
+  constexpr std::chrono::microseconds kSpinFor{100};
+  TimePoint sleep_from = Clock::now() + kSpinFor;
+  while (true) {
+    const std::uint32_t unclaimed = unclaimed_.load();
+    if (unclaimed == kStop) return;
+    if ((unclaimed >> part & 1) != 0) {
+      try_part(part);
+    } else if (Clock::now() < sleep_from) {
+      cpu_relax();
+      continue;
+    } else {
+      unclaimed_.wait(unclaimed);
+    }
+    sleep_from = Clock::now() + kSpinFor;
+  }
+}
+
+void Crew::try_part(int part) {
+  const std::uint32_t bit = 1U << part;
+  if ((unclaimed_.fetch_and(~bit) & bit) == 0) return;
+  const std::size_t offset = part * part_bytes_;
+  run_(work_, offset, std::min(part_bytes_, bytes_ - offset));
+  --unfinished_;
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,90 @@
+#include "collectives/check/signature.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/dtype.hpp"
+#include "base/hash.hpp"
+#include "base/text.hpp"
+#include "closeranks/errors.hpp"
+#include "collectives/check/validate.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+std::uint64_t shape_digest(const Region& region) {
+  std::uint64_t state = 0;
+  for (int dim = 0; dim < region.ndim(); ++dim) state = mix(state, region.extent(dim));
+  return state;
+}
+
+void sign_pairwise(const Call& call, int rank, int size, Signature& signature) {
+  const Form input = call.input_form(rank);
+  const Form output = call.output_form(rank);
+  for_each_region(input, call.input, size, [&](int index, const Region& region) {
+    signature.balance +=
+        transfer_term(rank, input == Form::array ? call.root : index, shape_digest(region));
+  });
+  for_each_region(output, call.output, size, [&](int index, const Region& region) {
+    signature.balance -=
+        transfer_term(output == Form::array ? call.root : index, rank, shape_digest(region));
+  });
+  if (call.collective == Collective::all_to_all) {
+    signature.common = mix(signature.common, axis_of(call.input));
+  }
+}
+
+void sign_pieces(const Pieces& pieces, int size, Signature& signature) {
+  signature.common = mix(signature.common, axis_of(pieces));
+  for_each_region(Form::pieces, pieces, size, [&](int /*rank*/, const Region& region) {
+    signature.common = mix(signature.common, shape_digest(region));
+  });
+}
+
+}  // namespace
+
+void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
+  const Call& call = signed_call.call;
+  const Traits& traits = call.traits();
+  validate(call, rank, size);
+  const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
+
+  Signature& signature = signed_call.signature;
+  signature.common = digest_of(call.collective, array, call.reduction.op, call.root);
+  if (call.wire != Wire::none)
+    signature.common = mix(signature.common, static_cast<int>(call.wire));
+  if (!call.context.empty()) signature.common = mix(signature.common, hash_text(call.context));
+  if (traits.pairwise) {
+    sign_pairwise(call, rank, size, signature);
+  } else if (traits.input == Form::pieces || traits.output == Form::pieces) {
+    sign_pieces(traits.input == Form::pieces ? call.input : call.output, size, signature);
+  } else {
+    signature.common = mix(signature.common, array.count());
+  }
+
+  if (call.routine) {
+    signature.common = mix(signature.common, call.routine->digest());
+    signature.note = call.routine->note();
+  }
+  if (!traits.reduces) {
+    for_each_region(call.input_form(rank), call.input, size,
+                    [&](int /*rank*/, const Region& piece) {
+                      signature.note = std::max<std::uint64_t>(signature.note, piece.bytes());
+                    });
+    return;
+  }
+  signature.note = std::bit_cast<std::uint64_t>(call.reduction.factor);
+  signed_call.kernel = find_reduce_kernel(isa, array.dtype(), call.reduction.op);
+  if (signed_call.kernel == nullptr) {
+    throw TypeError(concat("op '", name_of(call.reduction.op), "' is not defined on ",
+                           ItemType::of(array).text()));
+  }
+}
+
+void reject(SignedCall& signed_call, const std::string& reason) {
+  signed_call.call = {signed_call.call.collective};
+  signed_call.signature = {0, 1, 0};
+  signed_call.rejection = reason.empty() ? "unknown cause" : reason;
+}
+
+}  // namespace closeranks::internal

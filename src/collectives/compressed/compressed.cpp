@@ -1,0 +1,132 @@
+// These run the plain algorithms on packed bytes, a round at a time. A rank unpacks its own piece
+// too, so that all ranks have the same bits.
+
+#include "collectives/compressed/compressed.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "base/system.hpp"
+#include "collectives/compressed/encoded_pieces.hpp"
+#include "collectives/compressed/encoded_sums.hpp"
+#include "collectives/multihost/multihost.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// How a call is cut into rounds. All ranks come to the same answer.
+struct Rounds {
+  Rounds(const Exchange& exchange, std::size_t pieces, std::size_t largest)
+      : item_size(typical_array(exchange).item_size()) {
+    constexpr std::size_t kElementsInARound = 1 << 20;
+    constexpr std::size_t kShortestPiece = 8 << 10;
+    const std::size_t wanted = std::max(kElementsInARound / pieces, kShortestPiece);
+    limit = round_up(std::clamp<std::size_t>(largest / item_size, 1, wanted), WireCodec::kBlock);
+    count = (largest + limit * item_size - 1) / (limit * item_size);
+    room = PackedPieces::bytes(pieces, limit);
+  }
+
+  Region part(std::size_t round, const Region& piece) const {
+    return piece.range(round * limit * item_size, limit * item_size);
+  }
+  std::vector<Region> parts(std::size_t round, std::vector<Region> pieces) const {
+    for (Region& piece : pieces) piece = part(round, piece);
+    return pieces;
+  }
+
+  std::size_t item_size;
+  std::size_t limit;  ///< Elements of one piece in one round.
+  std::size_t count;
+  std::size_t room;
+};
+
+Task all_reduce_packed(Exchange& exchange) {
+  const std::vector<Region> inputs = cut_evenly(exchange.inputs()[0], exchange.size());
+  const std::vector<Region> outputs = cut_evenly(exchange.outputs()[0], exchange.size());
+  const Rounds rounds(exchange, exchange.size(), inputs[0].bytes());
+  PackedPieces results(exchange, exchange.packed_staging(rounds.room), rounds.room);
+  PackedSums sums(exchange, true);
+  for (std::size_t round = 0; round < rounds.count; ++round) {
+    const std::vector<Region>& packed = results.lay_out(round, rounds.parts(round, outputs));
+    const std::vector<Region> parts = rounds.parts(round, inputs);
+    co_await reduce_to_owners(exchange, sums, parts, packed[exchange.rank()]);
+    const Meanwhile unpack = [&] {
+      if (round != 0) results.unpack_all(round - 1);
+    };
+    co_await spread_pieces(exchange, packed, exchange.topology().hosts(), unpack);
+    exchange.courier().need_all_moved();
+    co_await exchange.courier().arrival();
+  }
+  if (rounds.count != 0) results.unpack_all(rounds.count - 1);
+}
+
+Task share_packed(Exchange& exchange, std::size_t largest) {
+  const bool from_root = exchange.call().collective == Collective::broadcast;
+  const std::vector<Region> outputs = all_pieces(exchange, piece_from);
+  const Region input = piece_for(exchange, exchange.rank());
+  const Rounds rounds(exchange, from_root ? 1 : exchange.size(), largest);
+  const int fan_out = from_root ? broadcast_fan_out(exchange) : exchange.topology().hosts();
+  PackedPieces pieces(exchange, exchange.packed_staging(rounds.room), rounds.room);
+  const auto prepare = [&](std::size_t round) {
+    pieces.lay_out(round, rounds.parts(round, outputs));
+    pieces.pack(round, exchange.rank(), rounds.part(round, input));
+  };
+  prepare(0);
+  for (std::size_t round = 0; round < rounds.count; ++round) {
+    const Meanwhile turn_over = [&] {
+      if (round != 0) pieces.unpack_all(round - 1);
+      prepare(round + 1);
+    };
+    co_await spread_pieces(exchange, pieces.packed(round), fan_out, turn_over);
+    exchange.courier().need_all_moved();
+    co_await exchange.courier().arrival();
+  }
+  if (rounds.count != 0) pieces.unpack_all(rounds.count - 1);
+}
+
+Task deal_packed(Exchange& exchange, std::size_t largest) {
+  const int self = exchange.rank();
+  const Rounds rounds(exchange, exchange.size(), largest);
+  std::byte* memory = exchange.packed_staging(2 * rounds.room);
+  PackedPieces outgoing(exchange, memory, rounds.room);
+  PackedPieces incoming(exchange, memory + rounds.room, rounds.room);
+  const auto prepare = [&](std::size_t round) {
+    const std::vector<Region> parts = rounds.parts(round, exchange.inputs());
+    outgoing.lay_out(round, parts);
+    for (int rank = 0; rank < exchange.size(); ++rank) outgoing.pack(round, rank, parts[rank]);
+    incoming.lay_out(round, rounds.parts(round, exchange.outputs()))[self] =
+        outgoing.packed(round)[self];
+  };
+  prepare(0);
+  for (std::size_t round = 0; round < rounds.count; ++round) {
+    const Meanwhile turn_over = [&] {
+      if (round != 0) incoming.unpack_all(round - 1);
+      prepare(round + 1);
+    };
+    co_await deal_to_others(exchange, outgoing.packed(round), incoming.packed(round),
+                            WireCodec::bytes(rounds.limit), turn_over);
+    exchange.courier().need_all_moved();
+    co_await exchange.courier().arrival();
+  }
+  if (rounds.count != 0) incoming.unpack_all(rounds.count - 1);
+}
+
+}  // namespace
+
+Task run_packed(Exchange& exchange, std::size_t largest) {
+  const Collective collective = exchange.call().collective;
+  if (collective == Collective::all_reduce) {
+    co_await all_reduce_packed(exchange);
+  } else if (collective == Collective::reduce_scatter) {
+    PackedSums sums(exchange, false);
+    co_await reduce_to_owners(exchange, sums, exchange.inputs(), exchange.outputs()[0]);
+  } else if (collective == Collective::all_to_all) {
+    co_await deal_packed(exchange, largest);
+  } else if (collective == Collective::all_gather || collective == Collective::broadcast) {
+    co_await share_packed(exchange, largest);
+  } else {
+    throw std::logic_error("the collective has no algorithm for a wire format");
+  }
+}
+
+}  // namespace closeranks::internal

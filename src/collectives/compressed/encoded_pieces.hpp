@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "collectives/context.hpp"
+#include "numerics/wire_codec.hpp"
+
+namespace closeranks::internal {
+
+/// Room for one round of some pieces in their packed form, twice over: one round is packed or
+/// unpacked while the other is on its way.
+class PackedPieces {
+ public:
+  /// How many bytes it takes for `pieces` that are not empty, of at most `limit` elements each.
+  static std::size_t bytes(std::size_t pieces, std::size_t limit) {
+    return 2 * pieces * WireCodec::bytes(limit);
+  }
+
+  PackedPieces(const Exchange& exchange, std::byte* memory, std::size_t bytes);
+
+  /// Gives `round` room for `values`, which are by rank, and returns that.
+  std::vector<Region>& lay_out(std::size_t round, std::vector<Region> values);
+  std::vector<Region>& packed(std::size_t round) { return packed_[round % 2]; }
+
+  void pack(std::size_t round, int rank, const Region& values);
+  /// Into the values that the round was laid out for.
+  void unpack_all(std::size_t round);
+
+ private:
+  const DType dtype_;
+  const std::size_t item_size_;
+  const WireCodec codec_;
+  std::array<std::byte*, 2> memory_;
+  std::array<std::vector<Region>, 2> values_;
+  std::array<std::vector<Region>, 2> packed_;
+  Bytes contiguous_;
+};
+
+/// The dtype of a call's values, on a rank with or without an input.
+inline const Array& typical_array(const Exchange& exchange) {
+  return first_array(exchange.inputs().empty() ? exchange.call().output : exchange.call().input);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,78 @@
+#include "collectives/compressed/encoded_sums.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace closeranks::internal {
+namespace {
+
+// Sums stay in the first-level cache between their stages.
+constexpr std::size_t kSumsAtOnce = 16 * WireCodec::kBlock;
+static_assert(PartialForm::kGrain % WireCodec::kBlock == 0);
+
+std::byte* bytes_in(std::vector<float>& floats) {
+  return reinterpret_cast<std::byte*>(floats.data());
+}
+
+}  // namespace
+
+PackedSums::PackedSums(Exchange& exchange, bool travels)
+    : exchange_(exchange),
+      travels_(travels),
+      dtype_(first_array(exchange.call().input).dtype()),
+      item_size_(first_array(exchange.call().input).item_size()),
+      op_(exchange.call().reduction.op),
+      codec_(exchange.isa(), exchange.call().wire),
+      adder_(exchange.isa(), dtype_, op_ == Op::premul_sum ? op_ : Op::sum),
+      finisher_(exchange.isa(), travels ? DType::float32 : dtype_, op_ == Op::avg ? op_ : Op::sum),
+      sums_(kSumsAtOnce),
+      finished_(kSumsAtOnce) {}
+
+void PackedSums::add_neighbours(std::size_t position, std::size_t count, std::byte* sums) {
+  const Slots& slots = exchange_.slots();
+  parts_.clear();
+  for (int place = 0; place < slots.size(); ++place) {
+    parts_.push_back({place, 1, true, slots.inbox(place, slots.capacity()) + position,
+                      std::bit_cast<double>(slots.stamp(place)[2])});
+  }
+  adder_.accumulate(parts_, count, sums);
+}
+
+void PackedSums::make(std::size_t position, const Run& run) {
+  if (run.count == 0) return;
+  if (run.kept) return add_neighbours(position, run.count, run.partials + kept_bytes(run.first));
+  const Slots& slots = exchange_.slots();
+  if (slots.size() == 1 && op_ != Op::premul_sum) {
+    return codec_.encode(dtype_, slots.inbox(0, slots.capacity()) + position, run.count,
+                         run.partials + WireCodec::bytes(run.first));
+  }
+  for (std::size_t done = 0; done < run.count; done += kSumsAtOnce) {
+    const std::size_t count = std::min(kSumsAtOnce, run.count - done);
+    add_neighbours(position + done * item_size_, count, bytes_in(sums_));
+    codec_.encode(DType::float32, bytes_in(sums_), count,
+                  run.partials + WireCodec::bytes(run.first + done));
+  }
+}
+
+void PackedSums::finish(std::span<const std::byte* const> by_host, std::size_t count,
+                        const Region& result) {
+  const int own = exchange_.topology().own_host();
+  for (std::size_t done = 0; done < count; done += kSumsAtOnce) {
+    const std::size_t now = std::min(kSumsAtOnce, count - done);
+    copy_bytes(bytes_in(sums_), by_host[own] + kept_bytes(done), kept_bytes(now));
+    for (int host = 0; host < std::ssize(by_host); ++host) {
+      if (host != own) codec_.decode_add(by_host[host] + WireCodec::bytes(done), now, sums_.data());
+    }
+    const Subtree whole{0, exchange_.size(), false, bytes_in(sums_)};
+    const bool finished_already = travels_ && op_ != Op::avg;
+    if (!finished_already) finisher_.finish({&whole, 1}, now, bytes_in(finished_));
+    if (travels_) {
+      codec_.encode(DType::float32, bytes_in(finished_already ? sums_ : finished_), now,
+                    result.at(result_bytes(done)));
+    } else {
+      result.write(result_bytes(done), result_bytes(now), bytes_in(finished_));
+    }
+  }
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,247 @@
+#include "collectives/context.hpp"
+
+#include <algorithm>
+
+#include "collectives/algorithms.hpp"
+#include "collectives/compressed/compressed.hpp"
+#include "collectives/multihost/multihost.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+Task meet(Exchange& exchange) { co_await exchange.step(); }
+
+}  // namespace
+
+// These algorithms allocate as they go. With a step after them, a rank that runs out of memory
+// knows that no other has committed the call.
+Task Exchange::meet_and_run(Exchange& exchange) {
+  co_await exchange.step();
+  exchange.last_step_due_ = exchange.elastic_;
+  co_await run_after_check(exchange, exchange.largest_note());
+  if (std::exchange(exchange.last_step_due_, false)) co_await exchange.step();
+}
+
+Task Exchange::choose_algorithm(Exchange& exchange) {
+  if (exchange.spans_hosts()) return run_across_hosts(exchange);
+  if (exchange.rejected()) return meet(exchange);
+  if (exchange.call().runs_after_check()) return meet_and_run(exchange);
+  switch (exchange.call().collective) {
+    case Collective::all_reduce:
+    case Collective::reduce:
+      return reduce_array(exchange);
+    case Collective::reduce_scatter:
+      return reduce_pieces(exchange);
+    case Collective::broadcast:
+    case Collective::all_gather:
+    case Collective::gather:
+    case Collective::split:
+    case Collective::agree:
+    case Collective::grow:
+    case Collective::rebalance:
+      return share_array(exchange);
+    case Collective::scatter:
+    case Collective::all_to_all:
+      return deal_pieces(exchange);
+    case Collective::barrier:
+    case Collective::init:
+    case Collective::dispatch:
+    case Collective::combine:
+      break;
+  }
+  return meet(exchange);
+}
+
+namespace {
+
+void collect(Form form, const Pieces& pieces, int size, std::vector<Region>& regions) {
+  regions.clear();
+  for_each_region(form, pieces, size,
+                  [&](int /*rank*/, const Region& region) { regions.push_back(region); });
+}
+
+std::byte* at_least(std::size_t bytes, Bytes& memory) {
+  if (memory.size() < bytes) memory = Bytes(bytes);
+  return memory.data();
+}
+
+// A frame follows one word that says whether it is on the heap.
+using FrameWord = std::max_align_t;
+
+std::size_t frame_words(std::size_t bytes) { return bytes / sizeof(FrameWord) + 2; }
+
+void* frame_in(FrameWord* words, bool on_heap) {
+  *reinterpret_cast<bool*>(words) = on_heap;
+  return words + 1;
+}
+
+}  // namespace
+
+Task run_after_check(Exchange& exchange, std::uint64_t largest_note) {
+  const auto& routine = exchange.call().routine;
+  return routine ? routine->run(exchange, largest_note) : run_packed(exchange, largest_note);
+}
+
+void* Task::promise_type::operator new(std::size_t bytes, Exchange& exchange) {
+  if (exchange.running()) return operator new(bytes);
+  if (exchange.frame_.size() < frame_words(bytes)) exchange.frame_.resize(frame_words(bytes));
+  return frame_in(exchange.frame_.data(), false);
+}
+
+void* Task::promise_type::operator new(std::size_t bytes) {
+  return frame_in(new FrameWord[frame_words(bytes)], true);
+}
+
+void Task::promise_type::operator delete(void* frame) {
+  FrameWord* words = static_cast<FrameWord*>(frame) - 1;
+  if (*reinterpret_cast<bool*>(words)) delete[] words;
+}
+
+Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
+                   const std::vector<int>& members, Isa isa, bool elastic)
+    : slots_(slots),
+      courier_(courier),
+      topology_(topology),
+      members_(members),
+      rank_(topology.rank()),
+      size_(topology.size()),
+      spans_hosts_(topology.hosts() > 1),
+      isa_(isa),
+      elastic_(elastic),
+      notes_(members.size()),
+      sources_(members.size()),
+      factors_(members.size()) {
+  inputs_.reserve(members.size());
+  outputs_.reserve(members.size());
+  // A link may still be sending from a slot after its step.
+  if (size_ == 2 && !spans_hosts_) slots.trade_slots();
+}
+
+bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
+  signed_call_ = &signed_call;
+  ++call_number_;
+  checked_ = spans_hosts_;
+  staged_undo_ = nullptr;
+  notes_[rank_] = signed_call.signature.note;
+  if (!rejected()) {
+    collect(call().input_form(rank_), call().input, size_, inputs_);
+    collect(call().output_form(rank_), call().output, size_, outputs_);
+    if (undo != nullptr) save_inputs_at_risk(*undo);
+    // Algorithms read a range of every input before they write that range of any output.
+    copy_inputs_unless(
+        [](const Region& input, const Region& output) { return input.same_as(output); });
+    prepare_mover();
+  }
+  task_ = choose_algorithm(*this);
+  return task_.resume();
+}
+
+void Exchange::prepare_mover() {
+  const auto total = [](const std::vector<Region>& regions) {
+    std::size_t bytes = 0;
+    for (const Region& region : regions) bytes += region.bytes();
+    return bytes;
+  };
+  const bool in_place = call().traits().input == call().traits().output && !inputs_.empty() &&
+                        !outputs_.empty() && inputs_[0].same_as(outputs_[0]);
+  mover_.begin(total(inputs_), total(outputs_), in_place, signed_call_->blocking);
+}
+
+void Exchange::begin_vote() { task_ = meet_across_hosts(*this); }
+
+// What is put back is the output, since an input may not be written.
+void Exchange::save_inputs_at_risk(Undo& undo) {
+  const Call& own = call();
+  // Away from the root a broadcast has no input, yet one that is in place has something to lose.
+  const bool in_place_broadcast = own.collective == Collective::broadcast &&
+                                  own.input.whole().data() == own.output.whole().data();
+  for (const Region& output : outputs_) {
+    const auto overlaps = [&](const Region& input) { return input.may_overlap(output); };
+    if (inputs_.empty() ? !in_place_broadcast : std::ranges::none_of(inputs_, overlaps)) continue;
+    const bool stays = !own.traits().reduces && own.wire == Wire::none &&
+                       output.same_as(piece_from(*this, rank_)) &&
+                       output.same_as(piece_for(*this, rank_));
+    if (own.collective == Collective::all_reduce && !spans_hosts_ && own.wire == Wire::none) {
+      undo.promise(output);
+      staged_undo_ = &undo;
+    } else if (!stays) {
+      undo.save(output);
+    }
+  }
+}
+
+bool Exchange::resume() {
+  if (!std::exchange(checked_, true) && !all_agree()) task_ = report_mismatch(*this);
+  return task_.resume();
+}
+
+// The links let go first, since they may be using memory that belongs to the task.
+void Exchange::end(bool sound) {
+  if (spans_hosts_) courier_.release(!sound);
+  task_ = {};
+  last_step_due_ = false;
+  if (!input_copy_.empty()) input_copy_ = Bytes();
+}
+
+void Exchange::free_memory() {
+  staging_ = Bytes();
+  packed_staging_ = Bytes();
+  partials_.reset();
+}
+
+std::vector<int> Exchange::awaited() const {
+  std::vector<int> ranks = courier_.awaited();
+  for (const int place : slots_.absent()) ranks.push_back(topology_.neighbours()[place]);
+  std::ranges::sort(ranks);
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
+}
+
+std::byte* Exchange::staging(std::size_t bytes) { return at_least(bytes, staging_); }
+
+std::byte* Exchange::packed_staging(std::size_t bytes) { return at_least(bytes, packed_staging_); }
+
+bool Exchange::all_agree() {
+  const Signature& mine = signed_call_->signature;
+  std::uint64_t differences = 0;
+  std::uint64_t balance = mine.balance;
+  for (int other = 0; other < size(); ++other) {
+    if (other == rank()) continue;
+    const auto [their_common, their_balance, their_note] = slots_.stamp(other);
+    differences |= their_common ^ mine.common;
+    balance += their_balance;
+    notes_[other] = their_note;
+  }
+  return differences == 0 && balance == 0;
+}
+
+void Exchange::copy_inputs_that_outputs_reuse() {
+  // gather and scatter have one array, and it may be the root's own piece, which never moves.
+  const bool one_array = inputs_.size() == 1 || outputs_.size() == 1;
+  const Region own = piece_for(*this, rank_);
+  const bool own_stays = one_array && own.same_as(piece_from(*this, rank_));
+  copy_inputs_unless([&](const Region& input, const Region& output) {
+    return own_stays && input.same_as(own) && output.same_as(own);
+  });
+}
+
+template <class Harmless>
+void Exchange::copy_inputs_unless(Harmless&& harmless) {
+  const auto at_risk = [&](const Region& input) {
+    return std::ranges::any_of(outputs_, [&](const Region& output) {
+      return input.may_overlap(output) && !harmless(input, output);
+    });
+  };
+  if (std::ranges::none_of(inputs_, at_risk)) return;
+  std::size_t total = 0;
+  for (const Region& input : inputs_) total += input.bytes();
+  input_copy_.resize(total);
+  std::byte* next = input_copy_.data();
+  for (Region& input : inputs_) {
+    input.read(0, input.bytes(), next);
+    input = Region(next, input.bytes());
+    next += input.bytes();
+  }
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,155 @@
+#include <algorithm>
+
+#include "collectives/algorithms.hpp"
+#include "collectives/multihost/multihost.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// The way of one rank's piece over the hosts: a tree that has the rank's own host at its top.
+struct Relay {
+  Relay(const Topology& topology, int source, int fan_out) {
+    const int hosts = topology.hosts();
+    const auto carrier_at = [&](int node) {
+      return topology.carrier((topology.host_of(source) + node) % hosts, source);
+    };
+    const int node = (topology.own_host() + hosts - topology.host_of(source)) % hosts;
+    if (node != 0) from = carrier_at((node - 1) / fan_out);
+    for (int child = node * fan_out + 1; child <= (node + 1) * fan_out && child < hosts; ++child) {
+      to.push_back(carrier_at(child));
+    }
+  }
+
+  int from = -1;
+  std::vector<int> to;
+  std::uint64_t start = 0;  ///< Where the piece begins in the bytes that come from `from`.
+};
+
+Region piece_at(const std::vector<Region>& regions, bool is_pieces, bool applies, int rank) {
+  if (regions.empty()) return {};
+  if (is_pieces) return regions[rank];
+  return applies ? regions[0] : Region();
+}
+
+}  // namespace
+
+Region piece_for(const Exchange& exchange, int rank) {
+  const Call& call = exchange.call();
+  return piece_at(exchange.inputs(), call.traits().input == Form::pieces,
+                  call.collective != Collective::gather || rank == call.root, rank);
+}
+
+Region piece_from(const Exchange& exchange, int rank) {
+  const Call& call = exchange.call();
+  return piece_at(exchange.outputs(), call.traits().output == Form::pieces, rank == call.root,
+                  rank);
+}
+
+std::vector<Region> all_pieces(const Exchange& exchange, Region (*piece)(const Exchange&, int)) {
+  std::vector<Region> pieces(exchange.size());
+  for (int rank = 0; rank < exchange.size(); ++rank) pieces[rank] = piece(exchange, rank);
+  return pieces;
+}
+
+std::vector<Region> cut_evenly(const Region& whole, std::size_t ranks) {
+  constexpr std::size_t kSmallestPiece = 8 << 10;
+  const std::size_t piece =
+      std::max(kSmallestPiece, round_up((whole.bytes() + ranks - 1) / ranks, kCacheLine));
+  std::vector<Region> pieces(ranks);
+  for (std::size_t rank = 0; rank < ranks; ++rank) pieces[rank] = whole.range(rank * piece, piece);
+  return pieces;
+}
+
+// A chain needs the least bandwidth of each host, and a tree the fewest hops.
+int broadcast_fan_out(const Exchange& exchange) {
+  constexpr std::size_t kBytesWorthAHop = 256 << 10;
+  return exchange.outputs()[0].bytes() >= exchange.topology().hosts() * kBytesWorthAHop ? 1 : 2;
+}
+
+void copy_own_piece(Exchange& exchange) {
+  const Region input = piece_for(exchange, exchange.rank());
+  const Region output = piece_from(exchange, exchange.rank());
+  const std::size_t room = exchange.slots().capacity();
+  for (std::size_t offset = 0; offset < output.bytes(); offset += room) {
+    exchange.mover().copy(input, output, offset, output.clip(offset, room),
+                          exchange.slots().outbox(room));
+  }
+}
+
+// A carrier receives a piece straight into its own output, and from there passes it on.
+Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_out,
+                   Meanwhile meanwhile) {
+  const Topology& topology = exchange.topology();
+  Courier& courier = exchange.courier();
+  Slots& slots = exchange.slots();
+  const auto own = static_cast<std::size_t>(topology.own_place());
+  std::vector<Relay> relays;
+  for (const int source : topology.carried()[own]) {
+    Relay& relay = relays.emplace_back(topology, source, fan_out);
+    const Region& piece = pieces[source];
+    if (relay.from < 0 || piece.bytes() == 0) continue;
+    relay.start = courier.expect(relay.from, piece).position - piece.bytes();
+  }
+  if (pieces[topology.rank()].bytes() != 0) {
+    for (const int target : relays[0].to) courier.send(target, pieces[topology.rank()]);
+  }
+  if (meanwhile) meanwhile();
+
+  const std::size_t room = slots.capacity();
+  std::vector<Region> parts(slots.size());
+  for (int turn = 0; turn < topology.most_carried(); ++turn) {
+    for (std::size_t offset = 0;; offset += room) {
+      for (std::size_t place = 0; place < parts.size(); ++place) {
+        const std::vector<int>& sources = topology.carried()[place];
+        parts[place] =
+            turn < std::ssize(sources) ? pieces[sources[turn]].range(offset, room) : Region();
+      }
+      if (std::ranges::max(parts, {}, &Region::bytes).bytes() == 0) break;
+      if (turn != 0 && parts[own].bytes() != 0) {
+        const Relay& relay = relays[turn];
+        courier.need_received({relay.from, relay.start + offset + parts[own].bytes()});
+        co_await courier.arrival();
+        for (const int target : relay.to) courier.send(target, parts[own]);
+      }
+      if (slots.size() == 1) continue;
+      parts[own].read(0, parts[own].bytes(), slots.outbox(room));
+      co_await exchange.step();
+      for (std::size_t place = 0; place < parts.size(); ++place) {
+        if (place != own)
+          parts[place].write(0, parts[place].bytes(), slots.inbox(static_cast<int>(place), room));
+      }
+    }
+  }
+}
+
+// No two ranks want the same bytes, so remote pieces go straight from rank to rank.
+Task deal_to_others(Exchange& exchange, std::span<const Region> outgoing,
+                    std::span<const Region> incoming, std::size_t largest, Meanwhile meanwhile) {
+  const Topology& topology = exchange.topology();
+  for (int turn = 1; turn < topology.size(); ++turn) {
+    const int other = (topology.rank() + turn) % topology.size();
+    if (topology.is_neighbour(other)) continue;
+    if (incoming[other].bytes() != 0) exchange.courier().expect(other, incoming[other]);
+    if (outgoing[other].bytes() != 0) exchange.courier().send(other, outgoing[other]);
+  }
+  if (meanwhile) meanwhile();
+
+  Slots& slots = exchange.slots();
+  const std::size_t lane = lane_width(slots, slots.capacity(), slots.size());
+  for (std::size_t offset = 0; slots.size() > 1 && offset < largest; offset += lane) {
+    for (int place = 0; place < slots.size(); ++place) {
+      if (place == slots.rank()) continue;
+      const Region& piece = outgoing[topology.neighbours()[place]];
+      piece.read(offset, piece.clip(offset, lane), slots.outbox(slots.capacity()) + place * lane);
+    }
+    co_await exchange.step();
+    for (int place = 0; place < slots.size(); ++place) {
+      if (place == slots.rank()) continue;
+      const Region& piece = incoming[topology.neighbours()[place]];
+      piece.write(offset, piece.clip(offset, lane),
+                  slots.inbox(place, slots.capacity()) + slots.rank() * lane);
+    }
+  }
+}
+
+}  // namespace closeranks::internal

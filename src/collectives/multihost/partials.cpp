@@ -1,0 +1,71 @@
+#include "collectives/multihost/partials.hpp"
+
+#include <bit>
+
+namespace closeranks::internal {
+
+Partials& Partials::of(Exchange& exchange) {
+  std::shared_ptr<Partials>& kept = exchange.partials();
+  const Call& call = exchange.call();
+  if (!kept || kept->dtype_ != first_array(call.input).dtype() || kept->op_ != call.reduction.op) {
+    kept = std::make_shared<Partials>(exchange);
+  }
+  return *kept;
+}
+
+Partials::Partials(Exchange& exchange)
+    : exchange_(exchange),
+      topology_(exchange.topology()),
+      dtype_(first_array(exchange.call().input).dtype()),
+      op_(exchange.call().reduction.op),
+      reducer_(exchange.isa(), dtype_, op_),
+      item_size_(first_array(exchange.call().input).item_size()),
+      premultiplied_(op_ == Op::premul_sum),
+      widths_(topology_.hosts()) {
+  for (const Topology::Block& block : topology_.blocks()) {
+    offsets_.push_back(widths_[block.host]);
+    widths_[block.host] += width(block);
+    total_width_ += width(block);
+  }
+}
+
+bool Partials::same_as_input() const {
+  return topology_.neighbours().size() == 1 && !premultiplied_;
+}
+
+void Partials::make(std::size_t position, const Run& run) {
+  auto [partials, first, count, total, kept] = run;
+  if (count == 0) return;
+  const Slots& slots = exchange_.slots();
+  for (const Topology::Block& block : topology_.own_blocks()) {
+    parts_.clear();
+    for (int rank = block.first; rank < block.first + block.count; ++rank) {
+      const int place = topology_.place_of(rank);
+      parts_.push_back({rank, 1, true, slots.inbox(place, slots.capacity()) + position,
+                        std::bit_cast<double>(slots.stamp(place)[2])});
+    }
+    std::byte* target = partials + first * width(block);
+    if (raw(block)) {
+      copy_bytes(target, parts_[0].data, count * item_size_);
+    } else {
+      reducer_.accumulate(parts_, count, target);
+    }
+    partials += total * width(block);
+  }
+}
+
+void Partials::finish_from(std::span<const std::byte* const> by_host, std::size_t first,
+                           std::size_t total, const Region& output) {
+  if (output.bytes() == 0) return;
+  parts_.clear();
+  for (const Topology::Block& block : topology_.blocks()) {
+    const std::byte* start = by_host[block.host] + total * offsets_[parts_.size()];
+    parts_.push_back({block.first, block.count, raw(block), start + first * width(block)});
+  }
+  Bytes packed(output.contiguous() ? 0 : output.bytes());
+  reducer_.finish(parts_, output.bytes() / item_size_,
+                  packed.empty() ? output.at(0) : packed.data());
+  output.write(0, packed.size(), packed.data());
+}
+
+}  // namespace closeranks::internal

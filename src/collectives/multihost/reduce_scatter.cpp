@@ -1,0 +1,167 @@
+#include <algorithm>
+#include <array>
+
+#include "collectives/algorithms.hpp"
+#include "collectives/multihost/multihost.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// The elements [first, first + limit) of every piece, on their way.
+struct Chunk {
+  std::size_t first;
+  std::size_t limit;
+  std::byte* incoming;
+  std::byte* outgoing;
+  std::vector<const std::byte*> by_host;
+  std::vector<Courier::Mark> sent;
+  std::vector<Courier::Mark> expected;
+};
+
+struct Job {
+  Region part(const Chunk& chunk, int owner) const {
+    return pieces[owner].range(chunk.first * partials.item_size(),
+                               chunk.limit * partials.item_size());
+  }
+  std::size_t count(const Chunk& chunk, int owner) const {
+    return part(chunk, owner).bytes() / partials.item_size();
+  }
+
+  Exchange& exchange;
+  std::span<const Region> pieces;
+  PartialForm& partials;
+};
+
+/// Every host must come to the same answer, so it goes by the host that needs the most room.
+std::size_t elements_per_chunk(const Topology& topology, const PartialForm& partials) {
+  constexpr std::size_t kBufferBytes = 2 << 20;
+  constexpr std::size_t kLongestChunk = 512 << 10;
+  constexpr std::size_t kGrain = PartialForm::kGrain;
+  std::size_t incoming = 0;
+  std::size_t outgoing = 0;
+  for (int host = 0; host < topology.hosts(); ++host) {
+    const std::size_t most_carried = topology.size() / topology.ranks_on(host).size() + 2;
+    incoming += partials.sent_bytes(host, kGrain);
+    outgoing = std::max(outgoing, most_carried * partials.sent_bytes(host, kGrain));
+  }
+  return std::min((kBufferBytes / std::max(incoming, outgoing) + 1) * kGrain,
+                  kLongestChunk / partials.item_size());
+}
+
+void expect_partials(Job& job, Chunk& chunk) {
+  const Topology& topology = job.exchange.topology();
+  const std::size_t count = job.count(chunk, topology.rank());
+  std::byte* next = chunk.incoming + job.partials.kept_bytes(count);
+  chunk.by_host.assign(topology.hosts(), chunk.incoming);
+  for (int host = 0; count != 0 && host < topology.hosts(); ++host) {
+    if (host == topology.own_host()) continue;
+    const Region room(next, job.partials.sent_bytes(host, count));
+    chunk.expected.push_back(
+        job.exchange.courier().expect(topology.carrier(host, topology.rank()), room));
+    chunk.by_host[host] = next;
+    next += room.bytes();
+  }
+}
+
+void send_input_as_it_is(Job& job, Chunk& chunk) {
+  const Topology& topology = job.exchange.topology();
+  for (const int owner : topology.carried()[0]) {
+    const Region part = job.part(chunk, owner);
+    if (owner != topology.rank()) {
+      if (part.bytes() != 0) chunk.sent.push_back(job.exchange.courier().send(owner, part));
+    } else if (part.contiguous()) {
+      chunk.by_host[topology.own_host()] = part.at(0);
+    } else {
+      part.read(0, part.bytes(), chunk.incoming);
+    }
+  }
+}
+
+// In each turn, every rank of the host reduces the host's inputs for one owner: first for itself,
+// then for the remote ranks that it is the carrier for.
+Task send_host_partials(Job& job, Chunk& chunk) {
+  const Topology& topology = job.exchange.topology();
+  Slots& slots = job.exchange.slots();
+  const std::size_t item_size = job.partials.item_size();
+  // The widest items are not packed, and at the most ranks a lane has no room for a grain of them.
+  const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialForm::kGrain;
+  const std::size_t lane = lane_width(slots, slots.capacity(), slots.size()) / grain * grain;
+  const auto own = static_cast<std::size_t>(topology.own_place());
+  std::vector<Region> parts(slots.size());
+  std::byte* outgoing = chunk.outgoing;
+
+  for (int turn = 0; turn < topology.most_carried(); ++turn) {
+    std::size_t longest = 0;
+    for (std::size_t place = 0; place < parts.size(); ++place) {
+      const std::vector<int>& owners = topology.carried()[place];
+      parts[place] = turn < std::ssize(owners) ? job.part(chunk, owners[turn]) : Region();
+      longest = std::max(longest, parts[place].bytes());
+    }
+    const std::size_t count = parts[own].bytes() / item_size;
+    std::byte* partials = turn == 0 ? chunk.incoming : outgoing;
+    for (std::size_t offset = 0; offset < longest; offset += lane) {
+      for (std::size_t place = 0; place < parts.size(); ++place) {
+        parts[place].read(offset, parts[place].clip(offset, lane),
+                          slots.outbox(slots.capacity()) + place * lane);
+      }
+      co_await job.exchange.step();
+      job.partials.make(own * lane, {partials, offset / item_size,
+                                     parts[own].clip(offset, lane) / item_size, count, turn == 0});
+    }
+    if (turn == 0 || count == 0) continue;
+    const int owner = topology.carried()[own][turn];
+    const Region made(partials, job.partials.sent_bytes(topology.own_host(), count));
+    chunk.sent.push_back(job.exchange.courier().send(owner, made));
+    outgoing += made.bytes();
+  }
+}
+
+}  // namespace
+
+// Two chunks are under way at a time, so the network stays busy while one is being finished.
+Task reduce_to_owners(Exchange& exchange, PartialForm& partials, std::span<const Region> pieces,
+                      Region output) {
+  const Topology& topology = exchange.topology();
+  Courier& courier = exchange.courier();
+  Job job{exchange, pieces, partials};
+  const std::size_t item_size = job.partials.item_size();
+  const std::size_t longest = std::ranges::max(pieces, {}, &Region::bytes).bytes() / item_size;
+  const std::size_t limit = elements_per_chunk(topology, job.partials);
+  std::size_t incoming = partials.kept_bytes(limit);
+  for (int host = 0; host < topology.hosts(); ++host) {
+    if (host != topology.own_host()) incoming += partials.sent_bytes(host, limit);
+  }
+  const std::size_t outgoing =
+      partials.same_as_input()
+          ? 0
+          : topology.most_carried() * partials.sent_bytes(topology.own_host(), limit);
+  std::byte* staging = exchange.staging(2 * (incoming + outgoing));
+  std::array<Chunk, 2> chunks{};
+  for (Chunk& chunk : chunks) {
+    chunk = {0, limit, staging, staging + incoming};
+    staging += incoming + outgoing;
+  }
+
+  for (std::size_t index = 0; index * limit < longest + limit; ++index) {
+    Chunk& next = chunks[index % 2];
+    next.first = index * limit;
+    expect_partials(job, next);
+    if (job.partials.same_as_input()) {
+      send_input_as_it_is(job, next);
+    } else {
+      co_await send_host_partials(job, next);
+    }
+    if (index == 0) continue;
+
+    Chunk& due = chunks[(index - 1) % 2];
+    for (const Courier::Mark mark : due.sent) courier.need_sent(mark);
+    for (const Courier::Mark mark : due.expected) courier.need_received(mark);
+    due.sent.clear();
+    due.expected.clear();
+    co_await courier.arrival();
+    partials.finish(due.by_host, job.count(due, topology.rank()),
+                    output.range(partials.result_bytes(due.first), partials.result_bytes(limit)));
+  }
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "control/group.hpp"
+#include "membership/membership_protocol.hpp"
+#include "transport/mailbox.hpp"
+#include "transport/shm/control_block.hpp"
+
+namespace closeranks::internal {
+
+/// The thread that runs this process's Council, and so answers for it while the program is busy.
+/// It also carries *parcels*: other word between processes, which needs no working communicator.
+/// No method waits for the thread, and the thread waits for nothing that a call may hold.
+class Envoy {
+ public:
+  /// A communicator, as the thread sees it.
+  class Client {
+   public:
+    virtual void take_news(const Proceedings& proceedings) = 0;
+    virtual void take_fault(const Fault& fault) = 0;
+    /// Stops its collectives and says how many it has prepared, unless it would have to wait.
+    virtual std::optional<std::uint64_t> try_seal() = 0;
+
+   protected:
+    ~Client() = default;
+  };
+
+  class Addressee {
+   public:
+    virtual void take_parcel(ProcessId sender, ByteSpan parcel) = 0;
+
+   protected:
+    ~Addressee() = default;
+  };
+
+  static Envoy& get() { return per_process<Envoy>(); }
+
+  /// Before run(), and before anything is posted.
+  void start();
+  /// The thread's body. Whenever it has nothing more to do, it asks may_end(), and says whether any
+  /// group is still open or agreeing.
+  void run(const std::function<bool(bool has_groups)>& may_end);
+  bool has_errands();
+  /// After run().
+  void stop();
+
+  std::chrono::duration<double> heartbeat_limit() const { return heartbeat_limit_; }
+
+  /// Gives the way to a process: a peer or a link. The first way that is given stays.
+  std::shared_ptr<Contact> introduce(ProcessId process, std::shared_ptr<Peer> peer,
+                                     std::shared_ptr<Link> link);
+  /// Starts the heartbeats, and so connects.
+  void watch(ProcessId process);
+
+  /// Watches the ranks on this host, and those whose link is in use; if elastic, all.
+  void open(const Roster& roster, const std::weak_ptr<Client>& client);
+  void close(GroupId group);
+  /// Breaks a group on its other members, including those that have yet to open it.
+  void announce(const Roster& roster, const Fault& fault);
+  /// What another member has announced for a group that is not open here. The doorbell rings when
+  /// it comes.
+  std::optional<Fault> announced(GroupId group);
+  /// Runs `errand` on the thread.
+  void tell_council(std::function<void(Council&)> errand);
+
+  /// Parcels wait for a topic's first addressee, and are dropped once that has gone.
+  void subscribe(GroupId topic, std::weak_ptr<Addressee> addressee);
+  void send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan parcel);
+
+ private:
+  struct Way {
+    std::shared_ptr<Contact> contact;
+    std::shared_ptr<Peer> peer;
+    std::shared_ptr<Link> link;
+  };
+
+  /// A group that is open on the council. That of a new epoch opens as soon as it is agreed on, so
+  /// the others never wait for a program that has stopped calling shrink().
+  struct Case {
+    Electorate electorate;
+    bool elastic;
+    std::optional<std::weak_ptr<Client>> client;
+    Proceedings proceedings;
+  };
+
+  struct Topic {
+    bool subscribed = false;
+    std::weak_ptr<Addressee> addressee;
+    std::vector<std::pair<ProcessId, Bytes>> waiting;
+  };
+
+  void post(std::function<void()> errand);
+  void post_letter(std::vector<ProcessId> receivers, Bytes letter);
+  /// Returns when to run again at the latest.
+  TimePoint run_once();
+  void take_announcement(GroupId group, const Fault& fault);
+  void take(const Mailbox::Item& item, TimePoint now);
+  void take_letter(ProcessId sender, ByteSpan letter, TimePoint now);
+  void take_end(ProcessId process, Mailbox::Item::Kind kind, TimePoint now);
+  void deliver(Topic& topic);
+  void pass_on(const Council::Progress& progress);
+  void take_news(GroupId group, const Proceedings& proceedings);
+  Case& open_case(GroupId group, const Electorate& electorate, bool elastic);
+  void close_case(GroupId group);
+  void seal_all();
+  bool flush();
+  std::optional<Way> way_to(ProcessId process);
+
+  std::chrono::duration<double> heartbeat_limit_{};
+  ProcessId self_ = 0;
+
+  std::mutex mutex_;
+  std::vector<std::function<void()>> errands_;
+  std::map<ProcessId, Way> ways_;
+  std::map<GroupId, Fault> announced_;
+
+  // Only the thread uses the rest.
+  std::optional<Council> council_;
+  bool muted_ = false;
+  std::map<GroupId, Case> cases_;
+  std::set<GroupId> to_seal_;
+  std::map<GroupId, Topic> topics_;
+  std::map<ProcessId, std::deque<Bytes>> unsent_;
+  /// The latest ends, for a process that is introduced only after its end. Oldest first.
+  std::map<ProcessId, Mailbox::Item::Kind> ended_;
+  std::deque<ProcessId> order_of_ends_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "collectives/topology.hpp"
+#include "control/fault_message.hpp"
+#include "control/group.hpp"
+#include "transport/net/network.hpp"
+#include "transport/shm/control_block.hpp"
+
+namespace closeranks::internal {
+
+/// Carries a communicator's bad news between hosts. Each rank passes a fault on over the links
+/// that it has open. Whoever waits for a rank has a link to it, so reads the fault there before
+/// that rank's exit, and blames the true culprit.
+class Liaison final : public Tended {
+ public:
+  Liaison(const Roster& roster, const Topology& topology, Notices& notices);
+
+  const Network& network() const { return network_; }
+  /// Drops what the links hold for this communicator's calls, and whatever else comes for them.
+  void discard_data();
+  /// The same for its bulletins too.
+  void retire();
+
+  /// Reads the bulletins that have come, and sends those that are due.
+  void tend() override;
+  bool has_news() const { return !box_->empty() || fault_waits_.load(); }
+  /// The same, after reading every open link. Returns a fault that has come, even one that spares
+  /// the current call.
+  std::optional<Fault> catch_up();
+  /// Waits, but not for long over all calls, until what is due to the living has left this host.
+  void see_off();
+
+  /// Whether a remote rank is known to have failed this collective.
+  bool doomed(std::uint64_t call) const { return call >= doomed_from_.load(); }
+  bool has_left(int rank) const { return left_[rank].load(); }
+
+  /// Asks every host who has not entered `call`; call again for the answer. If nobody is
+  /// late, it is the leaders that stay silent, or else the ranks that stay in an earlier call.
+  std::optional<std::vector<int>> find_absent(std::uint64_t call, TimePoint now);
+  /// The same question for `closeranks status`, kept apart so that no timeout gets a stale answer.
+  void begin_survey(std::uint64_t call);
+  bool survey_complete();
+  /// The ranks that are late, or else the leaders that have not answered, or else those behind.
+  std::vector<int> survey_culprits();
+
+ private:
+  struct Inquiry {
+    std::uint64_t call;
+    TimePoint deadline;
+    std::set<int> silent;
+    std::set<int> late;
+    std::set<int> behind;
+
+    std::vector<int> culprits() const;
+  };
+
+  void inquire(std::optional<Inquiry>& inquiry, std::uint64_t call, TimePoint now);
+  void read(int sender, const Bulletin& bulletin);
+  std::uint64_t first_unfinished_call() const;
+  void spread();
+  Bulletin answer_for_this_host(std::uint64_t call) const;
+
+  Network& network_;
+  const Roster& roster_;
+  const Topology& topology_;
+  Notices& notices_;
+  const std::shared_ptr<BulletinBox> box_;
+  std::map<std::uint64_t, int> rank_of_process_;
+  std::atomic<bool> fault_waits_{false};
+  std::atomic<std::uint64_t> doomed_from_{UINT64_MAX};
+  std::vector<std::atomic<bool>> left_;
+
+  std::mutex mutex_;
+  Channels channels_;
+  std::optional<Bulletin> remote_fault_;
+  std::vector<bool> told_;
+  Deadline seen_off_by_;
+  std::optional<Inquiry> inquiry_;
+  std::optional<Inquiry> survey_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/serialize.hpp"
+#include "control/group.hpp"
+#include "lifecycle/peer_info.hpp"
+
+// What members and newcomers say to each other in grow().
+namespace closeranks::internal {
+
+inline constexpr GroupId kToNewcomers{0, 1};
+/// A newcomer's answer goes to the topic that the introduction names.
+enum class ToNewcomer : std::uint8_t { introduction, invitation };
+
+/// All that a rank needs to form the epoch after grow().
+struct Invitation {
+  Bytes encode() const;
+  /// Throws closeranks::Error for malformed bytes.
+  static Invitation decode(ByteSpan bytes);
+
+  void add_newcomer(const FullCard& card);
+  /// Without ways or family. Throws closeranks::Error unless this process is invited.
+  Roster roster() const;
+
+  GroupId id;
+  bool elastic;
+  int width;
+  int next_id;
+  std::vector<int> members;
+  std::vector<int> origins;
+  std::vector<FullCard> cards;
+};
+
+}  // namespace closeranks::internal

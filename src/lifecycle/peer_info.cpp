@@ -1,0 +1,56 @@
+#include "lifecycle/peer_info.hpp"
+
+#include <algorithm>
+
+#include "base/serialize.hpp"
+#include "base/text.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr std::size_t kMostAddresses = 64;
+
+}  // namespace
+
+// The version stays first in every release.
+std::string Card::encode() const {
+  Bytes bytes;
+  put(bytes, kProtocolVersion);
+  put(bytes, *this);
+  return std::string(as_text(bytes));
+}
+
+Card Card::decode(const std::string& text) {
+  Reader reader(std::as_bytes(std::span(text)));
+  const auto version = reader.get<std::uint64_t>();
+  if (version != kProtocolVersion) {
+    throw Error(concat("runs an incompatible version of closeranks: its protocol is ", version,
+                       " and ours is ", kProtocolVersion));
+  }
+  return reader.get<Card>();
+}
+
+std::string NetworkCard::encode() const {
+  Bytes bytes;
+  put(bytes, port);
+  put<std::uint8_t>(bytes, has_rdma ? 1 : 0);
+  put_list(bytes, std::span(addresses).first(std::min(addresses.size(), kMostAddresses)));
+  return std::string(as_text(bytes));
+}
+
+NetworkCard NetworkCard::decode(const std::string& text) {
+  Reader reader(std::as_bytes(std::span(text)));
+  return {reader.get<std::uint16_t>(), reader.get<std::uint8_t>() != 0,
+          reader.get_list<IpAddress>()};
+}
+
+std::string FullCard::encode() const { return card.encode() + (network ? network->encode() : ""); }
+
+FullCard FullCard::decode(const std::string& text) {
+  FullCard full{Card::decode(text)};
+  const std::size_t first_part = full.card.encode().size();
+  if (text.size() > first_part) full.network = NetworkCard::decode(text.substr(first_part));
+  return full;
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/settings.hpp"
+#include "base/socket/tcp.hpp"
+#include "transport/shm/endpoint.hpp"
+
+// What ranks leave in the store. Each decode() throws closeranks::Error, with a message that
+// completes "rank N ...".
+namespace closeranks::internal {
+
+struct Card {
+  std::string encode() const;
+  static Card decode(const std::string& text);
+
+  std::uint64_t size;
+  std::uint64_t communicator;  ///< Rank 0's names the new communicator.
+  std::uint32_t shared_memory;
+  Fabric fabric;
+  std::uint64_t elastic;
+  Address address;
+};
+
+/// A second card, which only ranks that need the network leave.
+struct NetworkCard {
+  std::string encode() const;
+  static NetworkCard decode(const std::string& text);
+
+  std::uint16_t port;
+  bool has_rdma;
+  std::vector<IpAddress> addresses;
+};
+
+/// Both cards, for ranks that get no second chance to ask.
+struct FullCard {
+  std::string encode() const;
+  static FullCard decode(const std::string& text);
+
+  Card card;
+  std::optional<NetworkCard> network;
+};
+
+}  // namespace closeranks::internal

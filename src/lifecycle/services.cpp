@@ -1,0 +1,116 @@
+#include "lifecycle/services.hpp"
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "base/memory_reserve.hpp"
+#include "base/pool_allocator.hpp"
+#include "base/thread_pool.hpp"
+#include "control/control_thread.hpp"
+#include "lifecycle/status/status_server.hpp"
+#include "rendezvous/join/join_requests.hpp"
+#include "runtime/progress_thread.hpp"
+#include "transport/net/network.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+/// Each part may not have started.
+void stop_all_services() {
+  StatusDesk::get().stop();
+  ProgressThread::stop();
+  Crew::stop();
+  close_door();
+  Network::stop();
+  Endpoint::get().stop();
+  Envoy::get().stop();
+  free_spare_blocks();
+  free_reserve();
+}
+
+/// The last share may go on any service's thread, which could not join itself. So the control
+/// thread, which knows when the agreements are over, stops the others and then ends.
+class Lifetime {
+ public:
+  void acquire() {
+    std::unique_lock lock(mutex_);
+    await(lock, [this] { return state_ != State::stopping; });
+    if (state_ == State::stopped) start();
+    state_ = State::running;
+    ++shares_;
+  }
+
+  void release() {
+    const std::lock_guard lock(mutex_);
+    if (--shares_ == 0) Mailbox::get().doorbell().ring(kCallers);
+  }
+
+  void await_stop() {
+    std::unique_lock lock(mutex_);
+    await(lock,
+          [this] { return shares_ != 0 || state_ == State::stopped || state_ == State::agreeing; });
+  }
+
+ private:
+  enum class State { stopped, running, agreeing, stopping };
+
+  template <class Ready>
+  void await(std::unique_lock<std::mutex>& lock, Ready&& ready) {
+    ++waiters_;
+    changed_.wait(lock, ready);
+    --waiters_;
+    if (state_ == State::stopped && thread_.joinable()) thread_.join();
+  }
+
+  void start() {
+    const ReserveScope reserve;
+    try {
+      require_reserve();
+      Endpoint::get().start();
+      Envoy::get().start();
+      StatusDesk::get().start();
+      ProgressThread::start();
+      thread_ = start_thread("cr-envoy", [this] { run(); });
+    } catch (...) {
+      stop_all_services();
+      throw;
+    }
+  }
+
+  void run() {
+    Envoy::get().run([this](bool has_groups) { return may_stop(has_groups); });
+    stop_all_services();
+    const std::lock_guard lock(mutex_);
+    state_ = State::stopped;
+    if (waiters_ == 0) thread_.detach();
+    changed_.notify_all();
+  }
+
+  bool may_stop(bool has_groups) {
+    const std::lock_guard lock(mutex_);
+    if (shares_ == 0 && !Envoy::get().has_errands())
+      state_ = has_groups ? State::agreeing : State::stopping;
+    changed_.notify_all();
+    return state_ == State::stopping;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  State state_ = State::stopped;
+  int shares_ = 0;
+  int waiters_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace
+
+Services::Services() { per_process<Lifetime>().acquire(); }
+
+Services::~Services() {
+  if (!birthplace_.inherited()) per_process<Lifetime>().release();
+}
+
+void Services::await_stop() { per_process<Lifetime>().await_stop(); }
+
+}  // namespace closeranks::internal

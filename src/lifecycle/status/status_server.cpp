@@ -1,0 +1,137 @@
+#include "lifecycle/status/status_server.hpp"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/deadline.hpp"
+#include "base/hash.hpp"
+#include "base/memory_reserve.hpp"
+#include "base/settings.hpp"
+#include "base/socket/unix.hpp"
+#include "base/text.hpp"
+#include "lifecycle/status/communicator_report.hpp"
+#include "runtime/communicator_impl.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr int kMillisecondsBetweenLooks = 250;
+constexpr std::chrono::seconds kTimeToTakeReport{1};
+
+void hand_report_to(const Fd& asker, ByteSpan rest) {
+  const TimePoint give_up = Clock::now() + kTimeToTakeReport;
+  while (!rest.empty() && Clock::now() < give_up) {
+    const ssize_t sent = ::send(asker.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EAGAIN) return;
+    pollfd room{asker.get(), POLLOUT, 0};
+    if (sent < 0) poll(&room, 1, kMillisecondsBetweenLooks);
+    if (sent > 0) rest = rest.subspan(sent);
+  }
+}
+
+}  // namespace
+
+Phase::Phase(const char* name, Awaited awaited, std::uint64_t meeting, int id)
+    : name_(name), awaited_(std::move(awaited)), meeting_(meeting), span_(name) {
+  StatusDesk& desk = StatusDesk::get();
+  const std::lock_guard lock(desk.mutex_);
+  desk.phases_.push_back(this);
+  if (desk.id_ < 0) desk.id_ = id;
+}
+
+Phase Phase::of_init(int rank, const std::vector<int>& members) {
+  // The ranks know nothing of each other yet, so only their environment tells jobs apart.
+  std::uint64_t meeting = 0;
+  for (const char* name : {"CLOSERANKS_JOB", "CLOSERANKS_STORE", "MASTER_PORT", "PMIX_NAMESPACE",
+                           "SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+    meeting = mix(meeting, hash_text(environment_value(name).value_or("")));
+  }
+  for (const int id : members) meeting = mix(meeting, id);
+  return {"init", [members] { return members; }, meeting | 1, members[rank]};
+}
+
+Phase::~Phase() {
+  if (birthplace_.inherited()) return;
+  auto& desk = per_process<StatusDesk>();
+  const std::lock_guard lock(desk.mutex_);
+  desk.phases_.remove(this);
+  ++desk.phases_ended_;
+}
+
+void StatusDesk::start() {
+  const std::uint64_t process = Endpoint::get().address().process;
+  listener_ =
+      listen_on(concat(kStatusSockets, geteuid(), "/", getpid(), "/", process), SOCK_STREAM);
+  changed_at_ = Clock::now();
+  thread_.start("cr-status", [this] { serve(); });
+}
+
+void StatusDesk::stop() {
+  thread_.stop([this] { shutdown(listener_.get(), SHUT_RDWR); });
+  listener_.reset();
+}
+
+void StatusDesk::enrol(const std::shared_ptr<Engine>& engine) {
+  const std::lock_guard lock(mutex_);
+  if (engines_.empty()) id_ = engine->roster().members[engine->rank()];
+  engines_[engine->serial_number()] = engine;
+}
+
+void StatusDesk::withdraw(const Engine& engine) {
+  const std::lock_guard lock(mutex_);
+  engines_.erase(engine.serial_number());
+}
+
+void StatusDesk::serve() {
+  pollfd asked{listener_.get(), POLLIN, 0};
+  poll(&asked, 1, kMillisecondsBetweenLooks);
+  note_running();
+  // A report takes locks that calls need, so this thread must not wait for memory.
+  const ReserveScope reserve;
+  look_for_changes();
+  if (asked.revents == 0) return;
+  if (const Fd asker = accept_from(listener_)) hand_report_to(asker, report().encode());
+}
+
+std::vector<std::shared_ptr<Engine>> StatusDesk::open_engines() {
+  std::unique_lock lock(mutex_);
+  const auto known = engines_;
+  lock.unlock();
+  std::vector<std::shared_ptr<Engine>> engines;
+  for (const auto& [number, each] : known) {
+    auto engine = each.lock();
+    if (engine && !engine->closed()) engines.push_back(std::move(engine));
+  }
+  return engines;
+}
+
+void StatusDesk::look_for_changes() {
+  std::uint64_t changes = 0;
+  for (const auto& engine : open_engines()) {
+    for (const Activity* activity : engine->activities()) {
+      changes = mix(changes, activity->log().changes());
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  changes = mix(changes, phases_ended_);
+  if (std::exchange(changes_, changes) != changes) changed_at_ = Clock::now();
+}
+
+RankReport StatusDesk::report() {
+  const TimePoint now = Clock::now();
+  std::unique_lock lock(mutex_);
+  RankReport report{id_, now - changed_at_};
+  for (const Phase* phase : phases_) {
+    report.waits.push_back({phase->name_, std::max(now - phase->since_, Clock::duration()),
+                            phase->awaited_ ? phase->awaited_() : std::vector<int>(), true,
+                            phase->meeting_});
+  }
+  lock.unlock();
+  for (const auto& engine : open_engines()) report_on(*engine, report);
+  return report;
+}
+
+}  // namespace closeranks::internal

@@ -1,1 +1,0 @@
-target_sources(closeranks PRIVATE agreement.cpp council.cpp detector.cpp letter.cpp)

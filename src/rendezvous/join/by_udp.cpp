@@ -1,0 +1,127 @@
+// Knocks between hosts: datagrams to the job's port, which is free for UDP even while a store
+// serves it for TCP. The master's host may have no member left, so members send beacons there, and
+// a newcomer also knocks wherever a beacon came from.
+#include <deque>
+#include <future>
+
+#include "base/socket/udp.hpp"
+#include "base/system.hpp"
+#include "base/time.hpp"
+#include "rendezvous/join/join_transport.hpp"
+#include "rendezvous/join/signing.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr std::chrono::seconds kPauseAfterUnknownName{2};
+constexpr std::size_t kMostMemberHosts = 8;
+
+/// Looks a name up until it is known, and never waits for the resolver.
+class HostAddresses {
+ public:
+  explicit HostAddresses(std::string host) : host_(std::move(host)) {
+    if (const auto literal = IpAddress::parse(host_)) known_ = {*literal};
+  }
+
+  const std::vector<IpAddress>& so_far() {
+    if (answer_.valid()) {
+      if (answer_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return known_;
+      known_ = answer_.get();
+      next_question_ = Clock::now() + kPauseAfterUnknownName;
+    } else if (known_.empty() && Clock::now() >= next_question_) {
+      const auto promise = std::make_shared<std::promise<std::vector<IpAddress>>>();
+      start_thread("cr-resolve", [promise, host = host_] {
+        promise->set_value(resolve(host));
+      }).detach();
+      answer_ = promise->get_future();
+    }
+    return known_;
+  }
+
+ private:
+  std::string host_;
+  std::vector<IpAddress> known_;
+  std::future<std::vector<IpAddress>> answer_;
+  TimePoint next_question_;
+};
+
+/// The job's port on this host, and on the master's.
+class JobPort {
+ public:
+  explicit JobPort(const MeetingPlace& place) : number_(place.port), master_(place.host) {}
+
+  std::vector<Datagram> receive() {
+    if (!socket_) socket_ = share_udp_port(number_);
+    std::vector<Datagram> received;
+    while (socket_ && received.size() < kMostKnocksAtOnce) {
+      auto datagram = receive_datagram(socket_, kLongestSealed);
+      if (!datagram) break;
+      received.push_back(std::move(*datagram));
+    }
+    return received;
+  }
+
+  void send(const IpAddress& host, const std::string& sealed) const {
+    send_datagram(host, number_, sealed);
+  }
+
+  void send_to_master(const std::string& sealed) {
+    for (const IpAddress& address : master_.so_far()) send(address, sealed);
+  }
+
+ private:
+  std::uint16_t number_;
+  HostAddresses master_;
+  Fd socket_;
+};
+
+class NetworkKnocker final : public Knocker {
+ public:
+  explicit NetworkKnocker(const JobAddress& job) : key_(job.key), port_(job.place) {}
+
+  void knock(const std::string& sealed) override {
+    for (const Datagram& datagram : port_.receive()) {
+      if (unseal(key_, Errand::beacon, datagram.bytes)) remember(datagram.sender);
+    }
+    port_.send_to_master(sealed);
+    for (const IpAddress& host : member_hosts_) port_.send(host, sealed);
+  }
+
+ private:
+  void remember(const IpAddress& host) {
+    std::erase(member_hosts_, host);
+    member_hosts_.push_back(host);
+    if (member_hosts_.size() > kMostMemberHosts) member_hosts_.pop_front();
+  }
+
+  std::string key_;
+  JobPort port_;
+  std::deque<IpAddress> member_hosts_;
+};
+
+class NetworkPorter final : public Porter {
+ public:
+  explicit NetworkPorter(const JobAddress& job)
+      : beacon_(seal(job.key, Errand::beacon, "")), port_(job.place) {}
+
+  void collect(std::vector<std::string>& sealed) override {
+    for (Datagram& datagram : port_.receive()) sealed.push_back(std::move(datagram.bytes));
+    port_.send_to_master(beacon_);
+  }
+
+ private:
+  std::string beacon_;
+  JobPort port_;
+};
+
+}  // namespace
+
+std::unique_ptr<Knocker> network_knocker(const JobAddress& job) {
+  return std::make_unique<NetworkKnocker>(job);
+}
+
+std::unique_ptr<Porter> network_porter(const JobAddress& job) {
+  return std::make_unique<NetworkPorter>(job);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/waiter.hpp"
+#include "platform/identity.hpp"
+#include "rendezvous/store/store.hpp"
+
+namespace closeranks::internal {
+
+/// The store at a job's meeting place. It opens at its first use, so that the wait for rank 0 and
+/// the roll call share one deadline.
+class JobStore final : public Store {
+ public:
+  JobStore(Identity identity, std::chrono::duration<double> timeout);
+
+  void set(const std::string& key, const std::string& value) override;
+  std::optional<std::string> get(const std::string& key) override;
+  /// Throws Error if the ranks disagree on the size of the job.
+  bool lost() const override;
+
+ private:
+  Store& opened();
+  void compare_sizes();
+  std::optional<std::string> await(const std::string& key);
+
+  Identity identity_;
+  Patience patience_;
+  std::unique_ptr<Store> store_;
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,121 @@
+#include "rendezvous/store/socket_store.hpp"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "base/socket/tcp.hpp"
+#include "base/socket/unix.hpp"
+#include "base/system.hpp"
+#include "base/text.hpp"
+#include "closeranks/errors.hpp"
+#include "rendezvous/store/store_socket.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr std::chrono::seconds kTimeForOwnThread{30};
+constexpr int kMillisecondsForServerToClose = 1000;
+
+std::string socket_name(const std::string& job) {
+  return concat("closeranks/job/", geteuid(), "/", public_name(job));
+}
+
+}  // namespace
+
+ServedStore::ServedStore(const Identity& identity, const Patience& patience)
+    : patience_(patience), job_(identity.job), conversation_(Conversation::Role::client, job_) {
+  if (identity.rank == 0) {
+    socket_ = serve(identity.place);
+    if (!greet(socket_, Patience(kTimeForOwnThread))) throw Error("init: the store did not start");
+  } else if (identity.place.kind == MeetingPlace::Kind::this_host) {
+    socket_ = connect_on_this_host();
+  } else {
+    socket_ = connect_to_store(identity.place, patience.timeout(),
+                               std::bind_front(&ServedStore::greet, this));
+  }
+}
+
+// A retry must not reach the store of the attempt that has failed, which rank 0 is about to close.
+ServedStore::~ServedStore() {
+  if (server_ || lost() || !(failed_here_ || log_.find(kFailureKey))) return;
+  pollfd hang_up{socket_.get(), POLLRDHUP, 0};
+  poll(&hang_up, 1, kMillisecondsForServerToClose);
+}
+
+// Rank 0 talks to its server through a pair of sockets, so it need not reach its own name.
+Fd ServedStore::serve(const MeetingPlace& place) {
+  const bool tcp = place.kind == MeetingPlace::Kind::tcp;
+  Fd listener = tcp ? listen_on_port(place.port) : listen_on(socket_name(job_), SOCK_STREAM);
+  if (!listener && tcp) {
+    throw Error(concat("init: rank 0 cannot serve the store, since port ", place.port,
+                       " is in use: another process is rank 0, or MASTER_PORT or CLOSERANKS_STORE "
+                       "must name a free port"));
+  }
+  if (!listener) {
+    throw Error(
+        "init: another process is rank 0 of a job with this MASTER_PORT and CLOSERANKS_JOB");
+  }
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw_system_error("open a pair of sockets");
+  }
+  Fd client(ends[0]);
+  Fd served(ends[1]);
+  if (!client || !served) throw_system_error("open a pair of sockets");
+  server_.emplace(std::move(listener), tcp ? accept_anyone : accept_from, std::move(served), job_);
+  return client;
+}
+
+Fd ServedStore::connect_on_this_host() {
+  const std::string name = socket_name(job_);
+  do {
+    Fd socket = dial(name, SOCK_STREAM).socket;
+    if (socket && greet(socket, patience_)) return socket;
+  } while (patience_.pause());
+  throw Timeout(concat("init timed out after ", patience_.timeout().count(),
+                       " s waiting for rank 0 on this host, with the same MASTER_PORT and "
+                       "CLOSERANKS_JOB"),
+                {0});
+}
+
+bool ServedStore::greet(const Fd& socket, const Patience& patience) {
+  conversation_ = {Conversation::Role::client, job_};
+  hung_up_ = false;
+  while (!conversation_.open() && !lost() &&
+         send_all(socket, conversation_.take_reply(), patience) &&
+         patience.await(socket.get(), POLLIN)) {
+    pull(socket);
+  }
+  if (conversation_.state() == Conversation::State::wrong_key) {
+    throw Error(
+        "init: the store belongs to another job, or CLOSERANKS_JOB differs between this rank and "
+        "rank 0");
+  }
+  return conversation_.open();
+}
+
+bool ServedStore::pull(const Fd& socket) {
+  if (lost()) return false;
+  const auto bytes = receive_some(socket);
+  hung_up_ = !bytes;
+  if (!bytes || bytes->empty()) return false;
+  conversation_.hear(*bytes, log_);
+  return true;
+}
+
+void ServedStore::set(const std::string& key, const std::string& value) {
+  failed_here_ |= key == kFailureKey;
+  // If this fails the entry never shows up, and the caller sees the loss or the deadline.
+  send_all(socket_, encode({key, value}), patience_);
+}
+
+std::optional<std::string> ServedStore::get(const std::string& key) {
+  while (pull(socket_)) {
+  }
+  return log_.find(key);
+}
+
+}  // namespace closeranks::internal

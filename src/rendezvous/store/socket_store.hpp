@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/handles.hpp"
+#include "base/waiter.hpp"
+#include "platform/identity.hpp"
+#include "rendezvous/store/store.hpp"
+#include "rendezvous/store/store_server.hpp"
+#include "rendezvous/store/store_session.hpp"
+
+namespace closeranks::internal {
+
+/// Our own store, on a Unix socket or a TCP port. Rank 0 serves it while this object lives.
+class ServedStore final : public Store {
+ public:
+  ServedStore(const Identity& identity, const Patience& patience);
+  ~ServedStore() override;
+
+  void set(const std::string& key, const std::string& value) override;
+  std::optional<std::string> get(const std::string& key) override;
+  bool lost() const override { return hung_up_ || conversation_.failed(); }
+
+ private:
+  Fd serve(const MeetingPlace& place);
+  Fd connect_on_this_host();
+  bool greet(const Fd& socket, const Patience& patience);
+  bool pull(const Fd& socket);
+
+  const Patience& patience_;
+  std::string job_;
+  std::optional<StoreServer> server_;
+  Fd socket_;
+  Conversation conversation_;
+  EntryLog log_;
+  bool hung_up_ = false;
+  bool failed_here_ = false;
+};
+
+}  // namespace closeranks::internal

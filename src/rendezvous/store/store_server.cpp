@@ -1,0 +1,112 @@
+#include "rendezvous/store/store_server.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <vector>
+
+#include "base/service_thread.hpp"
+#include "base/system.hpp"
+#include "rendezvous/store/store.hpp"
+#include "rendezvous/store/store_socket.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+constexpr std::chrono::seconds kTimeToProve{30};
+constexpr int kSweepMilliseconds = 1000;
+// Few enough that a crowd cannot push a client out before it has been heard.
+constexpr int kAcceptsPerRound = 16;
+constexpr int kReadsPerRound = 32;
+
+}  // namespace
+
+StoreServer::StoreServer(Fd listener, Accept accept, Fd first_client, std::string job)
+    : listener_(std::move(listener)),
+      accept_(accept),
+      stop_(eventfd(0, EFD_CLOEXEC), "create an event"),
+      job_(std::move(job)) {
+  add_client(std::move(first_client));
+  thread_ = start_thread("cr-store", [this] { serve(); });
+}
+
+StoreServer::~StoreServer() {
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+}
+
+void StoreServer::serve() try {
+  for (bool running = true; running;) {
+    running = sleep_until_needed();
+    accept_clients();
+    clients_.remove_if([this](Client& client) { return !listen_to(client); });
+    for (Client& client : clients_) send_log(client);
+  }
+} catch (const std::exception& error) {
+  print_thread_failure("cr-store", error);
+  clients_.clear();
+}
+
+bool StoreServer::sleep_until_needed() {
+  std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
+  for (const Client& client : clients_) {
+    const bool behind = client.conversation.open() && client.log_sent < log_.encoded().size();
+    watched.push_back(
+        {client.socket.get(), static_cast<short>(POLLIN | (behind ? POLLOUT : 0)), 0});
+  }
+  poll(watched.data(), watched.size(), kSweepMilliseconds);
+  const bool stopping = watched[0].revents != 0;
+  auto polled = watched.begin() + 2;
+  for (Client& client : clients_) client.readable = (polled++)->revents != 0 || stopping;
+  return !stopping;
+}
+
+void StoreServer::add_client(Fd socket) {
+  clients_.push_back(
+      {std::move(socket), Deadline(kTimeToProve), {Conversation::Role::server, job_}});
+}
+
+void StoreServer::accept_clients() {
+  for (int accepted = 0; accepted < kAcceptsPerRound; ++accepted) {
+    Fd socket = accept_(listener_);
+    if (!socket) break;
+    add_client(std::move(socket));
+  }
+  // The oldest go, so that silent connections cannot lock the job out. A rank just dials again.
+  std::size_t unproven = 0;
+  for (auto client = clients_.end(); client != clients_.begin();) {
+    --client;
+    if (!client->conversation.open() && ++unproven > kMostUnprovenClients) {
+      client = clients_.erase(client);
+    }
+  }
+}
+
+bool StoreServer::listen_to(Client& client) {
+  Conversation& conversation = client.conversation;
+  for (int reads = 0; client.readable && reads < kReadsPerRound; ++reads) {
+    const auto bytes = receive_some(client.socket);
+    if (!bytes) {
+      const std::string key = gone_after(conversation.last_key());
+      if (conversation.open() && key.size() <= kLongestKey) log_.add({key, "1"});
+      return false;
+    }
+    if (bytes->empty()) break;
+    conversation.hear(*bytes, log_);
+    // The handshake's few bytes always fit a new socket's buffer.
+    const std::string reply = conversation.take_reply();
+    if (!reply.empty()) send(client.socket.get(), reply.data(), reply.size(), MSG_NOSIGNAL);
+    if (conversation.failed()) return false;
+  }
+  return conversation.open() || !client.prove_by.passed();
+}
+
+void StoreServer::send_log(Client& client) {
+  const std::string_view unsent = log_.encoded().substr(client.log_sent);
+  if (!client.conversation.open() || unsent.empty()) return;
+  const ssize_t sent = send(client.socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
+  if (sent > 0) client.log_sent += static_cast<std::size_t>(sent);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <list>
+#include <string>
+#include <thread>
+
+#include "base/deadline.hpp"
+#include "base/handles.hpp"
+#include "rendezvous/store/entries.hpp"
+#include "rendezvous/store/store_session.hpp"
+
+namespace closeranks::internal {
+
+inline constexpr std::size_t kMostUnprovenClients = 256;
+
+/// Keeps a log of entries and streams all of it to every client that has proved itself, so that a
+/// client still knows who had arrived after the server has gone.
+class StoreServer {
+ public:
+  using Accept = Fd (*)(const Fd& listener);
+
+  /// `first_client` is already connected, and must prove itself like any other.
+  StoreServer(Fd listener, Accept accept, Fd first_client, std::string job);
+  StoreServer(const StoreServer&) = delete;
+  StoreServer& operator=(const StoreServer&) = delete;
+  ~StoreServer();
+
+ private:
+  struct Client {
+    Fd socket;
+    Deadline prove_by;
+    Conversation conversation;
+    bool readable = true;
+    std::size_t log_sent = 0;
+  };
+
+  void serve();
+  bool sleep_until_needed();
+  void add_client(Fd socket);
+  void accept_clients();
+  bool listen_to(Client& client);
+  void send_log(Client& client);
+
+  Fd listener_;
+  Accept accept_;
+  Fd stop_;
+  std::string job_;
+  std::list<Client> clients_;
+  EntryLog log_;
+  std::thread thread_;
+};
+
+}  // namespace closeranks::internal

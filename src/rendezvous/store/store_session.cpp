@@ -1,0 +1,86 @@
+#include "rendezvous/store/store_session.hpp"
+
+#include <cstring>
+
+#include "base/hmac.hpp"
+#include "base/system.hpp"
+#include "base/text.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+using Role = Conversation::Role;
+
+constexpr std::size_t kNonceBytes = 16;
+constexpr const char* kProof = "proof";
+constexpr const char* kRefusal = "refused";
+
+Role opposite(Role role) { return role == Role::client ? Role::server : Role::client; }
+
+std::string greeting_of(Role role) {
+  return role == Role::client ? "closeranks store client 1" : "closeranks store server 1";
+}
+
+Digest proof_of(Role role, const std::string& job, const std::string& nonces) {
+  return hmac_sha256(job, greeting_of(role) + nonces);
+}
+
+}  // namespace
+
+Conversation::Conversation(Role role, std::string job) : role_(role), job_(std::move(job)) {
+  while (nonces_.size() < kNonceBytes) nonces_ += bytes_of(random_word());
+  if (role_ == Role::client) reply_ = encode({greeting_of(role_), nonces_});
+}
+
+void Conversation::hear(std::string_view bytes, EntryLog& log) {
+  if (!failed()) reader_.feed(bytes);
+  while (!failed()) {
+    const auto entry = reader_.next();
+    if (reader_.broken()) state_ = State::broken;
+    if (!entry) return;
+    if (state_ == State::greeting) {
+      state_ = on_greeting(*entry);
+    } else if (state_ == State::proving) {
+      state_ = on_proof(*entry);
+    } else if (log.add(*entry)) {
+      last_key_ = entry->key;
+    } else {
+      state_ = State::broken;
+    }
+  }
+}
+
+Conversation::State Conversation::on_greeting(const Entry& entry) {
+  if (entry.key != greeting_of(opposite(role_)) || entry.value.size() != kNonceBytes) {
+    return State::broken;
+  }
+  if (role_ == Role::server) {
+    reply_ += encode({greeting_of(role_), nonces_});
+    nonces_.insert(0, entry.value);
+  } else {
+    nonces_ += entry.value;
+    reply_ += encode({kProof, std::string(bytes_of(proof_of(role_, job_, nonces_)))});
+  }
+  return State::proving;
+}
+
+Conversation::State Conversation::on_proof(const Entry& entry) {
+  if (role_ == Role::client && entry.key == kRefusal) return State::wrong_key;
+  Digest offered{};
+  if (entry.key != kProof || entry.value.size() != offered.size()) return State::broken;
+  std::memcpy(offered.data(), entry.value.data(), offered.size());
+  const bool proven = same_digest(offered, proof_of(opposite(role_), job_, nonces_));
+  if (role_ == Role::server) {
+    reply_ += proven ? encode({kProof, std::string(bytes_of(proof_of(role_, job_, nonces_)))})
+                     : encode({kRefusal, ""});
+  }
+  return proven ? State::open : State::wrong_key;
+}
+
+std::string public_name(const std::string& job) {
+  std::uint64_t word = 0;
+  std::memcpy(&word, hmac_sha256(job, "closeranks job name").data(), sizeof word);
+  return concat(word);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "rendezvous/store/entries.hpp"
+
+namespace closeranks::internal {
+
+/// One end of a connection to our own store, without the socket. The ends exchange nonces and
+/// prove that they hold the job's key; then entries flow. The client proves it first, so that a
+/// stranger who connects gets nothing to test guesses against.
+class Conversation {
+ public:
+  enum class Role : std::uint8_t { client, server };
+  enum class State : std::uint8_t { greeting, proving, open, wrong_key, broken };
+
+  Conversation(Role role, std::string job);
+
+  /// Adds to `log` the entries that follow the handshake.
+  void hear(std::string_view bytes, EntryLog& log);
+  /// What the handshake has to say next.
+  std::string take_reply() { return std::exchange(reply_, {}); }
+
+  const std::string& last_key() const { return last_key_; }
+  State state() const { return state_; }
+  bool open() const { return state_ == State::open; }
+  bool failed() const { return state_ == State::wrong_key || state_ == State::broken; }
+
+ private:
+  State on_greeting(const Entry& entry);
+  State on_proof(const Entry& entry);
+
+  Role role_;
+  std::string job_;
+  std::string nonces_;  ///< Ours at first, then the client's and the server's.
+  State state_ = State::greeting;
+  EntryReader reader_;
+  std::string reply_;
+  std::string last_key_;
+};
+
+/// A name for the job that others may see.
+std::string public_name(const std::string& job);
+
+}  // namespace closeranks::internal

@@ -1,0 +1,119 @@
+#include "rendezvous/store/store_socket.hpp"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <future>
+#include <map>
+#include <memory>
+#include <system_error>
+#include <vector>
+
+#include "base/descriptor_limit.hpp"
+#include "base/socket/tcp.hpp"
+#include "base/system.hpp"
+#include "base/text.hpp"
+#include "closeranks/errors.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+using Span = std::chrono::duration<double>;
+
+// An address that swallows packets must leave time for the others.
+constexpr Span kTimeToConnect{3};
+constexpr Span kTimeToGreet{10};
+// The last attempt is the one that the error reports, so it must have a chance.
+constexpr Span kLeastTime{0.1};
+constexpr std::chrono::seconds kLookUpInterval{2};
+
+// The resolver has neither a deadline nor a way to be interrupted.
+std::vector<IpAddress> look_up(const std::string& host, const Patience& patience) {
+  if (const auto literal = IpAddress::parse(host)) return {*literal};
+  const auto promise = std::make_shared<std::promise<std::vector<IpAddress>>>();
+  auto answer = promise->get_future();
+  start_thread("cr-resolve", [promise, host] { promise->set_value(resolve(host)); }).detach();
+  while (answer.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+    if (!patience.pause()) return {};
+  }
+  patience.check();  // The resolver may have run out of descriptors.
+  return answer.get();
+}
+
+Patience at_most(Span limit, Deadline deadline) {
+  return Patience(std::clamp<Span>(deadline.when() - Clock::now(), kLeastTime, limit));
+}
+
+/// Empty if it fails, with the reason in `failure`.
+Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline, const Greeter& greet,
+           std::string& failure) {
+  Fd socket = start_connecting(address, port);
+  int error = errno;
+  if (socket) {
+    const bool ended = at_most(kTimeToConnect, deadline).await(socket.get(), POLLOUT);
+    error = ended ? connection_error(socket) : ETIMEDOUT;
+  }
+  if (error == 0 && greet(socket, at_most(kTimeToGreet, deadline))) return socket;
+  failure =
+      error == 0 ? "it did not answer as the store would" : std::generic_category().message(error);
+  return {};
+}
+
+[[noreturn]] void throw_unreached(const MeetingPlace& place, Span timeout,
+                                  const std::map<std::string, std::string>& failures) {
+  std::vector<std::string> tried;
+  tried.reserve(failures.size());
+  for (const auto& [address, why] : failures) tried.push_back(concat(address, " (", why, ")"));
+  const bool agent = place.kind == MeetingPlace::Kind::agent;
+  throw Timeout(concat("init timed out after ", timeout.count(), " s waiting for ",
+                       agent ? "torchrun's store" : "rank 0", " at ", place.host, ": ",
+                       tried.empty() ? "the name did not resolve" : "tried " + join(tried),
+                       "; MASTER_ADDR and MASTER_PORT, or CLOSERANKS_STORE, say where to meet"),
+                agent ? std::vector<int>() : std::vector{0});
+}
+
+}  // namespace
+
+std::optional<std::string> receive_some(const Fd& socket) {
+  std::array<char, 8192> bytes{};
+  const ssize_t length = recv(socket.get(), bytes.data(), bytes.size(), 0);
+  if (length > 0) return std::string(bytes.data(), static_cast<std::size_t>(length));
+  if (length < 0 && (errno == EAGAIN || errno == EINTR)) return "";
+  return std::nullopt;
+}
+
+bool send_all(const Fd& socket, std::string_view bytes, const Patience& patience) {
+  while (!bytes.empty()) {
+    const ssize_t sent = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (sent >= 0) {
+      bytes.remove_prefix(static_cast<std::size_t>(sent));
+    } else if (errno != EAGAIN || !patience.await(socket.get(), POLLOUT)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Fd connect_to_store(const MeetingPlace& place, Span timeout, const Greeter& greet) {
+  const Patience patience(timeout, watch_descriptors());
+  std::map<std::string, std::string> failures;
+  std::vector<IpAddress> addresses;
+  TimePoint next_look_up = Clock::now();
+  do {
+    // A scheduler may publish the name only once rank 0's host is up.
+    if (Clock::now() >= next_look_up) {
+      if (auto found = look_up(place.host, patience); !found.empty()) addresses = std::move(found);
+      next_look_up = Clock::now() + kLookUpInterval;
+    }
+    for (const IpAddress& address : addresses) {
+      std::string& failure = failures[address.text(place.port)];
+      if (Fd socket = attempt(address, place.port, patience.deadline(), greet, failure))
+        return socket;
+    }
+  } while (patience.pause());
+  throw_unreached(place, timeout, failures);
+}
+
+}  // namespace closeranks::internal

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/handles.hpp"
+#include "base/waiter.hpp"
+#include "platform/identity.hpp"
+
+// A store's use of stream sockets.
+namespace closeranks::internal {
+
+/// What has arrived, up to a bound, which may be no bytes. Nothing once the peer has hung up.
+std::optional<std::string> receive_some(const Fd& socket);
+
+/// False if the peer has gone or time has run out.
+bool send_all(const Fd& socket, std::string_view bytes, const Patience& patience);
+
+/// Whether a fresh connection, given so much time, turns out to lead to the store.
+using Greeter = std::function<bool(const Fd&, const Patience&)>;
+
+/// Tries the place's addresses in turn until `greet` accepts one. Throws Timeout, which lists them
+/// with the reason why each failed.
+Fd connect_to_store(const MeetingPlace& place, std::chrono::duration<double> timeout,
+                    const Greeter& greet);
+
+}  // namespace closeranks::internal

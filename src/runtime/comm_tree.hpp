@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "control/control_thread.hpp"
+#include "control/group.hpp"
+#include "transport/shm/control_block.hpp"
+
+namespace closeranks::internal {
+
+class Engine;
+
+/// This process's communicators that descend from one init(). The one that init() made, in any of
+/// its epochs, is the *root*.
+class Family final : public Envoy::Addressee {
+ public:
+  static std::shared_ptr<Family> found(std::uint64_t root);
+
+  bool is_root(const Roster& roster) const { return roster.id.communicator == root_; }
+  void adopt(const std::shared_ptr<Engine>& engine);
+  void disown(const Engine& engine);
+
+  /// A fault that has broken one of the communicators since the root's epoch began, if any has.
+  std::optional<Fault> first_fault();
+  /// The root's epoch when `engine` was made; for null, now.
+  std::uint64_t generation_of(const Engine* engine);
+  /// Breaks all that are no younger than `generation`, on every member of the root.
+  void interrupt(std::uint64_t generation, const Fault& fault);
+
+  void take_parcel(ProcessId sender, ByteSpan parcel) override;
+
+ private:
+  struct Child {
+    std::weak_ptr<Engine> engine;
+    std::uint64_t generation;  ///< The root's epoch when it was made.
+  };
+
+  GroupId topic() const { return {root_, UINT64_MAX}; }
+  std::vector<std::shared_ptr<Engine>> living(std::uint64_t oldest, std::uint64_t youngest);
+  void break_up(std::uint64_t generation, const Fault& fault);
+
+  std::uint64_t root_ = 0;
+  std::mutex mutex_;
+  std::uint64_t generation_ = 0;
+  std::vector<ProcessId> processes_;
+  std::map<std::uint64_t, Child> children_;  ///< By serial number.
+};
+
+}  // namespace closeranks::internal

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/handles.hpp"
+#include "base/memory_reserve.hpp"
+#include "closeranks/communicator.hpp"
+#include "closeranks/errors.hpp"
+#include "collectives/call.hpp"
+#include "control/control_thread.hpp"
+#include "control/error_state.hpp"
+#include "control/group.hpp"
+#include "lifecycle/elastic_barrier.hpp"
+#include "lifecycle/services.hpp"
+#include "platform/sizing.hpp"
+#include "runtime/collective_queue.hpp"
+#include "runtime/p2p/p2p_queue.hpp"
+#include "transport/shm/segment.hpp"
+
+namespace closeranks::internal {
+
+/// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
+class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client {
+ public:
+  /// `segment` is the memory of this rank's host. If it is empty, the caller must report a fault.
+  static std::shared_ptr<Engine> make(Roster roster, Mapping segment, Seconds timeout, Isa isa);
+  ~Engine();
+
+  static const Sizing& sizing_for(const Roster& roster);
+
+  /// Grows with each engine that the process makes.
+  std::uint64_t serial_number() const { return serial_number_; }
+  int rank() const { return roster_.rank; }
+  int size() const { return roster_.size(); }
+  const Roster& roster() const { return roster_; }
+  /// Where the ranks physically are.
+  const Topology& machines() const { return machines_; }
+  Isa isa() const { return isa_; }
+  Health& health();
+  TableGroups& tables();
+  std::array<Activity*, 2> activities() { return {&collectives_, &post_}; }
+  Stats stats();
+  bool closed() const { return segment_.notices.has_left(topology_.own_place()); }
+  /// Throws unless this process may still call it.
+  void require_open() const;
+  /// Whether this is a forked child's copy, which is of no use.
+  bool inherited() const { return birthplace_.inherited(); }
+
+  Work run(Call&& call, Mode mode);
+  /// As run(), but makes no Call unless it has to.
+  Work run_plain(const PlainCall& call, Mode mode);
+  /// Calls that are all checked before any of them moves data. The Work is that of the last.
+  Work run_batch(std::vector<Call> calls, Mode mode, Results results = Results::separate);
+  /// Takes the turn of a call whose arguments are bad, so that the other ranks raise Mismatch. The
+  /// caller raises its own error afterwards.
+  void run_rejected(Collective collective, const std::string& reason, Mode mode);
+  Work send(Array input, int destination, std::int64_t tag, Mode mode);
+  Work recv(Array output, int source, std::int64_t tag, Mode mode);
+
+  /// False if `give_up` comes first. Throws the request's error.
+  bool wait(Request& request, Deadline give_up = {});
+
+  /// Starts the communicator's clock for an asynchronous call, as wait() does, and returns.
+  static void mark_awaited(const Work& work);
+
+  /// An error that says whom a pending call is waiting for.
+  static Timeout still_waiting(const Work& work, Seconds waited);
+  /// Gives an asynchronous call its one listener.
+  static void listen(const Work& work, Listener& listener) {
+    Request& request = *work.request_;
+    request.listener = &listener;
+    if (request.ended_or_heard.exchange(true)) listener.request_ended();
+  }
+
+  /// Breaks the communicator for everyone. No pending request touches its arrays afterwards.
+  /// `what` completes "rank N ...".
+  void abort(const std::string& what);
+  /// Has every pending request end, once the communicator is broken.
+  void fail_all();
+  /// The family has been interrupted. It does not wait.
+  void take_interruption(const Fault& fault);
+  bool interrupted() const { return interrupted_.load(); }
+  /// Only one call at a time may form the next epoch; any other throws.
+  std::unique_lock<std::mutex> claim_succession();
+  /// The next epoch, if the call that formed it has thrown. It is broken, and close() closes it
+  /// too.
+  std::shared_ptr<Engine> failed_successor();
+  void keep_failed_successor(std::shared_ptr<Engine> successor);
+  /// A caller that is `failing` has its pending calls aborted, since peers may never match them.
+  void close(bool failing = false);
+
+ private:
+  Engine(Roster roster, Mapping segment, Seconds timeout, Isa isa);
+
+  void take_news(const Proceedings& proceedings) override;
+  void take_fault(const Fault& fault) override { health_.report(fault); }
+  std::optional<std::uint64_t> try_seal() override { return collectives_.try_seal(); }
+
+  void require_own_process() const;
+  template <class Kind, class Start, class... Arguments>
+  Work launch(Mode mode, Start&& start, Arguments&&... arguments);
+  template <class Drive>
+  bool attend(Activity& activity, Drive&& drive);
+  void abort_for_current_exception();
+  Work work_for(const std::shared_ptr<Request>& request);
+  void abandon(Request& request) noexcept;
+  Work run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn);
+  void sign_or_reject(SignedCall& signed_call, Mode mode,
+                      std::unique_lock<std::mutex>* turn = nullptr);
+  void leave();
+  void trace_membership(TraceEvent::Kind change) const;
+  void see_off_fault();
+  void hand_over(Activity& activity);
+
+  Birthplace birthplace_;
+  const std::uint64_t serial_number_;
+  std::mutex leaving_;                               ///< For the next two.
+  std::optional<Services> services_{std::in_place};  ///< Until it has left.
+  std::shared_ptr<Engine> failed_successor_;
+  Roster roster_;
+  Topology topology_;
+  Topology machines_;
+  Isa isa_;
+  Segment segment_;
+  Health health_;
+  CollectiveQueue collectives_;
+  PostOffice post_;
+  TableGroups tables_;
+  std::atomic<bool> interrupted_{false};
+  std::mutex succession_;
+};
+
+/// For a call that makes or replaces communicators. The services last until it ends, even if
+/// another thread closes the communicator meanwhile, and it may draw on the memory reserve.
+struct LifecycleScope {
+  Services services;
+  ReserveScope reserve;
+};
+
+/// For an exception that is being handled. It completes "rank N ...".
+std::string describe_current_failure(const char* during);
+
+}  // namespace closeranks::internal

@@ -1,0 +1,117 @@
+#include "runtime/progress_thread.hpp"
+
+#include <algorithm>
+
+#include "base/handles.hpp"
+#include "base/memory_reserve.hpp"
+#include "transport/shm/endpoint.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+// The thread may share a core with the computation, so it spins only briefly. It never yields: the
+// scheduler would let the computation run for a whole time slice, whereas a woken thread goes
+// first.
+constexpr std::chrono::microseconds kSpinFor{20};
+
+// A peer may freeze between publishing and ringing. All parked activities are looked at together.
+TimePoint next_sweep(TimePoint now) {
+  constexpr Clock::duration kInterval = std::chrono::milliseconds(100);
+  return now + kInterval - now.time_since_epoch() % kInterval;
+}
+
+}  // namespace
+
+void ProgressThread::start() {
+  auto& self = per_process<ProgressThread>();
+  self.thread_.start("cr-progress", [&self] { self.run_once(Endpoint::get().doorbell()); });
+}
+
+void ProgressThread::stop() {
+  auto& self = per_process<ProgressThread>();
+  self.thread_.stop([] { Endpoint::get().doorbell().ring(kProgressThread); });
+  self.take_adopted();
+  self.polled_ = {};
+  self.parked_.clear();
+  self.entries_.clear();
+}
+
+void ProgressThread::adopt(std::shared_ptr<Activity> activity) {
+  auto& self = per_process<ProgressThread>();
+  Doorbell& doorbell = Endpoint::get().doorbell();
+  const GroupId group = activity->group();
+  {
+    const std::lock_guard lock(self.mutex_);
+    if (self.adopted_.empty() || self.adopted_.back() != activity) {
+      self.adopted_.push_back(std::move(activity));
+    }
+  }
+  doorbell.ring(kProgressThread, group);
+}
+
+void ProgressThread::run_once(Doorbell& doorbell) {
+  const std::uint32_t ticket = doorbell.ticket();
+  take_adopted();
+  doorbell.take_marks([this](std::size_t bucket) {
+    auto entry = entries_.lower_bound({bucket, nullptr});
+    for (; entry != entries_.end() && entry->first.first == bucket; ++entry) unpark(entry->second);
+  });
+  while (!parked_.empty() && parked_.begin()->first <= Clock::now())
+    unpark(*parked_.begin()->second);
+  std::erase_if(polled_, [this](Entry* entry) { return !poll(*entry); });
+  if (!polled_.empty() || thread_.stopping()) return;
+  doorbell.sleep(ticket, kProgressThread, parked_.empty() ? kNever : parked_.begin()->first);
+}
+
+void ProgressThread::take_adopted() {
+  std::unique_lock lock(mutex_);
+  auto adopted = std::exchange(adopted_, {});
+  lock.unlock();
+  for (auto& activity : adopted) {
+    const Key key{Doorbell::bucket_of(activity->group()), activity.get()};
+    const auto [entry, added] = entries_.try_emplace(key, Entry{std::move(activity)});
+    added ? polled_.push_back(&entry->second) : unpark(entry->second);
+  }
+}
+
+void ProgressThread::unpark(Entry& entry) {
+  if (entry.parked_until == kNever) return;
+  parked_.erase({std::exchange(entry.parked_until, kNever), &entry});
+  polled_.push_back(&entry);
+}
+
+/// False once the entry has been parked or dropped.
+bool ProgressThread::poll(Entry& entry) {
+  Activity& activity = *entry.activity;
+  // A caller that stops driving has the activity adopted again if anything is left.
+  if (activity.idle() || activity.driven()) {
+    entries_.erase({Doorbell::bucket_of(activity.group()), &activity});
+    return false;
+  }
+  entry.parked_until = drive(entry);
+  if (entry.parked_until != kNever) parked_.emplace(entry.parked_until, &entry);
+  return entry.parked_until == kNever;
+}
+
+/// Returns until when to park the entry, or kNever to go on polling.
+TimePoint ProgressThread::drive(Entry& entry) {
+  Activity& activity = *entry.activity;
+  const ReserveScope reserve;
+  try {
+    bool advanced = activity.advance();
+    const TimePoint now = Clock::now();
+    if (!advanced && now >= entry.spin_until) {
+      const TimePoint due = activity.supervise(now, nullptr);
+      activity.arm(kProgressThread);
+      advanced = activity.advance();
+      if (!advanced && !activity.idle()) return std::min(due, next_sweep(now));
+    }
+    if (advanced) entry.spin_until = now + kSpinFor;
+  } catch (const std::exception& error) {
+    const ReserveScope patient(ReserveScope::WhenEmpty::wait);
+    activity.report_failure(error);
+  }
+  return kNever;
+}
+
+}  // namespace closeranks::internal

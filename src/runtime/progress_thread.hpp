@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "base/service_thread.hpp"
+#include "runtime/progress_queue.hpp"
+
+namespace closeranks::internal {
+
+/// Drives the requests that no caller is waiting for. There is one per process.
+///
+/// The thread polls only the activities that are moving. It parks the others until the doorbell
+/// marks their bucket or their next deadline comes, so they cost the moving ones nothing.
+class ProgressThread {
+ public:
+  static void start();
+  /// All activities must be idle.
+  static void stop();
+  /// Keeps the activity alive and moving until it is idle.
+  static void adopt(std::shared_ptr<Activity> activity);
+
+ private:
+  /// The doorbell's bucket, and the activity.
+  using Key = std::pair<std::size_t, const Activity*>;
+
+  struct Entry {
+    std::shared_ptr<Activity> activity;
+    TimePoint spin_until;
+    TimePoint parked_until = kNever;  ///< kNever while it is polled.
+  };
+
+  void run_once(Doorbell& doorbell);
+  void take_adopted();
+  void unpark(Entry& entry);
+  bool poll(Entry& entry);
+  static TimePoint drive(Entry& entry);
+
+  ServiceThread thread_;
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Activity>> adopted_;
+
+  // Only the thread uses the rest.
+  std::map<Key, Entry> entries_;
+  std::vector<Entry*> polled_;
+  std::set<std::pair<TimePoint, Entry*>> parked_;
+};
+
+}  // namespace closeranks::internal
