@@ -14,7 +14,7 @@ namespace closeranks {
 
 namespace internal {
 class CCall;
-class Engine;
+class CommunicatorImpl;
 struct Request;
 }  // namespace internal
 
@@ -43,9 +43,9 @@ class Work {
   int source() const;
 
  private:
-  friend class internal::Engine;
+  friend class internal::CommunicatorImpl;
 
-  std::shared_ptr<internal::Engine> engine_;
+  std::shared_ptr<internal::CommunicatorImpl> impl_;
   std::shared_ptr<internal::Request> request_;
   int source_ = any_source;
 };
@@ -69,7 +69,7 @@ struct Stats {
 /// input that it was to overwrite is as it was.
 class Communicator {
  public:
-  explicit Communicator(std::shared_ptr<internal::Engine> engine);
+  explicit Communicator(std::shared_ptr<internal::CommunicatorImpl> impl);
   Communicator(Communicator&& other) noexcept;
   Communicator& operator=(Communicator&& other) noexcept;
   ~Communicator();
@@ -154,9 +154,9 @@ class Communicator {
   friend class Experts;
   friend class internal::CCall;
 
-  internal::Engine& engine() const;
+  internal::CommunicatorImpl& impl() const;
 
-  std::shared_ptr<internal::Engine> engine_;
+  std::shared_ptr<internal::CommunicatorImpl> impl_;
 };
 
 struct Options {

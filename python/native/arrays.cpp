@@ -21,7 +21,7 @@ namespace {
 
 using internal::concat;
 using internal::ItemType;
-using Use = Loans::Use;
+using Use = BufferRefs::Use;
 
 /// The head of every NumPy array, which is part of NumPy's stable ABI. Reading it needs no NumPy
 /// headers and, unlike the buffer protocol, works for the dtypes of ml_dtypes.
@@ -134,8 +134,8 @@ nb::object importer_for(nb::handle model, DType dtype) {
 
 }  // namespace
 
-Array Loans::borrow(nb::handle object, Use use, const char* name) {
-  Loan& loan = loans_.emplace_back();
+Array BufferRefs::borrow(nb::handle object, Use use, const char* name) {
+  Loan& loan = refs_.emplace_back();
   Array array = view_of(object, use, name, loan.owner);
   if (array.data() == nullptr && array.count() != 0) {
     throw std::invalid_argument(concat(name, " has no memory"));
@@ -144,12 +144,12 @@ Array Loans::borrow(nb::handle object, Use use, const char* name) {
   return array;
 }
 
-void Loans::hold_storages() {
+void BufferRefs::hold_storages() {
   // `tensor.data = ...` would free the memory of a tensor that is held.
-  for (Loan& loan : loans_) {
+  for (Loan& loan : refs_) {
     if (is_tensor(loan.owner)) loan.owner = storage_of(loan.owner);
   }
-  pending_ = PendingLoans(std::move(loans_));
+  pending_ = PendingRefs(std::move(refs_));
 }
 
 std::optional<Bounds> checked_memory(nb::handle object, const char* name) try {
@@ -204,9 +204,9 @@ nb::object ArrayKind::adopt(std::shared_ptr<void> memory, DType dtype,
                                static_cast<std::uint8_t>(8 * internal::item_size(dtype)), 1};
   static std::max_align_t nothing;
   void* data = memory.get() != nullptr ? memory.get() : &nothing;
-  const nb::capsule owner(new std::shared_ptr<void>(std::move(memory)), [](void* held) noexcept {
-    delete static_cast<std::shared_ptr<void>*>(held);
-  });
+  const nb::capsule owner(
+      new std::shared_ptr<void>(std::move(memory)),
+      [](void* call_state) noexcept { delete static_cast<std::shared_ptr<void>*>(call_state); });
   if (numpy_dtype_) {
     const nb::object array =
         nb::cast(nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner, nullptr, type));

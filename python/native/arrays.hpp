@@ -17,7 +17,7 @@ namespace nb = nanobind;
 
 /// Views of NumPy arrays, torch tensors and DLPack objects, whose memory it keeps alive.
 /// A bad argument throws closeranks::TypeError or std::invalid_argument.
-class Loans {
+class BufferRefs {
  public:
   /// `fill` is for the buffer of a NewArray, which needs none of the checks.
   enum class Use { read, write, fill };
@@ -30,8 +30,8 @@ class Loans {
   void lend_to(const Work& work) noexcept { pending_.lend_to(work); }
 
  private:
-  std::vector<Loan> loans_;
-  PendingLoans pending_;
+  std::vector<Loan> refs_;
+  PendingRefs pending_;
 };
 
 /// The memory of a NumPy array or a dense CPU tensor, which Python is about to read; nothing for

@@ -11,17 +11,17 @@ namespace closeranks::python {
 
 namespace nb = nanobind;
 
-/// closeranks.Communicator. Dropping it never blocks: pending calls keep the engine alive.
+/// closeranks.Communicator. Dropping it never blocks: pending calls keep the communicator alive.
 struct PyCommunicator {
   /// What all epochs of a communicator share.
-  struct Lineage {
+  struct CommHistory {
     nb::object lobby;
     nb::object device_lane;  ///< Set by closeranks._devices, for one epoch at a time.
-    std::shared_ptr<internal::Engine> latest;
+    std::shared_ptr<internal::CommunicatorImpl> latest;
   };
 
-  std::shared_ptr<internal::Engine> engine;
-  std::shared_ptr<Lineage> lineage = std::make_shared<Lineage>();
+  std::shared_ptr<internal::CommunicatorImpl> impl;
+  std::shared_ptr<CommHistory> history = std::make_shared<CommHistory>();
   std::string context;  ///< The Call::context of this handle's collectives, which must block.
 };
 

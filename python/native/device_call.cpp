@@ -25,13 +25,14 @@ using Extents = std::vector<std::int64_t>;
 using Outline = std::tuple<Extents, std::string, std::size_t>;
 
 /// Makes a call stop after its check, which also compares the kinds of device.
-class OnlyCheck final : public internal::Routine {
+class OnlyCheck final : public internal::CustomCollective {
  public:
   explicit OnlyCheck(std::string device) : device_(std::move(device)) {}
 
   std::uint64_t digest() const override { return internal::hash_text(device_); }
   std::map<std::string, std::string> fields() const override { return {{"device", device_}}; }
-  internal::Task run(internal::Exchange& /*exchange*/, std::uint64_t largest_note) override {
+  internal::Task run(internal::CollectiveContext& /*context*/,
+                     std::uint64_t largest_note) override {
     largest_piece_ = largest_note;
     co_return;
   }
@@ -66,30 +67,30 @@ class DeviceCall {
         input(std::move(x)),
         output(input),
         check_(std::make_shared<OnlyCheck>(std::move(device))) {
-    const internal::Engine& engine = *communicator.engine;
+    const internal::CommunicatorImpl& impl = *communicator.impl;
     wire = to_wire(options["wire"]);
     if (options.contains("op")) reduction = to_reduction(options["op"], options["factor"]);
     if (options.contains("root")) root = to_int(options["root"], "root");
-    if (options.contains("dim")) cut(options, engine.rank(), engine.size());
+    if (options.contains("dim")) cut(options, impl.rank(), impl.size());
     if (out) take_output(*out);
-    internal::SignedCall trial{without_memory()};
-    internal::sign(trial, engine.rank(), engine.size(), engine.isa());
+    internal::ValidatedCall trial{without_memory()};
+    internal::compute_signature(trial, impl.rank(), impl.size(), impl.isa());
   }
 
   /// Takes the call's turn and compares it with the other ranks', but moves nothing.
   nb::object check(PyCommunicator& communicator, bool async_op) const {
     const Mode mode = async_op ? Mode::async : Mode::blocking;
-    follow_jitted_calls(*communicator.engine);
-    Work work = without_gil([&] { return communicator.engine->run(without_memory(), mode); });
-    return conclude(std::move(work), {}, mode);
+    follow_jitted_calls(*communicator.impl);
+    Work work = without_gil([&] { return communicator.impl->run(without_memory(), mode); });
+    return result_or_work(std::move(work), {}, mode);
   }
 
   /// Starts the call on host copies of the arrays' bytes.
   nb::object start_staged(PyCommunicator& communicator, nb::handle from, nb::handle to) const {
     return run_collective(
-        communicator, collective, Mode::async, [&](internal::Call& call, Held& held) {
-          call = over(bytes_of(held.loans.borrow(from, Loans::Use::read, "x"), input),
-                      bytes_of(held.loans.borrow(to, Loans::Use::write, "out"), output));
+        communicator, collective, Mode::async, [&](internal::Call& call, CallState& call_state) {
+          call = over(bytes_of(call_state.refs.borrow(from, BufferRefs::Use::read, "x"), input),
+                      bytes_of(call_state.refs.borrow(to, BufferRefs::Use::write, "out"), output));
         });
   }
 
@@ -169,7 +170,7 @@ class DeviceCall {
 
   internal::Call without_memory() const {
     internal::Call call = over(nowhere(0), nowhere(1));
-    call.routine = check_;
+    call.custom = check_;
     return call;
   }
 

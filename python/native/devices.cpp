@@ -21,8 +21,8 @@ nb::object devices_function(const char* name) {
 /// Has a fault on either communicator break both, and says whether they are broken. `needed_by`
 /// names the call that fails if a member of `inner` has gone; it may be empty.
 bool share_faults(PyCommunicator& outer, PyCommunicator& inner, const std::string& needed_by) {
-  internal::Health& outside = outer.engine->health();
-  internal::Health& inside = inner.engine->health();
+  internal::ErrorState& outside = outer.impl->error_state();
+  internal::ErrorState& inside = inner.impl->error_state();
   const WithoutGil unlocked;
   outside.refresh();
   inside.refresh();
@@ -36,11 +36,11 @@ bool share_faults(PyCommunicator& outer, PyCommunicator& inner, const std::strin
 }
 
 void report_engine_timeout(PyCommunicator& self, const std::string& during) {
-  internal::Health& health = self.engine->health();
+  internal::ErrorState& error_state = self.impl->error_state();
   const std::string message = internal::concat(
-      during, " timed out after ", health.timeout().count(), " s on ",
-      health.name({self.engine->rank()}), ", although all ranks had made the call");
-  without_gil([&] { health.report({internal::Fault::Kind::timeout, {}, message}); });
+      during, " timed out after ", error_state.timeout().count(), " s on ",
+      error_state.name({self.impl->rank()}), ", although all ranks had made the call");
+  without_gil([&] { error_state.report({internal::Fault::Kind::timeout, {}, message}); });
 }
 
 }  // namespace
@@ -65,13 +65,13 @@ nb::object run_on_device(PyCommunicator& self, internal::Collective collective, 
 }
 
 void release_devices(const PyCommunicator& self, bool failing) {
-  const nb::object lane = self.lineage->device_lane;
+  const nb::object lane = self.history->device_lane;
   // The lane may be that of a later epoch.
-  if (!lane || self.engine->inherited() ||
-      nb::cast<std::uint64_t>(lane.attr("epoch")) != self.engine->roster().id.epoch) {
+  if (!lane || self.impl->inherited() ||
+      nb::cast<std::uint64_t>(lane.attr("epoch")) != self.impl->group().id.epoch) {
     return;
   }
-  self.lineage->device_lane.reset();
+  self.history->device_lane.reset();
   lane.attr("close")(failing);
 }
 
@@ -88,25 +88,25 @@ void bind_devices(nb::module_& module) {
           "A collective: the name of the HCCL communicator over these ranks, which Ascend's fused "
           "operators take as their group. It is valid until shrink(), grow() or close().");
   module.def("device_lane", [](const Self& self) {
-    return self.lineage->device_lane ? self.lineage->device_lane : nb::none();
+    return self.history->device_lane ? self.history->device_lane : nb::none();
   });
   module.def("set_device_lane",
-             [](Self& self, nb::object lane) { self.lineage->device_lane = std::move(lane); });
+             [](Self& self, nb::object lane) { self.history->device_lane = std::move(lane); });
   module.def("borrow_cpu_memory", [](bool allowed) { borrows_host_memory = allowed; });
   module.def("reject_call", [](Self& self, internal::Collective collective, const nb::str& text,
                                bool async_op) {
     const std::string reason = reason_of(text);
     without_gil([&] {
-      self.engine->run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
+      self.impl->run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
     });
   });
   module.def("share_faults", share_faults);
   module.def("report_engine_timeout", report_engine_timeout);
   module.def("report_own_fault", [](Self& self, const nb::str& text) {
     const std::string what = text_of(text);
-    without_gil([&] { self.engine->abort(what); });
+    without_gil([&] { self.impl->abort(what); });
   });
-  module.def("timeout_of", [](Self& self) { return self.engine->health().timeout().count(); });
+  module.def("timeout_of", [](Self& self) { return self.impl->error_state().timeout().count(); });
 }
 
 }  // namespace closeranks::python

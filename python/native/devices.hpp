@@ -35,11 +35,11 @@ nb::object run_on_device(PyCommunicator& self, internal::Collective collective, 
 template <class Prepare>
 nb::object run_anywhere(PyCommunicator& self, internal::Collective collective, nb::handle async_op,
                         const GivenArguments& given, Prepare&& prepare) {
-  const Mode mode = to_mode_in_turn(*self.engine, collective, async_op);
+  const Mode mode = to_mode_in_turn(*self.impl, collective, async_op);
   try {
-    return run_collective(self, collective, mode, [&](internal::Call& call, Held& held) {
+    return run_collective(self, collective, mode, [&](internal::Call& call, CallState& call_state) {
       try {
-        prepare(call, held);
+        prepare(call, call_state);
       } catch (const std::exception& error) {
         throw_if_on_device(given, error);
         throw;

@@ -12,7 +12,7 @@ namespace closeranks::python {
 namespace {
 
 nb::dict stats_of(const PyCommunicator& self) {
-  const Stats stats = self.engine->stats();
+  const Stats stats = self.impl->stats();
   nb::dict result;
   result["calls"] = stats.calls;
   result["bytes"] = stats.bytes;

@@ -19,12 +19,12 @@ using nb::handle;
 /// closeranks.Experts. It follows its communicator through shrink() and grow().
 struct PyExperts {
   internal::ExpertLayer& current() const {
-    if (lineage->latest) layer->move_to(lineage->latest);
+    if (history->latest) layer->move_to(history->latest);
     return *layer;
   }
 
   std::shared_ptr<internal::ExpertLayer> layer;
-  std::shared_ptr<PyCommunicator::Lineage> lineage;
+  std::shared_ptr<PyCommunicator::CommHistory> history;
 };
 
 /// closeranks.Batch. Its arrays are of the kind that was dispatched.
@@ -79,44 +79,45 @@ void construct(PyExperts* self, const PyCommunicator& comm, handle num_experts, 
     for (const handle ranks : lists)
       options.placement->push_back(to_ints(ranks, "an expert's placement"));
   }
-  comm.engine->require_open();
-  new (self) PyExperts{std::make_shared<internal::ExpertLayer>(comm.engine, routed, options),
-                       comm.lineage};
+  comm.impl->require_open();
+  new (self)
+      PyExperts{std::make_shared<internal::ExpertLayer>(comm.impl, routed, options), comm.history};
 }
 
 nb::object dispatch(const PyExperts& self, handle x, handle expert_ids, handle mask, handle wire,
                     handle keep_quantized, handle drop_missing, handle async_op) {
   internal::ExpertLayer& layer = self.current();
-  const Mode mode = to_mode_in_turn(*layer.site().engine, Collective::dispatch, async_op);
-  Held held;
+  const Mode mode = to_mode_in_turn(*layer.site().impl, Collective::dispatch, async_op);
+  CallState call_state;
   Array tokens;
   Array ids;
   DispatchOptions options;
   std::optional<ArrayKind> kind;
-  prepare_in_turn(*layer.site().engine, Collective::dispatch, mode, held, [&] {
-    tokens = held.loans.borrow(x, Loans::Use::read, "x");
-    ids = held.loans.borrow(expert_ids, Loans::Use::read, "expert_ids");
-    options = {mask.is_none() ? Array() : held.loans.borrow(mask, Loans::Use::read, "mask"),
-               to_wire(wire), to_flag(keep_quantized, "keep_quantized"),
-               to_flag(drop_missing, "drop_missing")};
+  prepare_in_turn(*layer.site().impl, Collective::dispatch, mode, call_state, [&] {
+    tokens = call_state.refs.borrow(x, BufferRefs::Use::read, "x");
+    ids = call_state.refs.borrow(expert_ids, BufferRefs::Use::read, "expert_ids");
+    options = {
+        mask.is_none() ? Array() : call_state.refs.borrow(mask, BufferRefs::Use::read, "mask"),
+        to_wire(wire), to_flag(keep_quantized, "keep_quantized"),
+        to_flag(drop_missing, "drop_missing")};
     kind.emplace(x, options.keep_quantized ? DType::uint8 : tokens.dtype());
   });
   internal::BatchState state =
       without_gil([&] { return layer.dispatch(tokens, ids, options, mode); });
   Work work = state.work;
-  held.loans.lend_to(work);
-  held.output = {nb::cast(PyBatch{std::move(state), *std::move(kind)})};
-  held.verify = [](handle batch) { nb::cast<const PyBatch&>(batch).state.finished(); };
-  return conclude(std::move(work), std::move(held), mode);
+  call_state.refs.lend_to(work);
+  call_state.output = {nb::cast(PyBatch{std::move(state), *std::move(kind)})};
+  call_state.verify = [](handle batch) { nb::cast<const PyBatch&>(batch).state.finished(); };
+  return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
 nb::object dispatch_again(const PyExperts& self, handle x, const PyBatch& batch, handle wire) {
   internal::ExpertLayer& layer = self.current();
-  Held held;
+  CallState call_state;
   Array tokens;
   Wire format = Wire::none;
-  prepare_in_turn(*layer.site().engine, Collective::dispatch, Mode::blocking, held, [&] {
-    tokens = held.loans.borrow(x, Loans::Use::read, "x");
+  prepare_in_turn(*layer.site().impl, Collective::dispatch, Mode::blocking, call_state, [&] {
+    tokens = call_state.refs.borrow(x, BufferRefs::Use::read, "x");
     format = to_wire(wire);
   });
   PyBatch again{without_gil([&] { return layer.dispatch_again(tokens, batch.state, format); }),
@@ -145,30 +146,32 @@ template <bool Backward>
 nb::object combine(const PyExperts& self, handle outputs, handle batch, handle weights, handle wire,
                    handle async_op) {
   internal::ExpertLayer& layer = self.current();
-  const Mode mode = to_mode_in_turn(*layer.site().engine, Collective::combine, async_op);
-  Held held;
+  const Mode mode = to_mode_in_turn(*layer.site().impl, Collective::combine, async_op);
+  CallState call_state;
   internal::Combining::Arguments given{.backward = Backward};
   Wire format = Wire::none;
-  prepare_in_turn(*layer.site().engine, Collective::combine, mode, held, [&] {
+  prepare_in_turn(*layer.site().impl, Collective::combine, mode, call_state, [&] {
     const auto tokens = static_cast<std::int64_t>(to_batch(batch).state.delivery->choices->tokens);
-    const Array& rows = given.outputs = held.loans.borrow(outputs, Loans::Use::read, "outputs");
-    given.weights = held.loans.borrow(weights, Loans::Use::read, "weights");
+    const Array& rows = given.outputs =
+        call_state.refs.borrow(outputs, BufferRefs::Use::read, "outputs");
+    given.weights = call_state.refs.borrow(weights, BufferRefs::Use::read, "weights");
     format = to_wire(wire);
     const std::int64_t hidden = rows.axes().empty() ? 0 : rows.axes().back().extent;
     given.out_of_memory = runs_out_of_memory([&] {
-      held.output = allocate_like(outputs, rows, {tokens, hidden});
+      call_state.output = allocate_like(outputs, rows, {tokens, hidden});
     });
     if (given.out_of_memory) return;
-    given.result = held.loans.borrow(held.output.buffer, Loans::Use::fill, "the result");
+    given.result =
+        call_state.refs.borrow(call_state.output.buffer, BufferRefs::Use::fill, "the result");
   });
   const internal::BatchState& state = to_batch(batch).state;
   Work work = without_gil([&] { return layer.combine(std::move(given), state, format, mode); });
-  return conclude(std::move(work), std::move(held), mode);
+  return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
 auto unfit_call_of_experts(Collective collective) {
   return [collective](const PyExperts& self, const nb::args& args, const nb::kwargs& keywords) {
-    reject_signature(*self.current().site().engine, collective, args, keywords);
+    reject_signature(*self.current().site().impl, collective, args, keywords);
   };
 }
 
@@ -235,23 +238,23 @@ void bind_experts(nb::module_& module) {
       .def_prop_ro(
           "local_experts",
           [](const PyExperts& self) {
-            const auto [engine, placement] = self.current().site();
-            const std::span<const int> own = placement->experts_on(engine->rank());
+            const auto [impl, placement] = self.current().site();
+            const std::span<const int> own = placement->experts_on(impl->rank());
             return std::vector(own.begin(), own.end());
           },
           "The ids of this rank's experts.")
       .def(
           "move_to",
           [](PyExperts& self, const PyCommunicator& comm) {
-            self.layer->move_to(comm.engine);
-            self.lineage = comm.lineage;
+            self.layer->move_to(comm.impl);
+            self.history = comm.history;
           },
           nb::arg("comm"), "Go on with another communicator, in which members keep their experts.")
       .def(
           "rebalance",
           [](const PyExperts& self) {
             internal::ExpertLayer& layer = self.current();
-            follow_jitted_calls(*layer.site().engine);
+            follow_jitted_calls(*layer.site().impl);
             return without_gil([&] { return layer.rebalance(); });
           },
           "A collective. Restore the replicas and even out the ranks with the fewest loads, and "
@@ -268,9 +271,9 @@ void bind_experts(nb::module_& module) {
       .attr("__module__") = "closeranks";
   module.def("refuse", [](const PyExperts& self, Collective collective, const nb::str& text) {
     const std::string reason = reason_of(text);
-    const auto engine = self.current().site().engine;
-    follow_jitted_calls(*engine);
-    without_gil([&] { engine->run_rejected(collective, reason, Mode::blocking); });
+    const auto impl = self.current().site().impl;
+    follow_jitted_calls(*impl);
+    without_gil([&] { impl->run_rejected(collective, reason, Mode::blocking); });
   });
   module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),
              wire);

@@ -58,13 +58,13 @@ class CodecOutput {
  public:
   CodecOutput(nb::handle model, DType dtype, const std::vector<std::int64_t>& shape)
       : made_(allocate_as(model, dtype, shape)),
-        view_(loans_.borrow(made_.buffer, Loans::Use::fill, "the output")) {}
+        view_(refs_.borrow(made_.buffer, BufferRefs::Use::fill, "the output")) {}
 
   const Array& view() const { return view_; }
   nb::object finish() const { return made_.convert ? made_.convert(made_.buffer) : made_.buffer; }
 
  private:
-  Loans loans_;
+  BufferRefs refs_;
   NewArray made_;
   Array view_;
 };
@@ -84,8 +84,8 @@ DType value_dtype_named(std::string_view name) {
 nb::object encode_array(nb::handle x, std::string_view format, bool saturate,
                         std::optional<std::uint64_t> seed) {
   const auto quantizer = quantizer_named(format);
-  Loans loans;
-  const Array values = loans.borrow(x, Loans::Use::read, "x");
+  BufferRefs refs;
+  const Array values = refs.borrow(x, BufferRefs::Use::read, "x");
   const CodecOutput codes(x, DType::uint8, shape_of(values));
   without_gil([&] { quantizer.encode(values, codes.view(), saturate, seed); });
   return codes.finish();
@@ -93,8 +93,8 @@ nb::object encode_array(nb::handle x, std::string_view format, bool saturate,
 
 nb::object decode_array(nb::handle codes, std::string_view format, std::string_view dtype) {
   const auto quantizer = quantizer_named(format);
-  Loans loans;
-  const Array given = loans.borrow(codes, Loans::Use::read, "codes");
+  BufferRefs refs;
+  const Array given = refs.borrow(codes, BufferRefs::Use::read, "codes");
   const CodecOutput values(codes, value_dtype_named(dtype), shape_of(given));
   without_gil([&] { quantizer.decode(given, values.view()); });
   return values.finish();
@@ -109,8 +109,8 @@ nb::tuple quantize_array(nb::handle x, std::string_view format, std::string_view
   const internal::QuantizeOptions options{
       internal::scaling_named(scaling), target,
       static_cast<float>(std::min<double>(assumed_amax, std::numeric_limits<float>::max())), seed};
-  Loans loans;
-  const Array values = loans.borrow(x, Loans::Use::read, "x");
+  BufferRefs refs;
+  const Array values = refs.borrow(x, BufferRefs::Use::read, "x");
   const CodecOutput codes(x, format == "int8" ? DType::int8 : DType::uint8, shape_of(values));
   const CodecOutput scales(x, options.scaling == Scaling::mx ? DType::uint8 : DType::float32,
                            internal::shape_of_scales(values, options.scaling));
@@ -124,9 +124,9 @@ nb::object dequantize_array(nb::handle codes, nb::handle scales, std::string_vie
                             std::string_view scaling, std::size_t row_length,
                             std::string_view original_dtype, std::string_view dtype) {
   const auto quantizer = quantizer_named(format);
-  Loans loans;
-  const Array given_codes = loans.borrow(codes, Loans::Use::read, "codes");
-  const Array given_scales = loans.borrow(scales, Loans::Use::read, "scales");
+  BufferRefs refs;
+  const Array given_codes = refs.borrow(codes, BufferRefs::Use::read, "codes");
+  const Array given_scales = refs.borrow(scales, BufferRefs::Use::read, "scales");
   const CodecOutput values(codes, value_dtype_named(dtype), shape_of(given_codes));
   without_gil([&] {
     quantizer.dequantize(given_codes, given_scales, internal::scaling_named(scaling), row_length,

@@ -44,8 +44,8 @@ Options to_options(nb::handle timeout, nb::handle elastic) {
   return options;
 }
 
-internal::Engine* engine_of(const PyCommunicator* parent) {
-  return parent != nullptr ? parent->engine.get() : nullptr;
+internal::CommunicatorImpl* impl_of(const PyCommunicator* parent) {
+  return parent != nullptr ? parent->impl.get() : nullptr;
 }
 
 PyCommunicator join_job(nb::handle timeout, nb::handle elastic) {
@@ -58,28 +58,30 @@ PyCommunicator join_through(nb::handle store, int rank, const std::vector<int>& 
   const Options options = to_options(timeout, elastic);
   PythonStore adapter(store);
   return {without_gil(
-      [&] { return internal::join_through(adapter, rank, members, options, engine_of(parent)); })};
+      [&] { return internal::join_through(adapter, rank, members, options, impl_of(parent)); })};
 }
 
-PyCommunicator join_by_cards(const std::vector<nb::bytes>& cards, const std::vector<int>& members,
-                             std::uint64_t name, nb::handle timeout, nb::handle elastic,
-                             const PyCommunicator* parent) {
+PyCommunicator join_by_peer_infos(const std::vector<nb::bytes>& infos,
+                                  const std::vector<int>& members, std::uint64_t name,
+                                  nb::handle timeout, nb::handle elastic,
+                                  const PyCommunicator* parent) {
   const Options options = to_options(timeout, elastic);
   std::vector<std::string> texts;
-  texts.reserve(cards.size());
-  for (const nb::bytes& card : cards) texts.emplace_back(card.c_str(), card.size());
-  return {without_gil(
-      [&] { return internal::join_by_cards(texts, members, name, options, engine_of(parent)); })};
+  texts.reserve(infos.size());
+  for (const nb::bytes& info : infos) texts.emplace_back(info.c_str(), info.size());
+  return {without_gil([&] {
+    return internal::join_by_peer_infos(texts, members, name, options, impl_of(parent));
+  })};
 }
 
-PyCommunicator join_as_newcomer(nb::handle knock, nb::handle timeout) {
+PyCommunicator join_as_newcomer(nb::handle send_request, nb::handle timeout) {
   const Options options = to_options(timeout, nb::none());
-  const auto knock_with_gil = [knock](const std::string& card) {
+  const auto send_with_gil = [send_request](const std::string& info) {
     const nb::gil_scoped_acquire gil;
-    knock(nb::bytes(card.data(), card.size()));
+    send_request(nb::bytes(info.data(), info.size()));
   };
   return {without_gil(
-      [&] { return internal::join_as_newcomer(knock_with_gil, true, options.timeout); })};
+      [&] { return internal::join_as_newcomer(send_with_gil, true, options.timeout); })};
 }
 
 }  // namespace
@@ -91,12 +93,12 @@ void bind_joining(nb::module_& module) {
   module.def("join_job", join_job, timeout, elastic);
   module.def("join_through", join_through, nb::arg("store"), nb::arg("rank"), nb::arg("members"),
              timeout, elastic, parent);
-  module.def("join_by_cards", join_by_cards, nb::arg("cards"), nb::arg("members"), nb::arg("name"),
-             timeout, elastic, parent);
+  module.def("join_by_cards", join_by_peer_infos, nb::arg("cards"), nb::arg("members"),
+             nb::arg("name"), timeout, elastic, parent);
   module.def("join_as_newcomer", join_as_newcomer, nb::arg("knock"), timeout);
   module.def("own_card", [] {
-    const std::string card = internal::own_card_text();
-    return nb::bytes(card.data(), card.size());
+    const std::string info = internal::own_peer_info_text();
+    return nb::bytes(info.data(), info.size());
   });
   module.def("join_requested", [] { return internal::read_settings().join; });
   module.def("replace_gloo_requested", [] { return internal::read_settings().replace_gloo; });

@@ -49,15 +49,15 @@ MeshShape to_mesh_shape(const nb::dict& choices) {
 std::pair<RankLayout, std::vector<PyCommunicator>> form_mesh(PyCommunicator& comm,
                                                              const nb::dict& choices) {
   using internal::Collective;
-  internal::Engine& parent = *comm.engine;
+  internal::CommunicatorImpl& parent = *comm.impl;
   MeshShape shape;
-  Held nothing;
+  CallState nothing;
   prepare_in_turn(parent, Collective::all_gather, Mode::blocking, nothing,
                   [&] { shape = to_mesh_shape(choices); });
 
   const WithoutGil unlocked;
   RankLayout layout = internal::common_layout(
-      shape, parent.roster().members, [&](const Array& input, const Pieces& output) {
+      shape, parent.group().members, [&](const Array& input, const Pieces& output) {
         parent.run({Collective::all_gather, input, output}, Mode::blocking);
       });
   std::vector<PyCommunicator> groups;
@@ -91,7 +91,7 @@ void bind_mesh(nb::module_& module) {
       .def("grid", extents_of_grid);
   module.def("form_mesh", form_mesh);
   module.def("equal_share", [](std::int64_t length, const PyCommunicator& group) {
-    return internal::equal_share(length, group.engine->rank(), group.engine->size());
+    return internal::equal_share(length, group.impl->rank(), group.impl->size());
   });
   module.def(
       "folded_shape",
@@ -101,7 +101,7 @@ void bind_mesh(nb::module_& module) {
       nb::arg("shape"), nb::arg("ndim").none());
   module.def("check_storage", [](nb::handle x) { checked_memory(x, "x"); });
   module.def("group_name", [](const PyCommunicator& group) {
-    return internal::group_name(group.engine->roster().id);
+    return internal::group_name(group.impl->group().id);
   });
 }
 

@@ -49,22 +49,22 @@ PendingWrites::iterator find_write(Bounds wanted) {
 }
 
 /// A stack of the records whose Work was dropped and whose call has ended since.
-std::atomic<PendingLoans::Record*> ended_records{nullptr};
+std::atomic<PendingRefs::Record*> ended_records{nullptr};
 
 }  // namespace
 
-class PendingLoans::Record final : public internal::Listener {
+class PendingRefs::Record final : public internal::Listener {
  public:
-  explicit Record(std::vector<Loan> loans) : loans_(std::move(loans)) {}
+  explicit Record(std::vector<Loan> refs) : refs_(std::move(refs)) {}
 
   ~Record() override {
-    for (const Loan& loan : loans_) {
+    for (const Loan& loan : refs_) {
       if (writes(loan)) pending_writes().erase(write_of(loan));
     }
   }
 
   void list_writes() const {
-    for (const Loan& loan : loans_) {
+    for (const Loan& loan : refs_) {
       if (writes(loan)) pending_writes().emplace(write_of(loan), &work);
     }
   }
@@ -88,25 +88,25 @@ class PendingLoans::Record final : public internal::Listener {
 
   static inline std::uint64_t calls = 0;
 
-  const std::vector<Loan> loans_;
+  const std::vector<Loan> refs_;
   const std::uint64_t call_ = ++calls;
 };
 
-PendingLoans::PendingLoans(std::vector<Loan> loans) : record_(new Record(std::move(loans))) {
+PendingRefs::PendingRefs(std::vector<Loan> refs) : record_(new Record(std::move(refs))) {
   record_->list_writes();
 }
 
-void PendingLoans::lend_to(const Work& work) noexcept {
+void PendingRefs::lend_to(const Work& work) noexcept {
   if (record_) record_->work = work;
 }
 
-void PendingLoans::Drop::operator()(Record* record) const noexcept {
-  record->work.done() ? delete record : internal::Engine::listen(record->work, *record);
+void PendingRefs::Drop::operator()(Record* record) const noexcept {
+  record->work.done() ? delete record : internal::CommunicatorImpl::listen(record->work, *record);
 }
 
-void release_ended_loans() {
+void release_ended_refs() {
   if (ended_records.load(std::memory_order_relaxed) == nullptr) return;
-  for (PendingLoans::Record* record = ended_records.exchange(nullptr); record != nullptr;) {
+  for (PendingRefs::Record* record = ended_records.exchange(nullptr); record != nullptr;) {
     delete std::exchange(record, record->next);
   }
 }

@@ -24,12 +24,12 @@ struct Loan {
 };
 
 /// The loans of one asynchronous call. If this goes before the call has ended, they last until the
-/// first release_ended_loans() after that.
-class PendingLoans {
+/// first release_ended_refs() after that.
+class PendingRefs {
  public:
-  PendingLoans() = default;
+  PendingRefs() = default;
   /// Made before the call starts, so that nothing can fail once it has.
-  explicit PendingLoans(std::vector<Loan> loans);
+  explicit PendingRefs(std::vector<Loan> refs);
 
   void lend_to(const Work& work) noexcept;
 
@@ -42,7 +42,7 @@ class PendingLoans {
   std::unique_ptr<Record, Drop> record_;
 };
 
-void release_ended_loans();
+void release_ended_refs();
 
 /// Waits for the pending calls that write within `bounds`, and throws the error of one that fails.
 void await_writers(Bounds bounds);

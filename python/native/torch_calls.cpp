@@ -34,52 +34,53 @@ void require_reducible_together(const std::vector<Call>& calls) {
 nb::object run_flat(PyCommunicator& self, Collective collective, handle input, handle output,
                     handle async_op, handle op, handle factor, handle root, handle input_splits,
                     handle output_splits, handle wire, handle timeout) {
-  const Mode mode = to_mode_in_turn(*self.engine, collective, async_op);
+  const Mode mode = to_mode_in_turn(*self.impl, collective, async_op);
   Call call{collective};
-  Held held;
-  prepare_in_turn(*self.engine, collective, mode, held, [&] {
+  CallState call_state;
+  prepare_in_turn(*self.impl, collective, mode, call_state, [&] {
     call.reduction = to_reduction(op, factor);
     call.root = to_int(root, "the root");
     call.wire = to_wire(wire);
     call.timeout = to_timeout(timeout);
-    borrow_sides(call, held.loans, input, output, input_splits, output_splits, self.engine->size());
+    borrow_sides(call, call_state.refs, input, output, input_splits, output_splits,
+                 self.impl->size());
   });
-  Work work = without_gil([&] { return run_one(*self.engine, std::move(call), mode); });
-  return conclude(std::move(work), std::move(held), mode);
+  Work work = without_gil([&] { return run_one(*self.impl, std::move(call), mode); });
+  return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
 nb::object run_batch(PyCommunicator& self, Collective collective, const nb::list& inputs,
                      const nb::list& outputs, handle async_op, handle op, handle factor,
                      handle root, handle timeout, bool reduce_together) {
-  const Mode mode = to_mode_in_turn(*self.engine, collective, async_op);
+  const Mode mode = to_mode_in_turn(*self.impl, collective, async_op);
   std::vector<Call> calls;
-  Held held;
-  prepare_in_turn(*self.engine, collective, mode, held, [&] {
+  CallState call_state;
+  prepare_in_turn(*self.impl, collective, mode, call_state, [&] {
     const Call model{collective,         {}, {}, to_reduction(op, factor), to_int(root, "the root"),
                      to_timeout(timeout)};
-    calls = borrow_pairs(model, held.loans, inputs, outputs);
+    calls = borrow_pairs(model, call_state.refs, inputs, outputs);
     if (reduce_together) require_reducible_together(calls);
   });
   const Results results = reduce_together ? Results::reduced_together : Results::separate;
-  Work work = without_gil([&] { return self.engine->run_batch(std::move(calls), mode, results); });
-  return conclude(std::move(work), std::move(held), mode);
+  Work work = without_gil([&] { return self.impl->run_batch(std::move(calls), mode, results); });
+  return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
 void wait_for_collectives(PyCommunicator& self) {
-  if (self.engine->inherited()) return;
+  if (self.impl->inherited()) return;
   const WithoutGil unlocked;
   try {
-    self.engine->activities().front()->drive_until_idle();
+    self.impl->queues().front()->drive_until_idle();
   } catch (...) {
-    self.engine->abort("was interrupted");
+    self.impl->abort("was interrupted");
     throw;
   }
 }
 
 nb::object fault(PyCommunicator& self) {
-  if (!self.engine->health().broken()) return nb::none();
+  if (!self.impl->error_state().broken()) return nb::none();
   try {
-    std::rethrow_exception(self.engine->health().error());
+    std::rethrow_exception(self.impl->error_state().error());
   } catch (const Error& error) {
     return to_python(error);
   }
@@ -104,16 +105,16 @@ void bind_torch_calls(nb::module_& module) {
   bind_torch_futures(module);
   bind_torch_methods(module);
   module.def("set_timeout", [](PyCommunicator& self, handle timeout) {
-    self.engine->health().set_timeout(to_timeout(timeout).value());
+    self.impl->error_state().set_timeout(to_timeout(timeout).value());
   });
   module.def("abort", [](PyCommunicator& self) {
-    without_gil([&] { self.engine->abort("aborted the group"); });
+    without_gil([&] { self.impl->abort("aborted the group"); });
   });
   module.def("wait_for_collectives", wait_for_collectives);
   module.def("awaits_collective",
-             [](PyCommunicator& self) { return self.engine->activities().front()->driven(); });
+             [](PyCommunicator& self) { return self.impl->queues().front()->driven(); });
   module.def("fault", fault);
-  module.def("hosts", [](const PyCommunicator& self) { return self.engine->roster().hosts; });
+  module.def("hosts", [](const PyCommunicator& self) { return self.impl->group().hosts; });
 }
 
 }  // namespace closeranks::python

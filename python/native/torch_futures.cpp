@@ -20,11 +20,11 @@ class CompletionQueue {
  public:
   void watch(nb::handle_t<PyWork> call, std::int64_t ticket) {
     const Work& work = nb::cast<const PyWork&>(call).request();
-    internal::Engine::mark_awaited(work);
+    internal::CommunicatorImpl::mark_awaited(work);
     auto entry = std::make_unique<Entry>(state_, ticket);
     // A Work that is dropped early needs the request's one listener for itself.
     entry->call = call.inc_ref();
-    internal::Engine::listen(work, *entry.release());
+    internal::CommunicatorImpl::listen(work, *entry.release());
   }
 
   void put(std::int64_t ticket) { (new Entry(state_, ticket))->request_ended(); }
@@ -79,8 +79,8 @@ class CompletionQueue {
   };
 
   // To destroy a condition variable waits for its waiters, which a forked child has lost.
-  std::shared_ptr<State> state_{new State, [birthplace = internal::Birthplace()](State* state) {
-                                  if (!birthplace.inherited()) delete state;
+  std::shared_ptr<State> state_{new State, [fork_guard = internal::ForkGuard()](State* state) {
+                                  if (!fork_guard.inherited()) delete state;
                                 }};
 };
 

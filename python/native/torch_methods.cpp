@@ -69,25 +69,25 @@ struct GroupMethod {
 
     const nb::object backend = attribute(group, names.backend);
     const nb::object communicator = attribute(backend, names.communicator);
-    internal::Engine& engine = *nb::cast<PyCommunicator&>(communicator).engine;
-    follow_jitted_calls(engine);
+    internal::CommunicatorImpl& impl = *nb::cast<PyCommunicator&>(communicator).impl;
+    follow_jitted_calls(impl);
     Call call{collective};
     std::vector<Call> several;
-    Held held;
-    if (!prepare(engine, args, mode, call, several, held.loans)) return std::nullopt;
+    CallState call_state;
+    if (!prepare(impl, args, mode, call, several, call_state.refs)) return std::nullopt;
     Work work = without_gil([&] {
-      return several.empty() ? run_one(engine, std::move(call), mode)
-                             : engine.run_batch(std::move(several), mode);
+      return several.empty() ? run_one(impl, std::move(call), mode)
+                             : impl.run_batch(std::move(several), mode);
     });
-    nb::object result = conclude(std::move(work), std::move(held), mode);
+    nb::object result = result_or_work(std::move(work), std::move(call_state), mode);
     if (mode == Mode::async) return attribute(backend, names.work_of)(result, args[0]);
     nb::setattr(backend, names.calls_made, attribute(backend, names.calls_made) + nb::int_(1));
     return result;
   }
 
   /// False for bad or unusual arguments. The general way reports bad ones in their turn.
-  bool prepare(internal::Engine& engine, const nb::args& args, Mode mode, Call& call,
-               std::vector<Call>& several, Loans& loans) const try {
+  bool prepare(internal::CommunicatorImpl& impl, const nb::args& args, Mode mode, Call& call,
+               std::vector<Call>& several, BufferRefs& refs) const try {
     const handle output = args[0];
     const handle input = args[count == 2 ? 0 : 1];
     if (!all_plain(output) || (!input.is(output) && !all_plain(input))) return false;
@@ -95,22 +95,21 @@ struct GroupMethod {
     if (listed && !(PyList_Check(input.ptr()) && PyList_Check(output.ptr()))) return false;
     read_options(args[count - 1], call);
     if (count == kWithSplits) {
-      borrow_sides(call, loans, input, output, args[3], args[2], engine.size());
+      borrow_sides(call, refs, input, output, args[3], args[2], impl.size());
     } else if (!listed) {
-      borrow_sides(call, loans, input, output);
+      borrow_sides(call, refs, input, output);
     } else if (nb::len(input) == 1 && nb::len(output) == 1) {
-      borrow_sides(call, loans, PyList_GET_ITEM(input.ptr(), 0), PyList_GET_ITEM(output.ptr(), 0));
+      borrow_sides(call, refs, PyList_GET_ITEM(input.ptr(), 0), PyList_GET_ITEM(output.ptr(), 0));
     } else if (!coalesced) {
       return false;
     } else {
-      several =
-          borrow_pairs(call, loans, nb::borrow<nb::list>(input), nb::borrow<nb::list>(output));
+      several = borrow_pairs(call, refs, nb::borrow<nb::list>(input), nb::borrow<nb::list>(output));
     }
-    if (mode == Mode::async) loans.hold_storages();
+    if (mode == Mode::async) refs.hold_storages();
     return true;
   } catch (const nb::python_error& error) {
     if (error.matches(PyExc_Exception)) return false;
-    reject_current(engine, collective, mode);
+    reject_current(impl, collective, mode);
     throw;
   } catch (const std::exception&) {
     return false;

@@ -11,7 +11,7 @@ namespace closeranks::python {
 namespace {
 
 using internal::Call;
-using Use = Loans::Use;
+using Use = BufferRefs::Use;
 using nb::handle;
 
 /// torch counts splits in rows, and an empty list means equal ones.
@@ -26,30 +26,30 @@ std::vector<std::int64_t> splits_in_elements(const Array& array, handle row_spli
   return splits;
 }
 
-Pieces borrow_side(Loans& loans, handle side, Use use, handle row_splits, int size) {
+Pieces borrow_side(BufferRefs& refs, handle side, Use use, handle row_splits, int size) {
   const char* name = use == Use::read ? "the input" : "the output";
   if (side.is_none()) return {};
   if (nb::isinstance<nb::list>(side)) {
     std::vector<Array> list;
-    for (const handle tensor : side) list.push_back(loans.borrow(tensor, use, name).flattened());
+    for (const handle tensor : side) list.push_back(refs.borrow(tensor, use, name).flattened());
     return Pieces::of(std::move(list));
   }
-  const Array array = loans.borrow(side, use, name);
+  const Array array = refs.borrow(side, use, name);
   if (row_splits.is_none()) return array.flattened();
   return {array.flattened(), 0, splits_in_elements(array, row_splits, size)};
 }
 
 }  // namespace
 
-void borrow_sides(Call& call, Loans& loans, handle input, handle output, handle input_splits,
+void borrow_sides(Call& call, BufferRefs& refs, handle input, handle output, handle input_splits,
                   handle output_splits, int size) {
-  call.output = borrow_side(loans, output, Use::write, output_splits, size);
+  call.output = borrow_side(refs, output, Use::write, output_splits, size);
   call.input = input.is(output) && input_splits.is_none()
                    ? call.output
-                   : borrow_side(loans, input, Use::read, input_splits, size);
+                   : borrow_side(refs, input, Use::read, input_splits, size);
 }
 
-std::vector<Call> borrow_pairs(const Call& model, Loans& loans, const nb::list& inputs,
+std::vector<Call> borrow_pairs(const Call& model, BufferRefs& refs, const nb::list& inputs,
                                const nb::list& outputs) {
   if (inputs.size() != outputs.size()) {
     throw std::invalid_argument(
@@ -59,15 +59,15 @@ std::vector<Call> borrow_pairs(const Call& model, Loans& loans, const nb::list& 
   std::vector<Call> calls;
   calls.reserve(inputs.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    borrow_sides(calls.emplace_back(model), loans, inputs[index], outputs[index]);
+    borrow_sides(calls.emplace_back(model), refs, inputs[index], outputs[index]);
   }
   return calls;
 }
 
-Work run_one(internal::Engine& engine, Call&& call, Mode mode) {
+Work run_one(internal::CommunicatorImpl& impl, Call&& call, Mode mode) {
   if (!call.output.list().empty() && internal::outputs_may_alias(call))
-    return engine.run_batch({std::move(call)}, mode);
-  return engine.run(std::move(call), mode);
+    return impl.run_batch({std::move(call)}, mode);
+  return impl.run(std::move(call), mode);
 }
 
 }  // namespace closeranks::python

@@ -8,15 +8,15 @@
 
 namespace closeranks::python {
 
-PyWork::PyWork(Work work, Held held, Yields yields)
-    : work_(std::move(work)), held_(std::move(held)), yields_(yields) {
-  held_.loans.lend_to(work_);
-  release_ended_loans();
+PyWork::PyWork(Work work, CallState call_state, Yields yields)
+    : work_(std::move(work)), call_state_(std::move(call_state)), yields_(yields) {
+  call_state_.refs.lend_to(work_);
+  release_ended_refs();
 }
 
-void PyWork::return_loans() {
+void PyWork::release_refs() {
   // Releasing an array can run Python code that comes back here.
-  if (work_.done()) std::exchange(held_.loans, {});
+  if (work_.done()) std::exchange(call_state_.refs, {});
 }
 
 nb::object PyWork::wait(nb::handle timeout) {
@@ -26,25 +26,25 @@ nb::object PyWork::wait(nb::handle timeout) {
     if (!limit) {
       work_.wait();
     } else if (!work_.wait(*limit)) {
-      throw internal::Engine::still_waiting(work_, *limit);
+      throw internal::CommunicatorImpl::still_waiting(work_, *limit);
     }
   } catch (const Error&) {
-    return_loans();
+    release_refs();
     throw;
   }
-  return_loans();
-  if (held_.verify != nullptr) held_.verify(held_.output.buffer);
+  release_refs();
+  if (call_state_.verify != nullptr) call_state_.verify(call_state_.output.buffer);
   return yields_ == Yields::source ? nb::int_(work_.source()) : output();
 }
 
-nb::object conclude(Work work, Held held, Mode mode) {
-  if (mode == Mode::async) return nb::cast(PyWork(std::move(work), std::move(held)));
-  release_ended_loans();
-  return held.result();
+nb::object result_or_work(Work work, CallState call_state, Mode mode) {
+  if (mode == Mode::async) return nb::cast(PyWork(std::move(work), std::move(call_state)));
+  release_ended_refs();
+  return call_state.result();
 }
 
-void reject_current(internal::Engine& engine, internal::Collective collective, Mode mode) {
-  const auto give_up = [&] { without_gil([&] { engine.abort("was interrupted"); }); };
+void reject_current(internal::CommunicatorImpl& impl, internal::Collective collective, Mode mode) {
+  const auto give_up = [&] { without_gil([&] { impl.abort("was interrupted"); }); };
   std::string reason;
   try {
     throw;
@@ -62,27 +62,27 @@ void reject_current(internal::Engine& engine, internal::Collective collective, M
     reason = error.what();
   }
   const WithoutGil unlocked;
-  engine.run_rejected(collective, reason, mode);
+  impl.run_rejected(collective, reason, mode);
 }
 
-Mode to_mode_in_turn(internal::Engine& engine, internal::Collective collective,
+Mode to_mode_in_turn(internal::CommunicatorImpl& impl, internal::Collective collective,
                      nb::handle async_op) {
   try {
     return to_mode(async_op);
   } catch (const std::exception&) {
-    follow_jitted_calls(engine);
-    reject_current(engine, collective, Mode::blocking);
+    follow_jitted_calls(impl);
+    reject_current(impl, collective, Mode::blocking);
     throw;
   }
 }
 
-void reject_signature(internal::Engine& engine, internal::Collective collective,
+void reject_signature(internal::CommunicatorImpl& impl, internal::Collective collective,
                       const nb::args& args, const nb::kwargs& keywords) {
   const Mode mode = keywords.contains("async_op")
-                        ? to_mode_in_turn(engine, collective, keywords["async_op"])
+                        ? to_mode_in_turn(impl, collective, keywords["async_op"])
                         : Mode::blocking;
-  Held nothing;
-  prepare_in_turn(engine, collective, mode, nothing, [&] {
+  CallState nothing;
+  prepare_in_turn(impl, collective, mode, nothing, [&] {
     throw TypeError(internal::concat(
         internal::traits_of(collective).name, "() cannot be called with ", args.size(),
         " positional arguments and the keywords ", text_of(keywords.keys())));

@@ -41,8 +41,8 @@ std::pair<Words, Words> plan_xla_call(nb::handle call, const Words& shape, const
                                       std::size_t item_size) {
   XlaPlan plan;
   plan.communicator = to_integer(call.attr("communicator"), "the communicator's number");
-  const XlaCommunicator engine(plan.communicator);
-  const int size = engine->size();
+  const XlaCommunicator impl(plan.communicator);
+  const int size = impl->size();
   plan.collective = nb::cast<internal::Collective>(call.attr("collective"));
   plan.item = {internal::dtype_named(dtype),
                static_cast<std::uint32_t>(internal::hash_text(dtype.c_str())), item_size};
@@ -58,10 +58,10 @@ std::pair<Words, Words> plan_xla_call(nb::handle call, const Words& shape, const
   const auto context = nb::cast<std::string>(call.attr("context"));
   plan.context.assign(context.begin(), context.end());
 
-  const Words output = planned_shape(plan, shape, engine->rank(), size);
+  const Words output = planned_shape(plan, shape, impl->rank(), size);
   std::max_align_t never_read;
   internal::validate(plan.call(plan.view(&never_read, shape), plan.view(&never_read, output)),
-                     engine->rank(), size);
+                     impl->rank(), size);
   return {plan.encode(), output};
 }
 
@@ -71,12 +71,12 @@ void bind_xla_calls(nb::module_& module) {
   module.def("xla_handler", [] { return nb::capsule(reinterpret_cast<void*>(handle_xla_call)); });
   module.def("xla_plan", plan_xla_call);
   module.def("xla_enrol",
-             [](const PyCommunicator& self) { return XlaCommunicator::enrol(self.engine); });
+             [](const PyCommunicator& self) { return XlaCommunicator::enrol(self.impl); });
   module.def("xla_is_open",
              [](std::int64_t number) { return XlaCommunicator::find(number) != nullptr; });
   module.def("xla_set_waiter", [](nb::callable waiter) { jitted_calls_waiter = waiter.release(); });
   module.def("with_context", [](const PyCommunicator& self, std::string context) {
-    return PyCommunicator{self.engine, self.lineage, std::move(context)};
+    return PyCommunicator{self.impl, self.history, std::move(context)};
   });
   module.def("xla_share_threads", [] { xla_threads_are_shared = true; });
   module.def("xla_interrupt", [] { without_gil(XlaCommunicator::interrupt_all); });

@@ -17,7 +17,7 @@ namespace closeranks::python {
 
 struct XlaGroup {
   /// Null if the group failed to form, for this reason.
-  std::shared_ptr<internal::Engine> engine;
+  std::shared_ptr<internal::CommunicatorImpl> impl;
   std::string failure;
 };
 
@@ -29,8 +29,8 @@ struct XlaTransfer {
 namespace {
 
 using internal::Collective;
+using internal::CommunicatorImpl;
 using internal::concat;
-using internal::Engine;
 
 constexpr Seconds kWaitBeforeHint{30};
 constexpr const char* kAllMustRun =
@@ -50,10 +50,10 @@ std::string current_failure() {
 
 /// XLA drops the rest of a computation that fails, so this rank's later calls on any group could
 /// meet the wrong calls of its peers. Hence one failure breaks all groups.
-void break_all_groups(Engine& engine, const std::string& failure) {
+void break_all_groups(CommunicatorImpl& impl, const std::string& failure) {
   try {
-    engine.abort("failed in JAX: " + failure);
-    internal::interrupt(engine);
+    impl.abort("failed in JAX: " + failure);
+    internal::interrupt(impl);
   } catch (const std::exception&) {
     // It is closed, and so are the others.
   }
@@ -65,13 +65,14 @@ struct XlaPlace {
   int key;
 };
 
-std::vector<XlaPlace> gather_places(Engine& world, const XlaPlace& mine) {
+std::vector<XlaPlace> gather_places(CommunicatorImpl& world, const XlaPlace& mine) {
   std::vector<XlaPlace> places(world.size());
   const Work work = world.run({Collective::split, Array(&mine, 1), places}, Mode::async);
   try {
     if (!work.wait(kWaitBeforeHint)) {
       std::fprintf(stderr, "closeranks: rank %d is forming a group of devices: %s (%s)\n",
-                   world.rank(), Engine::still_waiting(work, kWaitBeforeHint).what(), kAllMustRun);
+                   world.rank(), CommunicatorImpl::still_waiting(work, kWaitBeforeHint).what(),
+                   kAllMustRun);
     }
     work.wait();
   } catch (const Error& error) {
@@ -91,9 +92,9 @@ void require_whole_groups(std::vector<XlaPlace> places) {
   }
 }
 
-void spare_jax_waiting_for_the_dead(const Engine& world) {
+void spare_jax_waiting_for_the_dead(const CommunicatorImpl& world) {
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (rank == world.rank() || !world.roster().ended(rank)) continue;
+    if (rank == world.rank() || !world.group().ended(rank)) continue;
     try {
       nb::module_::import_("closeranks._xla").attr("leave_without")(rank);
     } catch (nb::python_error& error) {
@@ -106,30 +107,30 @@ void spare_jax_waiting_for_the_dead(const Engine& world) {
 class XlaGroups final : public XlaCalls {
  public:
   void start() noexcept override {
-    if (world_.engine) return;
+    if (world_.impl) return;
     try {
       const nb::object joined = nb::module_::import_("closeranks._xla").attr("join")();
-      world_.engine = nb::cast<PyCommunicator&>(joined).engine;
+      world_.impl = nb::cast<PyCommunicator&>(joined).impl;
     } catch (...) {
       world_.failure = current_failure();
     }
   }
 
   void finish() noexcept override {
-    if (!world_.engine || world_.engine->inherited() || world_.engine->closed()) return;
+    if (!world_.impl || world_.impl->inherited() || world_.impl->closed()) return;
     bool failing = true;
     try {
       failing = !nb::cast<bool>(nb::module_::import_("closeranks._xla").attr("wind_down")());
     } catch (const std::exception&) {
       // A computation that nobody waited for has failed, or the user gave up on it.
     }
-    spare_jax_waiting_for_the_dead(*world_.engine);
+    spare_jax_waiting_for_the_dead(*world_.impl);
     // JAX goes on to wait for the other processes, which must not be waiting for this one,
     // whether in a group of XLA's or in a communicator of the program's own.
     const WithoutGil unlocked;
-    for (const auto& engine : internal::StatusDesk::get().open_engines()) {
+    for (const auto& impl : internal::StatusServer::get().open_communicators()) {
       try {
-        engine->close(failing);
+        impl->close(failing);
       } catch (const std::exception&) {
         // An interrupted close breaks the group, which tells the others just as well.
       }
@@ -138,7 +139,9 @@ class XlaGroups final : public XlaCalls {
 
   XlaGroup* split(int color, int key) noexcept override {
     auto group = std::make_unique<XlaGroup>();
-    if (!attempt(world_, [&](Engine& world) { group->engine = form(world, {color, key}); })) {
+    if (!attempt(world_, [&](CommunicatorImpl& world) {
+          group->impl = form(world, {color, key});
+        })) {
       group->failure = last_error_;
       // XLA's all_to_all complains of such a group's size before it makes a call that could fail.
       std::fprintf(stderr, "closeranks: %s\n", last_error());
@@ -149,19 +152,19 @@ class XlaGroups final : public XlaCalls {
   void release(XlaGroup* group) noexcept override { delete group; }
 
   int rank(const XlaGroup* group) noexcept override {
-    const auto& engine = (group != nullptr ? *group : world_).engine;
-    return engine ? engine->rank() : -1;
+    const auto& impl = (group != nullptr ? *group : world_).impl;
+    return impl ? impl->rank() : -1;
   }
 
   int size(const XlaGroup* group) noexcept override {
-    const auto& engine = (group != nullptr ? *group : world_).engine;
-    return engine ? engine->size() : 0;
+    const auto& impl = (group != nullptr ? *group : world_).impl;
+    return impl ? impl->size() : 0;
   }
 
   bool all_reduce(XlaGroup& group, const void* input, void* output, std::size_t count, DType dtype,
                   Op op) noexcept override {
-    return attempt(group, [&](Engine& engine) {
-      engine.run_plain(
+    return attempt(group, [&](CommunicatorImpl& impl) {
+      impl.run_plain(
           {Collective::all_reduce, Array(input, count, dtype), Array(output, count, dtype), op},
           Mode::blocking);
     });
@@ -169,39 +172,39 @@ class XlaGroups final : public XlaCalls {
 
   bool reduce_scatter(XlaGroup& group, const void* input, void* output, std::size_t count,
                       DType dtype, Op op) noexcept override {
-    return attempt(group, [&](Engine& engine) {
-      engine.run({Collective::reduce_scatter, Array(input, count * engine.size(), dtype),
-                  Array(output, count, dtype), op},
-                 Mode::blocking);
+    return attempt(group, [&](CommunicatorImpl& impl) {
+      impl.run({Collective::reduce_scatter, Array(input, count * impl.size(), dtype),
+                Array(output, count, dtype), op},
+               Mode::blocking);
     });
   }
 
   bool all_gather(XlaGroup& group, const void* input, void* output, std::size_t count,
                   DType dtype) noexcept override {
-    return attempt(group, [&](Engine& engine) {
-      engine.run({Collective::all_gather, Array(input, count, dtype),
-                  Array(output, count * engine.size(), dtype)},
-                 Mode::blocking);
+    return attempt(group, [&](CommunicatorImpl& impl) {
+      impl.run({Collective::all_gather, Array(input, count, dtype),
+                Array(output, count * impl.size(), dtype)},
+               Mode::blocking);
     });
   }
 
   XlaTransfer* send(XlaGroup& group, const void* input, std::size_t count, DType dtype,
                     int destination, int tag) noexcept override {
-    return begin(group, [&](Engine& engine) {
-      return engine.send(Array(input, count, dtype), destination, tag, Mode::async);
+    return begin(group, [&](CommunicatorImpl& impl) {
+      return impl.send(Array(input, count, dtype), destination, tag, Mode::async);
     });
   }
 
   XlaTransfer* recv(XlaGroup& group, void* output, std::size_t count, DType dtype, int source,
                     int tag) noexcept override {
-    return begin(group, [&](Engine& engine) {
-      return engine.recv(Array(output, count, dtype), source, tag, Mode::async);
+    return begin(group, [&](CommunicatorImpl& impl) {
+      return impl.recv(Array(output, count, dtype), source, tag, Mode::async);
     });
   }
 
   bool wait(XlaTransfer* transfer) noexcept override {
     const std::unique_ptr<XlaTransfer> owned(transfer);
-    return attempt(owned->group, [&](Engine&) { owned->work.wait(); });
+    return attempt(owned->group, [&](CommunicatorImpl&) { owned->work.wait(); });
   }
 
   const char* last_error() noexcept override { return last_error_.c_str(); }
@@ -209,17 +212,17 @@ class XlaGroups final : public XlaCalls {
  private:
   template <class Call>
   static bool attempt(XlaGroup& group, Call&& call) {
-    if (!group.engine) {
+    if (!group.impl) {
       last_error_ = group.failure;
       return false;
     }
     try {
-      const XlaCommunicator interruptible(group.engine);
-      call(*group.engine);
+      const XlaCommunicator interruptible(group.impl);
+      call(*group.impl);
       return true;
     } catch (const std::exception&) {
       last_error_ = current_failure();
-      break_all_groups(*group.engine, last_error_);
+      break_all_groups(*group.impl, last_error_);
       return false;
     }
   }
@@ -227,11 +230,11 @@ class XlaGroups final : public XlaCalls {
   template <class Start>
   static XlaTransfer* begin(XlaGroup& group, Start&& start) {
     XlaTransfer* transfer = nullptr;
-    attempt(group, [&](Engine& engine) { transfer = new XlaTransfer{group, start(engine)}; });
+    attempt(group, [&](CommunicatorImpl& impl) { transfer = new XlaTransfer{group, start(impl)}; });
     return transfer;
   }
 
-  std::shared_ptr<Engine> form(Engine& world, XlaPlace mine) {
+  std::shared_ptr<CommunicatorImpl> form(CommunicatorImpl& world, XlaPlace mine) {
     const std::vector<XlaPlace> places = gather_places(world, mine);
     require_whole_groups(places);
     // If the group of all is the world itself, a process that skips a split and goes on to a
@@ -240,7 +243,7 @@ class XlaGroups final : public XlaCalls {
     const auto in_order = [&](XlaPlace each) {
       return each.color == mine.color && each.key == rank++;
     };
-    if (std::ranges::all_of(places, in_order)) return world_.engine;
+    if (std::ranges::all_of(places, in_order)) return world_.impl;
     return internal::split(world, mine.color, mine.key);
   }
 

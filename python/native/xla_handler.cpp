@@ -15,7 +15,8 @@ namespace {
 // XLA computes on as many threads as there are cores. A call that held one for as long as its peers
 // are late could keep another Python thread's program from reaching the call that they wait for.
 constexpr Seconds kLongestHold{0.002};
-// Beside a call of this size a new thread costs little, and only a blocking call gets the Crew.
+// Beside a call of this size a new thread costs little, and only a blocking call gets the
+// ThreadPool.
 constexpr std::size_t kLargeCallBytes = 4 << 20;
 
 void require_known_abi(bool known, const xla::Api& api) {
@@ -86,7 +87,7 @@ class HandledCall {
  public:
   HandledCall(XlaPlan plan, const xla::CallFrame& frame)
       : plan_(std::move(plan)),
-        engine_(plan_.communicator),
+        impl_(plan_.communicator),
         call_(plan_.call(array_in(frame.args, *frame.api), array_in(frame.rets, *frame.api))) {}
 
   /// Whether the call ends within kLongestHold.
@@ -94,7 +95,7 @@ class HandledCall {
     const Array& output = call_.output.whole();
     // The first barrier with a table blocks in any mode.
     if (plan_.elastic_table || output.count() * output.item_size() >= kLargeCallBytes) return false;
-    started_ = engine_->run(std::move(call_), Mode::async);
+    started_ = impl_->run(std::move(call_), Mode::async);
     return started_->wait(kLongestHold);
   }
 
@@ -102,9 +103,9 @@ class HandledCall {
     if (started_) {
       started_->wait();
     } else if (plan_.elastic_table) {
-      engine_->tables().barrier(*plan_.elastic_table, plan_.timeout, Mode::blocking);
+      impl_->tables().barrier(*plan_.elastic_table, plan_.timeout, Mode::blocking);
     } else {
-      engine_->run(std::move(call_), Mode::blocking);
+      impl_->run(std::move(call_), Mode::blocking);
     }
   }
 
@@ -118,7 +119,7 @@ class HandledCall {
   }
 
   XlaPlan plan_;
-  XlaCommunicator engine_;
+  XlaCommunicator impl_;
   internal::Call call_;
   std::optional<Work> started_;
 };

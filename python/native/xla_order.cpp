@@ -6,13 +6,13 @@
 
 namespace closeranks::python {
 
-void wait_for_jitted_calls(internal::Engine& engine, JittedFailure failure) {
+void wait_for_jitted_calls(internal::CommunicatorImpl& impl, JittedFailure failure) {
   // A forked child has none of XLA's threads, and the call itself will be refused.
-  if (engine.inherited()) return;
+  if (impl.inherited()) return;
   try {
-    jitted_calls_waiter(XlaCommunicator::number_of(engine), failure == JittedFailure::raise);
+    jitted_calls_waiter(XlaCommunicator::number_of(impl), failure == JittedFailure::raise);
   } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) without_gil([&] { engine.abort("was interrupted"); });
+    if (!error.matches(PyExc_Exception)) without_gil([&] { impl.abort("was interrupted"); });
     throw;
   }
 }

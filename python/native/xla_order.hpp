@@ -15,13 +15,13 @@ enum class JittedFailure : std::uint8_t { raise, ignore };
 /// Set once closeranks.jax is imported, and never released.
 inline nanobind::handle jitted_calls_waiter;
 
-void wait_for_jitted_calls(internal::Engine& engine, JittedFailure failure);
+void wait_for_jitted_calls(internal::CommunicatorImpl& impl, JittedFailure failure);
 
-/// Comes before every call that takes a turn on `engine`. It needs the GIL.
-inline void follow_jitted_calls(internal::Engine& engine,
+/// Comes before every call that takes a turn on `impl`. It needs the GIL.
+inline void follow_jitted_calls(internal::CommunicatorImpl& impl,
                                 JittedFailure failure = JittedFailure::raise) {
   if (jitted_calls_waiter) [[unlikely]]
-    wait_for_jitted_calls(engine, failure);
+    wait_for_jitted_calls(impl, failure);
 }
 
 }  // namespace closeranks::python

@@ -77,16 +77,17 @@ struct Enrolment {
     return enrolment;
   }
 
-  std::int64_t number_of(const internal::Engine& engine) const {
-    const auto entry = numbers.find(engine.weak_from_this());
+  std::int64_t number_of(const internal::CommunicatorImpl& impl) const {
+    const auto entry = numbers.find(impl.weak_from_this());
     return entry == numbers.end() ? 0 : entry->second;
   }
 
   std::mutex mutex;
   std::int64_t last_number = 0;
-  std::map<std::int64_t, std::weak_ptr<internal::Engine>> engines;
-  std::map<std::weak_ptr<const internal::Engine>, std::int64_t, std::owner_less<>> numbers;
-  std::vector<internal::Engine*> in_calls;
+  std::map<std::int64_t, std::weak_ptr<internal::CommunicatorImpl>> impls;
+  std::map<std::weak_ptr<const internal::CommunicatorImpl>, std::int64_t, std::owner_less<>>
+      numbers;
+  std::vector<internal::CommunicatorImpl*> in_calls;
 };
 
 }  // namespace
@@ -131,60 +132,60 @@ internal::Call XlaPlan::call(const Array& input, const Array& output) const {
           {context.data(), context.size()}};
 }
 
-std::int64_t XlaCommunicator::enrol(const std::shared_ptr<internal::Engine>& engine) {
+std::int64_t XlaCommunicator::enrol(const std::shared_ptr<internal::CommunicatorImpl>& impl) {
   Enrolment& enrolment = Enrolment::get();
   const std::lock_guard lock(enrolment.mutex);
-  if (const std::int64_t number = enrolment.number_of(*engine)) return number;
-  std::erase_if(enrolment.engines, [](const auto& entry) { return entry.second.expired(); });
+  if (const std::int64_t number = enrolment.number_of(*impl)) return number;
+  std::erase_if(enrolment.impls, [](const auto& entry) { return entry.second.expired(); });
   std::erase_if(enrolment.numbers, [](const auto& entry) { return entry.first.expired(); });
-  enrolment.engines[++enrolment.last_number] = engine;
-  return enrolment.numbers[engine] = enrolment.last_number;
+  enrolment.impls[++enrolment.last_number] = impl;
+  return enrolment.numbers[impl] = enrolment.last_number;
 }
 
-std::int64_t XlaCommunicator::number_of(const internal::Engine& engine) {
+std::int64_t XlaCommunicator::number_of(const internal::CommunicatorImpl& impl) {
   Enrolment& enrolment = Enrolment::get();
   const std::lock_guard lock(enrolment.mutex);
-  return enrolment.number_of(engine);
+  return enrolment.number_of(impl);
 }
 
-std::shared_ptr<internal::Engine> XlaCommunicator::find(std::int64_t number) {
+std::shared_ptr<internal::CommunicatorImpl> XlaCommunicator::find(std::int64_t number) {
   Enrolment& enrolment = Enrolment::get();
-  std::shared_ptr<internal::Engine> engine;
+  std::shared_ptr<internal::CommunicatorImpl> impl;
   {
     const std::lock_guard lock(enrolment.mutex);
-    const auto entry = enrolment.engines.find(number);
-    if (entry != enrolment.engines.end()) engine = entry->second.lock();
+    const auto entry = enrolment.impls.find(number);
+    if (entry != enrolment.impls.end()) impl = entry->second.lock();
   }
-  return engine && !engine->inherited() && !engine->closed() ? engine : nullptr;
+  return impl && !impl->inherited() && !impl->closed() ? impl : nullptr;
 }
 
 void XlaCommunicator::interrupt_all() {
   Enrolment& enrolment = Enrolment::get();
-  std::vector<std::shared_ptr<internal::Engine>> engines;
+  std::vector<std::shared_ptr<internal::CommunicatorImpl>> impls;
   {
     const std::lock_guard lock(enrolment.mutex);
-    for (internal::Engine* engine : enrolment.in_calls)
-      engines.push_back(engine->shared_from_this());
+    for (internal::CommunicatorImpl* impl : enrolment.in_calls)
+      impls.push_back(impl->shared_from_this());
   }
-  for (const auto& engine : engines) engine->abort("was interrupted");
+  for (const auto& impl : impls) impl->abort("was interrupted");
 }
 
-XlaCommunicator::XlaCommunicator(std::shared_ptr<internal::Engine> engine)
-    : engine_(std::move(engine)) {
-  if (!engine_) {
+XlaCommunicator::XlaCommunicator(std::shared_ptr<internal::CommunicatorImpl> impl)
+    : impl_(std::move(impl)) {
+  if (!impl_) {
     throw Error(
         "the communicator is closed or dropped. A jitted function keeps the one that it was traced "
         "with, so pass the communicator as an argument");
   }
   Enrolment& enrolment = Enrolment::get();
   const std::lock_guard lock(enrolment.mutex);
-  enrolment.in_calls.push_back(engine_.get());
+  enrolment.in_calls.push_back(impl_.get());
 }
 
 XlaCommunicator::~XlaCommunicator() {
   Enrolment& enrolment = Enrolment::get();
   const std::lock_guard lock(enrolment.mutex);
-  enrolment.in_calls.erase(std::ranges::find(enrolment.in_calls, engine_.get()));
+  enrolment.in_calls.erase(std::ranges::find(enrolment.in_calls, impl_.get()));
 }
 
 }  // namespace closeranks::python

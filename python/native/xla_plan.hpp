@@ -39,25 +39,25 @@ struct XlaPlan {
 class XlaCommunicator {
  public:
   /// The same number each time for one engine.
-  static std::int64_t enrol(const std::shared_ptr<internal::Engine>& engine);
+  static std::int64_t enrol(const std::shared_ptr<internal::CommunicatorImpl>& impl);
   /// Zero if it was never enrolled.
-  static std::int64_t number_of(const internal::Engine& engine);
+  static std::int64_t number_of(const internal::CommunicatorImpl& impl);
   /// Null if it is closed or dropped.
-  static std::shared_ptr<internal::Engine> find(std::int64_t number);
+  static std::shared_ptr<internal::CommunicatorImpl> find(std::int64_t number);
   /// Breaks those that are in a call now.
   static void interrupt_all();
 
   /// Throws if it is closed or dropped.
   explicit XlaCommunicator(std::int64_t number) : XlaCommunicator(find(number)) {}
-  explicit XlaCommunicator(std::shared_ptr<internal::Engine> engine);
+  explicit XlaCommunicator(std::shared_ptr<internal::CommunicatorImpl> impl);
   XlaCommunicator(const XlaCommunicator&) = delete;
   XlaCommunicator& operator=(const XlaCommunicator&) = delete;
   ~XlaCommunicator();
 
-  internal::Engine* operator->() const { return engine_.get(); }
+  internal::CommunicatorImpl* operator->() const { return impl_.get(); }
 
  private:
-  std::shared_ptr<internal::Engine> engine_;
+  std::shared_ptr<internal::CommunicatorImpl> impl_;
 };
 
 }  // namespace closeranks::python

@@ -16,7 +16,7 @@ std::string descriptor_advice_if_scarce();
 bool note_if_out_of_descriptors(int error);
 unsigned descriptor_shortages();
 
-/// For the Patience of a wait for new connections: throws once a shortage has been noted since.
+/// For the Waiter of a wait for new connections: throws once a shortage has been noted since.
 std::function<void()> watch_descriptors();
 
 }  // namespace closeranks::internal

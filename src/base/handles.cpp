@@ -28,7 +28,7 @@ void close_all_in_child() {
   OpenDescriptors& open = open_descriptors();
   for (const int number : open.numbers) close(number);
   open.numbers.clear();
-  Birthplace::forks_so_far.fetch_add(1, std::memory_order_relaxed);
+  ForkGuard::forks_so_far.fetch_add(1, std::memory_order_relaxed);
   open.mutex.unlock();
 }
 
@@ -60,9 +60,9 @@ int above_standard_streams(int number) {
 
 }  // namespace
 
-std::atomic<unsigned> Birthplace::forks_so_far{0};
+std::atomic<unsigned> ForkGuard::forks_so_far{0};
 
-Birthplace::Birthplace() : forks_(forks_so_far.load(std::memory_order_relaxed)) {
+ForkGuard::ForkGuard() : forks_(forks_so_far.load(std::memory_order_relaxed)) {
   open_descriptors();  // Installs the fork handlers.
 }
 
@@ -80,14 +80,14 @@ Fd::Fd(int number, const char* action) : Fd(number) {
 
 Fd& Fd::operator=(Fd&& other) noexcept {
   std::swap(number_, other.number_);
-  std::swap(birthplace_, other.birthplace_);
+  std::swap(fork_guard_, other.fork_guard_);
   other.reset();
   return *this;
 }
 
 void Fd::reset() {
   const int number = std::exchange(number_, -1);
-  if (number < 0 || birthplace_.inherited()) return;
+  if (number < 0 || fork_guard_.inherited()) return;
   const std::lock_guard lock(open_descriptors().mutex);
   open_descriptors().numbers.erase(number);
   close(number);
@@ -118,7 +118,7 @@ void Mapping::attach(const Fd& file) { map(data_, bytes_, MAP_SHARED | MAP_FIXED
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(bytes_, other.bytes_);
-  std::swap(birthplace_, other.birthplace_);
+  std::swap(fork_guard_, other.fork_guard_);
   return *this;
 }
 
@@ -138,7 +138,7 @@ void Mapping::detach(std::size_t kept_bytes, const std::function<void(std::byte*
 }
 
 Mapping::~Mapping() {
-  if (data_ != nullptr && !birthplace_.inherited()) munmap(data_, bytes_);
+  if (data_ != nullptr && !fork_guard_.inherited()) munmap(data_, bytes_);
 }
 
 }  // namespace closeranks::internal

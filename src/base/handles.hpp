@@ -10,9 +10,9 @@ namespace closeranks::internal {
 
 /// Remembers the process in which it was made. A forked child gets none of the library's threads,
 /// descriptors or mappings, so it must leave alone every object that it inherited.
-class Birthplace {
+class ForkGuard {
  public:
-  Birthplace();
+  ForkGuard();
 
   bool inherited() const { return forks_ != forks_so_far.load(std::memory_order_relaxed); }
 
@@ -28,12 +28,12 @@ template <class T>
 T& per_process() {
   struct Holder {
     Holder* inherited;  // Keeps it reachable, so that leak checkers stay quiet.
-    Birthplace birthplace;
+    ForkGuard fork_guard;
     T value;
   };
   static std::atomic<Holder*> current{nullptr};
   Holder* holder = current.load(std::memory_order_acquire);
-  while (holder == nullptr || holder->birthplace.inherited()) {
+  while (holder == nullptr || holder->fork_guard.inherited()) {
     auto fresh = std::make_unique<Holder>();
     fresh->inherited = holder;
     if (current.compare_exchange_strong(holder, fresh.get())) return fresh.release()->value;
@@ -60,7 +60,7 @@ class Fd {
 
  private:
   int number_ = -1;
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
 };
 
 /// Zero-filled memory that has no name: it is shared by passing the descriptor, and the kernel
@@ -90,7 +90,7 @@ class Mapping {
  private:
   std::byte* data_ = nullptr;
   std::size_t bytes_ = 0;
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
 };
 
 }  // namespace closeranks::internal

@@ -17,7 +17,7 @@ static_assert(std::endian::native == std::endian::little);
 
 namespace closeranks::internal {
 
-using Bytes = std::vector<std::byte, Recycling<std::byte>>;
+using Bytes = std::vector<std::byte, PoolAllocator<std::byte>>;
 using ByteSpan = std::span<const std::byte>;
 
 /// Returns where the new bytes start. They have no defined value.

@@ -11,13 +11,13 @@
 
 namespace closeranks::internal {
 
-Crew& Crew::get() { return per_process<Crew>(); }
+ThreadPool& ThreadPool::get() { return per_process<ThreadPool>(); }
 
-void Crew::run(int threads, std::size_t bytes, const void* work, Run run) {
+void ThreadPool::run(int threads, std::size_t bytes, const void* work, Run run) {
   constexpr std::size_t kPage = 4096;
   const std::unique_lock leading(leading_, std::try_to_lock);
   if (!leading) return run(work, 0, bytes);
-  hire(threads);
+  start_helpers(threads);
   const auto hands = std::min<std::size_t>(threads, helpers_.size() + 1);
   part_bytes_ =
       round_up(std::max((bytes + hands - 1) / hands, tuning::kSmallestPartForAThread), kPage);
@@ -38,25 +38,25 @@ void Crew::run(int threads, std::size_t bytes, const void* work, Run run) {
   }
 }
 
-void Crew::stop() {
-  Crew& crew = get();
-  const std::lock_guard leading(crew.leading_);
-  crew.unclaimed_ = kStop;
-  crew.unclaimed_.notify_all();
-  for (std::thread& helper : std::exchange(crew.helpers_, {})) helper.join();
-  crew.unclaimed_ = 0;
+void ThreadPool::stop() {
+  ThreadPool& pool = get();
+  const std::lock_guard leading(pool.leading_);
+  pool.unclaimed_ = kStop;
+  pool.unclaimed_.notify_all();
+  for (std::thread& helper : std::exchange(pool.helpers_, {})) helper.join();
+  pool.unclaimed_ = 0;
 }
 
-void Crew::hire(int threads) try {
+void ThreadPool::start_helpers(int threads) try {
   helpers_.reserve(threads);
   for (auto part = static_cast<int>(helpers_.size()) + 1; part < threads; ++part) {
-    helpers_.push_back(start_thread("cr-crew", [this, part] { help(part); }));
+    helpers_.push_back(start_thread("cr-copy", [this, part] { help(part); }));
   }
 } catch (const std::exception&) {
   // At the limit on threads, the work goes to those that exist.
 }
 
-void Crew::help(int part) {
+void ThreadPool::help(int part) {
   constexpr std::chrono::microseconds kSpinFor{100};
   TimePoint sleep_from = Clock::now() + kSpinFor;
   while (true) {
@@ -74,7 +74,7 @@ void Crew::help(int part) {
   }
 }
 
-void Crew::try_part(int part) {
+void ThreadPool::try_part(int part) {
   const std::uint32_t bit = 1U << part;
   if ((unclaimed_.fetch_and(~bit) & bit) == 0) return;
   const std::size_t offset = part * part_bytes_;

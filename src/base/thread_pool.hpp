@@ -11,7 +11,7 @@
 namespace closeranks::internal {
 
 /// The threads that help this process move a large message. They start when first needed.
-class Crew {
+class ThreadPool {
  public:
   /// Calls work(offset, bytes) on parts that make up `bytes`, with up to `threads` threads, and
   /// returns when all are done. Parts start at multiples of 4 KiB. `work` must not throw.
@@ -30,9 +30,9 @@ class Crew {
 
   static constexpr std::uint32_t kStop = 1U << 31;
 
-  static Crew& get();
+  static ThreadPool& get();
   void run(int threads, std::size_t bytes, const void* work, Run run);
-  void hire(int threads);
+  void start_helpers(int threads);
   void help(int part);
   void try_part(int part);
 

@@ -43,7 +43,7 @@ constexpr std::size_t one_step_limit(int ranks) {
 
 /// Up to here a blocking call of one step goes past the coroutines. An all_gather of this size
 /// takes 4.5, and one of 8 bytes more takes 6.0 (Xeon).
-inline constexpr std::size_t kLargestShortcut = 64 * kKiB;
+inline constexpr std::size_t kLargestFastPath = 64 * kKiB;
 
 /// What one thread moves in a step. A 4 MiB all_gather takes 1110, 950, 915, 865 and 895 (far) in
 /// pieces of 16, 32, 64, 128 and 256 KiB, and 487 and 521 (Xeon) in pieces of 128 and 320 KiB. The
@@ -87,8 +87,8 @@ inline constexpr int kMostThreads = 8;
 // Several hosts.
 
 /// Inputs up to these sizes ride along with the check, which saves a round trip of 14 on loopback.
-inline constexpr std::size_t kLongestRider = 120 * kKiB;
-inline constexpr std::size_t kAllRidersTogether = 240 * kKiB;
+inline constexpr std::size_t kLongestInlinePayload = 120 * kKiB;
+inline constexpr std::size_t kAllInlinePayloads = 240 * kKiB;
 /// Of an all_reduce, per owner: a result is then sent while it is still in the cache.
 inline constexpr std::size_t kBytesPerRound = kMiB;
 

@@ -18,15 +18,15 @@ void check_interrupt() {
   if (const auto check = interrupt_check.load()) check();
 }
 
-Patience::Patience(std::chrono::duration<double> timeout, std::function<void()> watch)
+Waiter::Waiter(std::chrono::duration<double> timeout, std::function<void()> watch)
     : watch_(std::move(watch)), timeout_(timeout), deadline_(timeout) {}
 
-void Patience::check() const {
+void Waiter::check() const {
   check_interrupt();
   if (watch_) watch_();
 }
 
-bool Patience::pause() const {
+bool Waiter::pause() const {
   const TimePoint now = Clock::now();
   const Clock::duration left = deadline_.when() - now;
   if (left <= Clock::duration::zero()) return false;
@@ -37,7 +37,7 @@ bool Patience::pause() const {
   return true;
 }
 
-bool Patience::await(int fd, short events) const {
+bool Waiter::await(int fd, short events) const {
   while (true) {
     const TimePoint now = Clock::now();
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_.when() - now);

@@ -15,10 +15,10 @@ void set_interrupt_check(void (*check)());
 void check_interrupt();
 
 /// Paces the retries of a slow step, such as joining, up to a deadline.
-class Patience {
+class Waiter {
  public:
   /// check() also calls `watch`, which may end the wait by throwing.
-  explicit Patience(std::chrono::duration<double> timeout, std::function<void()> watch = {});
+  explicit Waiter(std::chrono::duration<double> timeout, std::function<void()> watch = {});
 
   /// Sleeps a little, and longer as time passes. False once the deadline has passed.
   bool pause() const;

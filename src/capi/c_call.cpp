@@ -62,7 +62,7 @@ auto CCall::or_reject(Communicator& comm, Collective collective, Mode mode, Chec
   try {
     return check();
   } catch (const std::invalid_argument& error) {
-    comm.engine().run_rejected(collective, error.what(), mode);
+    comm.impl().run_rejected(collective, error.what(), mode);
     throw;
   }
 }

@@ -13,22 +13,23 @@ namespace closeranks::internal {
 // The first four are for a communicator on one host.
 
 /// all_reduce and reduce.
-Task reduce_array(Exchange& exchange);
+Task reduce_array(CollectiveContext& context);
 /// reduce_scatter.
-Task reduce_pieces(Exchange& exchange);
+Task reduce_pieces(CollectiveContext& context);
 /// broadcast, all_gather and gather: each rank with an input offers it to all.
-Task share_array(Exchange& exchange);
+Task share_array(CollectiveContext& context);
 /// scatter and all_to_all: each rank with an input has a piece for each rank.
-Task deal_pieces(Exchange& exchange);
+Task deal_pieces(CollectiveContext& context);
 
 /// Puts up to `limit` bytes of each other rank's piece, from `offset` on, into its lane.
-void stage_pieces(Exchange& exchange, std::size_t offset, std::size_t limit, std::size_t lane);
+void stage_pieces(CollectiveContext& context, std::size_t offset, std::size_t limit,
+                  std::size_t lane);
 
 /// For a call that runs_after_check(), on any number of hosts.
-Task run_after_check(Exchange& exchange, std::uint64_t largest_note);
+Task run_after_check(CollectiveContext& context, std::uint64_t largest_note);
 
 /// Tells all ranks how they disagree, and throws Mismatch.
-Task report_mismatch(Exchange& exchange);
+Task report_mismatch(CollectiveContext& context);
 
 /// A slot that holds something for several ranks is cut into equal lanes. This is their width when
 /// no piece exceeds `largest` bytes. It is a whole number of elements of any dtype that can be

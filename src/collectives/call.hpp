@@ -80,13 +80,13 @@ struct Call {
   int root = 0;
   std::optional<std::chrono::duration<double>> timeout;
   Wire wire = Wire::none;
-  std::shared_ptr<Routine> routine;  ///< For dispatch and combine.
+  std::shared_ptr<CustomCollective> custom;  ///< For dispatch and combine.
   /// What a framework makes the call for, such as a backward pass. All ranks must give the same
   /// text, which must outlive the call. It is empty for the program's own call on one array.
   std::string_view context;
 
   /// Whether its data starts to move only after the check, on one host as across hosts.
-  bool runs_after_check() const { return wire != Wire::none || routine; }
+  bool runs_after_check() const { return wire != Wire::none || custom; }
 
   const Traits& traits() const { return traits_of(collective); }
   Form input_form(int rank) const {

@@ -52,12 +52,12 @@ std::string uneven_pieces_text(const std::vector<Array>& pieces) {
   return text;
 }
 
-std::vector<SignedCall> pack_small_ones(std::vector<SignedCall> calls, int rank, int size,
-                                        Isa isa) {
-  std::vector<SignedCall> fewer;
+std::vector<ValidatedCall> pack_small_ones(std::vector<ValidatedCall> calls, int rank, int size,
+                                           Isa isa) {
+  std::vector<ValidatedCall> fewer;
   std::array<Pack*, static_cast<std::size_t>(DType::opaque) + 1> open{};
   std::size_t room = 0;
-  for (SignedCall& each : calls) {
+  for (ValidatedCall& each : calls) {
     const std::optional<std::size_t> bytes = packable_bytes(each.call, size);
     if (!bytes) {
       fewer.push_back(std::move(each));
@@ -73,10 +73,10 @@ std::vector<SignedCall> pack_small_ones(std::vector<SignedCall> calls, int rank,
     room = std::max(room, pack->room(size));
   }
   const auto memory = std::make_shared<Bytes>(room);
-  for (SignedCall& each : fewer) {
+  for (ValidatedCall& each : fewer) {
     if (!each.pack) continue;
     each.call = each.pack->combined(memory, size);
-    sign(each, rank, size, isa);
+    compute_signature(each, rank, size, isa);
   }
   return fewer;
 }
@@ -145,15 +145,15 @@ void Pack::unload(Undo* undo) {
                 });
 }
 
-std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, Results results, int rank, int size,
-                                 Isa isa) {
+std::vector<ValidatedCall> coalesce(std::vector<ValidatedCall> calls, Results results, int rank,
+                                    int size, Isa isa) {
   const bool together = results == Results::reduced_together;
   std::shared_ptr<Staging> staging =
       together ? Staging::for_reducing_together(calls) : Staging::for_aliases(calls, rank, size);
   if (calls.size() > 1) {
     Signature all{.common = together ? 1U : 2U};
     std::string listed;
-    for (const SignedCall& each : calls) {
+    for (const ValidatedCall& each : calls) {
       all.common = mix(all.common, each.signature.common);
       all.balance = all.balance * 3 + each.signature.balance;
       const Array& array = first_array(each.call.input);
@@ -165,7 +165,7 @@ std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, Results results,
     const Traits& traits = calls.front().call.traits();
     if (!traits.pairwise && traits.root_side == RootSide::neither)
       calls = pack_small_ones(std::move(calls), rank, size, isa);
-    SignedCall& first = calls.front();
+    ValidatedCall& first = calls.front();
     first.signature = {all.common, all.balance, first.signature.note};
     first.batch = std::move(listed);
   }

@@ -43,7 +43,7 @@ class Pack {
 
 /// Turns signed calls of one collective, reduction, root and timeout, with no wire format, into
 /// fewer. The check of the first covers them all. Each reads its input as it was before them all.
-std::vector<SignedCall> coalesce(std::vector<SignedCall> calls, Results results, int rank, int size,
-                                 Isa isa);
+std::vector<ValidatedCall> coalesce(std::vector<ValidatedCall> calls, Results results, int rank,
+                                    int size, Isa isa);
 
 }  // namespace closeranks::internal

@@ -9,29 +9,29 @@
 namespace closeranks::internal {
 namespace {
 
-Task meet(Exchange& exchange) { co_await exchange.step(); }
+Task meet(CollectiveContext& context) { co_await context.step(); }
 
 }  // namespace
 
 // These algorithms allocate as they go. With a step after them, a rank that runs out of memory
 // knows that no other has committed the call.
-Task Exchange::meet_and_run(Exchange& exchange) {
-  co_await exchange.step();
-  exchange.last_step_due_ = exchange.elastic_;
-  co_await run_after_check(exchange, exchange.largest_note());
-  if (std::exchange(exchange.last_step_due_, false)) co_await exchange.step();
+Task CollectiveContext::meet_and_run(CollectiveContext& context) {
+  co_await context.step();
+  context.last_step_due_ = context.elastic_;
+  co_await run_after_check(context, context.largest_note());
+  if (std::exchange(context.last_step_due_, false)) co_await context.step();
 }
 
-Task Exchange::choose_algorithm(Exchange& exchange) {
-  if (exchange.spans_hosts()) return run_across_hosts(exchange);
-  if (exchange.rejected()) return meet(exchange);
-  if (exchange.call().runs_after_check()) return meet_and_run(exchange);
-  switch (exchange.call().collective) {
+Task CollectiveContext::choose_algorithm(CollectiveContext& context) {
+  if (context.spans_hosts()) return run_across_hosts(context);
+  if (context.rejected()) return meet(context);
+  if (context.call().runs_after_check()) return meet_and_run(context);
+  switch (context.call().collective) {
     case Collective::all_reduce:
     case Collective::reduce:
-      return reduce_array(exchange);
+      return reduce_array(context);
     case Collective::reduce_scatter:
-      return reduce_pieces(exchange);
+      return reduce_pieces(context);
     case Collective::broadcast:
     case Collective::all_gather:
     case Collective::gather:
@@ -39,17 +39,17 @@ Task Exchange::choose_algorithm(Exchange& exchange) {
     case Collective::agree:
     case Collective::grow:
     case Collective::rebalance:
-      return share_array(exchange);
+      return share_array(context);
     case Collective::scatter:
     case Collective::all_to_all:
-      return deal_pieces(exchange);
+      return deal_pieces(context);
     case Collective::barrier:
     case Collective::init:
     case Collective::dispatch:
     case Collective::combine:
       break;
   }
-  return meet(exchange);
+  return meet(context);
 }
 
 namespace {
@@ -77,15 +77,15 @@ void* frame_in(FrameWord* words, bool on_heap) {
 
 }  // namespace
 
-Task run_after_check(Exchange& exchange, std::uint64_t largest_note) {
-  const auto& routine = exchange.call().routine;
-  return routine ? routine->run(exchange, largest_note) : run_packed(exchange, largest_note);
+Task run_after_check(CollectiveContext& context, std::uint64_t largest_note) {
+  const auto& custom = context.call().custom;
+  return custom ? custom->run(context, largest_note) : run_packed(context, largest_note);
 }
 
-void* Task::promise_type::operator new(std::size_t bytes, Exchange& exchange) {
-  if (exchange.running()) return operator new(bytes);
-  if (exchange.frame_.size() < frame_words(bytes)) exchange.frame_.resize(frame_words(bytes));
-  return frame_in(exchange.frame_.data(), false);
+void* Task::promise_type::operator new(std::size_t bytes, CollectiveContext& context) {
+  if (context.running()) return operator new(bytes);
+  if (context.frame_.size() < frame_words(bytes)) context.frame_.resize(frame_words(bytes));
+  return frame_in(context.frame_.data(), false);
 }
 
 void* Task::promise_type::operator new(std::size_t bytes) {
@@ -97,10 +97,10 @@ void Task::promise_type::operator delete(void* frame) {
   if (*reinterpret_cast<bool*>(words)) delete[] words;
 }
 
-Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
-                   const std::vector<int>& members, Isa isa, bool elastic)
+CollectiveContext::CollectiveContext(Slots& slots, NetTransfers& net, const Topology& topology,
+                                     const std::vector<int>& members, Isa isa, bool elastic)
     : slots_(slots),
-      courier_(courier),
+      net_(net),
       topology_(topology),
       members_(members),
       rank_(topology.rank()),
@@ -117,12 +117,12 @@ Exchange::Exchange(Slots& slots, Courier& courier, const Topology& topology,
   if (size_ == 2 && !spans_hosts_) slots.trade_slots();
 }
 
-bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
-  signed_call_ = &signed_call;
+bool CollectiveContext::begin(const ValidatedCall& validated, Undo* undo) {
+  validated_ = &validated;
   ++call_number_;
   checked_ = spans_hosts_;
   staged_undo_ = nullptr;
-  notes_[rank_] = signed_call.signature.note;
+  notes_[rank_] = validated.signature.note;
   if (!rejected()) {
     collect(call().input_form(rank_), call().input, size_, inputs_);
     collect(call().output_form(rank_), call().output, size_, outputs_);
@@ -130,13 +130,13 @@ bool Exchange::begin(const SignedCall& signed_call, Undo* undo) {
     // Algorithms read a range of every input before they write that range of any output.
     copy_inputs_unless(
         [](const Region& input, const Region& output) { return input.same_as(output); });
-    prepare_mover();
+    prepare_copy_engine();
   }
   task_ = choose_algorithm(*this);
   return task_.resume();
 }
 
-void Exchange::prepare_mover() {
+void CollectiveContext::prepare_copy_engine() {
   const auto total = [](const std::vector<Region>& regions) {
     std::size_t bytes = 0;
     for (const Region& region : regions) bytes += region.bytes();
@@ -144,13 +144,13 @@ void Exchange::prepare_mover() {
   };
   const bool in_place = call().traits().input == call().traits().output && !inputs_.empty() &&
                         !outputs_.empty() && inputs_[0].same_as(outputs_[0]);
-  mover_.begin(total(inputs_), total(outputs_), in_place, signed_call_->blocking);
+  copy_engine_.begin(total(inputs_), total(outputs_), in_place, validated_->blocking);
 }
 
-void Exchange::begin_vote() { task_ = meet_across_hosts(*this); }
+void CollectiveContext::begin_vote() { task_ = meet_across_hosts(*this); }
 
 // What is put back is the output, since an input may not be written.
-void Exchange::save_inputs_at_risk(Undo& undo) {
+void CollectiveContext::save_inputs_at_risk(Undo& undo) {
   const Call& own = call();
   // Away from the root a broadcast has no input, yet one that is in place has something to lose.
   const bool in_place_broadcast = own.collective == Collective::broadcast &&
@@ -170,39 +170,41 @@ void Exchange::save_inputs_at_risk(Undo& undo) {
   }
 }
 
-bool Exchange::resume() {
+bool CollectiveContext::resume() {
   if (!std::exchange(checked_, true) && !all_agree()) task_ = report_mismatch(*this);
   return task_.resume();
 }
 
 // The links let go first, since they may be using memory that belongs to the task.
-void Exchange::end(bool sound) {
-  if (spans_hosts_) courier_.release(!sound);
+void CollectiveContext::end(bool sound) {
+  if (spans_hosts_) net_.release(!sound);
   task_ = {};
   last_step_due_ = false;
   if (!input_copy_.empty()) input_copy_ = Bytes();
 }
 
-void Exchange::free_memory() {
+void CollectiveContext::free_memory() {
   staging_ = Bytes();
   packed_staging_ = Bytes();
   partials_.reset();
 }
 
-std::vector<int> Exchange::awaited() const {
-  std::vector<int> ranks = courier_.awaited();
+std::vector<int> CollectiveContext::awaited() const {
+  std::vector<int> ranks = net_.awaited();
   for (const int place : slots_.absent()) ranks.push_back(topology_.neighbours()[place]);
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   return ranks;
 }
 
-std::byte* Exchange::staging(std::size_t bytes) { return at_least(bytes, staging_); }
+std::byte* CollectiveContext::staging(std::size_t bytes) { return at_least(bytes, staging_); }
 
-std::byte* Exchange::packed_staging(std::size_t bytes) { return at_least(bytes, packed_staging_); }
+std::byte* CollectiveContext::packed_staging(std::size_t bytes) {
+  return at_least(bytes, packed_staging_);
+}
 
-bool Exchange::all_agree() {
-  const Signature& mine = signed_call_->signature;
+bool CollectiveContext::all_agree() {
+  const Signature& mine = validated_->signature;
   std::uint64_t differences = 0;
   std::uint64_t balance = mine.balance;
   for (int other = 0; other < size(); ++other) {
@@ -215,7 +217,7 @@ bool Exchange::all_agree() {
   return differences == 0 && balance == 0;
 }
 
-void Exchange::copy_inputs_that_outputs_reuse() {
+void CollectiveContext::copy_inputs_that_outputs_reuse() {
   // gather and scatter have one array, and it may be the root's own piece, which never moves.
   const bool one_array = inputs_.size() == 1 || outputs_.size() == 1;
   const Region own = piece_for(*this, rank_);
@@ -226,7 +228,7 @@ void Exchange::copy_inputs_that_outputs_reuse() {
 }
 
 template <class Harmless>
-void Exchange::copy_inputs_unless(Harmless&& harmless) {
+void CollectiveContext::copy_inputs_unless(Harmless&& harmless) {
   const auto at_risk = [&](const Region& input) {
     return std::ranges::any_of(outputs_, [&](const Region& output) {
       return input.may_overlap(output) && !harmless(input, output);

@@ -25,20 +25,20 @@ class Partials;
 /// Every call starts with a step, which may carry data, and writes no output before the signatures
 /// have been compared. So ranks that disagree have still moved in lockstep. On one host they are
 /// compared here, after that step; across hosts run_across_hosts() does it.
-class Exchange {
+class CollectiveContext {
  public:
-  Exchange(Slots& slots, Courier& courier, const Topology& topology,
-           const std::vector<int>& members, Isa isa, bool elastic);
+  CollectiveContext(Slots& slots, NetTransfers& net, const Topology& topology,
+                    const std::vector<int>& members, Isa isa, bool elastic);
 
-  /// Runs the call up to its first wait. `signed_call` must stay in place until the call ends.
+  /// Runs the call up to its first wait. `validated` must stay in place until the call ends.
   /// This and resume() return true if the call has finished instead, and may throw Mismatch.
   /// `undo`, if not null, gets what the call may overwrite of its inputs.
-  bool begin(const SignedCall& signed_call, Undo* undo);
+  bool begin(const ValidatedCall& validated, Undo* undo);
   /// Sets up a barrier that belongs to the call that has just ended, for resume(). Only across
   /// hosts.
   void begin_vote();
   bool running() const { return static_cast<bool>(task_); }
-  bool can_resume() { return slots_.all_arrived() && (!spans_hosts_ || courier_.satisfied()); }
+  bool can_resume() { return slots_.all_arrived() && (!spans_hosts_ || net_.satisfied()); }
   bool resume();
   /// Forgets the call. Unless it was `sound`, no further call is possible.
   void end(bool sound);
@@ -50,25 +50,25 @@ class Exchange {
   bool last_step_due() const { return last_step_due_; }
 
   bool spans_hosts() const { return spans_hosts_; }
-  /// Counts from 1. On one host it differs among ranks, as the Shortcut does not count.
+  /// Counts from 1. On one host it differs among ranks, as the FastPath does not count.
   std::uint64_t call_number() const { return call_number_; }
   /// The ranks for which the call is waiting.
   std::vector<int> awaited() const;
 
   // For algorithms.
   Slots& slots() const { return slots_; }
-  Mover& mover() { return mover_; }
-  Offering& offering() { return offering_; }
-  Courier& courier() const { return courier_; }
+  CopyEngine& copy_engine() { return copy_engine_; }
+  AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
+  NetTransfers& net() const { return net_; }
   const Topology& topology() const { return topology_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
   int member(int rank) const { return members_[rank]; }
   Isa isa() const { return isa_; }
-  const SignedCall& signed_call() const { return *signed_call_; }
-  const Call& call() const { return signed_call_->call; }
-  bool rejected() const { return !signed_call_->rejection.empty(); }
-  ReduceKernel kernel() const { return signed_call_->kernel; }
+  const ValidatedCall& validated() const { return *validated_; }
+  const Call& call() const { return validated_->call; }
+  bool rejected() const { return !validated_->rejection.empty(); }
+  ReduceKernel kernel() const { return validated_->kernel; }
   /// One region for an array, one per rank for pieces, none for a side that this rank lacks.
   const std::vector<Region>& inputs() const { return inputs_; }
   const std::vector<Region>& outputs() const { return outputs_; }
@@ -96,7 +96,7 @@ class Exchange {
   };
   /// To be awaited: publishes this rank's slot, and goes on when its whole host has.
   Step step() {
-    const Signature& signature = signed_call_->signature;
+    const Signature& signature = validated_->signature;
     return step_with(signature.common, signature.balance, signature.note);
   }
   Step step_with(std::uint64_t first, std::uint64_t second = 0, std::uint64_t third = 0) {
@@ -107,16 +107,16 @@ class Exchange {
  private:
   friend struct Task::promise_type;
 
-  static Task choose_algorithm(Exchange& exchange);
-  static Task meet_and_run(Exchange& exchange);
+  static Task choose_algorithm(CollectiveContext& context);
+  static Task meet_and_run(CollectiveContext& context);
   bool all_agree();
-  void prepare_mover();
+  void prepare_copy_engine();
   void save_inputs_at_risk(Undo& undo);
   template <class Harmless>
   void copy_inputs_unless(Harmless&& harmless);
 
   Slots& slots_;
-  Courier& courier_;
+  NetTransfers& net_;
   const Topology& topology_;
   const std::vector<int>& members_;
   int rank_;
@@ -125,7 +125,7 @@ class Exchange {
   Isa isa_;
   bool elastic_;
   bool last_step_due_ = false;
-  const SignedCall* signed_call_ = nullptr;
+  const ValidatedCall* validated_ = nullptr;
   std::uint64_t call_number_ = 0;
   bool checked_ = false;
   std::vector<Region> inputs_;
@@ -133,8 +133,8 @@ class Exchange {
   std::vector<std::uint64_t> notes_;
   std::vector<const std::byte*> sources_;
   std::vector<double> factors_;
-  Mover mover_;
-  Offering offering_;
+  CopyEngine copy_engine_;
+  AdaptiveCopy adaptive_copy_;
   Undo* staged_undo_ = nullptr;
   Bytes input_copy_;
   Bytes staging_;

@@ -9,9 +9,9 @@
 namespace closeranks::internal {
 
 /// A collective that a higher layer defines. It owns its arguments, which it has validated.
-class Routine {
+class CustomCollective {
  public:
-  virtual ~Routine() = default;
+  virtual ~CustomCollective() = default;
 
   /// What all ranks must have in common, digested and as text by name.
   virtual std::uint64_t digest() const = 0;
@@ -20,7 +20,7 @@ class Routine {
   virtual std::uint64_t note() const { return 0; }
 
   /// After the check. What follows its last step must need no other rank.
-  virtual Task run(Exchange& exchange, std::uint64_t largest_note) = 0;
+  virtual Task run(CollectiveContext& context, std::uint64_t largest_note) = 0;
 };
 
 }  // namespace closeranks::internal

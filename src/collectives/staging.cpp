@@ -28,7 +28,7 @@ void add_accesses(const Call& call, const Pieces& side, std::vector<Access>& acc
 }
 
 /// Calls visit(cluster) for each chain of overlapping accesses in which one could spoil another. A
-/// call's input may overlap one output of that call, since the Exchange sees to that.
+/// call's input may overlap one output of that call, since the CollectiveContext sees to that.
 template <class Visit>
 void for_each_conflict(std::span<Access> accesses, Visit&& visit) {
   std::ranges::sort(accesses, {}, &Access::start);
@@ -104,10 +104,11 @@ bool outputs_may_alias(const Call& call) {
   return !aliased_outputs(accesses).empty();
 }
 
-std::shared_ptr<Staging> Staging::for_aliases(std::vector<SignedCall>& calls, int rank, int size) {
+std::shared_ptr<Staging> Staging::for_aliases(std::vector<ValidatedCall>& calls, int rank,
+                                              int size) {
   std::vector<Access> accesses;
   accesses.reserve(2 * calls.size());
-  for (const SignedCall& each : calls) {
+  for (const ValidatedCall& each : calls) {
     const Call& call = each.call;
     if (call.input_form(rank) != Form::none) add_accesses(call, call.input, accesses);
     if (call.output_form(rank) != Form::none) add_accesses(call, call.output, accesses);
@@ -121,7 +122,7 @@ std::shared_ptr<Staging> Staging::for_aliases(std::vector<SignedCall>& calls, in
     if (!std::ranges::binary_search(aliased, &output)) return output;
     return by_rank ? staging->redirect(output, first_rank, ranks) : staging->redirect(output);
   };
-  for (SignedCall& each : calls) {
+  for (ValidatedCall& each : calls) {
     Pieces& output = each.call.output;
     std::vector<Array> list = output.list();
     for (int piece = 0; piece < std::ssize(list); ++piece) {
@@ -136,10 +137,10 @@ std::shared_ptr<Staging> Staging::for_aliases(std::vector<SignedCall>& calls, in
   return staging;
 }
 
-std::shared_ptr<Staging> Staging::for_reducing_together(std::vector<SignedCall>& calls) {
+std::shared_ptr<Staging> Staging::for_reducing_together(std::vector<ValidatedCall>& calls) {
   auto staging = std::make_shared<Staging>();
   staging->kernel_ = calls.front().kernel;
-  for (SignedCall& each : calls) {
+  for (ValidatedCall& each : calls) {
     each.call.output = staging->redirect(each.call.output.whole());
     staging->sources_.push_back(staging->results_.back().data());
   }

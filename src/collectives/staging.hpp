@@ -16,10 +16,11 @@ class Staging {
  public:
   /// Redirects the outputs that may overlap another output or another call's input. Null if none
   /// do.
-  static std::shared_ptr<Staging> for_aliases(std::vector<SignedCall>& calls, int rank, int size);
+  static std::shared_ptr<Staging> for_aliases(std::vector<ValidatedCall>& calls, int rank,
+                                              int size);
   /// Redirects the outputs of all_reduce calls of one dtype and count. Each output gets the
   /// reduction of all the results.
-  static std::shared_ptr<Staging> for_reducing_together(std::vector<SignedCall>& calls);
+  static std::shared_ptr<Staging> for_reducing_together(std::vector<ValidatedCall>& calls);
 
   void write_outputs();
 

@@ -7,7 +7,7 @@
 
 namespace closeranks::internal {
 
-class Exchange;
+class CollectiveContext;
 
 /// An algorithm in progress: a coroutine that stops whenever it has to wait for other ranks. One
 /// task may await another.
@@ -17,8 +17,9 @@ class Task {
   using Handle = std::coroutine_handle<promise_type>;
 
   struct promise_type {
-    /// A task whose only parameter is the Exchange reuses a block of that Exchange if it is free.
-    static void* operator new(std::size_t bytes, Exchange& exchange);
+    /// A task whose only parameter is the CollectiveContext reuses a block of that
+    /// CollectiveContext if it is free.
+    static void* operator new(std::size_t bytes, CollectiveContext& context);
     static void* operator new(std::size_t bytes);
     static void operator delete(void* frame);
 

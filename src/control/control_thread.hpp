@@ -16,15 +16,16 @@
 
 namespace closeranks::internal {
 
-/// The thread that runs this process's Council, and so answers for it while the program is busy.
-/// It also carries *parcels*: other word between processes, which needs no working communicator.
-/// No method waits for the thread, and the thread waits for nothing that a call may hold.
-class Envoy {
+/// The thread that runs this process's MembershipProtocol, and so answers for it while the program
+/// is busy. It also carries *OOB messages*: other word between processes, which needs no working
+/// communicator. No method waits for the thread, and the thread waits for nothing that a call may
+/// hold.
+class ControlThread {
  public:
   /// A communicator, as the thread sees it.
   class Client {
    public:
-    virtual void take_news(const Proceedings& proceedings) = 0;
+    virtual void take_news(const RecoveryState& recovery) = 0;
     virtual void take_fault(const Fault& fault) = 0;
     /// Stops its collectives and says how many it has prepared, unless it would have to wait.
     virtual std::optional<std::uint64_t> try_seal() = 0;
@@ -33,99 +34,99 @@ class Envoy {
     ~Client() = default;
   };
 
-  class Addressee {
+  class OobHandler {
    public:
-    virtual void take_parcel(ProcessId sender, ByteSpan parcel) = 0;
+    virtual void on_oob_message(ProcessId sender, ByteSpan payload) = 0;
 
    protected:
-    ~Addressee() = default;
+    ~OobHandler() = default;
   };
 
-  static Envoy& get() { return per_process<Envoy>(); }
+  static ControlThread& get() { return per_process<ControlThread>(); }
 
   /// Before run(), and before anything is posted.
   void start();
   /// The thread's body. Whenever it has nothing more to do, it asks may_end(), and says whether any
   /// group is still open or agreeing.
   void run(const std::function<bool(bool has_groups)>& may_end);
-  bool has_errands();
+  bool has_tasks();
   /// After run().
   void stop();
 
   std::chrono::duration<double> heartbeat_limit() const { return heartbeat_limit_; }
 
   /// Gives the way to a process: a peer or a link. The first way that is given stays.
-  std::shared_ptr<Contact> introduce(ProcessId process, std::shared_ptr<Peer> peer,
-                                     std::shared_ptr<Link> link);
+  std::shared_ptr<PeerLiveness> introduce(ProcessId process, std::shared_ptr<Peer> peer,
+                                          std::shared_ptr<Link> link);
   /// Starts the heartbeats, and so connects.
   void watch(ProcessId process);
 
   /// Watches the ranks on this host, and those whose link is in use; if elastic, all.
-  void open(const Roster& roster, const std::weak_ptr<Client>& client);
+  void open(const Group& group, const std::weak_ptr<Client>& client);
   void close(GroupId group);
   /// Breaks a group on its other members, including those that have yet to open it.
-  void announce(const Roster& roster, const Fault& fault);
+  void announce(const Group& group, const Fault& fault);
   /// What another member has announced for a group that is not open here. The doorbell rings when
   /// it comes.
   std::optional<Fault> announced(GroupId group);
-  /// Runs `errand` on the thread.
-  void tell_council(std::function<void(Council&)> errand);
+  /// Runs `task` on the thread.
+  void post_to_protocol(std::function<void(MembershipProtocol&)> task);
 
-  /// Parcels wait for a topic's first addressee, and are dropped once that has gone.
-  void subscribe(GroupId topic, std::weak_ptr<Addressee> addressee);
-  void send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan parcel);
+  /// OOB messages wait for a topic's first addressee, and are dropped once that has gone.
+  void subscribe(GroupId topic, std::weak_ptr<OobHandler> handler);
+  void send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan payload);
 
  private:
-  struct Way {
-    std::shared_ptr<Contact> contact;
+  struct PeerRoute {
+    std::shared_ptr<PeerLiveness> peer_liveness;
     std::shared_ptr<Peer> peer;
     std::shared_ptr<Link> link;
   };
 
-  /// A group that is open on the council. That of a new epoch opens as soon as it is agreed on, so
-  /// the others never wait for a program that has stopped calling shrink().
-  struct Case {
-    Electorate electorate;
+  /// A group that is open on the membership protocol. That of a new epoch opens as soon as it is
+  /// agreed on, so the others never wait for a program that has stopped calling shrink().
+  struct GroupState {
+    Participants participants;
     bool elastic;
     std::optional<std::weak_ptr<Client>> client;
-    Proceedings proceedings;
+    RecoveryState recovery;
   };
 
   struct Topic {
     bool subscribed = false;
-    std::weak_ptr<Addressee> addressee;
+    std::weak_ptr<OobHandler> handler;
     std::vector<std::pair<ProcessId, Bytes>> waiting;
   };
 
-  void post(std::function<void()> errand);
-  void post_letter(std::vector<ProcessId> receivers, Bytes letter);
+  void post(std::function<void()> task);
+  void post_control_message(std::vector<ProcessId> receivers, Bytes message);
   /// Returns when to run again at the latest.
   TimePoint run_once();
   void take_announcement(GroupId group, const Fault& fault);
   void take(const Mailbox::Item& item, TimePoint now);
-  void take_letter(ProcessId sender, ByteSpan letter, TimePoint now);
+  void on_control_message(ProcessId sender, ByteSpan message, TimePoint now);
   void take_end(ProcessId process, Mailbox::Item::Kind kind, TimePoint now);
   void deliver(Topic& topic);
-  void pass_on(const Council::Progress& progress);
-  void take_news(GroupId group, const Proceedings& proceedings);
-  Case& open_case(GroupId group, const Electorate& electorate, bool elastic);
-  void close_case(GroupId group);
+  void pass_on(const MembershipProtocol::Progress& progress);
+  void take_news(GroupId group, const RecoveryState& recovery);
+  GroupState& open_group(GroupId group, const Participants& participants, bool elastic);
+  void close_group(GroupId group);
   void seal_all();
   bool flush();
-  std::optional<Way> way_to(ProcessId process);
+  std::optional<PeerRoute> route_to(ProcessId process);
 
   std::chrono::duration<double> heartbeat_limit_{};
   ProcessId self_ = 0;
 
   std::mutex mutex_;
-  std::vector<std::function<void()>> errands_;
-  std::map<ProcessId, Way> ways_;
+  std::vector<std::function<void()>> tasks_;
+  std::map<ProcessId, PeerRoute> routes_;
   std::map<GroupId, Fault> announced_;
 
   // Only the thread uses the rest.
-  std::optional<Council> council_;
+  std::optional<MembershipProtocol> protocol_;
   bool muted_ = false;
-  std::map<GroupId, Case> cases_;
+  std::map<GroupId, GroupState> groups_;
   std::set<GroupId> to_seal_;
   std::map<GroupId, Topic> topics_;
   std::map<ProcessId, std::deque<Bytes>> unsent_;

@@ -11,10 +11,14 @@
 
 namespace closeranks::internal {
 
-Health::Health(const Roster& roster, const Topology& topology, Segment& segment,
-               std::chrono::duration<double> timeout)
-    : segment_(segment), roster_(roster), topology_(topology), timeout_(timeout), seat_(roster.id) {
-  if (topology.hosts() > 1) liaison_.emplace(roster, topology, segment.notices);
+ErrorState::ErrorState(const Group& group, const Topology& topology, Segment& segment,
+                       std::chrono::duration<double> timeout)
+    : segment_(segment),
+      group_(group),
+      topology_(topology),
+      timeout_(timeout),
+      membership_(group.id) {
+  if (topology.hosts() > 1) propagator_.emplace(group, topology, segment.control_block);
 }
 
 std::exception_ptr error_for(const Fault& fault, const std::string& consequence) {
@@ -30,31 +34,31 @@ std::exception_ptr error_for(const Fault& fault, const std::string& consequence)
   return std::make_exception_ptr(Error(message, fault.members));
 }
 
-std::exception_ptr Health::eviction() const {
-  const Proceedings proceedings = seat_.proceedings();
-  const auto& outcome = proceedings.successor ? proceedings.successor : proceedings.verdict;
-  const bool outvoted = outcome && !std::ranges::binary_search(outcome->members, roster_.rank);
+std::exception_ptr ErrorState::eviction() const {
+  const RecoveryState recovery = membership_.recovery();
+  const auto& outcome = recovery.successor ? recovery.successor : recovery.decision;
+  const bool outvoted = outcome && !std::ranges::binary_search(outcome->members, group_.rank);
   return std::make_exception_ptr(
-      Evicted(concat(name({roster_.rank}), " is evicted: ",
+      Evicted(concat(name({group_.rank}), " is evicted: ",
                      outvoted ? "the others go on without it"
                               : "it lost touch with a quorum of the members",
                      " (", fault().message, ")"),
-              ids_of({roster_.rank})));
+              ids_of({group_.rank})));
 }
 
-std::exception_ptr Health::error() const {
+std::exception_ptr ErrorState::error() const {
   Fault cause = fault();
-  const Proceedings proceedings = seat_.proceedings();
-  if (seat_.evicted()) {
+  const RecoveryState recovery = membership_.recovery();
+  if (membership_.evicted()) {
     // To have no quorum in a part of the job says nothing of this rank's place in the whole.
     const bool only_outnumbered =
-        !proceedings.verdict && !proceedings.successor && !roster_.family->is_root(roster_) &&
-        std::ranges::count(cause.members, roster_.members[roster_.rank]) == 0;
+        !recovery.decision && !recovery.successor && !group_.tree->is_root(group_) &&
+        std::ranges::count(cause.members, group_.members[group_.rank]) == 0;
     if (!only_outnumbered) return eviction();
   }
   std::vector<int> lost;
-  for (int rank = 0; proceedings.verdict && rank < roster_.size(); ++rank) {
-    if (!std::ranges::binary_search(proceedings.verdict->members, rank)) lost.push_back(rank);
+  for (int rank = 0; recovery.decision && rank < group_.size(); ++rank) {
+    if (!std::ranges::binary_search(recovery.decision->members, rank)) lost.push_back(rank);
   }
   if (cause.kind == Fault::Kind::lost && !lost.empty() && ids_of(lost) != cause.members) {
     cause.members = ids_of(lost);
@@ -63,41 +67,41 @@ std::exception_ptr Health::error() const {
   return error_for(cause, "the communicator is broken");
 }
 
-bool Health::gone(int rank) const { return roster_.lost(rank) || has_left(rank); }
+bool ErrorState::gone(int rank) const { return group_.lost(rank) || has_left(rank); }
 
-bool Health::has_left(int rank) const {
-  return roster_.links[rank] ? liaison_->has_left(rank)
-                             : segment_.notices.has_left(topology_.place_of(rank));
+bool ErrorState::has_left(int rank) const {
+  return group_.links[rank] ? propagator_->has_left(rank)
+                            : segment_.control_block.has_left(topology_.place_of(rank));
 }
 
-std::string Health::link_trouble(const std::vector<int>& ranks) const {
+std::string ErrorState::link_trouble(const std::vector<int>& ranks) const {
   for (const int rank : ranks) {
-    const std::string trouble = roster_.links[rank] ? roster_.links[rank]->trouble() : "";
+    const std::string trouble = group_.links[rank] ? group_.links[rank]->trouble() : "";
     if (!trouble.empty()) return concat(" (no link to rank ", rank, ": ", trouble, ")");
   }
   return "";
 }
 
-std::vector<int> Health::all_gone() const {
+std::vector<int> ErrorState::all_gone() const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < roster_.size(); ++rank) {
+  for (int rank = 0; rank < group_.size(); ++rank) {
     if (gone(rank)) ranks.push_back(rank);
   }
   return ranks;
 }
 
-void Health::ping(const std::vector<int>& ranks) const {
-  for (const int rank : ranks) Seat::ping(roster_.contacts[rank]->process);
+void ErrorState::ping(const std::vector<int>& ranks) const {
+  for (const int rank : ranks) MembershipHandle::ping(group_.liveness[rank]->process);
 }
 
-std::vector<int> Health::quiet_since(TimePoint since, std::vector<int> ranks) const {
-  std::erase_if(ranks, [&](int rank) { return roster_.contacts[rank]->heard_at.load() >= since; });
+std::vector<int> ErrorState::quiet_since(TimePoint since, std::vector<int> ranks) const {
+  std::erase_if(ranks, [&](int rank) { return group_.liveness[rank]->heard_at.load() >= since; });
   return ranks;
 }
 
-void Health::report_gone(const std::vector<int>& ranks, const char* during) {
+void ErrorState::report_gone(const std::vector<int>& ranks, const char* during) {
   for (const int rank : ranks) {
-    const auto& link = roster_.links[rank];
+    const auto& link = group_.links[rank];
     if (link && link->failed_here()) {
       return report_own(
           concat("failed in ", during, ", on its link to ", name({rank}), ": ", link->trouble()));
@@ -105,15 +109,16 @@ void Health::report_gone(const std::vector<int>& ranks, const char* during) {
   }
   // Silence may be this rank's own trouble, so only an agreement can blame others for it.
   std::vector<int> certain = ranks;
-  std::erase_if(certain, [this](int rank) { return !roster_.ended(rank) && !has_left(rank); });
+  std::erase_if(certain, [this](int rank) { return !group_.ended(rank) && !has_left(rank); });
   if (!certain.empty()) tell_launcher_of_loss(ids_of(certain));
   // A remote rank that failed because of another has said so before it went.
-  if (const auto earlier = liaison_ ? liaison_->catch_up() : std::nullopt) return report(*earlier);
+  if (const auto earlier = propagator_ ? propagator_->catch_up() : std::nullopt)
+    return report(*earlier);
   std::vector<int> died;
   std::vector<int> left;
   std::vector<int> silent;
   for (const int rank : ranks) {
-    (has_left(rank) ? left : roster_.ended(rank) ? died : silent).push_back(rank);
+    (has_left(rank) ? left : group_.ended(rank) ? died : silent).push_back(rank);
   }
   std::vector<std::string> causes;
   if (!died.empty()) {
@@ -130,39 +135,39 @@ void Health::report_gone(const std::vector<int>& ranks, const char* during) {
   report({Fault::Kind::lost, ids_of(ranks), concat(during, " failed: ", join(causes, " and "))});
 }
 
-void Health::report_timeout(const std::vector<int>& absent, const char* during,
-                            std::chrono::duration<double> waited) {
+void ErrorState::report_timeout(const std::vector<int>& absent, const char* during,
+                                std::chrono::duration<double> waited) {
   report({Fault::Kind::timeout, ids_of(absent),
           concat(during, " timed out after ", waited.count(), " s waiting for ", name(absent),
                  link_trouble(absent))});
 }
 
-void Health::report_unlinked(const std::vector<int>& awaited, const char* during) {
+void ErrorState::report_unlinked(const std::vector<int>& awaited, const char* during) {
   for (const int rank : awaited) {
-    if (!roster_.links[rank] || roster_.links[rank]->state() >= Link::State::open) continue;
+    if (!group_.links[rank] || group_.links[rank]->state() >= Link::State::open) continue;
     return report_own(concat("failed in ", during, ": it has no descriptor left for a link to ",
                              name({rank}), descriptor_advice(EMFILE)));
   }
 }
 
-void Health::report_own(const std::string& what) {
-  const std::vector<int> self{roster_.rank};
+void ErrorState::report_own(const std::string& what) {
+  const std::vector<int> self{group_.rank};
   report({Fault::Kind::other, ids_of(self), concat(name(self), " ", what)});
 }
 
-std::string Health::name(const std::vector<int>& ranks) const {
+std::string ErrorState::name(const std::vector<int>& ranks) const {
   const std::vector<int> ids = ids_of(ranks);
   if (ids == ranks) return name_ranks(ranks);
   return concat(name_ranks(ranks), " (", name_ranks(ids), " of the job)");
 }
 
-std::vector<int> Health::ids_of(std::vector<int> ranks) const {
-  return roster_.ids_of(std::move(ranks));
+std::vector<int> ErrorState::ids_of(std::vector<int> ranks) const {
+  return group_.ids_of(std::move(ranks));
 }
 
-void Health::report(const Fault& fault) {
-  segment_.notices.post_fault(fault);
-  if (liaison_) liaison_->tend();
+void ErrorState::report(const Fault& fault) {
+  segment_.control_block.post_fault(fault);
+  if (propagator_) propagator_->progress();
 }
 
 }  // namespace closeranks::internal

@@ -19,24 +19,25 @@ std::exception_ptr error_for(const Fault& fault, const std::string& consequence)
 
 /// Whether a communicator is broken, and why. The first fault that any rank reports stands for
 /// all, so every rank names the same culprits even when the failure makes others exit.
-class Health {
+class ErrorState {
  public:
-  Health(const Roster& roster, const Topology& topology, Segment& segment,
-         std::chrono::duration<double> timeout);
+  ErrorState(const Group& group, const Topology& topology, Segment& segment,
+             std::chrono::duration<double> timeout);
 
-  Seat& seat() { return seat_; }
+  MembershipHandle& membership() { return membership_; }
   /// Null on one host.
-  Liaison* liaison() { return liaison_ ? &*liaison_ : nullptr; }
+  FaultPropagator* propagator() { return propagator_ ? &*propagator_ : nullptr; }
   /// Takes in what remote ranks have said.
   void refresh() {
-    if (liaison_ && liaison_->has_news()) liaison_->tend();
+    if (propagator_ && propagator_->has_news()) propagator_->progress();
   }
 
-  bool broken() const { return segment_.notices.has_fault(); }
+  bool broken() const { return segment_.control_block.has_fault(); }
   /// These two are for when it is broken: why, and what calls raise.
-  Fault fault() const { return segment_.notices.fault(); }
+  Fault fault() const { return segment_.control_block.fault(); }
   std::exception_ptr error() const;
-  /// What shrink() raises once this rank is evicted, as does a call whose verdict it cannot learn.
+  /// What shrink() raises once this rank is evicted, as does a call whose commit decision it cannot
+  /// learn.
   std::exception_ptr eviction() const;
 
   /// Whether the rank has died, fallen silent or closed the communicator.
@@ -53,7 +54,9 @@ class Health {
   void report_timeout(const std::vector<int>& absent, const char* during,
                       std::chrono::duration<double> waited);
   /// Whether this process has lacked the descriptors for new links for a while.
-  bool out_of_descriptors() const { return liaison_ && liaison_->network().out_of_descriptors(); }
+  bool out_of_descriptors() const {
+    return propagator_ && propagator_->network().out_of_descriptors();
+  }
   /// Reports that lack, if one of the `awaited` ranks has no link yet.
   void report_unlinked(const std::vector<int>& awaited, const char* during);
   /// This rank cannot go on; `what` completes "rank N ...".
@@ -71,11 +74,11 @@ class Health {
   std::string link_trouble(const std::vector<int>& ranks) const;
 
   Segment& segment_;
-  const Roster& roster_;
+  const Group& group_;
   const Topology& topology_;
   std::atomic<std::chrono::duration<double>> timeout_;
-  std::optional<Liaison> liaison_;
-  Seat seat_;
+  std::optional<FaultPropagator> propagator_;
+  MembershipHandle membership_;
 };
 
 }  // namespace closeranks::internal

@@ -20,7 +20,7 @@ Fault decode_fault(ByteSpan bytes) {
   return fault;
 }
 
-Bytes Bulletin::encode() const {
+Bytes FaultMessage::encode() const {
   Bytes bytes;
   put(bytes, kind);
   put(bytes, call);
@@ -30,20 +30,20 @@ Bytes Bulletin::encode() const {
   return bytes;
 }
 
-Bulletin Bulletin::decode(ByteSpan bytes, int size) {
+FaultMessage FaultMessage::decode(ByteSpan bytes, int size) {
   Reader reader(bytes);
-  Bulletin bulletin{reader.get<Kind>(),
-                    reader.get<std::uint64_t>(),
-                    {},
-                    reader.get_list<int>(),
-                    reader.get_list<int>()};
-  bulletin.fault = decode_fault(reader.rest());
+  FaultMessage message{reader.get<Kind>(),
+                       reader.get<std::uint64_t>(),
+                       {},
+                       reader.get_list<int>(),
+                       reader.get_list<int>()};
+  message.fault = decode_fault(reader.rest());
   const auto stranger = [size](int rank) { return rank < 0 || rank >= size; };
-  if (bulletin.kind > Kind::answer || std::ranges::any_of(bulletin.late, stranger) ||
-      std::ranges::any_of(bulletin.behind, stranger)) {
-    throw Error("a peer sent a malformed bulletin");
+  if (message.kind > Kind::answer || std::ranges::any_of(message.late, stranger) ||
+      std::ranges::any_of(message.behind, stranger)) {
+    throw Error("a peer sent a malformed fault message");
   }
-  return bulletin;
+  return message;
 }
 
 }  // namespace closeranks::internal

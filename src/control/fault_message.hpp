@@ -13,7 +13,7 @@ Bytes encode_fault(const Fault& fault);
 Fault decode_fault(ByteSpan bytes);
 
 /// What ranks on different hosts tell each other about a communicator.
-struct Bulletin {
+struct FaultMessage {
   enum class Kind : std::uint32_t {
     fault,    ///< The sender fails every collective from `call` on.
     leaving,  ///< The sender has closed the communicator.
@@ -22,8 +22,9 @@ struct Bulletin {
   };
 
   Bytes encode() const;
-  /// Throws closeranks::Error unless `bytes` is a bulletin of a communicator of `size` ranks.
-  static Bulletin decode(ByteSpan bytes, int size);
+  /// Throws closeranks::Error unless `bytes` is a control message of a communicator of `size`
+  /// ranks.
+  static FaultMessage decode(ByteSpan bytes, int size);
 
   Kind kind;
   std::uint64_t call = 0;

@@ -20,27 +20,27 @@ namespace closeranks::internal {
 /// Carries a communicator's bad news between hosts. Each rank passes a fault on over the links
 /// that it has open. Whoever waits for a rank has a link to it, so reads the fault there before
 /// that rank's exit, and blames the true culprit.
-class Liaison final : public Tended {
+class FaultPropagator final : public Pollable {
  public:
-  Liaison(const Roster& roster, const Topology& topology, Notices& notices);
+  FaultPropagator(const Group& group, const Topology& topology, ShmControlBlock& control_block);
 
   const Network& network() const { return network_; }
   /// Drops what the links hold for this communicator's calls, and whatever else comes for them.
   void discard_data();
-  /// The same for its bulletins too.
+  /// The same for its control messages too.
   void retire();
 
-  /// Reads the bulletins that have come, and sends those that are due.
-  void tend() override;
+  /// Reads the control messages that have come, and sends those that are due.
+  void progress() override;
   bool has_news() const { return !box_->empty() || fault_waits_.load(); }
   /// The same, after reading every open link. Returns a fault that has come, even one that spares
   /// the current call.
   std::optional<Fault> catch_up();
   /// Waits, but not for long over all calls, until what is due to the living has left this host.
-  void see_off();
+  void flush();
 
   /// Whether a remote rank is known to have failed this collective.
-  bool doomed(std::uint64_t call) const { return call >= doomed_from_.load(); }
+  bool failed_remotely(std::uint64_t call) const { return call >= first_failed_call_.load(); }
   bool has_left(int rank) const { return left_[rank].load(); }
 
   /// Asks every host who has not entered `call`; call again for the answer. If nobody is
@@ -64,26 +64,26 @@ class Liaison final : public Tended {
   };
 
   void inquire(std::optional<Inquiry>& inquiry, std::uint64_t call, TimePoint now);
-  void read(int sender, const Bulletin& bulletin);
+  void read(int sender, const FaultMessage& message);
   std::uint64_t first_unfinished_call() const;
   void spread();
-  Bulletin answer_for_this_host(std::uint64_t call) const;
+  FaultMessage answer_for_this_host(std::uint64_t call) const;
 
   Network& network_;
-  const Roster& roster_;
+  const Group& group_;
   const Topology& topology_;
-  Notices& notices_;
-  const std::shared_ptr<BulletinBox> box_;
+  ShmControlBlock& control_block_;
+  const std::shared_ptr<ControlInbox> box_;
   std::map<std::uint64_t, int> rank_of_process_;
   std::atomic<bool> fault_waits_{false};
-  std::atomic<std::uint64_t> doomed_from_{UINT64_MAX};
+  std::atomic<std::uint64_t> first_failed_call_{UINT64_MAX};
   std::vector<std::atomic<bool>> left_;
 
   std::mutex mutex_;
   Channels channels_;
-  std::optional<Bulletin> remote_fault_;
+  std::optional<FaultMessage> remote_fault_;
   std::vector<bool> told_;
-  Deadline seen_off_by_;
+  Deadline flush_deadline_;
   std::optional<Inquiry> inquiry_;
   std::optional<Inquiry> survey_;
 };

@@ -8,7 +8,7 @@
 
 namespace closeranks::internal {
 
-int Roster::rank_of(int member) const {
+int Group::rank_of(int member) const {
   const auto found = std::ranges::find(members, member);
   if (found == members.end()) {
     throw std::invalid_argument(concat(member, " is not among the members: ", join(members)));
@@ -16,19 +16,19 @@ int Roster::rank_of(int member) const {
   return static_cast<int>(found - members.begin());
 }
 
-std::vector<std::uint64_t> Roster::processes() const {
+std::vector<std::uint64_t> Group::processes() const {
   std::vector<std::uint64_t> all;
-  all.reserve(contacts.size());
-  for (const auto& contact : contacts) all.push_back(contact->process);
+  all.reserve(liveness.size());
+  for (const auto& peer_liveness : liveness) all.push_back(peer_liveness->process);
   return all;
 }
 
-std::vector<int> Roster::ids_of(std::vector<int> ranks) const {
+std::vector<int> Group::ids_of(std::vector<int> ranks) const {
   for (int& each : ranks) each = members[each];
   return ranks;
 }
 
-Roster Roster::part(GroupId part_id, const std::vector<int>& ranks) const {
+Group Group::part(GroupId part_id, const std::vector<int>& ranks) const {
   const auto pick = [&](const auto& whole) {
     std::decay_t<decltype(whole)> picked;
     picked.reserve(ranks.size());
@@ -46,11 +46,11 @@ Roster Roster::part(GroupId part_id, const std::vector<int>& ranks) const {
           .hosts = pick(hosts),
           .peers = pick(peers),
           .links = pick(links),
-          .contacts = pick(contacts),
-          .family = family};
+          .liveness = pick(liveness),
+          .tree = tree};
 }
 
-void Roster::start_afresh() {
+void Group::start_afresh() {
   width = size();
   next_id = 0;
   origins.resize(width);

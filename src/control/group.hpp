@@ -9,11 +9,11 @@
 
 namespace closeranks::internal {
 
-class Family;
+class CommTree;
 
 /// What the heartbeats say of a process. The doorbell rings when a flag changes.
-struct Contact {
-  explicit Contact(std::uint64_t process) : process(process) {}
+struct PeerLiveness {
+  explicit PeerLiveness(std::uint64_t process) : process(process) {}
 
   const std::uint64_t process;
   std::atomic<bool> has_answered{false};
@@ -22,20 +22,20 @@ struct Contact {
 };
 
 /// Who belongs to a communicator in one epoch, and the way to each. All lists are by rank.
-struct Roster {
+struct Group {
   int size() const { return static_cast<int>(members.size()); }
   /// Whether the rank's process, or the link to it, has ended.
   bool ended(int rank) const {
     return links[rank] ? links[rank]->state() == Link::State::ended : peers[rank]->dead();
   }
-  bool lost(int rank) const { return ended(rank) || contacts[rank]->silent.load(); }
+  bool lost(int rank) const { return ended(rank) || liveness[rank]->silent.load(); }
   /// Throws std::invalid_argument for an id that is not a member's.
   int rank_of(int member) const;
   std::vector<std::uint64_t> processes() const;
   std::vector<int> ids_of(std::vector<int> ranks) const;
 
   /// The given ranks, this one among them, in the given order.
-  Roster part(GroupId part_id, const std::vector<int>& ranks) const;
+  Group part(GroupId part_id, const std::vector<int>& ranks) const;
   /// Makes the present ranks the original ones.
   void start_afresh();
 
@@ -55,8 +55,8 @@ struct Roster {
   /// Each rank has either a peer, if it shares memory with this one, or a link.
   std::vector<std::shared_ptr<Peer>> peers;
   Links links;
-  std::vector<std::shared_ptr<Contact>> contacts;
-  std::shared_ptr<Family> family;
+  std::vector<std::shared_ptr<PeerLiveness>> liveness;
+  std::shared_ptr<CommTree> tree;
 };
 
 }  // namespace closeranks::internal

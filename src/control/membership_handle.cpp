@@ -5,29 +5,33 @@
 
 namespace closeranks::internal {
 
-void Seat::convene(const Fault& cause) {
-  if (convened_.exchange(true)) return;
-  Envoy::get().tell_council([group = group_, text = std::string(as_text(encode_fault(cause)))](
-                                Council& council) { council.convene(group, text); });
+void MembershipHandle::start_agreement(const Fault& cause) {
+  if (agreement_started_.exchange(true)) return;
+  ControlThread::get().post_to_protocol(
+      [group = group_, text = std::string(as_text(encode_fault(cause)))](
+          MembershipProtocol& protocol) { protocol.start_agreement(group, text); });
 }
 
-void Seat::resign() {
-  resigned_ = true;
+void MembershipHandle::abstain() {
+  abstained_ = true;
   evicted_ = true;
-  Envoy::get().tell_council([group = group_](Council& council) { council.seal(group, {}); });
+  ControlThread::get().post_to_protocol(
+      [group = group_](MembershipProtocol& protocol) { protocol.seal(group, {}); });
 }
 
-void Seat::ask_to_shrink(const std::vector<int>& excluded) {
-  Envoy::get().tell_council(
-      [group = group_, excluded](Council& council) { council.ask_to_shrink(group, excluded); });
+void MembershipHandle::ask_to_shrink(const std::vector<int>& excluded) {
+  ControlThread::get().post_to_protocol([group = group_, excluded](MembershipProtocol& protocol) {
+    protocol.ask_to_shrink(group, excluded);
+  });
 }
 
-void Seat::ping(ProcessId process) {
-  Envoy::get().tell_council([process](Council& council) { council.detector().ping_soon(process); });
+void MembershipHandle::ping(ProcessId process) {
+  ControlThread::get().post_to_protocol(
+      [process](MembershipProtocol& protocol) { protocol.detector().ping_soon(process); });
 }
 
-void Seat::close() {
-  if (!closed_.exchange(true)) Envoy::get().close(group_);
+void MembershipHandle::close() {
+  if (!closed_.exchange(true)) ControlThread::get().close(group_);
 }
 
 }  // namespace closeranks::internal

@@ -11,51 +11,52 @@
 
 namespace closeranks::internal {
 
-/// A communicator's place on its process's Council, for the threads that make and drive its calls.
-/// The doorbell rings when there is news.
-class Seat {
+/// A communicator's place on its process's MembershipProtocol, for the threads that make and drive
+/// its calls. The doorbell rings when there is news.
+class MembershipHandle {
  public:
-  explicit Seat(GroupId group) : group_(group) {}
+  explicit MembershipHandle(GroupId group) : group_(group) {}
 
-  /// Has the survivors seek a verdict, unless they already do.
-  void convene(const Fault& cause);
-  /// This rank cannot take the verdict, so it must not go on with those who do.
-  void resign();
+  /// Has the survivors seek a commit decision, unless they already do.
+  void start_agreement(const Fault& cause);
+  /// This rank cannot take the commit decision, so it must not go on with those who do.
+  void abstain();
   void ask_to_shrink(const std::vector<int>& excluded);
   void close();
   static void ping(ProcessId process);
 
-  void take_news(const Proceedings& proceedings) {
+  void take_news(const RecoveryState& recovery) {
     const std::lock_guard lock(mutex_);
-    proceedings_ = proceedings;
-    if (proceedings.evicted) evicted_ = true;
-    has_verdict_ = proceedings.verdict.has_value();
+    recovery_ = recovery;
+    if (recovery.evicted) evicted_ = true;
+    has_decision_ = recovery.decision.has_value();
   }
 
-  Proceedings proceedings() const {
+  RecoveryState recovery() const {
     const std::lock_guard lock(mutex_);
-    return proceedings_;
+    return recovery_;
   }
   bool evicted() const { return evicted_.load(); }
-  /// The verdict, if this rank is among those who take it.
-  std::optional<Outcome> verdict_for(int rank) const {
+  /// The commit decision, if this rank is among those who take it.
+  std::optional<Outcome> decision_for(int rank) const {
     const std::lock_guard lock(mutex_);
-    const std::optional<Outcome>& verdict = proceedings_.verdict;
-    const bool takes = verdict && !resigned_ && std::ranges::binary_search(verdict->members, rank);
-    return takes ? verdict : std::nullopt;
+    const std::optional<Outcome>& decision = recovery_.decision;
+    const bool takes =
+        decision && !abstained_ && std::ranges::binary_search(decision->members, rank);
+    return takes ? decision : std::nullopt;
   }
-  /// Whether there is no verdict to wait for any more.
-  bool settled() const { return has_verdict_.load() || evicted(); }
+  /// Whether there is no commit decision to wait for any more.
+  bool settled() const { return has_decision_.load() || evicted(); }
 
  private:
   const GroupId group_;
-  std::atomic<bool> convened_{false};
-  std::atomic<bool> has_verdict_{false};
+  std::atomic<bool> agreement_started_{false};
+  std::atomic<bool> has_decision_{false};
   std::atomic<bool> evicted_{false};
-  std::atomic<bool> resigned_{false};
+  std::atomic<bool> abstained_{false};
   std::atomic<bool> closed_{false};
   mutable std::mutex mutex_;
-  Proceedings proceedings_;
+  RecoveryState recovery_;
 };
 
 }  // namespace closeranks::internal

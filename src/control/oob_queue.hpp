@@ -13,43 +13,43 @@ namespace closeranks::internal {
 /// Sleeps until ready(), which must change only with a ring of the doorbell. False if time runs
 /// out.
 template <class Ready>
-bool sleep_until(const Patience& patience, Ready&& ready) {
+bool sleep_until(const Waiter& waiter, Ready&& ready) {
   Doorbell& doorbell = Endpoint::get().doorbell();
   while (true) {
     const std::uint32_t ticket = doorbell.ticket();
     if (ready()) return true;
-    if (patience.deadline().passed()) return false;
+    if (waiter.deadline().passed()) return false;
     doorbell.sleep(ticket, kCallers,
-                   std::min(patience.deadline().when(), Clock::now() + kInterruptInterval));
-    patience.check();
+                   std::min(waiter.deadline().when(), Clock::now() + kInterruptInterval));
+    waiter.check();
   }
 }
 
-/// Collects the parcels of a topic for a caller who waits for them.
-class Inbox final : public Envoy::Addressee {
+/// Collects the OOB messages of a topic for a caller who waits for them.
+class OobQueue final : public ControlThread::OobHandler {
  public:
-  using Parcels = std::vector<std::pair<ProcessId, Bytes>>;
+  using OobMessages = std::vector<std::pair<ProcessId, Bytes>>;
 
-  static std::shared_ptr<Inbox> open(GroupId topic) {
-    auto inbox = std::make_shared<Inbox>();
-    Envoy::get().subscribe(topic, inbox);
+  static std::shared_ptr<OobQueue> open(GroupId topic) {
+    auto inbox = std::make_shared<OobQueue>();
+    ControlThread::get().subscribe(topic, inbox);
     return inbox;
   }
 
-  void take_parcel(ProcessId sender, ByteSpan parcel) override {
+  void on_oob_message(ProcessId sender, ByteSpan payload) override {
     const std::lock_guard lock(mutex_);
-    append(parcels_.emplace_back(sender, Bytes()).second, parcel);
+    append(messages_.emplace_back(sender, Bytes()).second, payload);
     Endpoint::get().doorbell().ring(kCallers);
   }
 
-  Parcels take_all() {
+  OobMessages take_all() {
     const std::lock_guard lock(mutex_);
-    return std::exchange(parcels_, {});
+    return std::exchange(messages_, {});
   }
 
  private:
   std::mutex mutex_;
-  Parcels parcels_;
+  OobMessages messages_;
 };
 
 }  // namespace closeranks::internal

@@ -147,7 +147,7 @@ class JobStatus {
                            : row("", "", time, doing);
     };
     if (!answer.report) {
-      add("", answer.excuse);
+      add("", answer.no_report_reason);
       return rows;
     }
     const RankReport& report = *answer.report;
@@ -175,7 +175,7 @@ class JobStatus {
   std::string reason_for(int id) const {
     for (const Answer& answer : answers_) {
       if (id_of(answer) != id) continue;
-      if (!answer.report) return answer.excuse;
+      if (!answer.report) return answer.no_report_reason;
       const auto attended = [](const auto& wait) { return wait.holds_up && !wait.unattended; };
       if (std::ranges::any_of(answer.report->waits, attended) || answer.report->quiet < kLongWait)
         return "is busy with other calls";

@@ -23,30 +23,30 @@ constexpr std::chrono::seconds kTimeToReport{5};
 constexpr std::size_t kAskedAtOnce = 64;
 constexpr std::size_t kLongestReport = 16 << 20;
 
-struct Desk {
+struct StatusSocket {
   std::string socket;
   uid_t user = 0;
   int pid = 0;
   std::uint64_t process = 0;
 };
 
-std::vector<Desk> find_desks() {
+std::vector<StatusSocket> find_servers() {
   std::ifstream table("/proc/net/unix");
   if (!table) throw_system_error("read /proc/net/unix");
   const std::string prefix = concat(" @", kStatusSockets);
-  std::map<std::string, Desk> desks;  // An accepted socket has its listener's name.
+  std::map<std::string, StatusSocket> servers;  // An accepted socket has its listener's name.
   for (std::string line; std::getline(table, line);) {
     const std::size_t start = line.find(prefix);
     if (start == std::string::npos) continue;
-    Desk desk{line.substr(start + 2)};
+    StatusSocket server{line.substr(start + 2)};
     std::istringstream fields(line.substr(start + prefix.size()));
-    if (char slash = 0; fields >> desk.user >> slash >> desk.pid >> slash >> desk.process) {
-      desks[desk.socket] = desk;
+    if (char slash = 0; fields >> server.user >> slash >> server.pid >> slash >> server.process) {
+      servers[server.socket] = server;
     }
   }
-  std::vector<Desk> found;
-  found.reserve(desks.size());
-  for (const auto& [name, desk] : desks) found.push_back(desk);
+  std::vector<StatusSocket> found;
+  found.reserve(servers.size());
+  for (const auto& [name, server] : servers) found.push_back(server);
   return found;
 }
 
@@ -82,9 +82,9 @@ std::string command_of(int pid) {
 }
 
 /// False if time runs out first.
-bool read_to_end(const Fd& socket, Bytes& bytes, const Patience& patience) {
+bool read_to_end(const Fd& socket, Bytes& bytes, const Waiter& waiter) {
   std::array<std::byte, 4096> chunk{};
-  while (bytes.size() < kLongestReport && patience.await(socket.get(), POLLIN)) {
+  while (bytes.size() < kLongestReport && waiter.await(socket.get(), POLLIN)) {
     const ssize_t length = recv(socket.get(), chunk.data(), chunk.size(), 0);
     if (length == 0 || (length < 0 && errno != EAGAIN && errno != EINTR)) return true;
     if (length > 0) append(bytes, std::span(chunk).first(length));
@@ -93,71 +93,74 @@ bool read_to_end(const Fd& socket, Bytes& bytes, const Patience& patience) {
 }
 
 /// False if the process has ended meanwhile.
-bool take_report(const Dialled& dialled, Answer& answer, const Patience& patience) {
+bool take_report(const Dialled& dialled, Answer& answer, const Waiter& waiter) {
   Bytes bytes;
-  if (dialled.busy || (dialled.socket && !read_to_end(dialled.socket, bytes, patience))) {
-    answer.excuse = concat("has not answered within ", kTimeToReport.count(), " s");
+  if (dialled.busy || (dialled.socket && !read_to_end(dialled.socket, bytes, waiter))) {
+    answer.no_report_reason = concat("has not answered within ", kTimeToReport.count(), " s");
     return true;
   }
   if (bytes.empty()) return false;
   try {
     answer.report = RankReport::decode(bytes);
   } catch (const Error&) {
-    answer.excuse = "runs another version of closeranks";
+    answer.no_report_reason = "runs another version of closeranks";
   }
   return true;
 }
 
-void ask_at_once(std::span<const Desk> desks, std::vector<Answer>& answers) {
+void ask_at_once(std::span<const StatusSocket> servers, std::vector<Answer>& answers) {
   std::vector<std::pair<Answer, Dialled>> asked;
-  for (const Desk& desk : desks) {
-    Answer answer{desk.process, desk.pid, command_of(desk.pid)};
-    const char state = state_of(desk.pid).state;
+  for (const StatusSocket& server : servers) {
+    Answer answer{server.process, server.pid, command_of(server.pid)};
+    const char state = state_of(server.pid).state;
     if (state == 'T' || state == 't') {
-      answer.excuse = state == 'T' ? "is stopped by a signal" : "is stopped by a debugger";
+      answer.no_report_reason =
+          state == 'T' ? "is stopped by a signal" : "is stopped by a debugger";
       answers.push_back(std::move(answer));
     } else {
-      asked.emplace_back(std::move(answer), dial(desk.socket, SOCK_STREAM));
+      asked.emplace_back(std::move(answer), dial(server.socket, SOCK_STREAM));
     }
   }
-  const Patience patience(kTimeToReport);
+  const Waiter waiter(kTimeToReport);
   for (auto& [answer, dialled] : asked) {
-    if (take_report(dialled, answer, patience)) answers.push_back(std::move(answer));
+    if (take_report(dialled, answer, waiter)) answers.push_back(std::move(answer));
   }
 }
 
 /// Asks the desks that are `wanted`, and takes them off the list.
 template <class Wanted>
-void ask_some(std::vector<Desk>& desks, std::vector<Answer>& answers, Wanted&& wanted) {
-  const auto others = std::stable_partition(desks.begin(), desks.end(), wanted);
-  for (std::span<const Desk> rest(desks.data(), others - desks.begin()); !rest.empty();) {
+void ask_some(std::vector<StatusSocket>& servers, std::vector<Answer>& answers, Wanted&& wanted) {
+  const auto others = std::stable_partition(servers.begin(), servers.end(), wanted);
+  for (std::span<const StatusSocket> rest(servers.data(), others - servers.begin());
+       !rest.empty();) {
     const std::size_t count = std::min(rest.size(), kAskedAtOnce);
     ask_at_once(rest.first(count), answers);
     rest = rest.subspan(count);
   }
-  desks.erase(desks.begin(), others);
+  servers.erase(servers.begin(), others);
 }
 
 }  // namespace
 
 Answers ask_processes(const std::vector<int>& pids) {
-  std::vector<Desk> desks = find_desks();
-  const auto chosen = [&](const Desk& desk) {
-    return pids.empty() || descends_from(desk.pid, pids);
+  std::vector<StatusSocket> servers = find_servers();
+  const auto chosen = [&](const StatusSocket& server) {
+    return pids.empty() || descends_from(server.pid, pids);
   };
   Answers answers;
-  std::erase_if(desks, [&](const Desk& desk) {
-    if (desk.user != geteuid() && chosen(desk)) ++answers.of_other_users;
-    return desk.user != geteuid();
+  std::erase_if(servers, [&](const StatusSocket& server) {
+    if (server.user != geteuid() && chosen(server)) ++answers.of_other_users;
+    return server.user != geteuid();
   });
-  ask_some(desks, answers.own, chosen);
+  ask_some(servers, answers.own, chosen);
 
   std::set<std::uint64_t> peers;
   for (const Answer& answer : answers.own) {
     if (!answer.report) continue;
     for (const RankReport::Member& member : answer.report->members) peers.insert(member.process);
   }
-  ask_some(desks, answers.own, [&](const Desk& desk) { return peers.contains(desk.process); });
+  ask_some(servers, answers.own,
+           [&](const StatusSocket& server) { return peers.contains(server.process); });
   return answers;
 }
 

@@ -15,7 +15,7 @@ struct Answer {
   int pid = 0;
   std::string command;
   std::optional<RankReport> report;
-  std::string excuse;  ///< Without a report: why. It completes "rank N ...".
+  std::string no_report_reason;  ///< Without a report: why. It completes "rank N ...".
 };
 
 struct Answers {

@@ -15,103 +15,102 @@
 namespace closeranks::internal {
 namespace {
 
-void place_ranks(Roster& roster, const std::vector<Card>& cards) {
-  const Card& mine = cards[roster.rank];
+void place_ranks(Group& group, const std::vector<PeerInfo>& infos) {
+  const PeerInfo& mine = infos[group.rank];
   std::map<std::uint64_t, int> machines;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    const Card& card = cards[rank];
-    if (card.shared_memory != mine.shared_memory || card.fabric != mine.fabric) {
-      throw_unfit(roster, rank, "has another CLOSERANKS_TRANSPORT than this rank");
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const PeerInfo& info = infos[rank];
+    if (info.shared_memory != mine.shared_memory || info.fabric != mine.fabric) {
+      throw_unfit(group, rank, "has another CLOSERANKS_TRANSPORT than this rank");
     }
-    roster.machines.push_back(machines.emplace(card.address.host, rank).first->second);
-    roster.hosts.push_back(mine.shared_memory != 0 ? roster.machines.back() : rank);
+    group.machines.push_back(machines.emplace(info.address.host, rank).first->second);
+    group.hosts.push_back(mine.shared_memory != 0 ? group.machines.back() : rank);
   }
-  const auto here = std::ranges::count(roster.hosts, roster.hosts[roster.rank]);
+  const auto here = std::ranges::count(group.hosts, group.hosts[group.rank]);
   if (here > static_cast<int>(kMostRanksOnHost)) {
     throw Error(
         concat("init: this host has ", here, " ranks, but takes at most ", kMostRanksOnHost));
   }
 }
 
-void link_remote_ranks(Roster& roster, const std::vector<Card>& cards,
-                       const std::vector<NetworkCard>& theirs) {
+void link_remote_ranks(Group& group, const std::vector<PeerInfo>& infos,
+                       const std::vector<NetAddress>& theirs) {
   const std::vector<Interface> interfaces = list_interfaces();
   // Without RDMA, UCX is slower than plain TCP.
-  const bool use_ucx = cards[roster.rank].fabric == Fabric::ucx ||
-                       std::ranges::all_of(theirs, &NetworkCard::has_rdma);
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    if (roster.hosts[rank] == roster.hosts[roster.rank]) continue;
-    const Address& address = cards[rank].address;
+  const bool use_ucx =
+      infos[group.rank].fabric == Fabric::ucx || std::ranges::all_of(theirs, &NetAddress::has_rdma);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (group.hosts[rank] == group.hosts[group.rank]) continue;
+    const Address& address = infos[rank].address;
     Route route{address.process, Endpoint::get().key_of(address),
                 use_ucx ? Fabric::ucx : Fabric::tcp, theirs[rank].port};
-    if (roster.machines[rank] == roster.machines[roster.rank]) {
+    if (group.machines[rank] == group.machines[group.rank]) {
       route.addresses = {IpAddress::parse("127.0.0.1").value()};
     } else {
       route.addresses = addresses_to_try(interfaces, theirs[rank].addresses);
     }
-    roster.links[rank] = Network::get().link_to(route);
+    group.links[rank] = Network::get().link_to(route);
   }
 }
 
 }  // namespace
 
-Card own_card(const Settings& settings) {
+PeerInfo own_peer_info(const Settings& settings) {
   if (settings.fabric == Fabric::ucx) start_ucx();
   return {0, random_word(), settings.shared_memory, settings.fabric, 0, Endpoint::get().address()};
 }
 
-NetworkCard own_network_card(const Settings& settings) {
+NetAddress own_net_address(const Settings& settings) {
   return {Network::get().port(), settings.fabric == Fabric::automatic && ucx_has_rdma(),
           addresses_to_offer(list_interfaces(), settings.interface)};
 }
 
-void throw_unfit(const Roster& roster, int rank, const std::string& why) {
-  throw Error(concat("init: rank ", rank, " ", why), {roster.members[rank]});
+void throw_unfit(const Group& group, int rank, const std::string& why) {
+  throw Error(concat("init: rank ", rank, " ", why), {group.members[rank]});
 }
 
-bool are_neighbours(const Card& first, const Card& second) {
+bool are_neighbours(const PeerInfo& first, const PeerInfo& second) {
   return first.shared_memory != 0 && first.address.host == second.address.host;
 }
 
-void locate(Roster& roster, const std::vector<Card>& cards,
-            const std::function<std::vector<NetworkCard>()>& network_cards,
-            const Patience& patience) {
-  place_ranks(roster, cards);
-  roster.peers.resize(cards.size());
-  roster.links.resize(cards.size());
-  if (std::ranges::count(roster.hosts, roster.hosts[roster.rank]) != roster.size()) {
-    link_remote_ranks(roster, cards, network_cards());
+void locate(Group& group, const std::vector<PeerInfo>& infos,
+            const std::function<std::vector<NetAddress>()>& net_addresses, const Waiter& waiter) {
+  place_ranks(group, infos);
+  group.peers.resize(infos.size());
+  group.links.resize(infos.size());
+  if (std::ranges::count(group.hosts, group.hosts[group.rank]) != group.size()) {
+    link_remote_ranks(group, infos, net_addresses());
   }
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    const Address& address = cards[rank].address;
-    if (!roster.links[rank] && !(roster.peers[rank] = Endpoint::get().reach(address, patience))) {
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const Address& address = infos[rank].address;
+    if (!group.links[rank] && !(group.peers[rank] = Endpoint::get().reach(address, waiter))) {
       throw Timeout(
-          concat("init timed out after ", patience.timeout().count(), " s waiting for rank ", rank),
-          {roster.members[rank]});
+          concat("init timed out after ", waiter.timeout().count(), " s waiting for rank ", rank),
+          {group.members[rank]});
     }
-    roster.contacts.push_back(
-        Envoy::get().introduce(address.process, roster.peers[rank], roster.links[rank]));
+    group.liveness.push_back(
+        ControlThread::get().introduce(address.process, group.peers[rank], group.links[rank]));
   }
 }
 
-void locate(Roster& roster, const std::vector<FullCard>& cards, const Patience& patience) {
-  std::vector<Card> plain;
-  plain.reserve(cards.size());
-  for (const FullCard& full : cards) plain.push_back(full.card);
-  const auto network_cards = [&] {
-    std::vector<NetworkCard> found;
-    for (const FullCard& full : cards) {
-      if (!full.network) throw_unfit(roster, static_cast<int>(found.size()), "is on no network");
+void locate(Group& group, const std::vector<FullPeerInfo>& infos, const Waiter& waiter) {
+  std::vector<PeerInfo> plain;
+  plain.reserve(infos.size());
+  for (const FullPeerInfo& full : infos) plain.push_back(full.info);
+  const auto net_addresses = [&] {
+    std::vector<NetAddress> found;
+    for (const FullPeerInfo& full : infos) {
+      if (!full.network) throw_unfit(group, static_cast<int>(found.size()), "is on no network");
       found.push_back(*full.network);
     }
     return found;
   };
-  locate(roster, plain, network_cards, patience);
+  locate(group, plain, net_addresses, waiter);
 }
 
-Roster pair_with(const FullCard& mine, const FullCard& other, const Patience& patience) {
-  Roster pair{{}, 0, {0, 1}};
-  locate(pair, {mine, other}, patience);
+Group pair_with(const FullPeerInfo& mine, const FullPeerInfo& other, const Waiter& waiter) {
+  Group pair{{}, 0, {0, 1}};
+  locate(pair, {mine, other}, waiter);
   return pair;
 }
 

@@ -17,152 +17,156 @@ struct SplitNumbers {
   std::atomic<std::uint64_t> next{random_word()};
 };
 
-std::vector<int> neighbours_in(const Roster& roster) {
+std::vector<int> neighbours_in(const Group& group) {
   std::vector<int> ranks;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    if (roster.peers[rank]) ranks.push_back(rank);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (group.peers[rank]) ranks.push_back(rank);
   }
   return ranks;
 }
 
 /// Empty if the leader is lost or late, or some rank has failed.
-Fd await_segment(const Roster& roster, int leader, const Patience& patience, const Engine* parent) {
+Fd await_segment(const Group& group, int leader, const Waiter& waiter,
+                 const CommunicatorImpl* parent) {
   Fd segment;
-  sleep_until(patience, [&] {
-    const bool hopeless =
-        roster.peers[leader]->buried() || roster.contacts[leader]->silent.load() ||
-        (parent != nullptr && parent->interrupted()) || Envoy::get().announced(roster.id);
-    segment = Endpoint::get().take_segment(roster.id);
+  sleep_until(waiter, [&] {
+    const bool hopeless = group.peers[leader]->drained() || group.liveness[leader]->silent.load() ||
+                          (parent != nullptr && parent->interrupted()) ||
+                          ControlThread::get().announced(group.id);
+    segment = Endpoint::get().take_segment(group.id);
     return segment || hopeless;
   });
   return segment;
 }
 
 // The first call reports a neighbour that did not get it, and to all ranks.
-void hand_out(const Roster& roster, const Fd& segment, const Patience& patience) {
+void hand_out(const Group& group, const Fd& segment, const Waiter& waiter) {
   const auto throw_if_short = watch_descriptors();
-  for (const int rank : neighbours_in(roster)) {
-    while (rank != roster.rank &&
-           !Endpoint::get().send_segment(*roster.peers[rank], roster.id, segment) &&
-           !roster.lost(rank) && patience.pause()) {
+  for (const int rank : neighbours_in(group)) {
+    while (rank != group.rank &&
+           !Endpoint::get().send_segment(*group.peers[rank], group.id, segment) &&
+           !group.lost(rank) && waiter.pause()) {
       throw_if_short();
     }
   }
 }
 
 /// The leader makes the host's memory. Empty as in await_segment().
-Mapping share_segment(const Roster& roster, const Patience& patience, const Engine* parent) {
-  const std::vector<int> neighbours = neighbours_in(roster);
-  const bool leads = roster.rank == neighbours.front();
+Mapping share_segment(const Group& group, const Waiter& waiter, const CommunicatorImpl* parent) {
+  const std::vector<int> neighbours = neighbours_in(group);
+  const bool leads = group.rank == neighbours.front();
   const Fd file =
       leads ? create_shared_memory(
-                  "closeranks", Segment::bytes(neighbours.size(), Engine::sizing_for(roster).piece))
-            : await_segment(roster, neighbours.front(), patience, parent);
+                  "closeranks",
+                  Segment::bytes(neighbours.size(), CommunicatorImpl::sizing_for(group).piece))
+            : await_segment(group, neighbours.front(), waiter, parent);
   if (!file) return {};
   Mapping segment(file, Segment::bytes(neighbours.size()));
-  if (leads) hand_out(roster, file, patience);
+  if (leads) hand_out(group, file, waiter);
   return segment;
 }
 
 /// For the exception that is being handled.
-void fail_for_all(Engine& engine, const char* during) {
+void fail_for_all(CommunicatorImpl& impl, const char* during) {
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
-  engine.abort(describe_current_failure(during));
-  Envoy::get().announce(engine.roster(), engine.health().fault());
+  impl.abort(describe_current_failure(during));
+  ControlThread::get().announce(impl.group(), impl.error_state().fault());
 }
 
 // Without a rank's lease, its death would count against the survivors.
-void await_first_heartbeats(Engine& engine, const Patience& patience, const char* during) {
-  const Roster& roster = engine.roster();
+void await_first_heartbeats(CommunicatorImpl& impl, const Waiter& waiter, const char* during) {
+  const Group& group = impl.group();
   std::vector<int> awaited;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    if (rank != roster.rank && (roster.elastic || roster.peers[rank])) awaited.push_back(rank);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (rank != group.rank && (group.elastic || group.peers[rank])) awaited.push_back(rank);
   }
   std::vector<int> gone;
-  const bool in_time = sleep_until(patience, [&] {
-    std::erase_if(awaited, [&](int rank) { return roster.contacts[rank]->has_answered.load(); });
+  const bool in_time = sleep_until(waiter, [&] {
+    std::erase_if(awaited, [&](int rank) { return group.liveness[rank]->has_answered.load(); });
     // A link may take longer than the heartbeat limit to find its address.
     std::ranges::copy_if(awaited, std::back_inserter(gone), [&](int rank) {
-      const auto& link = roster.links[rank];
-      return roster.lost(rank) && !(link && link->state() == Link::State::dialling);
+      const auto& link = group.links[rank];
+      return group.lost(rank) && !(link && link->state() == Link::State::dialling);
     });
-    return awaited.empty() || !gone.empty() || engine.health().broken();
+    return awaited.empty() || !gone.empty() || impl.error_state().broken();
   });
-  if (!gone.empty()) engine.health().report_gone(gone, during);
-  if (!in_time) engine.health().report_timeout(awaited, during, patience.timeout());
+  if (!gone.empty()) impl.error_state().report_gone(gone, during);
+  if (!in_time) impl.error_state().report_timeout(awaited, during, waiter.timeout());
 }
 
 }  // namespace
 
-std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds timeout, Isa isa,
-                             const char* during, Engine* parent, Engine* predecessor) {
+std::shared_ptr<CommunicatorImpl> form(Group group, const Waiter& waiter, Seconds timeout, Isa isa,
+                                       const char* during, CommunicatorImpl* parent,
+                                       CommunicatorImpl* predecessor) {
   Mapping segment;
   std::exception_ptr failure;
   try {
-    segment = share_segment(roster, patience, parent);
+    segment = share_segment(group, waiter, parent);
   } catch (...) {
     failure = std::current_exception();
   }
-  Endpoint::get().refuse_segment(roster.id);
+  Endpoint::get().refuse_segment(group.id);
   // A rank with no segment makes the communicator too, to take part in the recovery.
   const bool stranded = segment.data() == nullptr;
-  const int leader = neighbours_in(roster).front();
-  const bool leader_lost = roster.lost(leader);
-  const std::optional<Fault> announced = Envoy::get().announced(roster.id);
-  auto engine = Engine::make(std::move(roster), std::move(segment), timeout, isa);
+  const int leader = neighbours_in(group).front();
+  const bool leader_lost = group.lost(leader);
+  const std::optional<Fault> announced = ControlThread::get().announced(group.id);
+  auto impl = CommunicatorImpl::make(std::move(group), std::move(segment), timeout, isa);
   try {
     if (failure) std::rethrow_exception(failure);
     if (parent != nullptr && parent->interrupted())
-      engine->take_interruption(parent->health().fault());
-    if (announced) engine->health().report(*announced);
-    if (stranded && leader_lost) engine->health().report_gone({leader}, during);
-    if (stranded) engine->health().report_timeout({leader}, during, patience.timeout());
-    await_first_heartbeats(*engine, patience, during);
+      impl->take_interruption(parent->error_state().fault());
+    if (announced) impl->error_state().report(*announced);
+    if (stranded && leader_lost) impl->error_state().report_gone({leader}, during);
+    if (stranded) impl->error_state().report_timeout({leader}, during, waiter.timeout());
+    await_first_heartbeats(*impl, waiter, during);
   } catch (...) {
-    fail_for_all(*engine, during);
-    if (predecessor != nullptr) predecessor->keep_failed_successor(engine);
+    fail_for_all(*impl, during);
+    if (predecessor != nullptr) predecessor->keep_failed_successor(impl);
     throw;
   }
-  return engine;
+  return impl;
 }
 
-void meet_first(Engine& engine, const Patience& patience, const char* during) {
-  const Work barrier = engine.run({Collective::init}, Mode::async);
+void await_all_ranks(CommunicatorImpl& impl, const Waiter& waiter, const char* during) {
+  const Work barrier = impl.run({Collective::init}, Mode::async);
   try {
-    while (!barrier.wait(kInterruptInterval)) patience.check();
+    while (!barrier.wait(kInterruptInterval)) waiter.check();
   } catch (...) {
-    if (!engine.health().broken()) fail_for_all(engine, during);
-    engine.fail_all();
+    if (!impl.error_state().broken()) fail_for_all(impl, during);
+    impl.fail_all();
     throw;
   }
 }
 
-std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color, std::int64_t key) {
+std::shared_ptr<CommunicatorImpl> split(CommunicatorImpl& parent, std::optional<std::int64_t> color,
+                                        std::int64_t key) {
   parent.require_open();
   const LifecycleScope scope;
-  struct Wish {
+  struct SplitInfo {
     std::int64_t joins;
     std::int64_t color;
     std::int64_t key;
     std::uint64_t communicator;
   };
-  const Wish mine{color.has_value(), color.value_or(0), key, per_process<SplitNumbers>().next++};
-  std::vector<Wish> wishes(parent.size());
-  parent.run({Collective::split, Array(&mine, 1), wishes}, Mode::blocking);
+  const SplitInfo mine{color.has_value(), color.value_or(0), key,
+                       per_process<SplitNumbers>().next++};
+  std::vector<SplitInfo> infos(parent.size());
+  parent.run({Collective::split, Array(&mine, 1), infos}, Mode::blocking);
   if (!color) return nullptr;
 
   const Phase phase("forming a group");
   std::vector<int> ranks;
   for (int rank = 0; rank < parent.size(); ++rank) {
-    if (wishes[rank].joins != 0 && wishes[rank].color == *color) ranks.push_back(rank);
+    if (infos[rank].joins != 0 && infos[rank].color == *color) ranks.push_back(rank);
   }
-  std::ranges::stable_sort(ranks, {}, [&](int rank) { return wishes[rank].key; });
-  Roster roster = parent.roster().part({wishes[ranks[0]].communicator, 0}, ranks);
-  roster.start_afresh();
-  const Patience patience(parent.health().timeout());
-  auto child =
-      form(std::move(roster), patience, patience.timeout(), parent.isa(), "split", &parent);
-  meet_first(*child, patience, "split");
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return infos[rank].key; });
+  Group group = parent.group().part({infos[ranks[0]].communicator, 0}, ranks);
+  group.start_afresh();
+  const Waiter waiter(parent.error_state().timeout());
+  auto child = form(std::move(group), waiter, waiter.timeout(), parent.isa(), "split", &parent);
+  await_all_ranks(*child, waiter, "split");
   return child;
 }
 

@@ -7,7 +7,7 @@
 #include "base/waiter.hpp"
 #include "runtime/communicator_impl.hpp"
 
-// From a roster to a communicator.
+// From a group to a communicator.
 namespace closeranks::internal {
 
 /// Waits for this host's memory and for the first heartbeats, but not for the other hosts. If a
@@ -16,14 +16,15 @@ namespace closeranks::internal {
 ///
 /// If this rank runs short or is interrupted, the communicator is broken for all ranks and this
 /// throws. A `predecessor` then keeps it, so that shrink() can go on from there.
-std::shared_ptr<Engine> form(Roster roster, const Patience& patience, Seconds timeout, Isa isa,
-                             const char* during, Engine* parent = nullptr,
-                             Engine* predecessor = nullptr);
+std::shared_ptr<CommunicatorImpl> form(Group group, const Waiter& waiter, Seconds timeout, Isa isa,
+                                       const char* during, CommunicatorImpl* parent = nullptr,
+                                       CommunicatorImpl* predecessor = nullptr);
 
 /// Waits until all ranks have formed it.
-void meet_first(Engine& engine, const Patience& patience, const char* during);
+void await_all_ranks(CommunicatorImpl& impl, const Waiter& waiter, const char* during);
 
 /// As Communicator::split; null for a rank without a color.
-std::shared_ptr<Engine> split(Engine& parent, std::optional<std::int64_t> color, std::int64_t key);
+std::shared_ptr<CommunicatorImpl> split(CommunicatorImpl& parent, std::optional<std::int64_t> color,
+                                        std::int64_t key);
 
 }  // namespace closeranks::internal

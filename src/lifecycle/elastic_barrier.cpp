@@ -13,7 +13,7 @@
 namespace closeranks::internal {
 namespace {
 
-Roster roster_of(const ElasticTable& table, const Roster& whole) {
+Group group_of(const ElasticTable& table, const Group& whole) {
   std::uint64_t name = mix(mix(whole.id.communicator, whole.id.epoch), table.shared_ranks);
   name = mix(name, table.experts);
   std::vector<int> ranks;
@@ -35,104 +35,105 @@ Roster roster_of(const ElasticTable& table, const Roster& whole) {
 
 }  // namespace
 
-Work TableGroups::barrier(std::span<const std::int32_t> entries, std::optional<Seconds> timeout,
-                          Mode mode) {
+Work BarrierSubgroups::barrier(std::span<const std::int32_t> entries,
+                               std::optional<Seconds> timeout, Mode mode) {
   if (timeout) validate_timeout(*timeout);
   std::unique_lock lock(mutex_);
-  auto engine = std::ranges::equal(entries, latest_entries_) ? latest_ : nullptr;
+  auto impl = std::ranges::equal(entries, latest_entries_) ? latest_ : nullptr;
   lock.unlock();
-  if (!engine) {
+  if (!impl) {
     const LifecycleScope scope;
-    const Roster& whole = parent_.roster();
-    engine = find_or_form(roster_of(ElasticTable::decode(entries, whole.width), whole),
-                          timeout.value_or(parent_.health().timeout()));
+    const Group& whole = parent_.group();
+    impl = find_or_form(group_of(ElasticTable::decode(entries, whole.width), whole),
+                        timeout.value_or(parent_.error_state().timeout()));
     const std::lock_guard relock(mutex_);
     latest_entries_.assign(entries.begin(), entries.end());
-    latest_ = engine;
+    latest_ = impl;
   }
-  return engine->run({.collective = Collective::barrier, .timeout = timeout}, mode);
+  return impl->run({.collective = Collective::barrier, .timeout = timeout}, mode);
 }
 
-std::shared_ptr<Engine> TableGroups::find_or_form(const Roster& roster, Seconds timeout) {
+std::shared_ptr<CommunicatorImpl> BarrierSubgroups::find_or_form(const Group& group,
+                                                                 Seconds timeout) {
   std::unique_lock lock(mutex_);
-  Group& group = groups_[roster.id];
+  Subgroup& subgroup = subgroups_[group.id];
   lock.unlock();
-  const std::lock_guard forming(group.forming);
-  if (group.error) std::rethrow_exception(group.error);
-  if (group.engine) return group.engine;
+  const std::lock_guard forming(subgroup.forming);
+  if (subgroup.error) std::rethrow_exception(subgroup.error);
+  if (subgroup.impl) return subgroup.impl;
   try {
     const Phase phase("the first barrier with an elastic_info");
-    call_the_roll(roster, Patience(timeout));
-    auto engine = form(roster, Patience(timeout), parent_.health().timeout(), parent_.isa(),
-                       "barrier", &parent_);
+    oob_barrier(group, Waiter(timeout));
+    auto impl = form(group, Waiter(timeout), parent_.error_state().timeout(), parent_.isa(),
+                     "barrier", &parent_);
     lock.lock();
-    return group.engine = std::move(engine);
+    return subgroup.impl = std::move(impl);
   } catch (const Error&) {
-    group.error = std::current_exception();
-    Envoy::get().close(roster.id);
+    subgroup.error = std::current_exception();
+    ControlThread::get().close(group.id);
     throw;
   } catch (...) {
-    group.error =
+    subgroup.error =
         std::make_exception_ptr(Error("the first barrier with this table was interrupted"));
-    Envoy::get().close(roster.id);
+    ControlThread::get().close(group.id);
     throw;
   }
 }
 
-// Forming would show only whether a host's leader is missing. An empty parcel says "here", and any
-// other why the sender has given up.
-void TableGroups::call_the_roll(const Roster& roster, const Patience& patience) const {
-  const auto inbox = Inbox::open(roster.id);
+// Forming would show only whether a host's leader is missing. An empty OOB message says "here", and
+// any other why the sender has given up.
+void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) const {
+  const auto inbox = OobQueue::open(group.id);
   std::vector<ProcessId> processes;
   std::vector<int> absent;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    processes.push_back(roster.contacts[rank]->process);
-    if (rank != roster.rank) absent.push_back(rank);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    processes.push_back(group.liveness[rank]->process);
+    if (rank != group.rank) absent.push_back(rank);
   }
-  Envoy::get().send(processes, roster.id, {});
+  ControlThread::get().send(processes, group.id, {});
 
-  // A rank may have given up and left already. Why it did is then among the parcels that came
+  // A rank may have given up and left already. Why it did is then among the OOB messages that came
   // early.
   const auto delivered = std::make_shared<std::atomic<bool>>(false);
-  Envoy::get().tell_council([delivered](Council& /*council*/) {
+  ControlThread::get().post_to_protocol([delivered](MembershipProtocol& /*protocol*/) {
     *delivered = true;
     Endpoint::get().doorbell().ring(kCallers);
   });
 
   std::optional<Fault> fault;
-  const bool in_time = sleep_until(patience, [&] {
+  const bool in_time = sleep_until(waiter, [&] {
     std::vector<int> lost = absent;
-    std::erase_if(lost, [&](int rank) { return !*delivered || !roster.lost(rank); });
-    for (const auto& [sender, parcel] : inbox->take_all()) {
-      if (!parcel.empty() && !fault) fault = decode_fault(parcel);
+    std::erase_if(lost, [&](int rank) { return !*delivered || !group.lost(rank); });
+    for (const auto& [sender, payload] : inbox->take_all()) {
+      if (!payload.empty() && !fault) fault = decode_fault(payload);
       std::erase_if(absent, [&, from = sender](int rank) { return processes[rank] == from; });
     }
-    if (!fault && parent_.interrupted()) fault = parent_.health().fault();
+    if (!fault && parent_.interrupted()) fault = parent_.error_state().fault();
     if (!fault && !lost.empty()) {
-      fault = {Fault::Kind::lost, roster.ids_of(lost),
-               concat("barrier failed: the job has lost ", name_ranks(roster.ids_of(lost)))};
+      fault = {Fault::Kind::lost, group.ids_of(lost),
+               concat("barrier failed: the job has lost ", name_ranks(group.ids_of(lost)))};
     }
     return absent.empty() || fault || parent_.closed();
   });
   parent_.require_open();
   if (!in_time) {
-    fault = {Fault::Kind::timeout, roster.ids_of(absent),
-             concat("barrier timed out after ", patience.timeout().count(), " s waiting for ",
-                    name_ranks(roster.ids_of(absent)), " to call it with the same elastic_info")};
+    fault = {Fault::Kind::timeout, group.ids_of(absent),
+             concat("barrier timed out after ", waiter.timeout().count(), " s waiting for ",
+                    name_ranks(group.ids_of(absent)), " to call it with the same elastic_info")};
   }
   if (!fault) return;
-  Envoy::get().send(processes, roster.id, encode_fault(*fault));
+  ControlThread::get().send(processes, group.id, encode_fault(*fault));
   std::rethrow_exception(error_for(*fault, "this table works again only after shrink()"));
 }
 
-void TableGroups::close(bool failing) {
-  std::vector<std::shared_ptr<Engine>> engines;
+void BarrierSubgroups::close(bool failing) {
+  std::vector<std::shared_ptr<CommunicatorImpl>> impls;
   std::unique_lock lock(mutex_);
-  for (const auto& [id, group] : groups_) {
-    if (group.engine) engines.push_back(group.engine);
+  for (const auto& [id, subgroup] : subgroups_) {
+    if (subgroup.impl) impls.push_back(subgroup.impl);
   }
   lock.unlock();
-  for (const auto& engine : engines) engine->close(failing);
+  for (const auto& impl : impls) impl->close(failing);
 }
 
 }  // namespace closeranks::internal

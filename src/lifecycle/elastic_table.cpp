@@ -23,10 +23,10 @@ std::string entry_name(std::size_t index, const char* meaning) {
 
 }  // namespace
 
-ElasticTable ElasticTable::of(const Roster& roster, int experts, int shared_ranks,
+ElasticTable ElasticTable::of(const Group& group, int experts, int shared_ranks,
                               const std::vector<int>& excluded_ids) {
-  ElasticTable table{roster.width, roster.origins, shared_ranks};
-  for (const int id : excluded_ids) std::erase(table.origins, roster.origins[roster.rank_of(id)]);
+  ElasticTable table{group.width, group.origins, shared_ranks};
+  for (const int id : excluded_ids) std::erase(table.origins, group.origins[group.rank_of(id)]);
   std::ranges::sort(table.origins);
   require_in_range("num_experts", experts, 0, INT32_MAX);
   require_in_range("shared_expert_ranks", shared_ranks, 0, table.width - 1);

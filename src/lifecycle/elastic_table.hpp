@@ -11,7 +11,7 @@ namespace closeranks::internal {
 /// Which of a communicator's original ranks are in, as Ascend's `elastic_info` says it.
 struct ElasticTable {
   /// These two throw std::invalid_argument.
-  static ElasticTable of(const Roster& roster, int experts, int shared_ranks,
+  static ElasticTable of(const Group& group, int experts, int shared_ranks,
                          const std::vector<int>& excluded_ids);
   static ElasticTable decode(std::span<const std::int32_t> entries, int width);
 

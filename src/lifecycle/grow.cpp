@@ -22,21 +22,22 @@ namespace {
 
 constexpr std::chrono::seconds kTimeToAnswerMembers{3};
 
-ProcessId process_of(const FullCard& full) { return full.card.address.process; }
+ProcessId process_of(const FullPeerInfo& full) { return full.info.address.process; }
 
-/// A newcomer's last knocks lie at the door until the next grow(). By then it may have been evicted
-/// for its silence, and to vet it again would stall the job. Each init() makes a new card.
-class SpentCards {
+/// A newcomer's last join requests lie at the join listener until the next grow(). By then it may
+/// have been evicted for its silence, and to vet it again would stall the job. Each init() makes a
+/// new peer info.
+class AdmittedInfos {
  public:
-  void add(const std::string& card) {
+  void add(const std::string& info) {
     const std::lock_guard lock(mutex_);
     constexpr std::size_t kRemembered = 1024;
-    hashes_.push_back(hash_text(card));
+    hashes_.push_back(hash_text(info));
     if (hashes_.size() > kRemembered) hashes_.pop_front();
   }
-  bool contains(const std::string& card) const {
+  bool contains(const std::string& info) const {
     const std::lock_guard lock(mutex_);
-    return std::ranges::count(hashes_, hash_text(card)) != 0;
+    return std::ranges::count(hashes_, hash_text(info)) != 0;
   }
 
  private:
@@ -45,54 +46,54 @@ class SpentCards {
 };
 
 template <class Item>
-std::vector<Item> gather_from_all(Engine& engine, const Item& mine) {
-  std::vector<Item> all(engine.size());
-  engine.run({Collective::grow, Array(&mine, 1), all}, Mode::blocking);
+std::vector<Item> gather_from_all(CommunicatorImpl& impl, const Item& mine) {
+  std::vector<Item> all(impl.size());
+  impl.run({Collective::grow, Array(&mine, 1), all}, Mode::blocking);
   return all;
 }
 
-/// `mine` was written by put_list(). A card that does not decode is another version's.
-std::vector<FullCard> gather_cards(Engine& engine, const Bytes& mine,
-                                   const std::vector<std::int64_t>& sizes) {
+/// `mine` was written by put_list(). A peer info that does not decode is another version's.
+std::vector<FullPeerInfo> gather_infos(CommunicatorImpl& impl, const Bytes& mine,
+                                       const std::vector<std::int64_t>& sizes) {
   Bytes all(std::reduce(sizes.begin(), sizes.end()));
-  engine.run({Collective::grow, Array(mine.data(), mine.size()),
-              Pieces(Array(all.data(), all.size()), 0, sizes)},
-             Mode::blocking);
-  std::vector<FullCard> cards;
+  impl.run({Collective::grow, Array(mine.data(), mine.size()),
+            Pieces(Array(all.data(), all.size()), 0, sizes)},
+           Mode::blocking);
+  std::vector<FullPeerInfo> infos;
   for (Reader reader(all); !reader.empty();) {
     const std::string text(as_text(reader.take_list()));
     try {
-      cards.push_back(FullCard::decode(text));
+      infos.push_back(FullPeerInfo::decode(text));
     } catch (const Error&) {
       continue;
     }
   }
-  return cards;
+  return infos;
 }
 
 /// One call of grow(). All members take the same steps, since they act only on what they gathered.
-class Admission {
+class GrowOperation {
  public:
-  Admission(Engine& old, int count, Seconds timeout, const TakeKnocks& lobby)
-      : old_(old), count_(count), patience_(timeout, watch_descriptors()), lobby_(lobby) {
-    for (const auto& contact : old.roster().contacts) members_.insert(contact->process);
+  GrowOperation(CommunicatorImpl& old, int count, Seconds timeout, const TakeJoinRequests& lobby)
+      : old_(old), count_(count), waiter_(timeout, watch_descriptors()), lobby_(lobby) {
+    for (const auto& peer_liveness : old.group().liveness) members_.insert(peer_liveness->process);
   }
 
   /// Null if nobody came.
-  std::shared_ptr<Engine> run() {
+  std::shared_ptr<CommunicatorImpl> run() {
     while (true) {
-      const bool expired = hear_knocks();
+      const bool expired = gather_requests();
       // Only now, since one that came early may have given up since.
       if (!candidates_.empty() && std::ssize(candidates_) >= count_) {
-        or_abort([&] { candidates_ = vet(candidates_); });
+        or_abort([&] { candidates_ = probe(candidates_); });
       }
-      if (std::ssize(candidates_) >= count_) return candidates_.empty() ? nullptr : invite();
+      if (std::ssize(candidates_) >= count_) return candidates_.empty() ? nullptr : send_grants();
       if (expired) {
-        throw Timeout(concat("grow timed out after ", patience_.timeout().count(), " s with ",
+        throw Timeout(concat("grow timed out after ", waiter_.timeout().count(), " s with ",
                              candidates_.size(), " of ", count_,
                              " newcomers; nothing has changed"));
       }
-      or_abort([&] { patience_.pause(); });
+      or_abort([&] { waiter_.pause(); });
     }
   }
 
@@ -110,177 +111,180 @@ class Admission {
     }
   }
 
-  Bytes own_knocks() const {
-    Bytes knocks;
+  Bytes own_requests() const {
+    Bytes requests;
     try {
-      if (lobby_ ? old_.rank() != 0 : old_.machines().own_place() != 0) return knocks;
-      for (const std::string& card : lobby_ ? lobby_() : take_knocks_at_job()) {
-        if (!per_process<SpentCards>().contains(card)) put_list(knocks, card);
+      if (lobby_ ? old_.rank() != 0 : old_.machines().own_place() != 0) return requests;
+      for (const std::string& info : lobby_ ? lobby_() : take_join_requests()) {
+        if (!per_process<AdmittedInfos>().contains(info)) put_list(requests, info);
       }
     } catch (const std::exception& error) {
       old_.run_rejected(Collective::grow, error.what(), Mode::blocking);
       throw;
     }
-    return knocks;
+    return requests;
   }
 
   /// True if some member's time has run out.
-  bool hear_knocks() {
-    struct Hearing {
+  bool gather_requests() {
+    struct PollRecord {
       std::int64_t bytes;
       std::int32_t count;
       std::int32_t expired;
     };
-    const Bytes knocks = own_knocks();
-    const Hearing mine{std::ssize(knocks), count_, patience_.deadline().passed()};
+    const Bytes requests = own_requests();
+    const PollRecord mine{std::ssize(requests), count_, waiter_.deadline().passed()};
     std::vector<std::int64_t> sizes;
     bool expired = false;
-    for (const Hearing& hearing : gather_from_all(old_, mine)) {
-      if (hearing.count != count_) {
+    for (const PollRecord& record : gather_from_all(old_, mine)) {
+      if (record.count != count_) {
         throw Mismatch(concat("grow: the ranks disagree on count: rank ", old_.rank(), " passed ",
-                              count_, "; rank ", sizes.size(), " passed ", hearing.count));
+                              count_, "; rank ", sizes.size(), " passed ", record.count));
       }
-      sizes.push_back(hearing.bytes);
-      expired |= hearing.expired != 0;
+      sizes.push_back(record.bytes);
+      expired |= record.expired != 0;
     }
     if (std::ranges::max(sizes) == 0) return expired;
-    for (const FullCard& card : gather_cards(old_, knocks, sizes)) {
-      const ProcessId process = process_of(card);
+    for (const FullPeerInfo& info : gather_infos(old_, requests, sizes)) {
+      const ProcessId process = process_of(info);
       if (members_.contains(process)) continue;
-      if (std::ranges::count(candidates_, process, process_of) == 0) candidates_.push_back(card);
+      if (std::ranges::count(candidates_, process, process_of) == 0) candidates_.push_back(info);
     }
     return expired;
   }
 
-  FullCard own_card_for(const std::vector<FullCard>& newcomers) const {
+  FullPeerInfo own_peer_info_for(const std::vector<FullPeerInfo>& newcomers) const {
     const Settings settings = read_settings();
-    FullCard mine{own_card(settings)};
-    const auto remote = [&](const FullCard& other) {
-      return other.network && !are_neighbours(mine.card, other.card);
+    FullPeerInfo mine{own_peer_info(settings)};
+    const auto remote = [&](const FullPeerInfo& other) {
+      return other.network && !are_neighbours(mine.info, other.info);
     };
     if (old_.machines().hosts() > 1 || std::ranges::any_of(newcomers, remote)) {
-      mine.network = own_network_card(settings);
+      mine.network = own_net_address(settings);
     }
     return mine;
   }
 
-  /// Those that answer every member. A knock may be stale, and a newcomer out of reach.
-  std::vector<FullCard> vet(const std::vector<FullCard>& candidates) {
-    const GroupId topic{old_.roster().id.communicator, UINT64_MAX - 1};
-    const auto inbox = Inbox::open(topic);
-    const Patience patience(kTimeToAnswerMembers);
-    const FullCard mine = own_card_for(candidates);
+  /// Those that answer every member. A join request may be stale, and a newcomer out of reach.
+  std::vector<FullPeerInfo> probe(const std::vector<FullPeerInfo>& candidates) {
+    const GroupId topic{old_.group().id.communicator, UINT64_MAX - 1};
+    const auto inbox = OobQueue::open(topic);
+    const Waiter waiter(kTimeToAnswerMembers);
+    const FullPeerInfo mine = own_peer_info_for(candidates);
     Bytes introduction;
     put(introduction, ToNewcomer::introduction);
     put(introduction, topic);
     append(introduction, std::as_bytes(std::span<const char>(mine.encode())));
 
-    std::vector<Roster> pairs(candidates.size());
+    std::vector<Group> pairs(candidates.size());
     for (std::size_t index = 0; index < candidates.size(); ++index) {
       try {
-        pairs[index] = pair_with(mine, candidates[index], patience);
+        pairs[index] = pair_with(mine, candidates[index], waiter);
       } catch (const Error&) {
-        patience_.check();  // This rank may be short of descriptors, and the newcomer fit.
+        waiter_.check();  // This rank may be short of descriptors, and the newcomer fit.
         continue;
       }
-      Envoy::get().watch(process_of(candidates[index]));
-      Envoy::get().send({process_of(candidates[index])}, kToNewcomers, introduction);
+      ControlThread::get().watch(process_of(candidates[index]));
+      ControlThread::get().send({process_of(candidates[index])}, kToNewcomers, introduction);
     }
 
     std::set<ProcessId> answered;
-    const auto out = [](const Roster& pair) { return pair.size() == 0 || pair.ended(1); };
-    const auto fit = [&](const Roster& pair) {
-      return !out(pair) && answered.contains(pair.contacts[1]->process) &&
-             pair.contacts[1]->has_answered.load();
+    const auto out = [](const Group& pair) { return pair.size() == 0 || pair.ended(1); };
+    const auto fit = [&](const Group& pair) {
+      return !out(pair) && answered.contains(pair.liveness[1]->process) &&
+             pair.liveness[1]->has_answered.load();
     };
-    sleep_until(patience, [&] {
-      for (const auto& [sender, parcel] : inbox->take_all()) answered.insert(sender);
-      return std::ranges::all_of(pairs, [&](const Roster& pair) { return out(pair) || fit(pair); });
+    sleep_until(waiter, [&] {
+      for (const auto& [sender, payload] : inbox->take_all()) answered.insert(sender);
+      return std::ranges::all_of(pairs, [&](const Group& pair) { return out(pair) || fit(pair); });
     });
-    std::vector<std::uint8_t> verdicts(pairs.size());
-    std::ranges::transform(pairs, verdicts.begin(), fit);
-    old_.run_plain({Collective::all_reduce, verdicts, verdicts, Op::min}, Mode::blocking);
-    std::vector<FullCard> passed;
+    std::vector<std::uint8_t> reachable(pairs.size());
+    std::ranges::transform(pairs, reachable.begin(), fit);
+    old_.run_plain({Collective::all_reduce, reachable, reachable, Op::min}, Mode::blocking);
+    std::vector<FullPeerInfo> passed;
     for (std::size_t index = 0; index < candidates.size(); ++index) {
-      if (verdicts[index] != 0) passed.push_back(candidates[index]);
+      if (reachable[index] != 0) passed.push_back(candidates[index]);
     }
     return passed;
   }
 
-  std::shared_ptr<Engine> invite() {
-    const Roster& before = old_.roster();
+  std::shared_ptr<CommunicatorImpl> send_grants() {
+    const Group& before = old_.group();
     Bytes mine;
-    or_abort([&] { put_list(mine, own_card_for(candidates_).encode()); });
-    Invitation invitation{before.id.next(),
-                          before.elastic,
-                          before.width,
-                          before.next_id,
-                          before.members,
-                          before.origins,
-                          gather_cards(old_, mine, gather_from_all(old_, std::ssize(mine)))};
+    or_abort([&] { put_list(mine, own_peer_info_for(candidates_).encode()); });
+    JoinGrant grant{before.id.next(),
+                    before.elastic,
+                    before.width,
+                    before.next_id,
+                    before.members,
+                    before.origins,
+                    gather_infos(old_, mine, gather_from_all(old_, std::ssize(mine)))};
     const auto claim = old_.claim_succession();
     std::vector<ProcessId> newcomers;
-    for (const FullCard& card : candidates_) {
-      invitation.add_newcomer(card);
-      newcomers.push_back(process_of(card));
-      per_process<SpentCards>().add(card.encode());
+    for (const FullPeerInfo& info : candidates_) {
+      grant.add_newcomer(info);
+      newcomers.push_back(process_of(info));
+      per_process<AdmittedInfos>().add(info.encode());
     }
-    Bytes parcel;
-    put(parcel, ToNewcomer::invitation);
-    append(parcel, invitation.encode());
-    Envoy::get().send(newcomers, kToNewcomers, parcel);
+    Bytes payload;
+    put(payload, ToNewcomer::grant);
+    append(payload, grant.encode());
+    ControlThread::get().send(newcomers, kToNewcomers, payload);
 
-    auto engine =
-        take_up(invitation, before.family, old_.health().timeout(), old_.isa(), "grow", &old_);
+    auto impl =
+        accept_grant(grant, before.tree, old_.error_state().timeout(), old_.isa(), "grow", &old_);
     old_.close();
-    return engine;
+    return impl;
   }
 
-  Engine& old_;
+  CommunicatorImpl& old_;
   const int count_;
-  const Patience patience_;
-  const TakeKnocks& lobby_;
+  const Waiter waiter_;
+  const TakeJoinRequests& lobby_;
   std::set<ProcessId> members_;
-  std::vector<FullCard> candidates_;
+  std::vector<FullPeerInfo> candidates_;
 };
 
 }  // namespace
 
-std::shared_ptr<Engine> take_up(const Invitation& invitation, std::shared_ptr<Family> family,
-                                Seconds timeout, Isa isa, const char* during, Engine* predecessor) {
-  const Patience patience(timeout);
-  Roster roster = invitation.roster();
+std::shared_ptr<CommunicatorImpl> accept_grant(const JoinGrant& grant,
+                                               std::shared_ptr<CommTree> tree, Seconds timeout,
+                                               Isa isa, const char* during,
+                                               CommunicatorImpl* predecessor) {
+  const Waiter waiter(timeout);
+  Group group = grant.group();
   try {
-    locate(roster, invitation.cards, patience);
+    locate(group, grant.infos, waiter);
   } catch (...) {
-    Envoy::get().close(invitation.id);
+    ControlThread::get().close(grant.id);
     throw;
   }
-  roster.family = std::move(family);
-  return form(std::move(roster), patience, timeout, isa, during, nullptr, predecessor);
+  group.tree = std::move(tree);
+  return form(std::move(group), waiter, timeout, isa, during, nullptr, predecessor);
 }
 
-std::shared_ptr<Engine> grow(Engine& old, int count, std::optional<Seconds> timeout,
-                             const TakeKnocks& lobby) {
+std::shared_ptr<CommunicatorImpl> grow(CommunicatorImpl& old, int count,
+                                       std::optional<Seconds> timeout,
+                                       const TakeJoinRequests& lobby) {
   old.require_open();
   const LifecycleScope scope;
-  const Roster& roster = old.roster();
+  const Group& group = old.group();
   try {
     if (timeout) validate_timeout(*timeout);
     if (count < 0) throw std::invalid_argument(concat("count is ", count, ", which is negative"));
     // A part of a job would give out ids that others have.
-    if (roster.next_id == 0) {
+    if (group.next_id == 0) {
       throw std::invalid_argument(
           "only the communicator of a whole job can grow, not a part of it");
     }
     // If only some ranks got through, the others could shrink to the same epoch.
-    if (!roster.elastic) throw std::invalid_argument("only an elastic communicator can grow");
+    if (!group.elastic) throw std::invalid_argument("only an elastic communicator can grow");
   } catch (const std::invalid_argument& error) {
     old.run_rejected(Collective::grow, error.what(), Mode::blocking);
     throw;
   }
   const Phase phase("grow");
-  return Admission(old, count, timeout.value_or(old.health().timeout()), lobby).run();
+  return GrowOperation(old, count, timeout.value_or(old.error_state().timeout()), lobby).run();
 }
 
 }  // namespace closeranks::internal

@@ -27,50 +27,48 @@ namespace {
 constexpr std::size_t kLongestFailure = 500;
 
 template <class Kind>
-std::vector<Kind> decode_cards(const Roster& roster, const std::vector<std::string>& texts) {
-  std::vector<Kind> cards;
+std::vector<Kind> decode_infos(const Group& group, const std::vector<std::string>& texts) {
+  std::vector<Kind> infos;
   for (const std::string& text : texts) {
     try {
-      cards.push_back(Kind::decode(text));
+      infos.push_back(Kind::decode(text));
     } catch (const Error& error) {
-      throw_unfit(roster, static_cast<int>(cards.size()), error.what());
+      throw_unfit(group, static_cast<int>(infos.size()), error.what());
     }
   }
-  return cards;
+  return infos;
 }
 
 template <class Kind>
-std::vector<Kind> swap_cards(Store& store, int round, const Roster& roster, const Kind& mine,
-                             const Patience& patience) {
-  if (roster.size() == 1) return {mine};
-  return decode_cards<Kind>(
-      roster, call_the_roll(store, round, roster.rank, roster.members, mine.encode(), patience));
+std::vector<Kind> exchange_infos(Store& store, int round, const Group& group, const Kind& mine,
+                                 const Waiter& waiter) {
+  if (group.size() == 1) return {mine};
+  return decode_infos<Kind>(
+      group, store_all_gather(store, round, group.rank, group.members, mine.encode(), waiter));
 }
 
-void compare_expectations(const Roster& roster, const std::vector<Card>& cards) {
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    if (cards[rank].size != roster.members.size()) {
-      throw_unfit(roster, rank,
-                  concat("expects ", cards[rank].size, " ranks, not ", roster.size()));
+void compare_expectations(const Group& group, const std::vector<PeerInfo>& infos) {
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (infos[rank].size != group.members.size()) {
+      throw_unfit(group, rank, concat("expects ", infos[rank].size, " ranks, not ", group.size()));
     }
-    if ((cards[rank].elastic != 0) != roster.elastic) {
+    if ((infos[rank].elastic != 0) != group.elastic) {
       throw_unfit(
-          roster, rank,
-          roster.elastic ? "is not elastic, but this rank is" : "is elastic, but this rank is not");
+          group, rank,
+          group.elastic ? "is not elastic, but this rank is" : "is elastic, but this rank is not");
     }
   }
 }
 
-std::shared_ptr<Engine> form_first_epoch(Roster roster, const Patience& patience, Isa isa,
-                                         Engine* parent) {
-  roster.start_afresh();
-  if (parent == nullptr && roster.members == roster.origins) roster.next_id = roster.size();
-  roster.family =
-      parent != nullptr ? parent->roster().family : Family::found(roster.id.communicator);
-  auto engine = form(std::move(roster), patience, patience.timeout(), isa, "init", parent);
-  meet_first(*engine, patience, "init");
-  if (parent == nullptr) tell_launcher_of_admission(engine->roster().members[engine->rank()]);
-  return engine;
+std::shared_ptr<CommunicatorImpl> form_first_epoch(Group group, const Waiter& waiter, Isa isa,
+                                                   CommunicatorImpl* parent) {
+  group.start_afresh();
+  if (parent == nullptr && group.members == group.origins) group.next_id = group.size();
+  group.tree = parent != nullptr ? parent->group().tree : CommTree::found(group.id.communicator);
+  auto impl = form(std::move(group), waiter, waiter.timeout(), isa, "init", parent);
+  await_all_ranks(*impl, waiter, "init");
+  if (parent == nullptr) tell_launcher_of_admission(impl->group().members[impl->rank()]);
+  return impl;
 }
 
 /// Throws what another rank has left in the store as its reason to give up, if any has.
@@ -115,7 +113,8 @@ class UsedNames {
   std::set<std::uint64_t> names_;
 };
 
-std::shared_ptr<Engine> meet_in_job_store(const Identity& identity, const Options& options) {
+std::shared_ptr<CommunicatorImpl> init_through_job_store(const Identity& identity,
+                                                         const Options& options) {
   std::vector<int> members(identity.size);
   std::iota(members.begin(), members.end(), 0);
   JobStore store = [&] {
@@ -127,100 +126,103 @@ std::shared_ptr<Engine> meet_in_job_store(const Identity& identity, const Option
 
 }  // namespace
 
-std::shared_ptr<Engine> join_job(const Options& options) {
+std::shared_ptr<CommunicatorImpl> join_job(const Options& options) {
   static std::atomic<int> meetings{0};
   const LifecycleScope scope;
   if (read_settings().join) {
-    const bool networked = job_address_for_newcomer().place.kind != MeetingPlace::Kind::this_host;
-    return join_as_newcomer(knock_at_job(), networked, options.timeout);
+    const bool networked =
+        job_address_for_newcomer().place.kind != RendezvousAddress::Kind::this_host;
+    return join_as_newcomer(join_request_sender(), networked, options.timeout);
   }
   Identity identity = identity_from_environment();
   validate_timeout(options.timeout);
   // Each meeting of a job has a store of its own: under a new name, or on the same port in turn.
-  const bool holds_port = identity.place.kind == MeetingPlace::Kind::tcp;
+  const bool holds_port = identity.place.kind == RendezvousAddress::Kind::tcp;
   if (!holds_port) identity.job += concat("/", meetings.load());
-  auto engine = meet_in_job_store(identity, options);
+  auto impl = init_through_job_store(identity, options);
   // No rank goes on until rank 0 has closed the port, which torch or the next init may want.
-  if (holds_port) engine->run({Collective::init}, Mode::blocking);
+  if (holds_port) impl->run({Collective::init}, Mode::blocking);
   if (identity.size > 1) ++meetings;
-  return engine;
+  return impl;
 }
 
-std::shared_ptr<Engine> join_through(Store& store, int rank, const std::vector<int>& members,
-                                     const Options& options, Engine* parent) {
+std::shared_ptr<CommunicatorImpl> join_through(Store& store, int rank,
+                                               const std::vector<int>& members,
+                                               const Options& options, CommunicatorImpl* parent) {
   validate_timeout(options.timeout);
   validate_rank(rank, static_cast<int>(members.size()), "rank");
   const LifecycleScope scope;
   require_reserve();
   const Settings settings = read_settings();
   const Isa isa = choose_isa(settings.isa);
-  Card mine = own_card(settings);
+  PeerInfo mine = own_peer_info(settings);
   const Phase phase = Phase::of_init(rank, members);
   const bool alone = members.size() == 1;
   TimePoint next_look;
-  const Patience patience(options.timeout, [&, throw_if_short = watch_descriptors()] {
+  const Waiter waiter(options.timeout, [&, throw_if_short = watch_descriptors()] {
     throw_if_short();
     if (alone || Clock::now() < next_look) return;
     throw_if_peer_failed(store, rank, members);
     next_look = Clock::now() + kInterruptInterval;
   });
   // This opens a JobStore, so a failure to reach the store is not reported to the store.
-  patience.check();
+  waiter.check();
 
   try {
-    Roster roster{{}, rank, members, options.elastic.value_or(settings.elastic)};
-    mine.size = roster.members.size();
-    mine.elastic = roster.elastic ? 1 : 0;
-    const std::vector<Card> cards = swap_cards(store, 0, roster, mine, patience);
-    compare_expectations(roster, cards);
-    roster.id = {cards[0].communicator, 0};
-    const auto network_cards = [&] {
-      return swap_cards(store, 1, roster, own_network_card(settings), patience);
+    Group group{{}, rank, members, options.elastic.value_or(settings.elastic)};
+    mine.size = group.members.size();
+    mine.elastic = group.elastic ? 1 : 0;
+    const std::vector<PeerInfo> infos = exchange_infos(store, 0, group, mine, waiter);
+    compare_expectations(group, infos);
+    group.id = {infos[0].communicator, 0};
+    const auto net_addresses = [&] {
+      return exchange_infos(store, 1, group, own_net_address(settings), waiter);
     };
-    locate(roster, cards, network_cards, patience);
-    return form_first_epoch(std::move(roster), patience, isa, parent);
+    locate(group, infos, net_addresses, waiter);
+    return form_first_epoch(std::move(group), waiter, isa, parent);
   } catch (...) {
     if (!alone) share_failure(store, rank, members);
     throw;
   }
 }
 
-std::string own_card_text() {
-  per_process<Services>();  // For good, since others may use the card at any time.
+std::string own_peer_info_text() {
+  per_process<Services>();  // For good, since others may use the peer info at any time.
   const Settings settings = read_settings();
-  Card card = own_card(settings);
-  card.communicator = 0;  // So that the text is the same each time.
-  return FullCard{card, own_network_card(settings)}.encode();
+  PeerInfo info = own_peer_info(settings);
+  info.communicator = 0;  // So that the text is the same each time.
+  return FullPeerInfo{info, own_net_address(settings)}.encode();
 }
 
-std::shared_ptr<Engine> join_by_cards(const std::vector<std::string>& cards,
-                                      std::vector<int> members, std::uint64_t name,
-                                      const Options& options, Engine* parent) {
+std::shared_ptr<CommunicatorImpl> join_by_peer_infos(const std::vector<std::string>& infos,
+                                                     std::vector<int> members, std::uint64_t name,
+                                                     const Options& options,
+                                                     CommunicatorImpl* parent) {
   validate_timeout(options.timeout);
   const LifecycleScope scope;
-  if (cards.size() != members.size()) {
+  if (infos.size() != members.size()) {
     throw std::invalid_argument(
-        concat("got ", cards.size(), " cards for ", members.size(), " ranks"));
+        concat("got ", infos.size(), " handles for ", members.size(), " ranks"));
   }
   const Settings settings = read_settings();
-  Roster roster{{}, -1, std::move(members), options.elastic.value_or(settings.elastic)};
-  const std::vector<FullCard> decoded = decode_cards<FullCard>(roster, cards);
-  roster.id.communicator = mix(name, roster.elastic ? 1 : 0);
+  Group group{{}, -1, std::move(members), options.elastic.value_or(settings.elastic)};
+  const std::vector<FullPeerInfo> decoded = decode_infos<FullPeerInfo>(group, infos);
+  group.id.communicator = mix(name, group.elastic ? 1 : 0);
   std::set<ProcessId> processes;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    const ProcessId process = decoded[rank].card.address.process;
-    if (!processes.insert(process).second) throw_unfit(roster, rank, "is listed twice");
-    if (process == Endpoint::get().address().process) roster.rank = rank;
-    roster.id.communicator = mix(roster.id.communicator, process);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const ProcessId process = decoded[rank].info.address.process;
+    if (!processes.insert(process).second) throw_unfit(group, rank, "is listed twice");
+    if (process == Endpoint::get().address().process) group.rank = rank;
+    group.id.communicator = mix(group.id.communicator, process);
   }
-  if (roster.rank < 0) throw std::invalid_argument("this process is not among the ranks to join");
-  if (!per_process<UsedNames>().claim(roster.id.communicator)) {
+  if (group.rank < 0) throw std::invalid_argument("this process is not among the ranks to join");
+  if (!per_process<UsedNames>().claim(group.id.communicator)) {
     throw std::invalid_argument("these ranks have met under this uuid before; use a fresh one");
   }
-  const Phase phase = Phase::of_init(roster.rank, roster.members);
-  const Patience patience(options.timeout, watch_descriptors());
-  locate(roster, decoded, patience);
-  return form_first_epoch(std::move(roster), patience, choose_isa(settings.isa), parent);
+  const Phase phase = Phase::of_init(group.rank, group.members);
+  const Waiter waiter(options.timeout, watch_descriptors());
+  locate(group, decoded, waiter);
+  return form_first_epoch(std::move(group), waiter, choose_isa(settings.isa), parent);
 }
 
 }  // namespace closeranks::internal

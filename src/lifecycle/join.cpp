@@ -15,113 +15,113 @@
 namespace closeranks::internal {
 namespace {
 
-constexpr std::chrono::milliseconds kBetweenKnocks{50};
+constexpr std::chrono::milliseconds kBetweenRequests{50};
 constexpr std::chrono::seconds kTimeToAnswerIntroduction{3};
 
-/// Takes the members' parcels for the life of the process, since an invitation that it does not
+/// Takes the members' OOB messages for the life of the process, since a grant that it does not
 /// take up must be declined: the members would wait for its vote.
-class Reception final : public Envoy::Addressee {
+class JoinHandler final : public ControlThread::OobHandler {
  public:
-  /// Parcels are kept for as long as it lives.
-  class Visit {
+  /// OOB messages are kept for as long as it lives.
+  class Scope {
    public:
-    Visit() : reception_(per_process<Reception>()) {
-      const std::lock_guard lock(reception_.mutex_);
-      reception_.expecting_ = true;
-      Envoy::get().subscribe(kToNewcomers, reception_.self_);
+    Scope() : handler_(per_process<JoinHandler>()) {
+      const std::lock_guard lock(handler_.mutex_);
+      handler_.expecting_ = true;
+      ControlThread::get().subscribe(kToNewcomers, handler_.self_);
     }
-    Visit(const Visit&) = delete;
-    Visit& operator=(const Visit&) = delete;
-    ~Visit() {
-      const std::lock_guard lock(reception_.mutex_);
-      reception_.expecting_ = false;
-      reception_.introductions_.clear();
-      if (const auto unused = std::exchange(reception_.invitation_, {}))
-        Envoy::get().close(unused->id);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      const std::lock_guard lock(handler_.mutex_);
+      handler_.expecting_ = false;
+      handler_.introductions_.clear();
+      if (const auto unused = std::exchange(handler_.grant_, {}))
+        ControlThread::get().close(unused->id);
     }
 
-    Inbox::Parcels take_introductions() {
-      const std::lock_guard lock(reception_.mutex_);
-      return std::exchange(reception_.introductions_, {});
+    OobQueue::OobMessages take_introductions() {
+      const std::lock_guard lock(handler_.mutex_);
+      return std::exchange(handler_.introductions_, {});
     }
-    std::optional<Invitation> take_invitation() {
-      const std::lock_guard lock(reception_.mutex_);
-      return std::exchange(reception_.invitation_, {});
+    std::optional<JoinGrant> take_grant() {
+      const std::lock_guard lock(handler_.mutex_);
+      return std::exchange(handler_.grant_, {});
     }
 
    private:
-    Reception& reception_;
+    JoinHandler& handler_;
   };
 
-  void take_parcel(ProcessId sender, ByteSpan parcel) override {
-    Reader reader(parcel);
+  void on_oob_message(ProcessId sender, ByteSpan payload) override {
+    Reader reader(payload);
     const std::lock_guard lock(mutex_);
     if (reader.get<ToNewcomer>() == ToNewcomer::introduction) {
       if (expecting_) append(introductions_.emplace_back(sender, Bytes()).second, reader.rest());
-    } else if (Invitation invitation = Invitation::decode(reader.rest());
-               seen_.insert(invitation.id).second) {
-      if (!std::exchange(expecting_, false)) return Envoy::get().close(invitation.id);
-      invitation_ = std::move(invitation);
+    } else if (JoinGrant grant = JoinGrant::decode(reader.rest()); seen_.insert(grant.id).second) {
+      if (!std::exchange(expecting_, false)) return ControlThread::get().close(grant.id);
+      grant_ = std::move(grant);
     }
     Endpoint::get().doorbell().ring(kCallers);
   }
 
  private:
-  const std::shared_ptr<Reception> self_{this, [](Reception* /*never_destroyed*/) {}};
+  const std::shared_ptr<JoinHandler> self_{this, [](JoinHandler* /*never_destroyed*/) {}};
   std::mutex mutex_;
   bool expecting_ = false;
-  Inbox::Parcels introductions_;
-  std::optional<Invitation> invitation_;
-  std::set<GroupId> seen_;  ///< Every member sends the same invitation.
+  OobQueue::OobMessages introductions_;
+  std::optional<JoinGrant> grant_;
+  std::set<GroupId> seen_;  ///< Every member sends the same grant.
 };
 
-void answer_introduction(const FullCard& mine, ProcessId member, Reader introduction) {
+void answer_introduction(const FullPeerInfo& mine, ProcessId member, Reader introduction) {
   const auto topic = introduction.get<GroupId>();
   try {
-    pair_with(mine, FullCard::decode(std::string(as_text(introduction.rest()))),
-              Patience(kTimeToAnswerIntroduction));
+    pair_with(mine, FullPeerInfo::decode(std::string(as_text(introduction.rest()))),
+              Waiter(kTimeToAnswerIntroduction));
   } catch (const Timeout&) {
     return;  // It has frozen, and the others will find that out.
   }
-  Envoy::get().watch(member);
-  Envoy::get().send({member}, topic, {});
+  ControlThread::get().watch(member);
+  ControlThread::get().send({member}, topic, {});
 }
 
 }  // namespace
 
-std::shared_ptr<Engine> join_as_newcomer(const Knock& knock, bool networked, Seconds timeout) {
+std::shared_ptr<CommunicatorImpl> join_as_newcomer(const SendJoinRequest& send_request,
+                                                   bool networked, Seconds timeout) {
   validate_timeout(timeout);
   const LifecycleScope scope;
   const Settings settings = read_settings();
   const Isa isa = choose_isa(settings.isa);
-  FullCard mine{own_card(settings)};
-  if (networked || !settings.shared_memory) mine.network = own_network_card(settings);
+  FullPeerInfo mine{own_peer_info(settings)};
+  if (networked || !settings.shared_memory) mine.network = own_net_address(settings);
   const Phase phase("init, until the job admits it in grow()");
-  Reception::Visit visit;
-  const Patience patience(timeout, watch_descriptors());
+  JoinHandler::Scope expectation;
+  const Waiter waiter(timeout, watch_descriptors());
 
-  std::optional<Invitation> invitation;
-  const auto read_parcels = [&] {
-    for (const auto& [sender, parcel] : visit.take_introductions()) {
-      answer_introduction(mine, sender, Reader(parcel));
+  std::optional<JoinGrant> grant;
+  const auto read_oob_messages = [&] {
+    for (const auto& [sender, payload] : expectation.take_introductions()) {
+      answer_introduction(mine, sender, Reader(payload));
     }
-    invitation = visit.take_invitation();
-    return invitation.has_value();
+    grant = expectation.take_grant();
+    return grant.has_value();
   };
-  while (!invitation) {
-    if (patience.deadline().passed()) {
+  while (!grant) {
+    if (waiter.deadline().passed()) {
       throw Timeout(
           concat("init timed out after ", timeout.count(),
                  " s waiting for the job to admit this process in grow(); it must have "
                  "the job's CLOSERANKS_JOB, MASTER_PORT, CLOSERANKS_TRANSPORT and version"));
     }
-    knock(mine.encode());
-    if (!sleep_until(Patience(kBetweenKnocks), read_parcels)) patience.check();
+    send_request(mine.encode());
+    if (!sleep_until(Waiter(kBetweenRequests), read_oob_messages)) waiter.check();
   }
 
-  const Roster invited = invitation->roster();
+  const Group invited = grant->group();
   tell_launcher_of_admission(invited.members[invited.rank]);
-  return take_up(*invitation, Family::found(invitation->id.communicator), timeout, isa, "init");
+  return accept_grant(*grant, CommTree::found(grant->id.communicator), timeout, isa, "init");
 }
 
 }  // namespace closeranks::internal

@@ -4,7 +4,7 @@
 
 namespace closeranks::internal {
 
-Bytes Invitation::encode() const {
+Bytes JoinGrant::encode() const {
   Bytes bytes;
   put(bytes, id);
   put<std::uint8_t>(bytes, elastic ? 1 : 0);
@@ -12,40 +12,39 @@ Bytes Invitation::encode() const {
   put(bytes, next_id);
   put_list(bytes, members);
   put_list(bytes, origins);
-  for (const FullCard& card : cards) put_list(bytes, card.encode());
+  for (const FullPeerInfo& info : infos) put_list(bytes, info.encode());
   return bytes;
 }
 
-Invitation Invitation::decode(ByteSpan bytes) {
+JoinGrant JoinGrant::decode(ByteSpan bytes) {
   Reader reader(bytes);
-  Invitation invitation{reader.get<GroupId>(),  reader.get<std::uint8_t>() != 0,
-                        reader.get<int>(),      reader.get<int>(),
-                        reader.get_list<int>(), reader.get_list<int>()};
-  for (std::size_t rank = 0; rank < invitation.members.size(); ++rank) {
-    if (rank >= invitation.origins.size() || invitation.origins[rank] < 0 ||
-        invitation.origins[rank] >= invitation.width) {
-      throw Error("a peer sent a malformed invitation");
+  JoinGrant grant{reader.get<GroupId>(), reader.get<std::uint8_t>() != 0, reader.get<int>(),
+                  reader.get<int>(),     reader.get_list<int>(),          reader.get_list<int>()};
+  for (std::size_t rank = 0; rank < grant.members.size(); ++rank) {
+    if (rank >= grant.origins.size() || grant.origins[rank] < 0 ||
+        grant.origins[rank] >= grant.width) {
+      throw Error("a peer sent a malformed join grant");
     }
-    invitation.cards.push_back(FullCard::decode(std::string(as_text(reader.take_list()))));
+    grant.infos.push_back(FullPeerInfo::decode(std::string(as_text(reader.take_list()))));
   }
-  return invitation;
+  return grant;
 }
 
-void Invitation::add_newcomer(const FullCard& card) {
+void JoinGrant::add_newcomer(const FullPeerInfo& info) {
   int origin = 0;
   while (std::ranges::count(origins, origin) != 0) ++origin;
   width = std::max(width, origin + 1);
   origins.push_back(origin);
   members.push_back(next_id++);
-  cards.push_back(card);
+  infos.push_back(info);
 }
 
-Roster Invitation::roster() const {
+Group JoinGrant::group() const {
   const auto own =
-      std::ranges::find(cards, Endpoint::get().address().process,
-                        [](const FullCard& full) { return full.card.address.process; });
-  if (own == cards.end()) throw Error("a peer sent an invitation for another process");
-  return {id, static_cast<int>(own - cards.begin()), members, elastic, origins, width, next_id};
+      std::ranges::find(infos, Endpoint::get().address().process,
+                        [](const FullPeerInfo& full) { return full.info.address.process; });
+  if (own == infos.end()) throw Error("a peer sent an invitation for another process");
+  return {id, static_cast<int>(own - infos.begin()), members, elastic, origins, width, next_id};
 }
 
 }  // namespace closeranks::internal

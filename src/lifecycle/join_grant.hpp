@@ -12,17 +12,17 @@ namespace closeranks::internal {
 
 inline constexpr GroupId kToNewcomers{0, 1};
 /// A newcomer's answer goes to the topic that the introduction names.
-enum class ToNewcomer : std::uint8_t { introduction, invitation };
+enum class ToNewcomer : std::uint8_t { introduction, grant };
 
 /// All that a rank needs to form the epoch after grow().
-struct Invitation {
+struct JoinGrant {
   Bytes encode() const;
   /// Throws closeranks::Error for malformed bytes.
-  static Invitation decode(ByteSpan bytes);
+  static JoinGrant decode(ByteSpan bytes);
 
-  void add_newcomer(const FullCard& card);
-  /// Without ways or family. Throws closeranks::Error unless this process is invited.
-  Roster roster() const;
+  void add_newcomer(const FullPeerInfo& info);
+  /// Without ways or tree. Throws closeranks::Error unless this process is invited.
+  Group group() const;
 
   GroupId id;
   bool elastic;
@@ -30,7 +30,7 @@ struct Invitation {
   int next_id;
   std::vector<int> members;
   std::vector<int> origins;
-  std::vector<FullCard> cards;
+  std::vector<FullPeerInfo> infos;
 };
 
 }  // namespace closeranks::internal

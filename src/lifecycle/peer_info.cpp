@@ -13,24 +13,24 @@ constexpr std::size_t kMostAddresses = 64;
 }  // namespace
 
 // The version stays first in every release.
-std::string Card::encode() const {
+std::string PeerInfo::encode() const {
   Bytes bytes;
   put(bytes, kProtocolVersion);
   put(bytes, *this);
   return std::string(as_text(bytes));
 }
 
-Card Card::decode(const std::string& text) {
+PeerInfo PeerInfo::decode(const std::string& text) {
   Reader reader(std::as_bytes(std::span(text)));
   const auto version = reader.get<std::uint64_t>();
   if (version != kProtocolVersion) {
     throw Error(concat("runs an incompatible version of closeranks: its protocol is ", version,
                        " and ours is ", kProtocolVersion));
   }
-  return reader.get<Card>();
+  return reader.get<PeerInfo>();
 }
 
-std::string NetworkCard::encode() const {
+std::string NetAddress::encode() const {
   Bytes bytes;
   put(bytes, port);
   put<std::uint8_t>(bytes, has_rdma ? 1 : 0);
@@ -38,18 +38,20 @@ std::string NetworkCard::encode() const {
   return std::string(as_text(bytes));
 }
 
-NetworkCard NetworkCard::decode(const std::string& text) {
+NetAddress NetAddress::decode(const std::string& text) {
   Reader reader(std::as_bytes(std::span(text)));
   return {reader.get<std::uint16_t>(), reader.get<std::uint8_t>() != 0,
           reader.get_list<IpAddress>()};
 }
 
-std::string FullCard::encode() const { return card.encode() + (network ? network->encode() : ""); }
+std::string FullPeerInfo::encode() const {
+  return info.encode() + (network ? network->encode() : "");
+}
 
-FullCard FullCard::decode(const std::string& text) {
-  FullCard full{Card::decode(text)};
-  const std::size_t first_part = full.card.encode().size();
-  if (text.size() > first_part) full.network = NetworkCard::decode(text.substr(first_part));
+FullPeerInfo FullPeerInfo::decode(const std::string& text) {
+  FullPeerInfo full{PeerInfo::decode(text)};
+  const std::size_t first_part = full.info.encode().size();
+  if (text.size() > first_part) full.network = NetAddress::decode(text.substr(first_part));
   return full;
 }
 

@@ -13,9 +13,9 @@
 // completes "rank N ...".
 namespace closeranks::internal {
 
-struct Card {
+struct PeerInfo {
   std::string encode() const;
-  static Card decode(const std::string& text);
+  static PeerInfo decode(const std::string& text);
 
   std::uint64_t size;
   std::uint64_t communicator;  ///< Rank 0's names the new communicator.
@@ -25,23 +25,23 @@ struct Card {
   Address address;
 };
 
-/// A second card, which only ranks that need the network leave.
-struct NetworkCard {
+/// A second peer info, which only ranks that need the network leave.
+struct NetAddress {
   std::string encode() const;
-  static NetworkCard decode(const std::string& text);
+  static NetAddress decode(const std::string& text);
 
   std::uint16_t port;
   bool has_rdma;
   std::vector<IpAddress> addresses;
 };
 
-/// Both cards, for ranks that get no second chance to ask.
-struct FullCard {
+/// Both peer infos, for ranks that get no second chance to ask.
+struct FullPeerInfo {
   std::string encode() const;
-  static FullCard decode(const std::string& text);
+  static FullPeerInfo decode(const std::string& text);
 
-  Card card;
-  std::optional<NetworkCard> network;
+  PeerInfo info;
+  std::optional<NetAddress> network;
 };
 
 }  // namespace closeranks::internal

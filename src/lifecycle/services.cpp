@@ -18,13 +18,13 @@ namespace {
 
 /// Each part may not have started.
 void stop_all_services() {
-  StatusDesk::get().stop();
+  StatusServer::get().stop();
   ProgressThread::stop();
-  Crew::stop();
-  close_door();
+  ThreadPool::stop();
+  stop_join_listener();
   Network::stop();
   Endpoint::get().stop();
-  Envoy::get().stop();
+  ControlThread::get().stop();
   free_spare_blocks();
   free_reserve();
 }
@@ -68,10 +68,10 @@ class Lifetime {
     try {
       require_reserve();
       Endpoint::get().start();
-      Envoy::get().start();
-      StatusDesk::get().start();
+      ControlThread::get().start();
+      StatusServer::get().start();
       ProgressThread::start();
-      thread_ = start_thread("cr-envoy", [this] { run(); });
+      thread_ = start_thread("cr-control", [this] { run(); });
     } catch (...) {
       stop_all_services();
       throw;
@@ -79,7 +79,7 @@ class Lifetime {
   }
 
   void run() {
-    Envoy::get().run([this](bool has_groups) { return may_stop(has_groups); });
+    ControlThread::get().run([this](bool has_groups) { return may_stop(has_groups); });
     stop_all_services();
     const std::lock_guard lock(mutex_);
     state_ = State::stopped;
@@ -89,7 +89,7 @@ class Lifetime {
 
   bool may_stop(bool has_groups) {
     const std::lock_guard lock(mutex_);
-    if (shares_ == 0 && !Envoy::get().has_errands())
+    if (shares_ == 0 && !ControlThread::get().has_tasks())
       state_ = has_groups ? State::agreeing : State::stopping;
     changed_.notify_all();
     return state_ == State::stopping;
@@ -108,7 +108,7 @@ class Lifetime {
 Services::Services() { per_process<Lifetime>().acquire(); }
 
 Services::~Services() {
-  if (!birthplace_.inherited()) per_process<Lifetime>().release();
+  if (!fork_guard_.inherited()) per_process<Lifetime>().release();
 }
 
 void Services::await_stop() { per_process<Lifetime>().await_stop(); }

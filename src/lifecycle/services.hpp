@@ -20,7 +20,7 @@ class Services {
   static void await_stop();
 
  private:
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
 };
 
 }  // namespace closeranks::internal

@@ -13,104 +13,106 @@ namespace closeranks::internal {
 namespace {
 
 /// Breaks the communicator, for the best reason known. `what` completes "rank N ...".
-void give_up_epoch(Engine& engine, const std::vector<int>& excluded, const char* what) {
-  Health& health = engine.health();
-  health.refresh();
-  if (health.broken()) return;
-  const std::string caller = concat(health.name({engine.rank()}), " ", what);
-  if (const std::vector<int> gone = health.all_gone(); !gone.empty()) {
-    health.report({Fault::Kind::lost, health.ids_of(gone),
-                   concat(caller, " after losing ", health.name(gone))});
+void give_up_epoch(CommunicatorImpl& impl, const std::vector<int>& excluded, const char* what) {
+  ErrorState& error_state = impl.error_state();
+  error_state.refresh();
+  if (error_state.broken()) return;
+  const std::string caller = concat(error_state.name({impl.rank()}), " ", what);
+  if (const std::vector<int> gone = error_state.all_gone(); !gone.empty()) {
+    error_state.report({Fault::Kind::lost, error_state.ids_of(gone),
+                        concat(caller, " after losing ", error_state.name(gone))});
   } else if (!excluded.empty()) {
-    health.report({Fault::Kind::lost, health.ids_of(excluded),
-                   concat(caller, " to exclude ", health.name(excluded))});
+    error_state.report({Fault::Kind::lost, error_state.ids_of(excluded),
+                        concat(caller, " to exclude ", error_state.name(excluded))});
   } else {
-    health.report_own(what);
+    error_state.report_own(what);
   }
 }
 
-std::vector<int> ranks_to_exclude(const Roster& roster, const std::vector<int>& ids) {
+std::vector<int> ranks_to_exclude(const Group& group, const std::vector<int>& ids) {
   std::vector<int> ranks;
   for (const int id : ids) {
     if (id < 0) throw std::invalid_argument(concat("cannot exclude ", id, ", which is no id"));
     // An error may name a member of another communicator, or of an earlier epoch.
-    if (std::ranges::count(roster.members, id) != 0) {
-      ranks.push_back(roster.rank_of(id));
-    } else if (roster.next_id != 0 && id >= roster.next_id) {
+    if (std::ranges::count(group.members, id) != 0) {
+      ranks.push_back(group.rank_of(id));
+    } else if (group.next_id != 0 && id >= group.next_id) {
       throw std::invalid_argument(concat("cannot exclude ", id, ", which never was a member"));
     }
   }
   return ranks;
 }
 
-Timeout shrink_timed_out(const Health& health, const std::vector<int>& awaited, Seconds waited) {
+Timeout shrink_timed_out(const ErrorState& error_state, const std::vector<int>& awaited,
+                         Seconds waited) {
   return Timeout(concat("shrink timed out after ", waited.count(), " s",
-                        awaited.empty() ? "" : " waiting for " + health.name(awaited),
+                        awaited.empty() ? "" : " waiting for " + error_state.name(awaited),
                         "; call it again to go on waiting, or with exclude"),
-                 health.ids_of(awaited));
+                 error_state.ids_of(awaited));
 }
 
 }  // namespace
 
-std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude) {
+std::shared_ptr<CommunicatorImpl> shrink(CommunicatorImpl& old, const std::vector<int>& exclude) {
   old.require_open();
   const LifecycleScope scope;
   // The others have gone on to that epoch, and found it broken.
   if (const auto broken = old.failed_successor()) {
-    auto engine = shrink(*broken, exclude);
+    auto impl = shrink(*broken, exclude);
     old.close(true);
-    return engine;
+    return impl;
   }
-  const Roster& roster = old.roster();
-  Health& health = old.health();
-  Seat& seat = health.seat();
-  const std::vector<int> excluded = ranks_to_exclude(roster, exclude);
-  const Phase phase("shrink", [&] { return health.ids_of(seat.proceedings().awaited); });
+  const Group& group = old.group();
+  ErrorState& error_state = old.error_state();
+  MembershipHandle& membership = error_state.membership();
+  const std::vector<int> excluded = ranks_to_exclude(group, exclude);
+  const Phase phase("shrink", [&] { return error_state.ids_of(membership.recovery().awaited); });
   give_up_epoch(old, excluded, "called shrink");
-  if (roster.elastic) seat.convene(health.fault());
-  seat.ask_to_shrink(excluded);
+  if (group.elastic) membership.start_agreement(error_state.fault());
+  membership.ask_to_shrink(excluded);
 
-  const Patience patience(health.timeout());
-  Proceedings proceedings;
-  const bool in_time = sleep_until(patience, [&] {
-    proceedings = seat.proceedings();
-    return proceedings.successor || seat.evicted() || old.closed();
+  const Waiter waiter(error_state.timeout());
+  RecoveryState recovery;
+  const bool in_time = sleep_until(waiter, [&] {
+    recovery = membership.recovery();
+    return recovery.successor || membership.evicted() || old.closed();
   });
   old.require_open();
-  if (!in_time) throw shrink_timed_out(health, proceedings.awaited, patience.timeout());
+  if (!in_time) throw shrink_timed_out(error_state, recovery.awaited, waiter.timeout());
   old.fail_all();
-  if (seat.evicted() || !proceedings.successor) std::rethrow_exception(health.eviction());
+  if (membership.evicted() || !recovery.successor) std::rethrow_exception(error_state.eviction());
 
   const auto claim = old.claim_succession();
   if (old.failed_successor()) throw Error("another call has tried to replace this communicator");
-  Roster next = roster.part(roster.id.next(), proceedings.successor->members);
-  std::vector<int> lost = roster.members;
+  Group next = group.part(group.id.next(), recovery.successor->members);
+  std::vector<int> lost = group.members;
   std::erase_if(lost, [&](int id) { return std::ranges::count(next.members, id) != 0; });
-  if (!lost.empty() && roster.family->is_root(roster)) tell_launcher_of_eviction(lost);
-  auto engine = form(std::move(next), Patience(health.timeout()), health.timeout(), old.isa(),
-                     "shrink", nullptr, &old);
+  if (!lost.empty() && group.tree->is_root(group)) tell_launcher_of_eviction(lost);
+  auto impl = form(std::move(next), Waiter(error_state.timeout()), error_state.timeout(), old.isa(),
+                   "shrink", nullptr, &old);
   old.close(true);
-  return engine;
+  return impl;
 }
 
-void interrupt(Engine& engine) {
-  engine.require_open();
-  if (engine.interrupted()) return;
+void interrupt(CommunicatorImpl& impl) {
+  impl.require_open();
+  if (impl.interrupted()) return;
   const LifecycleScope scope;
-  Family& family = *engine.roster().family;
-  Health& health = engine.health();
+  CommTree& tree = *impl.group().tree;
+  ErrorState& error_state = impl.error_state();
   // One that broke long ago must not reach what has been repaired since.
-  const std::uint64_t generation = family.generation_of(health.broken() ? &engine : nullptr);
-  const std::optional<Fault> cause = health.broken() ? health.fault() : family.first_fault();
-  if (!cause) give_up_epoch(engine, {}, "called interrupt");
-  family.interrupt(generation, cause ? *cause : health.fault());
+  const std::uint64_t generation = tree.generation_of(error_state.broken() ? &impl : nullptr);
+  const std::optional<Fault> cause =
+      error_state.broken() ? error_state.fault() : tree.first_fault();
+  if (!cause) give_up_epoch(impl, {}, "called interrupt");
+  tree.interrupt(generation, cause ? *cause : error_state.fault());
 }
 
-bool agree(Engine& engine, bool flag) {
+bool agree(CommunicatorImpl& impl, bool flag) {
   const ReserveScope reserve;
   const std::uint8_t mine = flag ? 1 : 0;
-  std::vector<std::uint8_t> flags(engine.size());
-  engine.run({Collective::agree, Array(&mine, 1), flags}, Mode::blocking);
+  std::vector<std::uint8_t> flags(impl.size());
+  impl.run({Collective::agree, Array(&mine, 1), flags}, Mode::blocking);
   return std::ranges::count(flags, 0) == 0;
 }
 

@@ -8,8 +8,8 @@
 // What a program does about a fault. Each is as the Communicator's method of that name.
 namespace closeranks::internal {
 
-std::shared_ptr<Engine> shrink(Engine& old, const std::vector<int>& exclude);
-void interrupt(Engine& engine);
-bool agree(Engine& engine, bool flag);
+std::shared_ptr<CommunicatorImpl> shrink(CommunicatorImpl& old, const std::vector<int>& exclude);
+void interrupt(CommunicatorImpl& impl);
+bool agree(CommunicatorImpl& impl, bool flag);
 
 }  // namespace closeranks::internal

@@ -11,15 +11,15 @@ constexpr std::chrono::milliseconds kBetweenPolls{20};
 
 }  // namespace
 
-Agreement::Agreement(const Electorate& electorate, Detector& detector,
+Agreement::Agreement(const Participants& participants, FailureDetector& detector,
                      const std::vector<int>& voters)
-    : electorate_(electorate),
+    : participants_(participants),
       detector_(detector),
-      rank_(electorate.rank),
-      view_(electorate.size(), Standing::departed),
+      rank_(participants.rank),
+      view_(participants.size(), MemberStatus::departed),
       view_size_(static_cast<int>(voters.size())),
-      voters_(electorate.size()) {
-  for (const int rank : voters) view_[rank] = Standing::in;
+      voters_(participants.size()) {
+  for (const int rank : voters) view_[rank] = MemberStatus::in;
 }
 
 void Agreement::report(Report report) {
@@ -27,125 +27,125 @@ void Agreement::report(Report report) {
   report_ = std::move(report);
 }
 
-int Agreement::chair() const {
-  return static_cast<int>(std::ranges::find(view_, Standing::in) - view_.begin());
+int Agreement::coordinator() const {
+  return static_cast<int>(std::ranges::find(view_, MemberStatus::in) - view_.begin());
 }
 
-void Agreement::demote(int rank, Standing standing) {
-  if (rank == rank_ || standing <= view_[rank]) return;
-  const ProcessId process = electorate_.processes[rank];
+void Agreement::demote(int rank, MemberStatus member_status) {
+  if (rank == rank_ || member_status <= view_[rank]) return;
+  const ProcessId process = participants_.processes[rank];
   Voter& voter = voters_[rank];
   voter.lease_ends = {};
   if (in(rank)) {
     --view_size_;
-    voter.witnessed = standing == Standing::dead && detector_.witnessed(process);
+    voter.witnessed = member_status == MemberStatus::dead && detector_.witnessed(process);
   }
-  if (standing == Standing::shunned) {
+  if (member_status == MemberStatus::suspected) {
     // Any later lease reaches it after this note, and so is of no use to it here.
-    send(rank, {Note::Kind::shun});
+    send(rank, {AgreementMessage::Kind::suspect});
     voter.lease_ends = detector_.granted_until(process);
   }
-  view_[rank] = standing;
+  view_[rank] = member_status;
   status_due_ = true;
 }
 
 void Agreement::consult_detector() {
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    const ProcessId process = electorate_.processes[rank];
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    const ProcessId process = participants_.processes[rank];
     if (detector_.dead(process)) {
-      demote(rank, Standing::dead);
+      demote(rank, MemberStatus::dead);
     } else if (detector_.silent(process)) {
-      demote(rank, Standing::shunned);
+      demote(rank, MemberStatus::suspected);
     }
   }
 }
 
-void Agreement::receive(int sender, const Note& note, TimePoint now) {
-  using Kind = Note::Kind;
+void Agreement::receive(int sender, const AgreementMessage& message, TimePoint now) {
+  using Kind = AgreementMessage::Kind;
   if (over()) {
-    if (note.has_view()) send(sender, {decided_ ? Kind::decide : Kind::shun, {}, decided_});
+    if (message.has_view()) send(sender, {decided_ ? Kind::decide : Kind::suspect, {}, decided_});
     return;
   }
-  if (note.kind == Kind::decide) {
-    // A later chair that has polled us already would wait for our vote for ever.
-    if (chair() != rank_ && chair() != sender) send(chair(), note);
-    return decide(note.outcome.value(), chair() == rank_);
+  if (message.kind == Kind::decide) {
+    // A later coordinator that has polled us already would wait for our vote for ever.
+    if (coordinator() != rank_ && coordinator() != sender) send(coordinator(), message);
+    return decide(message.outcome.value(), coordinator() == rank_);
   }
-  if (note.kind == Kind::departed) return demote(sender, Standing::departed);
-  if (note.kind == Kind::shun) {
+  if (message.kind == Kind::departed) return demote(sender, MemberStatus::departed);
+  if (message.kind == Kind::suspect) {
     // It will never claim to have witnessed our death, so its lease no longer binds us.
-    demote(sender, Standing::shunned);
+    demote(sender, MemberStatus::suspected);
     voters_[sender].lease_ends = {};
     return;
   }
   if (!in(sender)) return;
-  if (note.kind == Kind::defeat) {
+  if (message.kind == Kind::defeat) {
     defeated_ = true;
     return;
   }
 
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    if (note.view[rank] != Standing::dead || rank == rank_) continue;
-    detector_.learn_of_death(electorate_.processes[rank], now);
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    if (message.view[rank] != MemberStatus::dead || rank == rank_) continue;
+    detector_.learn_of_death(participants_.processes[rank], now);
   }
-  for (int rank = 0; rank < electorate_.size(); ++rank) demote(rank, note.view[rank]);
-  const auto their_view = static_cast<int>(std::ranges::count(note.view, Standing::in));
-  if (note.kind == Kind::status) {
-    voters_[sender].status = note;
+  for (int rank = 0; rank < participants_.size(); ++rank) demote(rank, message.view[rank]);
+  const auto their_view = static_cast<int>(std::ranges::count(message.view, MemberStatus::in));
+  if (message.kind == Kind::status) {
+    voters_[sender].status = message;
     voters_[sender].status_view = their_view;
-  } else if (note.kind == Kind::poll) {
-    awaited_ = note.ranks;
-  } else if (note.kind == Kind::accept) {
+  } else if (message.kind == Kind::poll) {
+    awaited_ = message.ranks;
+  } else if (message.kind == Kind::accept) {
     voters_[sender].accepted_view = their_view;
   } else if (their_view == view_size_) {
-    accepted_ = note.outcome;
+    accepted_ = message.outcome;
     send(sender, {Kind::accept, view_});
   }
 }
 
 void Agreement::decide(const Outcome& outcome, bool tell_all) {
   decided_ = outcome;
-  for (int rank = 0; tell_all && rank < electorate_.size(); ++rank) {
-    if (rank != rank_ && view_[rank] <= Standing::shunned) {
-      send(rank, {Note::Kind::decide, {}, decided_});
+  for (int rank = 0; tell_all && rank < participants_.size(); ++rank) {
+    if (rank != rank_ && view_[rank] <= MemberStatus::suspected) {
+      send(rank, {AgreementMessage::Kind::decide, {}, decided_});
     }
   }
 }
 
-Note Agreement::status(TimePoint now) const {
-  Note note{Note::Kind::status, view_, accepted_, {}, report_, true};
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    if (voters_[rank].witnessed) note.ranks.push_back(rank);
-    if (now < voters_[rank].lease_ends) note.may_vote = false;
+AgreementMessage Agreement::status(TimePoint now) const {
+  AgreementMessage message{AgreementMessage::Kind::status, view_, accepted_, {}, report_, true};
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    if (voters_[rank].witnessed) message.ranks.push_back(rank);
+    if (now < voters_[rank].lease_ends) message.may_vote = false;
   }
-  return note;
+  return message;
 }
 
 TimePoint Agreement::advance(TimePoint now) {
   if (over()) return kNever;
   consult_detector();
-  Note mine = status(now);
+  AgreementMessage mine = status(now);
   TimePoint next = kNever;
   if (!mine.may_vote) next = std::ranges::max(voters_, {}, &Voter::lease_ends).lease_ends;
   status_due_ |= std::exchange(said_may_vote_, mine.may_vote) != mine.may_vote;
-  if (chair() != rank_) {
-    if (std::exchange(status_due_, false)) send(chair(), std::move(mine));
+  if (coordinator() != rank_) {
+    if (std::exchange(status_due_, false)) send(coordinator(), std::move(mine));
     return next;
   }
   voters_[rank_].status = std::move(mine);
   voters_[rank_].status_view = view_size_;
-  return std::min(next, preside(now));
+  return std::min(next, coordinate(now));
 }
 
 template <class Test>
 bool Agreement::whole_view(Test&& test) const {
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
+  for (int rank = 0; rank < participants_.size(); ++rank) {
     if (in(rank) && !test(voters_[rank])) return false;
   }
   return true;
 }
 
-TimePoint Agreement::preside(TimePoint now) {
+TimePoint Agreement::coordinate(TimePoint now) {
   TimePoint next = kNever;
   std::vector<int> unready = find_unready();
   const bool all_ready = unready.empty();
@@ -153,7 +153,7 @@ TimePoint Agreement::preside(TimePoint now) {
     polled_view_ = view_size_;
     next_poll_ = now + kBetweenPolls;
     awaited_ = std::move(unready);
-    send_to_view({Note::Kind::poll, view_, {}, awaited_});
+    send_to_view({AgreementMessage::Kind::poll, view_, {}, awaited_});
   } else if (!all_ready && unready != awaited_) {
     next = next_poll_;
   }
@@ -164,7 +164,7 @@ TimePoint Agreement::preside(TimePoint now) {
     }
     if (!is_quorum()) {
       defeated_ = true;
-      send_to_view({Note::Kind::defeat});
+      send_to_view({AgreementMessage::Kind::defeat});
       return kNever;
     }
     if (!all_ready || !whole_view([](const Voter& voter) { return voter.status->may_vote; })) {
@@ -172,7 +172,7 @@ TimePoint Agreement::preside(TimePoint now) {
     }
     accepted_ = choose();
     proposed_view_ = voters_[rank_].accepted_view = view_size_;
-    send_to_view({Note::Kind::propose, view_, accepted_});
+    send_to_view({AgreementMessage::Kind::propose, view_, accepted_});
   }
   if (whole_view([this](const Voter& voter) { return voter.accepted_view == view_size_; })) {
     decide(accepted_.value(), true);
@@ -181,9 +181,9 @@ TimePoint Agreement::preside(TimePoint now) {
 }
 
 std::vector<bool> Agreement::find_excluded() const {
-  std::vector<bool> excluded(electorate_.size());
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    const std::optional<Note>& status = voters_[rank].status;
+  std::vector<bool> excluded(participants_.size());
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    const std::optional<AgreementMessage>& status = voters_[rank].status;
     if (!in(rank) || !status) continue;
     for (const int other : status->report.excluded) excluded[other] = true;
     if (status->report.leaving) excluded[rank] = true;
@@ -194,8 +194,8 @@ std::vector<bool> Agreement::find_excluded() const {
 std::vector<int> Agreement::find_unready() const {
   const std::vector<bool> excluded = find_excluded();
   std::vector<int> unready;
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    const std::optional<Note>& status = voters_[rank].status;
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    const std::optional<AgreementMessage>& status = voters_[rank].status;
     if (in(rank) && !excluded[rank] && !(status && status->report.ready)) unready.push_back(rank);
   }
   return unready;
@@ -203,17 +203,17 @@ std::vector<int> Agreement::find_unready() const {
 
 // A rank counts against this side unless it is known not to have voted for another.
 bool Agreement::is_quorum() const {
-  std::vector<bool> witnessed(electorate_.size());
+  std::vector<bool> witnessed(participants_.size());
   whole_view([&](const Voter& voter) {
     for (const int rank : voter.status->ranks) witnessed[rank] = true;
     return true;
   });
   int against = 0;
   int senior = rank_;
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    if (!in(rank) && (witnessed[rank] || view_[rank] == Standing::departed)) continue;
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    if (!in(rank) && (witnessed[rank] || view_[rank] == MemberStatus::departed)) continue;
     against += in(rank) ? 0 : 1;
-    if (electorate_.ids[rank] < electorate_.ids[senior]) senior = rank;
+    if (participants_.ids[rank] < participants_.ids[senior]) senior = rank;
   }
   return view_size_ > against || (view_size_ == against && in(senior));
 }
@@ -226,8 +226,8 @@ Outcome Agreement::choose() const {
   }
   const std::vector<bool> excluded = find_excluded();
   Outcome outcome{{}, std::numeric_limits<std::uint64_t>::max()};
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    const std::optional<Note>& status = voters_[rank].status;
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    const std::optional<AgreementMessage>& status = voters_[rank].status;
     if (!in(rank) || excluded[rank] || !status) continue;
     outcome.members.push_back(rank);
     outcome.committed = std::min(outcome.committed, status->report.prepared);
@@ -235,9 +235,9 @@ Outcome Agreement::choose() const {
   return outcome;
 }
 
-void Agreement::send_to_view(const Note& note) {
-  for (int rank = 0; rank < electorate_.size(); ++rank) {
-    if (rank != rank_ && in(rank)) send(rank, note);
+void Agreement::send_to_view(const AgreementMessage& message) {
+  for (int rank = 0; rank < participants_.size(); ++rank) {
+    if (rank != rank_ && in(rank)) send(rank, message);
   }
 }
 

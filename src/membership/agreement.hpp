@@ -10,7 +10,7 @@
 namespace closeranks::internal {
 
 /// Who takes part in a communicator's agreements in one epoch. The lists are by rank.
-struct Electorate {
+struct Participants {
   int size() const { return static_cast<int>(processes.size()); }
 
   std::vector<ProcessId> processes;
@@ -20,51 +20,52 @@ struct Electorate {
 
 /// One rank's part in agreeing on one Outcome; docs/protocol.md says why it is safe.
 ///
-/// Its *view* holds the ranks that are still in, and only shrinks. The lowest of them is the chair.
-/// The chair proposes once per view, if that view is a quorum, and an outcome is decided once the
-/// whole view has accepted it.
+/// Its *view* holds the ranks that are still in, and only shrinks. The lowest of them is the
+/// coordinator. The coordinator proposes once per view, if that view is a quorum, and an outcome is
+/// decided once the whole view has accepted it.
 class Agreement {
  public:
   struct Addressed {
     int rank;
-    Note note;
+    AgreementMessage message;
   };
 
   /// Ranks that are not among the `voters` count as departed.
-  Agreement(const Electorate& electorate, Detector& detector, const std::vector<int>& voters);
+  Agreement(const Participants& participants, FailureDetector& detector,
+            const std::vector<int>& voters);
 
   /// A report may be replaced by one that is ready, or leaving, or excludes more.
   void report(Report report);
-  /// `note` must fit the electorate.
-  void receive(int sender, const Note& note, TimePoint now);
+  /// `message` must fit the participants.
+  void receive(int sender, const AgreementMessage& message, TimePoint now);
   /// Acts on what it and the detector now know. Returns when to call it again at the latest.
   TimePoint advance(TimePoint now);
-  std::vector<Addressed> take_notes() { return std::exchange(outbox_, {}); }
+  std::vector<Addressed> take_messages() { return std::exchange(outbox_, {}); }
 
   const std::optional<Outcome>& decided() const { return decided_; }
   /// Whether it has ended for this rank. Without an outcome, its side was no quorum.
   bool over() const { return decided_ || defeated_; }
-  /// The ranks that were not ready when the chair last said so.
+  /// The ranks that were not ready when the coordinator last said so.
   const std::vector<int>& awaited() const { return awaited_; }
 
  private:
   struct Voter {
-    TimePoint lease_ends;  ///< While it is shunned and has not acknowledged that.
+    TimePoint lease_ends;  ///< While it is suspected and has not acknowledged that.
     bool witnessed = false;
-    // For the chair.
-    std::optional<Note> status;
+    // For the coordinator.
+    std::optional<AgreementMessage> status;
     int status_view = 0;  ///< A view is known by its size, since one rank's views are nested.
     int accepted_view = 0;
   };
 
-  int chair() const;
-  bool in(int rank) const { return view_[rank] == Standing::in; }
-  void demote(int rank, Standing standing);
+  int coordinator() const;
+  bool in(int rank) const { return view_[rank] == MemberStatus::in; }
+  void demote(int rank, MemberStatus member_status);
   void consult_detector();
   void decide(const Outcome& outcome, bool tell_all);
 
-  Note status(TimePoint now) const;
-  TimePoint preside(TimePoint now);
+  AgreementMessage status(TimePoint now) const;
+  TimePoint coordinate(TimePoint now);
   std::vector<int> find_unready() const;
   std::vector<bool> find_excluded() const;
   template <class Test>
@@ -72,13 +73,13 @@ class Agreement {
   bool is_quorum() const;
   Outcome choose() const;
 
-  void send(int rank, Note note) { outbox_.push_back({rank, std::move(note)}); }
-  void send_to_view(const Note& note);
+  void send(int rank, AgreementMessage message) { outbox_.push_back({rank, std::move(message)}); }
+  void send_to_view(const AgreementMessage& message);
 
-  const Electorate& electorate_;
-  Detector& detector_;
+  const Participants& participants_;
+  FailureDetector& detector_;
   const int rank_;
-  std::vector<Standing> view_;
+  std::vector<MemberStatus> view_;
   int view_size_;
   std::vector<Voter> voters_;
   Report report_;

@@ -8,9 +8,9 @@
 namespace closeranks::internal {
 
 /// What one rank believes of another. It only ever moves down this list.
-enum class Standing : std::uint8_t {
+enum class MemberStatus : std::uint8_t {
   in,
-  shunned,  ///< Silent or out of reach. It may be alive, and voting on the other side.
+  suspected,  ///< Silent or out of reach. It may be alive, and voting on the other side.
   dead,
   departed,  ///< It has never voted in this agreement, and never will.
 };
@@ -32,22 +32,22 @@ struct Outcome {
   std::uint64_t committed = 0;  ///< This many collectives succeeded, and no later one did.
 };
 
-struct Note {
+struct AgreementMessage {
   enum class Kind : std::uint8_t {
-    status,    ///< To the chair: all that the sender knows.
-    poll,      ///< From the chair: its view, and in `ranks` those who are not ready.
-    propose,   ///< From the chair.
-    accept,    ///< To the chair.
+    status,    ///< To the coordinator: all that the sender knows.
+    poll,      ///< From the coordinator: its view, and in `ranks` those who are not ready.
+    propose,   ///< From the coordinator.
+    accept,    ///< To the coordinator.
     decide,    ///< From anyone who knows the outcome.
-    defeat,    ///< From the chair: this side is no quorum.
-    shun,      ///< The sender goes on without the receiver.
-    departed,  ///< The sender has Standing::departed.
+    defeat,    ///< From the coordinator: this side is no quorum.
+    suspect,   ///< The sender goes on without the receiver.
+    departed,  ///< The sender has MemberStatus::departed.
   };
 
   bool has_view() const { return kind <= Kind::accept; }
 
   Kind kind;
-  std::vector<Standing> view;
+  std::vector<MemberStatus> view;
   std::optional<Outcome> outcome;  ///< In a status, the last one that the sender accepted.
   std::vector<int> ranks;          ///< In a status, those whose death the sender witnessed.
   Report report;

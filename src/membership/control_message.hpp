@@ -11,22 +11,22 @@
 namespace closeranks::internal {
 
 /// The agreements that end an epoch, in order. Only an elastic communicator has the first.
-enum class Round : std::uint8_t { verdict, members };
+enum class Round : std::uint8_t { commit, members };
 
-/// What one process's Council tells another's.
-struct Letter {
+/// What one process's MembershipProtocol tells another's.
+struct ControlMessage {
   enum class Kind : std::uint8_t {
     ping,
     pong,
-    note,
+    agreement,
     closed,      ///< The sender has closed `group`, and asks to hear when the receiver has too.
     closed_too,  ///< The same, from a sender that needs no answer.
   };
 
   Bytes encode() const;
   /// Throws closeranks::Error for malformed bytes.
-  static Letter decode(ByteSpan bytes);
-  /// Whether the note is one of an electorate of `size`.
+  static ControlMessage decode(ByteSpan bytes);
+  /// Whether the note is one of an participants of `size`.
   bool fits(int size) const;
 
   Kind kind;
@@ -34,7 +34,7 @@ struct Letter {
   Clock::duration lease{};  ///< In a pong.
   GroupId group{};
   Round round{};
-  Note note{};
+  AgreementMessage body{};
   std::string cause;  ///< Why the communicator broke, in whatever form its owner likes.
 };
 

@@ -12,30 +12,32 @@ Clock::duration beat_for(Clock::duration limit) {
 
 }  // namespace
 
-const Detector::Record& Detector::find(ProcessId process) const {
+const FailureDetector::Record& FailureDetector::find(ProcessId process) const {
   static const Record unknown;
   const auto found = records_.find(process);
   return found == records_.end() ? unknown : found->second;
 }
 
-void Detector::watch(ProcessId process, TimePoint now) {
+void FailureDetector::watch(ProcessId process, TimePoint now) {
   Record& record = records_[process];
   if (!std::exchange(record.watched, true)) record.quiet_since = now;
 }
 
-void Detector::unwatch(ProcessId process) {
+void FailureDetector::unwatch(ProcessId process) {
   Record& record = records_[process];
   record.watched = false;
   record.leased_until = record.ping_due = {};
 }
 
-void Detector::hear(ProcessId process, TimePoint now) { records_[process].quiet_since = now; }
+void FailureDetector::hear(ProcessId process, TimePoint now) {
+  records_[process].quiet_since = now;
+}
 
-void Detector::grant_lease(ProcessId process, TimePoint now) {
+void FailureDetector::grant_lease(ProcessId process, TimePoint now) {
   records_[process].granted_until = now + limit_;
 }
 
-void Detector::take_lease(ProcessId process, TimePoint asked, Clock::duration span) {
+void FailureDetector::take_lease(ProcessId process, TimePoint asked, Clock::duration span) {
   Record& record = records_[process];
   record.awaiting_answer = false;
   // The tenth that is held back covers clocks that run at different rates.
@@ -43,20 +45,20 @@ void Detector::take_lease(ProcessId process, TimePoint asked, Clock::duration sp
   record.ping_due = asked + beat_for(std::min(span, limit_));
 }
 
-void Detector::learn_of_death(ProcessId process, TimePoint now) {
+void FailureDetector::learn_of_death(ProcessId process, TimePoint now) {
   Record& record = records_[process];
   if (!std::exchange(record.dead, true)) record.witnessed = now < record.leased_until;
 }
 
-void Detector::lose_touch(ProcessId process) { records_[process].out_of_touch = true; }
+void FailureDetector::lose_touch(ProcessId process) { records_[process].out_of_touch = true; }
 
 // A process that could not listen has no grounds to call the others silent.
-void Detector::excuse_own_freeze(TimePoint now) {
+void FailureDetector::excuse_own_freeze(TimePoint now) {
   if (now <= expected_by_ || now - expected_by_ < beat_for(limit_)) return;
   for (auto& [process, record] : records_) record.quiet_since = now;
 }
 
-bool Detector::any_fading(TimePoint now) const {
+bool FailureDetector::any_fading(TimePoint now) const {
   return std::ranges::any_of(records_, [&](const auto& entry) {
     const Record& record = entry.second;
     return record.watched && record.awaiting_answer && !record.dead && !record.out_of_touch &&
@@ -64,7 +66,7 @@ bool Detector::any_fading(TimePoint now) const {
   });
 }
 
-Detector::Beat Detector::advance(TimePoint now) {
+FailureDetector::Beat FailureDetector::advance(TimePoint now) {
   excuse_own_freeze(now);
   Beat beat{{}, {}, kNever};
   // Those who went quiet together fall silent together. A process that has turned deaf would else
@@ -74,7 +76,7 @@ Detector::Beat Detector::advance(TimePoint now) {
     if (record.dead) continue;
     bool silent = record.out_of_touch;
     if (record.watched && !silent) {
-      // One ping at a time, so that letters to a frozen process do not pile up.
+      // One ping at a time, so that messages to a frozen process do not pile up.
       if (!record.awaiting_answer && now >= record.ping_due) {
         beat.to_ping.push_back(process);
         record.awaiting_answer = true;

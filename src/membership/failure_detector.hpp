@@ -16,9 +16,9 @@ using ProcessId = std::uint64_t;
 /// An answer is also a lease: a promise not to vote against the asker for the heartbeat limit. To
 /// learn of a death while holding the dead process's lease is to *witness* it. The witness knows
 /// that the process never voted against it.
-class Detector {
+class FailureDetector {
  public:
-  explicit Detector(Clock::duration limit) : limit_(limit) {}
+  explicit FailureDetector(Clock::duration limit) : limit_(limit) {}
 
   Clock::duration limit() const { return limit_; }
 
@@ -34,7 +34,7 @@ class Detector {
   /// The answer to the ping that was sent at `asked`. `span` is the other process's limit.
   void take_lease(ProcessId process, TimePoint asked, Clock::duration span);
   void learn_of_death(ProcessId process, TimePoint now);
-  /// It may be alive, but no letter will get through again.
+  /// It may be alive, but no message will get through again.
   void lose_touch(ProcessId process);
 
   struct Beat {
@@ -45,7 +45,7 @@ class Detector {
   Beat advance(TimePoint now);
 
   bool dead(ProcessId process) const { return find(process).dead; }
-  /// Whether no letter from the process will ever come again.
+  /// Whether no message from the process will ever come again.
   bool unreachable(ProcessId process) const { return dead(process) || find(process).out_of_touch; }
   bool witnessed(ProcessId process) const { return find(process).witnessed; }
   bool silent(ProcessId process) const { return find(process).silent; }
@@ -61,7 +61,7 @@ class Detector {
     bool out_of_touch = false;
     bool silent = false;
     bool awaiting_answer = false;
-    TimePoint quiet_since;  ///< The later of its last letter and our unanswered ping.
+    TimePoint quiet_since;  ///< The later of its last message and our unanswered ping.
     TimePoint ping_due;
     TimePoint leased_until;
     TimePoint granted_until;

@@ -6,268 +6,280 @@
 namespace closeranks::internal {
 namespace {
 
-constexpr auto kVerdict = static_cast<std::size_t>(Round::verdict);
+constexpr auto kCommitRound = static_cast<std::size_t>(Round::commit);
 constexpr auto kMembers = static_cast<std::size_t>(Round::members);
 
-Note last_word(const std::optional<Agreement>& agreement) {
-  if (!agreement) return {Note::Kind::departed};
-  return {agreement->decided() ? Note::Kind::decide : Note::Kind::shun, {}, agreement->decided()};
+AgreementMessage final_answer(const std::optional<Agreement>& agreement) {
+  if (!agreement) return {AgreementMessage::Kind::departed};
+  return {agreement->decided() ? AgreementMessage::Kind::decide : AgreementMessage::Kind::suspect,
+          {},
+          agreement->decided()};
 }
 
 bool running(const std::optional<Agreement>& agreement) { return agreement && !agreement->over(); }
 
 }  // namespace
 
-Council::Seat* Council::find(GroupId group) {
-  const auto found = seats_.find(group);
-  if (found == seats_.end()) return nullptr;
+MembershipProtocol::GroupRecord* MembershipProtocol::find(GroupId group) {
+  const auto found = groups_.find(group);
+  if (found == groups_.end()) return nullptr;
   active_.insert(group);
   return &found->second;
 }
 
-void Council::open(GroupId group, Electorate electorate, bool elastic) {
-  for (const ProcessId process : electorate.processes) ++seats_with_[process];
-  Seat& seat = seats_[group];
-  seat.electorate = std::move(electorate);
-  seat.elastic = elastic;
+void MembershipProtocol::open(GroupId group, Participants participants, bool elastic) {
+  for (const ProcessId process : participants.processes) ++groups_with_[process];
+  GroupRecord& record = groups_[group];
+  record.participants = std::move(participants);
+  record.elastic = elastic;
   active_.insert(group);
 }
 
-void Council::close(GroupId group) {
-  Seat* seat = find(group);
-  if (seat == nullptr) {
-    if (!epitaphs_.contains(group)) bury(group, {last_word({}), last_word({})});
+void MembershipProtocol::close(GroupId group) {
+  GroupRecord* record = find(group);
+  if (record == nullptr) {
+    if (!tombstones_.contains(group)) add_tombstone(group, {final_answer({}), final_answer({})});
     return;
   }
-  seat->closed = true;
-  for (Report& report : seat->reports) report.leaving = true;
+  record->closed = true;
+  for (Report& report : record->reports) report.leaving = true;
 }
 
-void Council::convene(GroupId group, std::string cause) {
-  Seat* seat = find(group);
-  if (seat == nullptr || !seat->elastic || seat->proceedings.convened) return;
-  seat->proceedings.convened = true;
-  seat->proceedings.cause = std::move(cause);
+void MembershipProtocol::start_agreement(GroupId group, std::string cause) {
+  GroupRecord* record = find(group);
+  if (record == nullptr || !record->elastic || record->recovery.agreement_started) return;
+  record->recovery.agreement_started = true;
+  record->recovery.cause = std::move(cause);
 }
 
-void Council::seal(GroupId group, std::optional<std::uint64_t> prepared) {
-  Seat* seat = find(group);
-  if (seat == nullptr) return;
+void MembershipProtocol::seal(GroupId group, std::optional<std::uint64_t> prepared) {
+  GroupRecord* record = find(group);
+  if (record == nullptr) return;
   if (prepared) {
-    seat->reports[kVerdict].ready = true;
-    seat->reports[kVerdict].prepared = *prepared;
+    record->reports[kCommitRound].ready = true;
+    record->reports[kCommitRound].prepared = *prepared;
   } else {
-    for (Report& report : seat->reports) report.leaving = true;
+    for (Report& report : record->reports) report.leaving = true;
   }
 }
 
-void Council::ask_to_shrink(GroupId group, const std::vector<int>& excluded) {
-  Seat* seat = find(group);
-  if (seat == nullptr) return;
-  Report& report = seat->reports[kMembers];
+void MembershipProtocol::ask_to_shrink(GroupId group, const std::vector<int>& excluded) {
+  GroupRecord* record = find(group);
+  if (record == nullptr) return;
+  Report& report = record->reports[kMembers];
   report.ready = true;
   report.excluded.insert(report.excluded.end(), excluded.begin(), excluded.end());
 }
 
-void Council::receive(ProcessId sender, ByteSpan bytes, TimePoint now) {
-  Received received{sender, Letter::decode(bytes)};
-  const Letter& letter = received.letter;
+void MembershipProtocol::receive(ProcessId sender, ByteSpan bytes, TimePoint now) {
+  Received received{sender, ControlMessage::decode(bytes)};
+  const ControlMessage& message = received.message;
   detector_.hear(sender, now);
-  if (letter.kind == Letter::Kind::ping) {
+  if (message.kind == ControlMessage::Kind::ping) {
     detector_.grant_lease(sender, now);
     progress_.mail.push_back(
-        {sender, Letter{Letter::Kind::pong, letter.asked, detector_.limit()}.encode()});
-  } else if (letter.kind == Letter::Kind::pong) {
-    detector_.take_lease(sender, std::min(letter.asked, now), letter.lease);
-  } else if (letter.kind != Letter::Kind::note) {
-    take_closing(sender, letter);
-  } else if (const auto epitaph = epitaphs_.find(letter.group); epitaph != epitaphs_.end()) {
-    answer_for_the_closed(epitaph->second.words, received);
-  } else if (departed_.contains(letter.group)) {
-    answer_for_the_closed({last_word({}), last_word({})}, received);
+        {sender,
+         ControlMessage{ControlMessage::Kind::pong, message.asked, detector_.limit()}.encode()});
+  } else if (message.kind == ControlMessage::Kind::pong) {
+    detector_.take_lease(sender, std::min(message.asked, now), message.lease);
+  } else if (message.kind != ControlMessage::Kind::agreement) {
+    take_closing(sender, message);
+  } else if (const auto tombstone = tombstones_.find(message.group);
+             tombstone != tombstones_.end()) {
+    answer_for_the_closed(tombstone->second.answers, received);
+  } else if (departed_.contains(message.group)) {
+    answer_for_the_closed({final_answer({}), final_answer({})}, received);
   } else {
-    find(letter.group);
-    unread_[letter.group].push_back(std::move(received));
+    find(message.group);
+    unread_[message.group].push_back(std::move(received));
   }
 }
 
-Council::Progress Council::advance(TimePoint now) {
+MembershipProtocol::Progress MembershipProtocol::advance(TimePoint now) {
   const std::set<GroupId> active = std::exchange(active_, {});
-  Detector::Beat beat = detector_.advance(now);
+  FailureDetector::Beat beat = detector_.advance(now);
   progress_.next = beat.next;
   progress_.silence_changed = std::move(beat.changed);
   for (const ProcessId process : beat.to_ping) {
-    progress_.mail.push_back({process, Letter{Letter::Kind::ping, now}.encode()});
+    progress_.mail.push_back({process, ControlMessage{ControlMessage::Kind::ping, now}.encode()});
   }
   for (const GroupId group : active) {
-    if (const auto seat = seats_.find(group); seat != seats_.end()) {
-      const TimePoint next = advance(group, seat->second, now);
+    if (const auto record = groups_.find(group); record != groups_.end()) {
+      const TimePoint next = advance(group, record->second, now);
       progress_.next = std::min(progress_.next, next);
     }
   }
   return std::exchange(progress_, {});
 }
 
-TimePoint Council::advance(GroupId group, Seat& seat, TimePoint now) {
-  TimePoint next = advance(group, seat, Round::verdict, now);
-  next = std::min(next, advance(group, seat, Round::members, now));
-  if (!seat.closed && seat.proceedings != seat.told) {
-    progress_.news.emplace_back(group, seat.told = seat.proceedings);
+TimePoint MembershipProtocol::advance(GroupId group, GroupRecord& record, TimePoint now) {
+  TimePoint next = advance(group, record, Round::commit, now);
+  next = std::min(next, advance(group, record, Round::members, now));
+  if (!record.closed && record.recovery != record.told) {
+    progress_.news.emplace_back(group, record.told = record.recovery);
   }
-  if (std::ranges::any_of(seat.rounds, running)) {
+  if (std::ranges::any_of(record.rounds, running)) {
     active_.insert(group);
     return next;
   }
-  const bool has_successor = seats_.contains({group.communicator, group.epoch + 1});
-  if ((seat.closed || seat.proceedings.evicted) && seat.rounds[kMembers] && !has_successor) {
+  const bool has_successor = groups_.contains({group.communicator, group.epoch + 1});
+  if ((record.closed || record.recovery.evicted) && record.rounds[kMembers] && !has_successor) {
     close({group.communicator, group.epoch + 1});
   }
-  if (seat.closed) {
-    bury(group, {last_word(seat.rounds[kVerdict]), last_word(seat.rounds[kMembers])},
-         seat.electorate);
-    release(seat.electorate);
-    seats_.erase(group);
+  if (record.closed) {
+    add_tombstone(
+        group, {final_answer(record.rounds[kCommitRound]), final_answer(record.rounds[kMembers])},
+        record.participants);
+    release(record.participants);
+    groups_.erase(group);
   }
   return kNever;
 }
 
-TimePoint Council::advance(GroupId group, Seat& seat, Round round, TimePoint now) {
+TimePoint MembershipProtocol::advance(GroupId group, GroupRecord& record, Round round,
+                                      TimePoint now) {
   const auto index = static_cast<std::size_t>(round);
-  std::optional<Agreement>& agreement = seat.rounds[index];
-  Proceedings& proceedings = seat.proceedings;
+  std::optional<Agreement>& agreement = record.rounds[index];
+  RecoveryState& recovery = record.recovery;
   std::vector<Received>& unread = unread_[group];
   const auto first = std::stable_partition(
-      unread.begin(), unread.end(), [&](const auto& each) { return each.letter.round != round; });
-  const bool wanted = round == Round::verdict ? proceedings.convened : seat.reports[index].ready;
-  if (!agreement && ((first == unread.end() && !wanted) || !begin(seat, round, now))) {
-    if (!proceedings.evicted) return kNever;
+      unread.begin(), unread.end(), [&](const auto& each) { return each.message.round != round; });
+  const bool wanted =
+      round == Round::commit ? recovery.agreement_started : record.reports[index].ready;
+  if (!agreement && ((first == unread.end() && !wanted) || !begin(record, round, now))) {
+    if (!recovery.evicted) return kNever;
     std::for_each(first, unread.end(), [this](const Received& received) {
-      answer_for_the_closed({last_word({}), last_word({})}, received);
+      answer_for_the_closed({final_answer({}), final_answer({})}, received);
     });
     unread.erase(first, unread.end());
     return kNever;
   }
 
-  // A `shun` voids the leases that followed it, so it is read before any news of a death.
+  // A `suspect` voids the leases that followed it, so it is read before any news of a death.
   std::stable_partition(first, unread.end(), [](const Received& received) {
-    return received.letter.note.kind == Note::Kind::shun;
+    return received.message.body.kind == AgreementMessage::Kind::suspect;
   });
-  const std::vector<ProcessId>& processes = seat.electorate.processes;
+  const std::vector<ProcessId>& processes = record.participants.processes;
   std::for_each(first, unread.end(), [&](const Received& received) {
     const auto sender = std::ranges::find(processes, received.sender);
-    if (sender == processes.end() || !received.letter.fits(seat.electorate.size())) return;
-    if (round == Round::verdict && proceedings.cause.empty()) {
-      proceedings.cause = received.letter.cause;
+    if (sender == processes.end() || !received.message.fits(record.participants.size())) return;
+    if (round == Round::commit && recovery.cause.empty()) {
+      recovery.cause = received.message.cause;
     }
-    agreement->receive(static_cast<int>(sender - processes.begin()), received.letter.note, now);
+    agreement->receive(static_cast<int>(sender - processes.begin()), received.message.body, now);
   });
   unread.erase(first, unread.end());
-  agreement->report(seat.reports[index]);
+  agreement->report(record.reports[index]);
   const TimePoint next = agreement->advance(now);
-  for (auto& [rank, note] : agreement->take_notes()) {
-    const Letter letter{Letter::Kind::note,
-                        {},
-                        {},
-                        group,
-                        round,
-                        std::move(note),
-                        round == Round::verdict ? proceedings.cause : ""};
-    progress_.mail.push_back({processes[rank], letter.encode()});
+  for (auto& [rank, body] : agreement->take_messages()) {
+    const ControlMessage message{ControlMessage::Kind::agreement,
+                                 {},
+                                 {},
+                                 group,
+                                 round,
+                                 std::move(body),
+                                 round == Round::commit ? recovery.cause : ""};
+    progress_.mail.push_back({processes[rank], message.encode()});
   }
 
   const std::optional<Outcome>& outcome = agreement->decided();
-  (round == Round::verdict ? proceedings.verdict : proceedings.successor) = outcome;
-  if (round == Round::verdict) proceedings.convened = true;
-  if (round == Round::members) proceedings.awaited = agreement->awaited();
-  proceedings.evicted |=
+  (round == Round::commit ? recovery.decision : recovery.successor) = outcome;
+  if (round == Round::commit) recovery.agreement_started = true;
+  if (round == Round::members) recovery.awaited = agreement->awaited();
+  recovery.evicted |=
       agreement->over() &&
-      !(outcome && std::ranges::binary_search(outcome->members, seat.electorate.rank));
+      !(outcome && std::ranges::binary_search(outcome->members, record.participants.rank));
   return next;
 }
 
-bool Council::begin(Seat& seat, Round round, TimePoint now) {
-  const Electorate& electorate = seat.electorate;
-  std::vector<int> voters(electorate.size());
+bool MembershipProtocol::begin(GroupRecord& record, Round round, TimePoint now) {
+  const Participants& participants = record.participants;
+  std::vector<int> voters(participants.size());
   std::iota(voters.begin(), voters.end(), 0);
-  if (seat.closed || seat.proceedings.evicted) return false;
-  if (round == Round::verdict && !seat.elastic) return false;
-  if (round == Round::members && seat.elastic) {
-    if (!seat.proceedings.verdict) return false;
-    voters = seat.proceedings.verdict->members;
+  if (record.closed || record.recovery.evicted) return false;
+  if (round == Round::commit && !record.elastic) return false;
+  if (round == Round::members && record.elastic) {
+    if (!record.recovery.decision) return false;
+    voters = record.recovery.decision->members;
   }
   for (const int rank : voters) {
-    if (rank != electorate.rank) detector_.watch(electorate.processes[rank], now);
+    if (rank != participants.rank) detector_.watch(participants.processes[rank], now);
   }
   progress_.next = now;  // Their pings are due.
-  seat.rounds[static_cast<std::size_t>(round)].emplace(electorate, detector_, voters);
+  record.rounds[static_cast<std::size_t>(round)].emplace(participants, detector_, voters);
   return true;
 }
 
-void Council::bury(GroupId group, const LastWords& words, const Electorate& electorate) {
+void MembershipProtocol::add_tombstone(GroupId group, const FinalAnswers& answers,
+                                       const Participants& participants) {
   if (const auto unread = unread_.extract(group)) {
-    for (const Received& received : unread.mapped()) answer_for_the_closed(words, received);
+    for (const Received& received : unread.mapped()) answer_for_the_closed(answers, received);
   }
-  const auto tell = [&](ProcessId process, Letter::Kind kind) {
-    progress_.mail.push_back({process, Letter{kind, {}, {}, group}.encode()});
+  const auto tell = [&](ProcessId process, ControlMessage::Kind kind) {
+    progress_.mail.push_back({process, ControlMessage{kind, {}, {}, group}.encode()});
   };
   const std::set<ProcessId> closed_by = std::move(closed_by_[group]);
   closed_by_.erase(group);
-  for (const ProcessId process : closed_by) tell(process, Letter::Kind::closed_too);
+  for (const ProcessId process : closed_by) tell(process, ControlMessage::Kind::closed_too);
 
-  const auto departed = [](const Note& note) { return note.kind == Note::Kind::departed; };
-  if (std::ranges::all_of(words, departed)) return departed_.insert(group);
-  Epitaph& epitaph = epitaphs_[group] = {words};
-  for (int rank = 0; rank < electorate.size(); ++rank) {
-    const ProcessId process = electorate.processes[rank];
-    if (rank == electorate.rank || closed_by.contains(process) || detector_.unreachable(process))
+  const auto departed = [](const AgreementMessage& body) {
+    return body.kind == AgreementMessage::Kind::departed;
+  };
+  if (std::ranges::all_of(answers, departed)) return departed_.insert(group);
+  Tombstone& tombstone = tombstones_[group] = {answers};
+  for (int rank = 0; rank < participants.size(); ++rank) {
+    const ProcessId process = participants.processes[rank];
+    if (rank == participants.rank || closed_by.contains(process) || detector_.unreachable(process))
       continue;
-    epitaph.stragglers.push_back(process);
-    tell(process, Letter::Kind::closed);
+    tombstone.stragglers.push_back(process);
+    tell(process, ControlMessage::Kind::closed);
   }
-  drop_spent_epitaphs();
+  drop_spent_tombstones();
 }
 
-void Council::take_closing(ProcessId sender, const Letter& letter) {
-  const bool asks = letter.kind == Letter::Kind::closed;
-  if (const auto epitaph = epitaphs_.find(letter.group); epitaph != epitaphs_.end()) {
+void MembershipProtocol::take_closing(ProcessId sender, const ControlMessage& message) {
+  const bool asks = message.kind == ControlMessage::Kind::closed;
+  if (const auto tombstone = tombstones_.find(message.group); tombstone != tombstones_.end()) {
     // The sender has been told of this process's closing already.
-    std::erase(epitaph->second.stragglers, sender);
-    drop_spent_epitaphs();
-  } else if (asks && departed_.contains(letter.group)) {
+    std::erase(tombstone->second.stragglers, sender);
+    drop_spent_tombstones();
+  } else if (asks && departed_.contains(message.group)) {
     progress_.mail.push_back(
-        {sender, Letter{Letter::Kind::closed_too, {}, {}, letter.group}.encode()});
+        {sender, ControlMessage{ControlMessage::Kind::closed_too, {}, {}, message.group}.encode()});
   } else if (asks) {
-    closed_by_[letter.group].insert(sender);
+    closed_by_[message.group].insert(sender);
   }
 }
 
-void Council::drop_spent_epitaphs() {
-  for (auto entry = epitaphs_.begin(); entry != epitaphs_.end();) {
+void MembershipProtocol::drop_spent_tombstones() {
+  for (auto entry = tombstones_.begin(); entry != tombstones_.end();) {
     std::vector<ProcessId>& stragglers = entry->second.stragglers;
     std::erase_if(stragglers, [this](ProcessId process) { return detector_.unreachable(process); });
     if (stragglers.empty()) departed_.insert(entry->first);
-    entry = stragglers.empty() ? epitaphs_.erase(entry) : std::next(entry);
+    entry = stragglers.empty() ? tombstones_.erase(entry) : std::next(entry);
   }
 }
 
-void Council::forget(ProcessId process) {
-  drop_spent_epitaphs();
-  if (!seats_with_.contains(process)) detector_.forget(process);
+void MembershipProtocol::forget(ProcessId process) {
+  drop_spent_tombstones();
+  if (!groups_with_.contains(process)) detector_.forget(process);
 }
 
-void Council::answer_for_the_closed(const LastWords& words, const Received& received) {
-  const Letter& letter = received.letter;
-  if (!letter.note.has_view()) return;
-  const Note& note = words[static_cast<std::size_t>(letter.round)];
+void MembershipProtocol::answer_for_the_closed(const FinalAnswers& answers,
+                                               const Received& received) {
+  const ControlMessage& message = received.message;
+  if (!message.body.has_view()) return;
+  const AgreementMessage& body = answers[static_cast<std::size_t>(message.round)];
   progress_.mail.push_back(
       {received.sender,
-       Letter{Letter::Kind::note, {}, {}, letter.group, letter.round, note}.encode()});
+       ControlMessage{ControlMessage::Kind::agreement, {}, {}, message.group, message.round, body}
+           .encode()});
 }
 
-void Council::release(const Electorate& electorate) {
-  for (const ProcessId process : electorate.processes) {
-    if (--seats_with_[process] != 0) continue;
-    seats_with_.erase(process);
+void MembershipProtocol::release(const Participants& participants) {
+  for (const ProcessId process : participants.processes) {
+    if (--groups_with_[process] != 0) continue;
+    groups_with_.erase(process);
     detector_.dead(process) ? forget(process) : detector_.unwatch(process);
     progress_.unneeded.push_back(process);
   }

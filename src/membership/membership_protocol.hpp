@@ -16,50 +16,50 @@
 namespace closeranks::internal {
 
 /// How far the recovery of one communicator has come, as one rank sees it.
-struct Proceedings {
-  bool operator==(const Proceedings&) const = default;
+struct RecoveryState {
+  bool operator==(const RecoveryState&) const = default;
 
-  /// The verdict is being sought: the rank must stop its collectives, and then call seal().
-  bool convened = false;
+  /// The commit decision is being sought: the rank must stop its collectives, and then call seal().
+  bool agreement_started = false;
   std::string cause;
-  std::optional<Outcome> verdict;
+  std::optional<Outcome> decision;
   std::optional<Outcome> successor;  ///< The members of the next epoch.
   bool evicted = false;              ///< If so, neither outcome applies to this rank.
   std::vector<int> awaited;          ///< The ranks that have yet to ask for the next epoch.
 };
 
 /// One process's failure detection and agreements, for all its communicators. It has no thread,
-/// socket or clock. Its owner passes letters between councils, in order and without loss for as
+/// socket or clock. Its owner passes messages between protocols, in order and without loss for as
 /// long as any get through, and calls advance() after each batch of other calls.
-class Council {
+class MembershipProtocol {
  public:
   struct Mail {
     ProcessId to;
-    Bytes letter;
+    Bytes message;
   };
 
-  explicit Council(Clock::duration heartbeat_limit) : detector_(heartbeat_limit) {}
+  explicit MembershipProtocol(Clock::duration heartbeat_limit) : detector_(heartbeat_limit) {}
 
-  Detector& detector() { return detector_; }
+  FailureDetector& detector() { return detector_; }
 
   /// Notes that came for the group before this are kept.
-  void open(GroupId group, Electorate electorate, bool elastic);
+  void open(GroupId group, Participants participants, bool elastic);
   /// The rank still sees an agreement through if it has begun. Unless the group's next epoch has
   /// been opened, the rank has departed from that too. The group need not be open.
   void close(GroupId group);
 
-  void convene(GroupId group, std::string cause);
-  /// With nothing prepared, the rank resigns: it could not take every verdict.
+  void start_agreement(GroupId group, std::string cause);
+  /// With nothing prepared, the rank abstains: it could not take every commit decision.
   void seal(GroupId group, std::optional<std::uint64_t> prepared);
   /// Asks for the next epoch, without the `excluded` ranks. It may be called again with more.
   void ask_to_shrink(GroupId group, const std::vector<int>& excluded);
 
   /// Whether no group is open, and no agreement is running.
-  bool idle() const { return seats_.empty(); }
+  bool idle() const { return groups_.empty(); }
   bool has_closed(GroupId group) const {
-    return departed_.contains(group) || epitaphs_.contains(group);
+    return departed_.contains(group) || tombstones_.contains(group);
   }
-  std::size_t epitaphs() const { return epitaphs_.size(); }
+  std::size_t tombstones() const { return tombstones_.size(); }
   /// Drops what is known of a process that has ended, unless an open group has it.
   void forget(ProcessId process);
 
@@ -68,7 +68,7 @@ class Council {
 
   struct Progress {
     std::vector<Mail> mail;
-    std::vector<std::pair<GroupId, Proceedings>> news;
+    std::vector<std::pair<GroupId, RecoveryState>> news;
     std::vector<ProcessId> silence_changed;
     std::vector<ProcessId> unneeded;  ///< No group that is open here has them any more.
     TimePoint next;
@@ -78,46 +78,47 @@ class Council {
  private:
   struct Received {
     ProcessId sender;
-    Letter letter;
+    ControlMessage message;
   };
 
-  struct Seat {
-    Electorate electorate;
+  struct GroupRecord {
+    Participants participants;
     bool elastic;
     bool closed = false;
     std::array<Report, 2> reports;  ///< These two are by Round.
     std::array<std::optional<Agreement>, 2> rounds;
-    Proceedings told;
-    Proceedings proceedings;
+    RecoveryState told;
+    RecoveryState recovery;
   };
 
   /// What a straggler is told of a group that has closed here, by Round.
-  using LastWords = std::array<Note, 2>;
+  using FinalAnswers = std::array<AgreementMessage, 2>;
 
   /// It is kept until each of the others has closed the group too, or is unreachable.
-  struct Epitaph {
-    LastWords words;
+  struct Tombstone {
+    FinalAnswers answers;
     std::vector<ProcessId> stragglers;
   };
 
-  Seat* find(GroupId group);
-  TimePoint advance(GroupId group, Seat& seat, TimePoint now);
-  TimePoint advance(GroupId group, Seat& seat, Round round, TimePoint now);
-  bool begin(Seat& seat, Round round, TimePoint now);
-  void bury(GroupId group, const LastWords& words, const Electorate& electorate = {});
-  void take_closing(ProcessId sender, const Letter& letter);
-  void drop_spent_epitaphs();
-  void answer_for_the_closed(const LastWords& words, const Received& received);
-  void release(const Electorate& electorate);
+  GroupRecord* find(GroupId group);
+  TimePoint advance(GroupId group, GroupRecord& record, TimePoint now);
+  TimePoint advance(GroupId group, GroupRecord& record, Round round, TimePoint now);
+  bool begin(GroupRecord& record, Round round, TimePoint now);
+  void add_tombstone(GroupId group, const FinalAnswers& answers,
+                     const Participants& participants = {});
+  void take_closing(ProcessId sender, const ControlMessage& message);
+  void drop_spent_tombstones();
+  void answer_for_the_closed(const FinalAnswers& answers, const Received& received);
+  void release(const Participants& participants);
 
-  Detector detector_;
-  std::map<GroupId, Seat> seats_;
-  std::set<GroupId> active_;  ///< The seats that may have something to do.
+  FailureDetector detector_;
+  std::map<GroupId, GroupRecord> groups_;
+  std::set<GroupId> active_;  ///< The records that may have something to do.
   std::map<GroupId, std::vector<Received>> unread_;
-  std::map<GroupId, Epitaph> epitaphs_;
+  std::map<GroupId, Tombstone> tombstones_;
   std::map<GroupId, std::set<ProcessId>> closed_by_;  ///< For groups that have yet to close here.
-  GroupSet departed_;  ///< The closed groups that need no epitaph, which are most.
-  std::map<ProcessId, int> seats_with_;
+  GroupSet departed_;  ///< The closed groups that need no tombstone, which are most.
+  std::map<ProcessId, int> groups_with_;
   Progress progress_;
 };
 

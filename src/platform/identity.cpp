@@ -20,7 +20,7 @@
 namespace closeranks::internal {
 namespace {
 
-using Kind = MeetingPlace::Kind;
+using Kind = RendezvousAddress::Kind;
 
 constexpr std::uint16_t kTorchDefaultPort = 29500;
 // Below both that port and those that the kernel hands out.
@@ -38,7 +38,7 @@ std::string without_brackets(const std::string& host) {
   return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
 }
 
-MeetingPlace parse_store(const std::string& url) {
+RendezvousAddress parse_store(const std::string& url) {
   constexpr std::string_view kFile = "file://";
   constexpr std::string_view kTcp = "tcp://";
   if (url.starts_with("file:///")) return {Kind::directory, "", 0, url.substr(kFile.size())};
@@ -69,7 +69,7 @@ std::uint16_t choose_port(const Launch& launch) {
   return kFirstDerivedPort + hash_text(launch.id) % kDerivedPorts;
 }
 
-MeetingPlace choose_place(const Launch& launch) {
+RendezvousAddress choose_place(const Launch& launch) {
   const std::string master = without_brackets(environment_value("MASTER_ADDR").value_or(""));
   const bool master_is_here = master.empty() || names_loopback(master);
   if (launch.hosts == Launch::Hosts::one) return {};
@@ -93,7 +93,7 @@ JobAddress job_address(Launch launch, const Settings& settings) {
   // Only without a secret does the launch count: a newcomer may come from another.
   if (!settings.job.empty()) launch.id.clear();
   const std::string port = environment_value("MASTER_PORT").value_or("");
-  const MeetingPlace place =
+  const RendezvousAddress place =
       settings.store.empty() ? choose_place(launch) : parse_store(settings.store);
   if (place.kind == Kind::this_host && settings.job.empty() && port.empty() && launch.id.empty()) {
     throw std::invalid_argument(

@@ -6,7 +6,7 @@
 namespace closeranks::internal {
 
 /// Where the ranks of a job first find each other.
-struct MeetingPlace {
+struct RendezvousAddress {
   enum class Kind : std::uint8_t {
     this_host,  ///< Rank 0 serves a Unix socket.
     tcp,        ///< Rank 0 serves host:port.
@@ -27,7 +27,7 @@ struct Identity {
   /// The same on all ranks, and different for jobs that run side by side. It holds CLOSERANKS_JOB,
   /// so it is a secret.
   std::string job;
-  MeetingPlace place;
+  RendezvousAddress place;
 };
 
 /// Throws std::invalid_argument if the variables are malformed, incomplete or in conflict.
@@ -37,7 +37,7 @@ Identity identity_from_environment();
 struct JobAddress {
   /// It holds CLOSERANKS_JOB, so it is a secret.
   std::string key;
-  MeetingPlace place;
+  RendezvousAddress place;
 };
 
 /// Both throw std::invalid_argument if the variables name no job. A newcomer needs no rank.

@@ -15,9 +15,9 @@
 namespace closeranks::internal {
 
 struct CollectiveRequest : Request {
-  explicit CollectiveRequest(Call&& call) : signed_call{std::move(call)} {}
+  explicit CollectiveRequest(Call&& call) : validated{std::move(call)} {}
 
-  SignedCall signed_call;
+  ValidatedCall validated;
   Deadline deadline;             ///< Set if the call has a timeout of its own.
   bool continues_batch = false;  ///< If so, it stands or falls with the request before.
   CollectiveRequest* next = nullptr;
@@ -26,26 +26,26 @@ struct CollectiveRequest : Request {
 /// Runs a communicator's collectives in the order in which they were called.
 ///
 /// If the communicator is elastic, a call ends only once all ranks are sure of its result, or the
-/// survivors have given their verdict. Across hosts that takes a vote. On one host the last step is
-/// the vote: if all have published it before any fault is posted, each will find it there.
-class CollectiveQueue final : public Activity {
+/// survivors have given their commit decision. Across hosts that takes a vote. On one host the last
+/// step is the vote: if all have published it before any fault is posted, each will find it there.
+class CollectiveQueue final : public ProgressQueue {
  public:
-  CollectiveQueue(const Roster& roster, const Topology& topology, Segment& segment, Health& health,
-                  Isa isa);
+  CollectiveQueue(const Group& group, const Topology& topology, Segment& segment,
+                  ErrorState& error_state, Isa isa);
 
   /// Queues the request and those chained to it, and starts it if it is first.
   void submit(CollectiveRequest& request, std::unique_lock<std::mutex> turn = {});
   /// True if the call is done. If not, it must be submitted with `turn`, which keeps its place.
-  bool try_shortcut(const PlainCall& call, std::unique_lock<std::mutex>& turn);
+  bool try_fast_path(const PlainCall& call, std::unique_lock<std::mutex>& turn);
   /// Gives an asynchronous request that has just started a moment to end on the caller's thread.
   void linger(const CollectiveRequest& request);
   /// Before the first call.
-  Mover& mover() { return exchange_.mover(); }
+  CopyEngine& copy_engine() { return context_.copy_engine(); }
   /// Refuses further requests.
   void close();
   /// Once it is closed and idle.
   void free_memory();
-  /// As Envoy::Client's. The communicator must be broken.
+  /// As ControlThread::Client's. The communicator must be broken.
   std::optional<std::uint64_t> try_seal();
 
   bool advance() override;
@@ -62,26 +62,26 @@ class CollectiveQueue final : public Activity {
   bool advance_locked();
   bool must_stop();
   bool run_current();
-  bool commit();
+  bool prepare();
   std::vector<int> still_needed(std::vector<int> gone);
   void note_stall(TimePoint now);
   TimePoint check_deadlines(TimePoint now);
   std::vector<int> find_culprits(const std::vector<int>& awaited, TimePoint now);
-  void conclude();
+  void commit();
   void finish_first(std::exception_ptr error);
 
   void stop();
   void seal();
   bool settle(bool waited_enough);
-  TimePoint await_verdict(TimePoint now);
+  TimePoint await_decision(TimePoint now);
 
   const bool elastic_;
-  Notices& notices_;
-  Health& health_;
+  ShmControlBlock& control_block_;
+  ErrorState& error_state_;
   std::mutex mutex_;
-  Courier courier_;
-  Exchange exchange_;
-  Shortcut shortcut_;
+  NetTransfers net_;
+  CollectiveContext context_;
+  FastPath fast_path_;
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;
@@ -92,11 +92,11 @@ class CollectiveQueue final : public Activity {
   TimePoint pinged_at_ = kNever;
   std::uint64_t traffic_seen_ = 0;
   std::exception_ptr mismatch_;
-  Ledger ledger_;
+  CommitState commit_state_;
   Undo undo_;
   std::atomic<std::int64_t> sealed_with_{-1};
   bool ranks_lost_ = false;  ///< Whether that is the fault for which it was sealed.
-  bool convened_ = false;
+  bool agreement_started_ = false;
   bool retaking_ = false;
   bool closed_ = false;
 };

@@ -13,35 +13,36 @@
 
 namespace closeranks::internal {
 
-class Engine;
+class CommunicatorImpl;
 
 /// This process's communicators that descend from one init(). The one that init() made, in any of
 /// its epochs, is the *root*.
-class Family final : public Envoy::Addressee {
+class CommTree final : public ControlThread::OobHandler {
  public:
-  static std::shared_ptr<Family> found(std::uint64_t root);
+  static std::shared_ptr<CommTree> found(std::uint64_t root);
 
-  bool is_root(const Roster& roster) const { return roster.id.communicator == root_; }
-  void adopt(const std::shared_ptr<Engine>& engine);
-  void disown(const Engine& engine);
+  bool is_root(const Group& group) const { return group.id.communicator == root_; }
+  void adopt(const std::shared_ptr<CommunicatorImpl>& impl);
+  void disown(const CommunicatorImpl& impl);
 
   /// A fault that has broken one of the communicators since the root's epoch began, if any has.
   std::optional<Fault> first_fault();
-  /// The root's epoch when `engine` was made; for null, now.
-  std::uint64_t generation_of(const Engine* engine);
+  /// The root's epoch when `communicator` was made; for null, now.
+  std::uint64_t generation_of(const CommunicatorImpl* impl);
   /// Breaks all that are no younger than `generation`, on every member of the root.
   void interrupt(std::uint64_t generation, const Fault& fault);
 
-  void take_parcel(ProcessId sender, ByteSpan parcel) override;
+  void on_oob_message(ProcessId sender, ByteSpan payload) override;
 
  private:
   struct Child {
-    std::weak_ptr<Engine> engine;
+    std::weak_ptr<CommunicatorImpl> impl;
     std::uint64_t generation;  ///< The root's epoch when it was made.
   };
 
   GroupId topic() const { return {root_, UINT64_MAX}; }
-  std::vector<std::shared_ptr<Engine>> living(std::uint64_t oldest, std::uint64_t youngest);
+  std::vector<std::shared_ptr<CommunicatorImpl>> living(std::uint64_t oldest,
+                                                        std::uint64_t youngest);
   void break_up(std::uint64_t generation, const Fault& fault);
 
   std::uint64_t root_ = 0;

@@ -18,10 +18,10 @@ namespace {
 
 constexpr std::chrono::seconds kTimeToEndWhileUnwinding{1};
 
-std::atomic<std::uint64_t> engines_made{0};
+std::atomic<std::uint64_t> communicators_made{0};
 
-std::vector<std::shared_ptr<Peer>> neighbours_of(const Roster& roster) {
-  std::vector<std::shared_ptr<Peer>> peers = roster.peers;
+std::vector<std::shared_ptr<Peer>> neighbours_of(const Group& group) {
+  std::vector<std::shared_ptr<Peer>> peers = group.peers;
   std::erase(peers, nullptr);
   return peers;
 }
@@ -40,143 +40,145 @@ std::string describe_current_failure(const char* during) {
   }
 }
 
-const Sizing& Engine::sizing_for(const Roster& roster) {
+const Sizing& CommunicatorImpl::sizing_for(const Group& group) {
   return Sizing::of_process(
-      static_cast<int>(std::ranges::count(roster.machines, roster.machines[roster.rank])));
+      static_cast<int>(std::ranges::count(group.machines, group.machines[group.rank])));
 }
 
-std::shared_ptr<Engine> Engine::make(Roster roster, Mapping segment, Seconds timeout, Isa isa) {
+std::shared_ptr<CommunicatorImpl> CommunicatorImpl::make(Group group, Mapping segment,
+                                                         Seconds timeout, Isa isa) {
   // A forked child must not so much as lock what the parent's threads may have held.
-  std::shared_ptr<Engine> engine(new Engine(std::move(roster), std::move(segment), timeout, isa),
-                                 [](Engine* dying) {
-                                   if (!dying->inherited()) delete dying;
-                                 });
-  if (Liaison* liaison = engine->health_.liaison())
-    Network::get().adopt(engine->roster_.id, std::shared_ptr<Tended>(engine, liaison));
-  Envoy::Client* client = engine.get();
-  Envoy::get().open(engine->roster_, std::shared_ptr<Envoy::Client>(engine, client));
-  engine->roster_.family->adopt(engine);
-  StatusDesk::get().enrol(engine);
-  engine->trace_membership(TraceEvent::Kind::joined);
-  return engine;
+  std::shared_ptr<CommunicatorImpl> impl(
+      new CommunicatorImpl(std::move(group), std::move(segment), timeout, isa),
+      [](CommunicatorImpl* dying) {
+        if (!dying->inherited()) delete dying;
+      });
+  if (FaultPropagator* propagator = impl->error_state_.propagator())
+    Network::get().adopt(impl->group_.id, std::shared_ptr<Pollable>(impl, propagator));
+  ControlThread::Client* client = impl.get();
+  ControlThread::get().open(impl->group_, std::shared_ptr<ControlThread::Client>(impl, client));
+  impl->group_.tree->adopt(impl);
+  StatusServer::get().enrol(impl);
+  impl->trace_membership(TraceEvent::Kind::joined);
+  return impl;
 }
 
-Engine::Engine(Roster roster, Mapping segment, Seconds timeout, Isa isa)
-    : serial_number_(++engines_made),
-      roster_(std::move(roster)),
-      topology_(roster_.hosts, rank()),
-      machines_(roster_.machines, rank()),
+CommunicatorImpl::CommunicatorImpl(Group group, Mapping segment, Seconds timeout, Isa isa)
+    : serial_number_(++communicators_made),
+      group_(std::move(group)),
+      topology_(group_.hosts, rank()),
+      machines_(group_.machines, rank()),
       isa_(isa),
-      segment_(std::move(segment), roster_.id, topology_.own_place(), neighbours_of(roster_)),
-      health_(roster_, topology_, segment_, timeout),
-      collectives_(roster_, topology_, segment_, health_, isa),
-      post_(roster_, topology_, segment_, health_),
+      segment_(std::move(segment), group_.id, topology_.own_place(), neighbours_of(group_)),
+      error_state_(group_, topology_, segment_, timeout),
+      collectives_(group_, topology_, segment_, error_state_, isa),
+      p2p_(group_, topology_, segment_, error_state_),
       tables_(*this) {
-  const Sizing& sizing = sizing_for(roster_);
-  collectives_.mover().tune(sizing.stream_from, sizing.threads);
+  const Sizing& sizing = sizing_for(group_);
+  collectives_.copy_engine().tune(sizing.stream_from, sizing.threads);
 }
 
-Engine::~Engine() {
+CommunicatorImpl::~CommunicatorImpl() {
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
   leave();
-  if (Liaison* liaison = health_.liaison()) liaison->retire();
+  if (FaultPropagator* propagator = error_state_.propagator()) propagator->retire();
 }
 
-void Engine::leave() {
+void CommunicatorImpl::leave() {
   const std::lock_guard lock(leaving_);
   if (!services_) return;
-  segment_.notices.post_leaving();
+  segment_.control_block.post_leaving();
   trace_membership(TraceEvent::Kind::left);
-  if (Liaison* liaison = health_.liaison()) {
-    liaison->tend();
-    liaison->discard_data();
+  if (FaultPropagator* propagator = error_state_.propagator()) {
+    propagator->progress();
+    propagator->discard_data();
   }
-  health_.seat().close();
-  roster_.family->disown(*this);
-  StatusDesk::get().withdraw(*this);
+  error_state_.membership().close();
+  group_.tree->disown(*this);
+  StatusServer::get().withdraw(*this);
   collectives_.free_memory();
   release_spare_rows();
   segment_.detach();
   services_.reset();
 }
 
-void Engine::trace_membership(TraceEvent::Kind change) const {
+void CommunicatorImpl::trace_membership(TraceEvent::Kind change) const {
   TraceFeed* feed = TraceFeed::get();
   if (feed == nullptr) return;
-  feed->write({change, 0, roster_.id, {.peer = rank()}}, std::as_bytes(std::span(roster_.members)));
+  feed->write({change, 0, group_.id, {.peer = rank()}}, std::as_bytes(std::span(group_.members)));
 }
 
-Stats Engine::stats() {
+Stats CommunicatorImpl::stats() {
   Stats stats;
-  for (const Activity* activity : activities()) activity->log().add_to(stats);
+  for (const ProgressQueue* queue : queues()) queue->log().add_to(stats);
   return stats;
 }
 
-void Engine::take_news(const Proceedings& proceedings) {
-  health_.seat().take_news(proceedings);
-  if (health_.broken() || !(proceedings.convened || proceedings.evicted)) return;
+void CommunicatorImpl::take_news(const RecoveryState& recovery) {
+  error_state_.membership().take_news(recovery);
+  if (error_state_.broken() || !(recovery.agreement_started || recovery.evicted)) return;
   Fault cause{Fault::Kind::other, {}, "the other ranks have given up this epoch"};
   try {
-    cause = decode_fault(std::as_bytes(std::span(proceedings.cause)));
+    cause = decode_fault(std::as_bytes(std::span(recovery.cause)));
   } catch (const Error&) {
     // The members round gives no cause.
   }
-  health_.report(cause);
+  error_state_.report(cause);
 }
 
-void Engine::take_interruption(const Fault& fault) {
-  health_.report(fault);
+void CommunicatorImpl::take_interruption(const Fault& fault) {
+  error_state_.report(fault);
   interrupted_ = true;
-  Endpoint::get().doorbell().ring(kAllSleepers, roster_.id);
+  Endpoint::get().doorbell().ring(kAllSleepers, group_.id);
 }
 
-std::unique_lock<std::mutex> Engine::claim_succession() {
+std::unique_lock<std::mutex> CommunicatorImpl::claim_succession() {
   std::unique_lock claim(succession_, std::try_to_lock);
   if (!claim) throw Error("another call is replacing this communicator");
   require_open();
   return claim;
 }
 
-std::shared_ptr<Engine> Engine::failed_successor() {
+std::shared_ptr<CommunicatorImpl> CommunicatorImpl::failed_successor() {
   const std::lock_guard lock(leaving_);
   return failed_successor_;
 }
 
-void Engine::keep_failed_successor(std::shared_ptr<Engine> successor) {
+void CommunicatorImpl::keep_failed_successor(std::shared_ptr<CommunicatorImpl> successor) {
   const std::lock_guard lock(leaving_);
   failed_successor_ = std::move(successor);
 }
 
-void Engine::require_open() const {
+void CommunicatorImpl::require_open() const {
   require_own_process();
   if (closed()) throw Error("the communicator is closed");
 }
 
-TableGroups& Engine::tables() {
+BarrierSubgroups& CommunicatorImpl::tables() {
   require_open();
   return tables_;
 }
 
-void Engine::require_own_process() const {
+void CommunicatorImpl::require_own_process() const {
   if (inherited()) {
     throw Error("this communicator belongs to the parent process; a forked child cannot use it");
   }
 }
 
-Health& Engine::health() {
+ErrorState& CommunicatorImpl::error_state() {
   require_own_process();
-  return health_;
+  return error_state_;
 }
 
-void Engine::hand_over(Activity& activity) {
-  if (!activity.idle()) ProgressThread::adopt({shared_from_this(), &activity});
+void CommunicatorImpl::hand_over(ProgressQueue& queue) {
+  if (!queue.idle()) ProgressThread::adopt({shared_from_this(), &queue});
 }
 
 template <class Drive>
-bool Engine::attend(Activity& activity, Drive&& drive) {
+bool CommunicatorImpl::attend(ProgressQueue& queue, Drive&& drive) {
   try {
     const bool done = drive();
-    hand_over(activity);
+    hand_over(queue);
     return done;
   } catch (...) {
     abort_for_current_exception();
@@ -185,24 +187,24 @@ bool Engine::attend(Activity& activity, Drive&& drive) {
 }
 
 // A request may live on the stack that is unwinding, so this must not fail.
-void Engine::abort_for_current_exception() {
+void CommunicatorImpl::abort_for_current_exception() {
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
   abort(describe_current_failure("a call"));
 }
 
 // An exception that unwinds past the last Work is about to free the call's arrays too.
-Work Engine::work_for(const std::shared_ptr<Request>& request) {
+Work CommunicatorImpl::work_for(const std::shared_ptr<Request>& request) {
   Work work;
-  work.engine_ = shared_from_this();
-  work.request_ = {request.get(), [engine = work.engine_, request,
+  work.impl_ = shared_from_this();
+  work.request_ = {request.get(), [impl = work.impl_, request,
                                    before = std::uncaught_exceptions()](Request* /*same*/) {
-                     if (std::uncaught_exceptions() > before) engine->abandon(*request);
+                     if (std::uncaught_exceptions() > before) impl->abandon(*request);
                    }};
   return work;
 }
 
 // The wait is not interrupted, so it does not drive; the progress thread does.
-void Engine::abandon(Request& request) noexcept {
+void CommunicatorImpl::abandon(Request& request) noexcept {
   if (inherited()) return;
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
   for (const Deadline deadline(kTimeToEndWhileUnwinding); !request.done.load();) {
@@ -211,30 +213,29 @@ void Engine::abandon(Request& request) noexcept {
   }
 }
 
-bool Engine::wait(Request& request, Deadline give_up) {
+bool CommunicatorImpl::wait(Request& request, Deadline give_up) {
   const ReserveScope reserve;
   if (!request.done.load(std::memory_order_acquire)) {
     require_own_process();
     // A wait with its own limit must break nothing, so it does not start the communicator's clock.
     if (!give_up) request.awaited.store(true, std::memory_order_relaxed);
-    Activity& activity = *request.activity;
-    if (!attend(activity, [&] { return activity.drive_until_done(request, give_up); }))
-      return false;
+    ProgressQueue& queue = *request.queue;
+    if (!attend(queue, [&] { return queue.drive_until_done(request, give_up); })) return false;
   }
   if (!request.error) return true;
-  if (!inherited()) see_off_fault();
+  if (!inherited()) flush_fault();
   std::rethrow_exception(request.error);
 }
 
 template <class Kind, class Start, class... Arguments>
-Work Engine::launch(Mode mode, Start&& start, Arguments&&... arguments) {
+Work CommunicatorImpl::launch(Mode mode, Start&& start, Arguments&&... arguments) {
   require_own_process();
   const auto start_or_abort = [&](Kind& request) {
     try {
       start(request);
-      if (mode == Mode::async) hand_over(*request.activity);
+      if (mode == Mode::async) hand_over(*request.queue);
     } catch (...) {
-      if (request.activity != nullptr) abort_for_current_exception();
+      if (request.queue != nullptr) abort_for_current_exception();
       request.keep_alive.reset();
       throw;
     }
@@ -254,37 +255,36 @@ Work Engine::launch(Mode mode, Start&& start, Arguments&&... arguments) {
   return work_for(request);
 }
 
-void Engine::sign_or_reject(SignedCall& signed_call, Mode mode,
-                            std::unique_lock<std::mutex>* turn) {
+void CommunicatorImpl::validate_or_reject(ValidatedCall& validated, Mode mode,
+                                          std::unique_lock<std::mutex>* turn) {
   try {
     // The barriers of init and split are part of a call that has begun.
-    if (signed_call.call.collective != Collective::init && !closed()) require_reserve();
-    signed_call.blocking = mode == Mode::blocking;
-    sign(signed_call, rank(), size(), isa_);
+    if (validated.call.collective != Collective::init && !closed()) require_reserve();
+    validated.blocking = mode == Mode::blocking;
+    compute_signature(validated, rank(), size(), isa_);
   } catch (const std::exception& error) {
     if (turn != nullptr && *turn) turn->unlock();  // The rejection takes the same lock.
-    run_rejected(signed_call.call.collective, describe(error), mode);
+    run_rejected(validated.call.collective, describe(error), mode);
     throw;
   }
 }
 
-Work Engine::run_batch(std::vector<Call> calls, Mode mode, Results results) {
+Work CommunicatorImpl::run_batch(std::vector<Call> calls, Mode mode, Results results) {
   require_own_process();
   const ReserveScope reserve;
-  std::vector<SignedCall> members;
+  std::vector<ValidatedCall> members;
   members.reserve(calls.size());
   for (Call& call : calls) {
     members.push_back({std::move(call)});
-    sign_or_reject(members.back(), mode);
+    validate_or_reject(members.back(), mode);
   }
   std::vector<std::shared_ptr<CollectiveRequest>> requests;
-  for (SignedCall& each : coalesce(std::move(members), results, rank(), size(), isa_)) {
+  for (ValidatedCall& each : coalesce(std::move(members), results, rank(), size(), isa_)) {
     CollectiveRequest& request =
         *requests.emplace_back(std::make_shared<CollectiveRequest>(Call{}));
-    request.signed_call = std::move(each);
+    request.validated = std::move(each);
     request.entry.background = mode == Mode::async;
-    if (const auto timeout = request.signed_call.call.timeout)
-      request.deadline = Deadline(*timeout);
+    if (const auto timeout = request.validated.call.timeout) request.deadline = Deadline(*timeout);
     if (requests.size() == 1) continue;
     request.continues_batch = true;
     requests[requests.size() - 2]->next = &request;
@@ -304,16 +304,16 @@ Work Engine::run_batch(std::vector<Call> calls, Mode mode, Results results) {
   return {};
 }
 
-Work Engine::run_plain(const PlainCall& call, Mode mode) {
+Work CommunicatorImpl::run_plain(const PlainCall& call, Mode mode) {
   require_own_process();
   std::unique_lock<std::mutex> turn;
-  if (mode == Mode::blocking && collectives_.try_shortcut(call, turn)) return {};
+  if (mode == Mode::blocking && collectives_.try_fast_path(call, turn)) return {};
   const ReserveScope reserve;
   return run({call.collective, call.input, call.output, call.reduction, call.root}, mode,
              std::move(turn));
 }
 
-Work Engine::run(Call&& call, Mode mode) {
+Work CommunicatorImpl::run(Call&& call, Mode mode) {
   if (call.runs_after_check() || call.timeout || !call.context.empty() || !is_plain(call.input) ||
       !is_plain(call.output)) {
     return run(std::move(call), mode, {});
@@ -322,11 +322,11 @@ Work Engine::run(Call&& call, Mode mode) {
       {call.collective, call.input.whole(), call.output.whole(), call.reduction, call.root}, mode);
 }
 
-Work Engine::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {
+Work CommunicatorImpl::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {
   const ReserveScope reserve;
   const auto start = [&](CollectiveRequest& request) {
-    const Call& own = request.signed_call.call;
-    sign_or_reject(request.signed_call, mode, &turn);
+    const Call& own = request.validated.call;
+    validate_or_reject(request.validated, mode, &turn);
     if (own.timeout) request.deadline = Deadline(*own.timeout);
     collectives_.submit(request, std::move(turn));
     if (mode == Mode::async) collectives_.linger(request);
@@ -334,10 +334,10 @@ Work Engine::run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn) {
   return launch<CollectiveRequest>(mode, start, std::move(call));
 }
 
-void Engine::run_rejected(Collective collective, const std::string& reason, Mode mode) {
+void CommunicatorImpl::run_rejected(Collective collective, const std::string& reason, Mode mode) {
   const ReserveScope reserve;
   const auto start = [&](CollectiveRequest& request) {
-    reject(request.signed_call, reason);
+    reject(request.validated, reason);
     collectives_.submit(request);
   };
   try {
@@ -347,70 +347,71 @@ void Engine::run_rejected(Collective collective, const std::string& reason, Mode
   }
 }
 
-Work Engine::send(Array input, int destination, std::int64_t tag, Mode mode) {
+Work CommunicatorImpl::send(Array input, int destination, std::int64_t tag, Mode mode) {
   const ReserveScope reserve;
   if (mode == Mode::async && !closed()) require_reserve();
   validate_array(input, "input");
   validate_rank(destination, size(), "the destination");
-  const auto start = [&](Transfer& transfer) { post_.send(transfer); };
+  const auto start = [&](Transfer& transfer) { p2p_.send(transfer); };
   return launch<Transfer>(mode, start, std::move(input), destination, tag);
 }
 
-Work Engine::recv(Array output, int source, std::int64_t tag, Mode mode) {
+Work CommunicatorImpl::recv(Array output, int source, std::int64_t tag, Mode mode) {
   const ReserveScope reserve;
   if (mode == Mode::async && !closed()) require_reserve();
   validate_array(output, "output");
   validate_writable(output);
   if (source != any_source) validate_rank(source, size(), "the source");
-  const auto start = [&](Transfer& transfer) { post_.receive(transfer); };
+  const auto start = [&](Transfer& transfer) { p2p_.receive(transfer); };
   return launch<Transfer>(mode, start, std::move(output), source, tag);
 }
 
-void Engine::mark_awaited(const Work& work) {
-  work.engine_->require_own_process();
+void CommunicatorImpl::mark_awaited(const Work& work) {
+  work.impl_->require_own_process();
   const ReserveScope reserve;
-  work.request_->activity->time_in_background(*work.request_);
+  work.request_->queue->time_in_background(*work.request_);
 }
 
-Timeout Engine::still_waiting(const Work& work, Seconds waited) {
-  const Health& health = work.engine_->health_;
-  const std::vector<int> ranks = work.request_->activity->awaited_ranks(*work.request_);
+Timeout CommunicatorImpl::still_waiting(const Work& work, Seconds waited) {
+  const ErrorState& error_state = work.impl_->error_state_;
+  const std::vector<int> ranks = work.request_->queue->awaited_ranks(*work.request_);
   return Timeout(concat("the call is still going after ", waited.count(), " s",
-                        ranks.empty() ? "" : ", waiting for " + health.name(ranks)),
-                 health.ids_of(ranks));
+                        ranks.empty() ? "" : ", waiting for " + error_state.name(ranks)),
+                 error_state.ids_of(ranks));
 }
 
-void Engine::abort(const std::string& what) {
+void CommunicatorImpl::abort(const std::string& what) {
   if (inherited()) return;
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
-  health_.report_own(what);
+  error_state_.report_own(what);
   fail_all();
 }
 
-void Engine::fail_all() {
+void CommunicatorImpl::fail_all() {
   collectives_.fail_all();
-  post_.fail_all();
-  see_off_fault();
+  p2p_.fail_all();
+  flush_fault();
 }
 
 // The caller may exit on the error, and remote ranks would then blame it.
-void Engine::see_off_fault() {
-  if (health_.broken() && health_.liaison() != nullptr && !closed()) health_.liaison()->see_off();
+void CommunicatorImpl::flush_fault() {
+  if (error_state_.broken() && error_state_.propagator() != nullptr && !closed())
+    error_state_.propagator()->flush();
 }
 
-void Engine::close(bool failing) {
+void CommunicatorImpl::close(bool failing) {
   if (inherited() || closed()) return;
   const ReserveScope reserve;
   if (const auto successor = failed_successor()) successor->close(failing);
-  if (failing && !(collectives_.idle() && post_.idle())) abort("left with an exception");
+  if (failing && !(collectives_.idle() && p2p_.idle())) abort("left with an exception");
   tables_.close(failing);
   collectives_.close();
-  attend(post_, [&] {
-    post_.close();
+  attend(p2p_, [&] {
+    p2p_.close();
     return true;
   });
-  for (Activity* activity : activities()) {
-    attend(*activity, [&] { return activity->drive_until_idle(); });
+  for (ProgressQueue* queue : queues()) {
+    attend(*queue, [&] { return queue->drive_until_idle(); });
   }
   leave();
   Services::await_stop();

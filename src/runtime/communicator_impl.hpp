@@ -28,31 +28,33 @@
 namespace closeranks::internal {
 
 /// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
-class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client {
+class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorImpl>,
+                               ControlThread::Client {
  public:
   /// `segment` is the memory of this rank's host. If it is empty, the caller must report a fault.
-  static std::shared_ptr<Engine> make(Roster roster, Mapping segment, Seconds timeout, Isa isa);
-  ~Engine();
+  static std::shared_ptr<CommunicatorImpl> make(Group group, Mapping segment, Seconds timeout,
+                                                Isa isa);
+  ~CommunicatorImpl();
 
-  static const Sizing& sizing_for(const Roster& roster);
+  static const Sizing& sizing_for(const Group& group);
 
-  /// Grows with each engine that the process makes.
+  /// Grows with each communicator that the process makes.
   std::uint64_t serial_number() const { return serial_number_; }
-  int rank() const { return roster_.rank; }
-  int size() const { return roster_.size(); }
-  const Roster& roster() const { return roster_; }
+  int rank() const { return group_.rank; }
+  int size() const { return group_.size(); }
+  const Group& group() const { return group_; }
   /// Where the ranks physically are.
   const Topology& machines() const { return machines_; }
   Isa isa() const { return isa_; }
-  Health& health();
-  TableGroups& tables();
-  std::array<Activity*, 2> activities() { return {&collectives_, &post_}; }
+  ErrorState& error_state();
+  BarrierSubgroups& tables();
+  std::array<ProgressQueue*, 2> queues() { return {&collectives_, &p2p_}; }
   Stats stats();
-  bool closed() const { return segment_.notices.has_left(topology_.own_place()); }
+  bool closed() const { return segment_.control_block.has_left(topology_.own_place()); }
   /// Throws unless this process may still call it.
   void require_open() const;
   /// Whether this is a forked child's copy, which is of no use.
-  bool inherited() const { return birthplace_.inherited(); }
+  bool inherited() const { return fork_guard_.inherited(); }
 
   Work run(Call&& call, Mode mode);
   /// As run(), but makes no Call unless it has to.
@@ -85,55 +87,55 @@ class Engine final : public std::enable_shared_from_this<Engine>, Envoy::Client 
   void abort(const std::string& what);
   /// Has every pending request end, once the communicator is broken.
   void fail_all();
-  /// The family has been interrupted. It does not wait.
+  /// The tree has been interrupted. It does not wait.
   void take_interruption(const Fault& fault);
   bool interrupted() const { return interrupted_.load(); }
   /// Only one call at a time may form the next epoch; any other throws.
   std::unique_lock<std::mutex> claim_succession();
   /// The next epoch, if the call that formed it has thrown. It is broken, and close() closes it
   /// too.
-  std::shared_ptr<Engine> failed_successor();
-  void keep_failed_successor(std::shared_ptr<Engine> successor);
+  std::shared_ptr<CommunicatorImpl> failed_successor();
+  void keep_failed_successor(std::shared_ptr<CommunicatorImpl> successor);
   /// A caller that is `failing` has its pending calls aborted, since peers may never match them.
   void close(bool failing = false);
 
  private:
-  Engine(Roster roster, Mapping segment, Seconds timeout, Isa isa);
+  CommunicatorImpl(Group group, Mapping segment, Seconds timeout, Isa isa);
 
-  void take_news(const Proceedings& proceedings) override;
-  void take_fault(const Fault& fault) override { health_.report(fault); }
+  void take_news(const RecoveryState& recovery) override;
+  void take_fault(const Fault& fault) override { error_state_.report(fault); }
   std::optional<std::uint64_t> try_seal() override { return collectives_.try_seal(); }
 
   void require_own_process() const;
   template <class Kind, class Start, class... Arguments>
   Work launch(Mode mode, Start&& start, Arguments&&... arguments);
   template <class Drive>
-  bool attend(Activity& activity, Drive&& drive);
+  bool attend(ProgressQueue& queue, Drive&& drive);
   void abort_for_current_exception();
   Work work_for(const std::shared_ptr<Request>& request);
   void abandon(Request& request) noexcept;
   Work run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn);
-  void sign_or_reject(SignedCall& signed_call, Mode mode,
-                      std::unique_lock<std::mutex>* turn = nullptr);
+  void validate_or_reject(ValidatedCall& validated, Mode mode,
+                          std::unique_lock<std::mutex>* turn = nullptr);
   void leave();
   void trace_membership(TraceEvent::Kind change) const;
-  void see_off_fault();
-  void hand_over(Activity& activity);
+  void flush_fault();
+  void hand_over(ProgressQueue& queue);
 
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   const std::uint64_t serial_number_;
   std::mutex leaving_;                               ///< For the next two.
   std::optional<Services> services_{std::in_place};  ///< Until it has left.
-  std::shared_ptr<Engine> failed_successor_;
-  Roster roster_;
+  std::shared_ptr<CommunicatorImpl> failed_successor_;
+  Group group_;
   Topology topology_;
   Topology machines_;
   Isa isa_;
   Segment segment_;
-  Health health_;
+  ErrorState error_state_;
   CollectiveQueue collectives_;
-  PostOffice post_;
-  TableGroups tables_;
+  P2pQueue p2p_;
+  BarrierSubgroups tables_;
   std::atomic<bool> interrupted_{false};
   std::mutex succession_;
 };

@@ -10,7 +10,7 @@
 namespace closeranks::internal {
 
 template <class Done>
-bool Activity::drive(Done&& done, Request* awaited, Deadline give_up, bool timed) {
+bool ProgressQueue::drive(Done&& done, Request* awaited, Deadline give_up, bool timed) {
   const Counted driver(drivers_);
   int polls = 0;
   TimePoint sleep_from = kNever;
@@ -54,17 +54,17 @@ bool Activity::drive(Done&& done, Request* awaited, Deadline give_up, bool timed
   return true;
 }
 
-bool Activity::drive_until_done(Request& request, Deadline give_up) {
+bool ProgressQueue::drive_until_done(Request& request, Deadline give_up) {
   const TraceSpan span = log_.trace_wait(request.entry);
   return drive([&] { return request.done.load(std::memory_order_acquire); },
                give_up ? nullptr : &request, give_up, !request.entry.record.internal());
 }
 
-bool Activity::drive_until_idle() {
+bool ProgressQueue::drive_until_idle() {
   return drive([this] { return idle(); }, nullptr, {}, true);
 }
 
-void Activity::finish(Request& request, std::exception_ptr error) {
+void ProgressQueue::finish(Request& request, std::exception_ptr error) {
   const std::shared_ptr<Request> released = std::move(request.keep_alive);
   if (released && request.ended_or_heard.exchange(true)) request.listener->request_ended();
   log_.end(request.entry, request.source, error);
@@ -75,7 +75,7 @@ void Activity::finish(Request& request, std::exception_ptr error) {
   if (sleeping_drivers_.load(std::memory_order_relaxed) != 0) doorbell_.ring(kCallers);
 }
 
-std::exception_ptr Activity::closed_error() {
+std::exception_ptr ProgressQueue::closed_error() {
   return std::make_exception_ptr(Error("the communicator is closed"));
 }
 

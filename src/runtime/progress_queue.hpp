@@ -12,10 +12,10 @@
 
 namespace closeranks::internal {
 
-class Activity;
+class ProgressQueue;
 
 /// Told once that an asynchronous request needs its arrays no more: on any thread, and perhaps
-/// under the activity's lock.
+/// under the queue's lock.
 class Listener {
  public:
   virtual ~Listener() = default;
@@ -24,7 +24,7 @@ class Listener {
 
 /// A call in flight. A blocking call keeps it on its stack.
 struct Request {
-  Activity* activity = nullptr;
+  ProgressQueue* queue = nullptr;
   std::shared_ptr<Request> keep_alive;  ///< An asynchronous request owns itself until it is done.
   std::atomic<bool> awaited{false};  ///< Whether somebody waits for it with no limit of their own.
   std::atomic<bool> done{false};
@@ -45,8 +45,8 @@ struct PendingCall {
   std::vector<int> awaited;
   bool holds_up = true;  ///< As RankReport::Wait's.
   std::size_t more = 0;  ///< Requests that are queued behind it.
-  bool awaits_verdict = false;
-  std::uint64_t exchange_number = 0;  ///< Only for a collective that is running across hosts.
+  bool awaits_decision = false;
+  std::uint64_t call_number = 0;  ///< Only for a collective that is running across hosts.
 };
 
 struct Snapshot {
@@ -56,10 +56,11 @@ struct Snapshot {
 
 /// Requests that move forward together, whichever thread drives them: a waiting caller if there is
 /// one, else the progress thread. No method blocks, and any thread may call any of them.
-class Activity {
+class ProgressQueue {
  public:
-  Activity(Doorbell& doorbell, GroupId group) : doorbell_(doorbell), group_(group), log_(group) {}
-  virtual ~Activity() = default;
+  ProgressQueue(Doorbell& doorbell, GroupId group)
+      : doorbell_(doorbell), group_id_(group), log_(group) {}
+  virtual ~ProgressQueue() = default;
 
   /// Does a bounded amount of work. False if there was none to do.
   virtual bool advance() = 0;
@@ -83,15 +84,15 @@ class Activity {
   bool drive_until_done(Request& request, Deadline give_up);
   bool drive_until_idle();
 
-  GroupId group() const { return group_; }
+  GroupId group_id() const { return group_id_; }
   bool idle() const { return pending_.load() == 0; }
   bool driven() const { return drivers_.load() != 0; }
   const CallLog& log() const { return log_; }
 
  protected:
-  /// Callers of these three hold the activity's lock. `turn` is as in CallLog::begin().
+  /// Callers of these three hold the queue's lock. `turn` is as in CallLog::begin().
   void admit(Request& request, const CallRecord& record, bool turn = true) {
-    request.activity = this;
+    request.queue = this;
     request.entry.record = record;
     log_.begin(request.entry, turn);
     pending_.store(pending_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
@@ -99,7 +100,7 @@ class Activity {
   /// The request may be gone when this returns.
   void finish(Request& request, std::exception_ptr error = nullptr);
   /// For a collective that has succeeded without a request.
-  void log_shortcut(Collective collective, const Array& input) {
+  void log_fast_path(Collective collective, const Array& input) {
     log_.add_finished(CallRecord::of(collective, input));
   }
   static std::exception_ptr closed_error();
@@ -109,7 +110,7 @@ class Activity {
   bool drive(Done&& done, Request* awaited, Deadline give_up, bool timed);
 
   Doorbell& doorbell_;
-  const GroupId group_;
+  const GroupId group_id_;
   std::atomic<int> pending_{0};
   std::atomic<int> drivers_{0};
   std::atomic<int> sleeping_drivers_{0};

@@ -14,7 +14,7 @@ namespace {
 // first.
 constexpr std::chrono::microseconds kSpinFor{20};
 
-// A peer may freeze between publishing and ringing. All parked activities are looked at together.
+// A peer may freeze between publishing and ringing. All parked queues are looked at together.
 TimePoint next_sweep(TimePoint now) {
   constexpr Clock::duration kInterval = std::chrono::milliseconds(100);
   return now + kInterval - now.time_since_epoch() % kInterval;
@@ -36,14 +36,14 @@ void ProgressThread::stop() {
   self.entries_.clear();
 }
 
-void ProgressThread::adopt(std::shared_ptr<Activity> activity) {
+void ProgressThread::adopt(std::shared_ptr<ProgressQueue> queue) {
   auto& self = per_process<ProgressThread>();
   Doorbell& doorbell = Endpoint::get().doorbell();
-  const GroupId group = activity->group();
+  const GroupId group = queue->group_id();
   {
     const std::lock_guard lock(self.mutex_);
-    if (self.adopted_.empty() || self.adopted_.back() != activity) {
-      self.adopted_.push_back(std::move(activity));
+    if (self.adopted_.empty() || self.adopted_.back() != queue) {
+      self.adopted_.push_back(std::move(queue));
     }
   }
   doorbell.ring(kProgressThread, group);
@@ -67,9 +67,9 @@ void ProgressThread::take_adopted() {
   std::unique_lock lock(mutex_);
   auto adopted = std::exchange(adopted_, {});
   lock.unlock();
-  for (auto& activity : adopted) {
-    const Key key{Doorbell::bucket_of(activity->group()), activity.get()};
-    const auto [entry, added] = entries_.try_emplace(key, Entry{std::move(activity)});
+  for (auto& queue : adopted) {
+    const Key key{Doorbell::bucket_of(queue->group_id()), queue.get()};
+    const auto [entry, added] = entries_.try_emplace(key, Entry{std::move(queue)});
     added ? polled_.push_back(&entry->second) : unpark(entry->second);
   }
 }
@@ -82,10 +82,10 @@ void ProgressThread::unpark(Entry& entry) {
 
 /// False once the entry has been parked or dropped.
 bool ProgressThread::poll(Entry& entry) {
-  Activity& activity = *entry.activity;
-  // A caller that stops driving has the activity adopted again if anything is left.
-  if (activity.idle() || activity.driven()) {
-    entries_.erase({Doorbell::bucket_of(activity.group()), &activity});
+  ProgressQueue& queue = *entry.queue;
+  // A caller that stops driving has the queue adopted again if anything is left.
+  if (queue.idle() || queue.driven()) {
+    entries_.erase({Doorbell::bucket_of(queue.group_id()), &queue});
     return false;
   }
   entry.parked_until = drive(entry);
@@ -95,21 +95,21 @@ bool ProgressThread::poll(Entry& entry) {
 
 /// Returns until when to park the entry, or kNever to go on polling.
 TimePoint ProgressThread::drive(Entry& entry) {
-  Activity& activity = *entry.activity;
+  ProgressQueue& queue = *entry.queue;
   const ReserveScope reserve;
   try {
-    bool advanced = activity.advance();
+    bool advanced = queue.advance();
     const TimePoint now = Clock::now();
     if (!advanced && now >= entry.spin_until) {
-      const TimePoint due = activity.supervise(now, nullptr);
-      activity.arm(kProgressThread);
-      advanced = activity.advance();
-      if (!advanced && !activity.idle()) return std::min(due, next_sweep(now));
+      const TimePoint due = queue.supervise(now, nullptr);
+      queue.arm(kProgressThread);
+      advanced = queue.advance();
+      if (!advanced && !queue.idle()) return std::min(due, next_sweep(now));
     }
     if (advanced) entry.spin_until = now + kSpinFor;
   } catch (const std::exception& error) {
     const ReserveScope patient(ReserveScope::WhenEmpty::wait);
-    activity.report_failure(error);
+    queue.report_failure(error);
   }
   return kNever;
 }

@@ -15,22 +15,22 @@ namespace closeranks::internal {
 
 /// Drives the requests that no caller is waiting for. There is one per process.
 ///
-/// The thread polls only the activities that are moving. It parks the others until the doorbell
+/// The thread polls only the queues that are moving. It parks the others until the doorbell
 /// marks their bucket or their next deadline comes, so they cost the moving ones nothing.
 class ProgressThread {
  public:
   static void start();
-  /// All activities must be idle.
+  /// All queues must be idle.
   static void stop();
-  /// Keeps the activity alive and moving until it is idle.
-  static void adopt(std::shared_ptr<Activity> activity);
+  /// Keeps the queue alive and moving until it is idle.
+  static void adopt(std::shared_ptr<ProgressQueue> queue);
 
  private:
-  /// The doorbell's bucket, and the activity.
-  using Key = std::pair<std::size_t, const Activity*>;
+  /// The doorbell's bucket, and the queue.
+  using Key = std::pair<std::size_t, const ProgressQueue*>;
 
   struct Entry {
-    std::shared_ptr<Activity> activity;
+    std::shared_ptr<ProgressQueue> queue;
     TimePoint spin_until;
     TimePoint parked_until = kNever;  ///< kNever while it is polled.
   };
@@ -43,7 +43,7 @@ class ProgressThread {
 
   ServiceThread thread_;
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Activity>> adopted_;
+  std::vector<std::shared_ptr<ProgressQueue>> adopted_;
 
   // Only the thread uses the rest.
   std::map<Key, Entry> entries_;

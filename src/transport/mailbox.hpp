@@ -11,13 +11,13 @@
 
 namespace closeranks::internal {
 
-/// What the transports have for the process as a whole: letters, and news of other processes.
+/// What the transports have for the process as a whole: messages, and news of other processes.
 /// Any thread drops items; one takes them.
 class Mailbox {
  public:
   struct Item {
     enum class Kind {
-      letter,
+      message,
       linked,      ///< Its link has come into use.
       died,        ///< The kernel of its host says so.
       lost_touch,  ///< Its link has ended, but it may be alive.
@@ -25,7 +25,7 @@ class Mailbox {
 
     Kind kind;
     std::uint64_t process;
-    Bytes letter;
+    Bytes message;
   };
 
   static Mailbox& get() { return per_process<Mailbox>(); }

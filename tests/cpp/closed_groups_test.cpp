@@ -38,16 +38,16 @@ TEST(GroupSet, StoresEpochsAndSplitsAsRuns) {
   EXPECT_EQ(groups.runs(), 4);
 }
 
-/// Councils whose letters arrive at once, except at one that is frozen.
-class Councils {
+/// Protocols whose messages arrive at once, except at one that is frozen.
+class Protocols {
  public:
   static constexpr int kSize = 3;
 
-  Councils() {
+  Protocols() {
     for (int rank = 0; rank < kSize; ++rank) all_.emplace_back(std::chrono::seconds(1));
   }
 
-  Council& operator[](int rank) { return all_[rank]; }
+  MembershipProtocol& operator[](int rank) { return all_[rank]; }
 
   void open(GroupId group) {
     for (int rank = 0; rank < kSize; ++rank)
@@ -59,40 +59,40 @@ class Councils {
       now_ += std::chrono::milliseconds(10);
       for (int rank = 0; rank < kSize; ++rank) {
         if (rank == frozen) continue;
-        for (const auto& [sender, letter] : std::exchange(letters_[rank], {}))
-          all_[rank].receive(sender, letter, now_);
-        Council::Progress progress = all_[rank].advance(now_);
-        for (auto& [receiver, letter] : progress.mail)
-          letters_[receiver].emplace_back(rank, std::move(letter));
+        for (const auto& [sender, message] : std::exchange(messages_[rank], {}))
+          all_[rank].receive(sender, message, now_);
+        MembershipProtocol::Progress progress = all_[rank].advance(now_);
+        for (auto& [receiver, message] : progress.mail)
+          messages_[receiver].emplace_back(rank, std::move(message));
         for (const auto& [group, news] : progress.news) latest[rank] = news;
       }
     }
   }
 
-  std::map<int, Proceedings> latest;
+  std::map<int, RecoveryState> latest;
 
  private:
-  std::deque<Council> all_;
-  std::map<ProcessId, std::vector<std::pair<ProcessId, Bytes>>> letters_;
+  std::deque<MembershipProtocol> all_;
+  std::map<ProcessId, std::vector<std::pair<ProcessId, Bytes>>> messages_;
   TimePoint now_;
 };
 
 TEST(ClosedEpochs, AreRememberedOnlyWhileAStragglerCanAsk) {
-  Councils councils;
+  Protocols protocols;
   const GroupId group{1, 0};
-  councils.open(group);
-  for (const int rank : {0, 1}) councils[rank].ask_to_shrink(group, {});
-  councils.run_for_seconds(5, 2);
-  for (const int rank : {0, 1}) councils[rank].close(group);
-  councils.run_for_seconds(5, 2);
-  for (const int rank : {0, 1}) EXPECT_EQ(councils[rank].epitaphs(), 1);
+  protocols.open(group);
+  for (const int rank : {0, 1}) protocols[rank].ask_to_shrink(group, {});
+  protocols.run_for_seconds(5, 2);
+  for (const int rank : {0, 1}) protocols[rank].close(group);
+  protocols.run_for_seconds(5, 2);
+  for (const int rank : {0, 1}) EXPECT_EQ(protocols[rank].tombstones(), 1);
 
-  councils[2].ask_to_shrink(group, {});
-  councils.run_for_seconds(1);
-  EXPECT_TRUE(councils.latest[2].evicted);
-  councils[2].close(group);
-  councils.run_for_seconds(1);
-  for (const int rank : {0, 1, 2}) EXPECT_EQ(councils[rank].epitaphs(), 0);
+  protocols[2].ask_to_shrink(group, {});
+  protocols.run_for_seconds(1);
+  EXPECT_TRUE(protocols.latest[2].evicted);
+  protocols[2].close(group);
+  protocols.run_for_seconds(1);
+  for (const int rank : {0, 1, 2}) EXPECT_EQ(protocols[rank].tombstones(), 0);
 }
 
 }  // namespace

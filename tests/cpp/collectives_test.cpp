@@ -149,7 +149,7 @@ TEST_P(Collectives, AnOutputMayOverlapItsInput) {
   });
 }
 
-// Each rank's mode differs, so the shortcut meets both itself and the general way.
+// Each rank's mode differs, so the fast path meets both itself and the general way.
 void check_even_calls(Communicator& comm, std::size_t count, Mode mode, bool in_place) {
   const int me = comm.rank();
   const Values own = values_of(me, count);
@@ -194,7 +194,7 @@ TEST_P(Collectives, EvenCallsInPlaceAndApart) {
 }
 
 // The third rank's lanes are wider than the first's, whose own pieces are all alike.
-TEST(Shortcuts, OnePeerOfAnAllToAllMayHaveLargerPieces) {
+TEST(FastPaths, OnePeerOfAnAllToAllMayHaveLargerPieces) {
   run_ranks({3}, [](Communicator& comm) {
     const auto count = [](int from, int to) { return from == 2 && to == 1 ? 100 : 2; };
     const int me = comm.rank();
@@ -228,7 +228,7 @@ TEST_P(LargeCalls, StreamAndUseSeveralThreads) {
     for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
       std::string name;
       std::ifstream(task.path() / "comm") >> name;
-      helpers += name == "cr-crew" ? 1 : 0;
+      helpers += name == "cr-copy" ? 1 : 0;
     }
     EXPECT_EQ(helpers, rank == 1 ? 0 : 2);
   });

@@ -44,7 +44,7 @@ TEST(Status, AnswersWhileCallsRun) {
   });
 }
 
-// Small blocking calls take the shortcut whenever the ranks come together.
+// Small blocking calls take the fast path whenever the ranks come together.
 TEST(CallLog, HoldsTheSameForBlockingAndBackgroundCalls) {
   run_ranks({2}, [](Communicator& world) {
     constexpr int kRounds = 500;

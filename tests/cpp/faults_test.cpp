@@ -195,14 +195,14 @@ TEST(Faults, ExitingAfterTheLastCallFailsNobody) {
   }
 }
 
-// A wire format, which no caller can give a barrier, makes each host's summary deny its riders.
+// A wire format, which no caller can give a barrier, makes each host's summary deny its inline
+// payloads.
 TEST(Faults, ABarrierRefusesSummariesThatDenyTheirRiders) {
   run_processes({2}, [](int /*rank*/) {
     setenv("CLOSERANKS_TRANSPORT", "tcp", 1);
-    const auto engine = internal::join_job({});
+    const auto impl = internal::join_job({});
     expect_error<Error>("malformed message", [&] {
-      engine->run({.collective = internal::Collective::barrier, .wire = Wire::int8},
-                  Mode::blocking);
+      impl->run({.collective = internal::Collective::barrier, .wire = Wire::int8}, Mode::blocking);
     });
   });
 }

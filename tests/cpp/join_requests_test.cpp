@@ -34,15 +34,15 @@ void in_own_process(const std::function<void()>& body) {
   run_processes({1}, [&](int /*rank*/) { body(); });
 }
 
-Cards waiting_cards() {
-  const auto cards = take_knocks_at_job();
-  return {cards.begin(), cards.end()};
+Cards waiting_infos() {
+  const auto infos = take_join_requests();
+  return {infos.begin(), infos.end()};
 }
 
-std::vector<std::string> collected(Porter& porter) {
-  std::vector<std::string> sealed;
-  porter.collect(sealed);
-  return sealed;
+std::vector<std::string> collected(JoinServer& server) {
+  std::vector<std::string> signed_bytes;
+  server.collect(signed_bytes);
+  return signed_bytes;
 }
 
 bool soon(const std::function<bool()>& condition) {
@@ -53,77 +53,79 @@ bool soon(const std::function<bool()>& condition) {
   return false;
 }
 
-TEST(Door, CarriesEachCardOnceAndForgetsThoseWhoLeft) {
+TEST(JoinRequests, CarriesEachCardOnceAndForgetsThoseWhoLeft) {
   const auto directory = std::filesystem::temp_directory_path() / concat("door-", random_word());
   for (const std::string& store : {std::string(), "file://" + directory.string()}) {
     in_own_process([&] {
       setenv("CLOSERANKS_STORE", store.c_str(), 1);
-      EXPECT_EQ(waiting_cards(), Cards());
-      std::vector<Knock> knocks;
+      EXPECT_EQ(waiting_infos(), Cards());
+      std::vector<SendJoinRequest> requests;
       Cards expected;
       for (char letter = 0; letter < 30; ++letter) {
-        const std::string card(1200, letter);
-        knocks.push_back(knock_at_job());
-        for (int repeat = 0; repeat < 20; ++repeat) knocks.back()(card);
-        expected.insert(card);
+        const std::string info(1200, letter);
+        requests.push_back(join_request_sender());
+        for (int repeat = 0; repeat < 20; ++repeat) requests.back()(info);
+        expected.insert(info);
       }
-      knock_at_job()("gave up");
+      join_request_sender()("gave up");
       setenv("CLOSERANKS_JOB", "another", 1);
-      const Knock stranger = knock_at_job();
+      const SendJoinRequest stranger = join_request_sender();
       stranger("stranger");
 
-      const auto cards = take_knocks_at_job();
-      EXPECT_EQ(cards.size(), expected.size());
-      EXPECT_EQ(Cards(cards.begin(), cards.end()), expected);
-      EXPECT_EQ(waiting_cards(), Cards());
-      knocks[0]("again");
-      EXPECT_EQ(waiting_cards(), Cards{"again"});
+      const auto infos = take_join_requests();
+      EXPECT_EQ(infos.size(), expected.size());
+      EXPECT_EQ(Cards(infos.begin(), infos.end()), expected);
+      EXPECT_EQ(waiting_infos(), Cards());
+      requests[0]("again");
+      EXPECT_EQ(waiting_infos(), Cards{"again"});
     });
   }
   EXPECT_TRUE(std::filesystem::is_empty(directory));
   std::filesystem::remove_all(directory);
 }
 
-TEST(Door, DropsDatagramsThatAreNotKnocksOfTheJob) {
+TEST(JoinRequests, DropsDatagramsThatAreNotKnocksOfTheJob) {
   in_own_process([] {
     const Fd reservation = listen_on_port(0);
     const std::uint16_t port = port_of(reservation);
     setenv("CLOSERANKS_STORE", concat("tcp://127.0.0.1:", port).c_str(), 1);
-    EXPECT_EQ(waiting_cards(), Cards());
+    EXPECT_EQ(waiting_infos(), Cards());
     const std::string key = job_address_for_newcomer().key;
-    const std::string good = seal(key, Errand::knock, "good");
-    const std::string longest = seal(key, Errand::knock, std::string(kLongestSealed - 32, 'x'));
+    const std::string good = sign(key, JoinMessage::request, "good");
+    const std::string longest =
+        sign(key, JoinMessage::request, std::string(kLongestSigned - 32, 'x'));
     for (const std::string& bytes :
          {std::string(), std::string(100, 'g'), good.substr(0, 31), good + "!", longest + "x",
-          seal(key + "x", Errand::knock, "forged"), seal(key, Errand::beacon, "beacon"), good}) {
+          sign(key + "x", JoinMessage::request, "forged"), sign(key, JoinMessage::beacon, "beacon"),
+          good}) {
       send_datagram(IpAddress::parse("127.0.0.1").value_or(IpAddress()), port, bytes);
     }
-    Cards cards;
-    EXPECT_TRUE(soon([&] { return !(cards = waiting_cards()).empty(); }));
-    EXPECT_EQ(cards, Cards{"good"});
+    Cards infos;
+    EXPECT_TRUE(soon([&] { return !(infos = waiting_infos()).empty(); }));
+    EXPECT_EQ(infos, Cards{"good"});
   });
 }
 
-TEST(Door, IsNotBlockedByAHolderThatNeverAnswers) {
+TEST(JoinRequests, IsNotBlockedByAHolderThatNeverAnswers) {
   const Fd reservation = listen_on_port(0);
   const JobAddress job{concat(random_word()),
-                       {MeetingPlace::Kind::tcp, "127.0.0.1", port_of(reservation)}};
-  for (const auto& [make_porter, make_knocker] :
-       {std::pair{&host_porter, &host_knocker}, std::pair{&network_porter, &network_knocker}}) {
-    const auto frozen = make_porter(job);
-    const auto successor = make_porter(job);
+                       {RendezvousAddress::Kind::tcp, "127.0.0.1", port_of(reservation)}};
+  for (const auto& [make_server, make_client] : {std::pair{&unix_join_server, &unix_join_client},
+                                                 std::pair{&udp_join_server, &udp_join_client}}) {
+    const auto frozen = make_server(job);
+    const auto successor = make_server(job);
     collected(*frozen);
     collected(*successor);
-    const auto knocker = make_knocker(job);
+    const auto client = make_client(job);
     EXPECT_TRUE(soon([&] {
-      knocker->knock("knock");
-      const auto sealed = collected(*successor);
-      return std::count(sealed.begin(), sealed.end(), "knock") > 0;
+      client->send_request("knock");
+      const auto signed_bytes = collected(*successor);
+      return std::count(signed_bytes.begin(), signed_bytes.end(), "knock") > 0;
     }));
   }
 }
 
-TEST(Door, HasOneKeyForMembersAndNewcomers) {
+TEST(JoinRequests, HasOneKeyForMembersAndNewcomers) {
   in_own_process([] {
     const auto member = [](const std::string& variables) {
       use_variables("RANK=1 WORLD_SIZE=2 " + variables);
@@ -145,19 +147,19 @@ TEST(Door, HasOneKeyForMembersAndNewcomers) {
     EXPECT_NE(newcomer("CLOSERANKS_STORE=tcp://a:8").key, store_key);
 
     const std::string one_host = "LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=9 ";
-    EXPECT_EQ(member(one_host).place.kind, MeetingPlace::Kind::this_host);
-    EXPECT_EQ(member(one_host + job).place.kind, MeetingPlace::Kind::tcp);
+    EXPECT_EQ(member(one_host).place.kind, RendezvousAddress::Kind::this_host);
+    EXPECT_EQ(member(one_host + job).place.kind, RendezvousAddress::Kind::tcp);
     EXPECT_EQ(newcomer(one_host + "RANK=0 WORLD_SIZE=2").place.host, "head");
   });
 }
 
-TEST(Door, SaysWhatToSetWithoutAJob) {
+TEST(JoinRequests, SaysWhatToSetWithoutAJob) {
   in_own_process([] {
     use_variables("");
-    expect_error<std::invalid_argument>("set CLOSERANKS_JOB", [] { take_knocks_at_job(); });
-    expect_error<std::invalid_argument>("set CLOSERANKS_JOB", [] { knock_at_job(); });
+    expect_error<std::invalid_argument>("set CLOSERANKS_JOB", [] { take_join_requests(); });
+    expect_error<std::invalid_argument>("set CLOSERANKS_JOB", [] { join_request_sender(); });
     use_variables("CLOSERANKS_STORE=file:///dev/null/none");
-    expect_error<Error>("which CLOSERANKS_STORE names", [] { knock_at_job()("card"); });
+    expect_error<Error>("which CLOSERANKS_STORE names", [] { join_request_sender()("card"); });
   });
 }
 

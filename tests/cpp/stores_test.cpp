@@ -37,7 +37,7 @@ class Stores : public ::testing::Test {
   }
 
   Identity over_tcp(int rank, const std::string& job = "secret") const {
-    return {rank, 2, job, {MeetingPlace::Kind::tcp, "127.0.0.1", port}};
+    return {rank, 2, job, {RendezvousAddress::Kind::tcp, "127.0.0.1", port}};
   }
 
   Fd connect_plainly() const {
@@ -45,21 +45,21 @@ class Stores : public ::testing::Test {
   }
 
   bool is_dropped(const Fd& socket) const {
-    while (patience.await(socket.get(), POLLIN)) {
+    while (waiter.await(socket.get(), POLLIN)) {
       if (!receive_some(socket)) return true;
     }
     return false;
   }
 
   std::string await(Store& store, const std::string& key) const {
-    while (!store.get(key) && patience.pause()) {
+    while (!store.get(key) && waiter.pause()) {
     }
     return store.get(key).value_or("");
   }
 
   std::uint16_t port = 0;
   std::string directory = concat(::testing::TempDir(), "closeranks-test-", random_word());
-  Patience patience{Seconds(20)};
+  Waiter waiter{Seconds(20)};
 
  private:
   Fd reservation_;
@@ -117,7 +117,7 @@ TEST_P(EachStore, NoticesThatRank0Left) {
     JobStore store(identity_from_environment(), Seconds(20));
     if (rank == 1) store.set("here", "1");
     await(store, "here");
-    while (rank == 1 && !store.lost()) ASSERT_TRUE(patience.pause());
+    while (rank == 1 && !store.lost()) ASSERT_TRUE(waiter.pause());
   });
 }
 
@@ -130,7 +130,7 @@ TEST_P(EachStore, RanksMustAgreeOnTheSize) {
 
 TEST_F(Stores, DirectoryIgnoresAndRemovesWhatAKilledJobLeft) {
   const auto meet = [&](int rank, const std::string& word, bool die) {
-    JobStore store({rank, 2, "same", {MeetingPlace::Kind::directory, "", 0, directory}},
+    JobStore store({rank, 2, "same", {RendezvousAddress::Kind::directory, "", 0, directory}},
                    Seconds(20));
     store.set(concat(rank), word);
     EXPECT_EQ(await(store, concat(1 - rank)), word);
@@ -157,41 +157,41 @@ TEST_F(Stores, PortIsFreeWhenInitReturns) {
 
 TEST_F(Stores, SaysWhereItCouldNotConnectOrListen) {
   expect_error<Timeout>(concat("tried 127.0.0.1:", port, " (Connection refused)"),
-                        [&] { const ServedStore store(over_tcp(1), Patience(Seconds(0.05))); });
+                        [&] { const SocketStore store(over_tcp(1), Waiter(Seconds(0.05))); });
   const Fd silent = listen_on_port(port);
   expect_error<Timeout>("did not answer",
-                        [&] { const ServedStore store(over_tcp(1), Patience(Seconds(0.05))); });
-  expect_error<Error>("is in use", [&] { const ServedStore store(over_tcp(0), patience); });
+                        [&] { const SocketStore store(over_tcp(1), Waiter(Seconds(0.05))); });
+  expect_error<Error>("is in use", [&] { const SocketStore store(over_tcp(0), waiter); });
 }
 
 TEST_F(Stores, StrangersDoNotDisturbTheJob) {
-  ServedStore server(over_tcp(0), patience);
+  SocketStore server(over_tcp(0), waiter);
   server.set("early", "1");
   for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\n\r\n"), std::string(4, '\xff'),
                                    encode({"late", "forged"})}) {
     const Fd stranger = connect_plainly();
-    send_all(stranger, bytes, patience);
+    send_all(stranger, bytes, waiter);
     EXPECT_TRUE(is_dropped(stranger));
   }
   expect_error<Error>("CLOSERANKS_JOB",
-                      [&] { const ServedStore store(over_tcp(1, "guess"), patience); });
+                      [&] { const SocketStore store(over_tcp(1, "guess"), waiter); });
   std::vector<Fd> silent(kMostUnprovenClients + 1);
   for (Fd& socket : silent) socket = connect_plainly();
   EXPECT_TRUE(is_dropped(silent.front()));
 
-  ServedStore member(over_tcp(1), patience);
+  SocketStore member(over_tcp(1), waiter);
   member.set("late", "2");
   EXPECT_EQ(await(member, "early"), "1");
   EXPECT_EQ(await(server, "late"), "2");
 }
 
 TEST(Handshake, HidesTheKeyAndCannotBeReplayed) {
-  Conversation client(Conversation::Role::client, "secret");
-  Conversation server(Conversation::Role::server, "secret");
+  StoreSession client(StoreSession::Role::client, "secret");
+  StoreSession server(StoreSession::Role::server, "secret");
   EntryLog log;
   std::string from_client;
   std::string from_server;
-  const auto pass = [&](Conversation& from, Conversation& to, std::string& record) {
+  const auto pass = [&](StoreSession& from, StoreSession& to, std::string& record) {
     const std::string bytes = from.take_reply();
     record += bytes;
     to.hear(bytes, log);
@@ -202,9 +202,9 @@ TEST(Handshake, HidesTheKeyAndCannotBeReplayed) {
   }
   EXPECT_TRUE(client.open() && server.open());
   EXPECT_EQ((from_client + from_server).find("secret"), std::string::npos);
-  for (const auto role : {Conversation::Role::client, Conversation::Role::server}) {
-    Conversation later(role, "secret");
-    later.hear(role == Conversation::Role::server ? from_client : from_server, log);
+  for (const auto role : {StoreSession::Role::client, StoreSession::Role::server}) {
+    StoreSession later(role, "secret");
+    later.hear(role == StoreSession::Role::server ? from_client : from_server, log);
     EXPECT_TRUE(later.failed());
   }
 }

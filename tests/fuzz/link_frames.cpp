@@ -21,7 +21,7 @@ constexpr std::size_t kMostBulk = 2 << 20;
 constexpr std::size_t kLargeRegion = 1 << 12;
 
 GroupId group_of(int channel) { return {7, static_cast<std::uint64_t>(channel / 2)}; }
-Lane lane_of(int channel) { return static_cast<Lane>(channel % 2); }
+TrafficClass lane_of(int channel) { return static_cast<TrafficClass>(channel % 2); }
 
 /// What every channel carries.
 ByteSpan pattern(std::size_t position, std::size_t count) {

@@ -52,41 +52,41 @@ void fuzz_handshake(Script& script) {
   }
 }
 
-void fuzz_bulletin(Script& script) {
+void fuzz_fault_message(Script& script) {
   const int size = 1 + script.get();
   const ByteSpan bytes = script.rest();
-  const Bulletin bulletin = Bulletin::decode(bytes, size);
-  for (const int rank : bulletin.late) require(rank >= 0 && rank < size);
-  for (const int rank : bulletin.behind) require(rank >= 0 && rank < size);
-  require(as_text(bytes).starts_with(as_text(bulletin.encode())));
+  const FaultMessage control = FaultMessage::decode(bytes, size);
+  for (const int rank : control.late) require(rank >= 0 && rank < size);
+  for (const int rank : control.behind) require(rank >= 0 && rank < size);
+  require(as_text(bytes).starts_with(as_text(control.encode())));
 }
 
-void fuzz_card(Script& script) {
-  std::string text(script.flip() ? Card{}.encode().substr(0, sizeof kProtocolVersion) : "");
+void fuzz_peer_info(Script& script) {
+  std::string text(script.flip() ? PeerInfo{}.encode().substr(0, sizeof kProtocolVersion) : "");
   text += as_text(script.rest());
-  require(text.starts_with(Card::decode(text).encode()));
+  require(text.starts_with(PeerInfo::decode(text).encode()));
 }
 
-void fuzz_network_card(Script& script) {
+void fuzz_net_address(Script& script) {
   const std::string text(as_text(script.rest()));
-  const NetworkCard card = NetworkCard::decode(text);
-  require(card.addresses.size() * sizeof(IpAddress) < text.size());
-  for (const IpAddress& address : card.addresses) {
+  const NetAddress info = NetAddress::decode(text);
+  require(info.addresses.size() * sizeof(IpAddress) < text.size());
+  for (const IpAddress& address : info.addresses) {
     require(IpAddress::parse(address.text()) == address);
   }
 }
 
-void fuzz_invitation(Script& script) {
-  Invitation sample{{1, 2}, script.flip()};
+void fuzz_join_grant(Script& script) {
+  JoinGrant sample{{1, 2}, script.flip()};
   for (int member = script.below(4); member > 0; --member) {
-    sample.add_newcomer({{}, NetworkCard{1, false, {IpAddress()}}});
+    sample.add_newcomer({{}, NetAddress{1, false, {IpAddress()}}});
   }
   Bytes bytes = sample.encode();
   while (!script.over()) bytes[script.size() % bytes.size()] ^= std::byte{script.get()};
-  const Invitation invitation = Invitation::decode(bytes);
-  require(invitation.cards.size() == invitation.members.size());
-  for (std::size_t rank = 0; rank < invitation.members.size(); ++rank) {
-    require(invitation.origins.at(rank) >= 0 && invitation.origins[rank] < invitation.width);
+  const JoinGrant grant = JoinGrant::decode(bytes);
+  require(grant.infos.size() == grant.members.size());
+  for (std::size_t rank = 0; rank < grant.members.size(); ++rank) {
+    require(grant.origins.at(rank) >= 0 && grant.origins[rank] < grant.width);
   }
 }
 
@@ -95,18 +95,18 @@ void fuzz_ucx_greeting(Script& script) {
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   const Fd peer(ends[1]);
   const Fd watcher(epoll_create1(0), "create an epoll set");
-  ucx::Greeter greeter(Fd(ends[0]), watcher, {1, "address"});
-  greeter.advance();
+  ucx::WireUp wire_up(Fd(ends[0]), watcher, {1, "address"});
+  wire_up.advance();
   // The peer starts with some of the greeting that it got, which has the right magic number.
   std::string bytes(script.below(32), '\0');
   bytes.resize(std::max<ssize_t>(0, recv(peer.get(), bytes.data(), bytes.size(), 0)));
   const std::size_t piece = 1 + script.size();
   bytes += as_text(script.rest());
   bool greeted = false;
-  for (std::size_t at = 0; at < bytes.size() && !greeter.peer_gone(); at += piece) {
+  for (std::size_t at = 0; at < bytes.size() && !wire_up.peer_gone(); at += piece) {
     const std::size_t count = std::min(piece, bytes.size() - at);
     send(peer.get(), bytes.data() + at, count, MSG_NOSIGNAL);
-    if (const auto greeting = greeter.advance()) {
+    if (const auto greeting = wire_up.advance()) {
       require(!std::exchange(greeted, true) && !greeting->worker_address.empty());
       require(bytes.substr(0, at + count).ends_with(greeting->worker_address));
     }
@@ -125,10 +125,10 @@ void or_refusal(Script& script) {
 constexpr std::array<void (*)(Script&), 8> kParts{fuzz_handshake,
                                                   fuzz_frames,
                                                   fuzz_ranks,
-                                                  or_refusal<fuzz_bulletin>,
-                                                  or_refusal<fuzz_card>,
-                                                  or_refusal<fuzz_network_card>,
-                                                  or_refusal<fuzz_invitation>,
+                                                  or_refusal<fuzz_fault_message>,
+                                                  or_refusal<fuzz_peer_info>,
+                                                  or_refusal<fuzz_net_address>,
+                                                  or_refusal<fuzz_join_grant>,
                                                   fuzz_ucx_greeting};
 
 }  // namespace

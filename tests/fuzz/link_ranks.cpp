@@ -34,45 +34,45 @@ constexpr int kSendRecv = static_cast<int>(Collective::barrier) + 1;
 class Rank {
  public:
   Rank(const std::vector<int>& hosts, int rank, const Fd& memory, Pipes& pipes)
-      : roster_(connect(hosts, rank, pipes)),
+      : group_(connect(hosts, rank, pipes)),
         topology_(hosts, rank),
         segment_(Mapping(memory, 0), kGroup, topology_.own_place(),
                  {topology_.neighbours().size(), any_neighbour}),
-        health_(roster_, topology_, segment_, kTimeout),
-        queue_(roster_, topology_, segment_, health_, Isa::portable),
-        post_(roster_, topology_, segment_, health_) {}
+        error_state_(group_, topology_, segment_, kTimeout),
+        queue_(group_, topology_, segment_, error_state_, Isa::portable),
+        p2p_(group_, topology_, segment_, error_state_) {}
 
   void start(const Plan& plan) {
-    const int size = roster_.size();
+    const int size = group_.size();
     if (plan.collective == kSendRecv) return start_transfers(plan.count);
     const auto collective = static_cast<Collective>(plan.collective);
     const Traits& traits = traits_of(collective);
     input_.assign(plan.count * (traits.input == Form::pieces ? size : 1), 1);
     output_.resize(plan.count * (traits.output == Form::pieces ? size : 1));
     Call call{collective, {}, {}, {}, traits.root_side == RootSide::neither ? 0 : plan.root};
-    if (call.input_form(roster_.rank) != Form::none) call.input = input_;
-    if (call.output_form(roster_.rank) != Form::none) call.output = output_;
-    if (call.output_form(roster_.rank) == Form::none) output_.clear();
+    if (call.input_form(group_.rank) != Form::none) call.input = input_;
+    if (call.output_form(group_.rank) != Form::none) call.output = output_;
+    if (call.output_form(group_.rank) == Form::none) output_.clear();
     expected_ = traits.reduces ? size : 1;
     CollectiveRequest& request = call_.emplace(std::move(call));
     try {
-      sign(request.signed_call, roster_.rank, size, Isa::portable);
+      compute_signature(request.validated, group_.rank, size, Isa::portable);
     } catch (const std::invalid_argument& error) {
-      reject(request.signed_call, error.what());
+      reject(request.validated, error.what());
     }
     requests_.push_back(&request);
     queue_.submit(request);
   }
 
   bool advance() {
-    health_.liaison()->catch_up();
+    error_state_.propagator()->catch_up();
     const bool advanced = queue_.advance();
-    return post_.advance() || advanced;
+    return p2p_.advance() || advanced;
   }
 
   void supervise(TimePoint now) {
     queue_.supervise(now, nullptr);
-    post_.supervise(now, transfers_.empty() ? nullptr : &transfers_.front());
+    p2p_.supervise(now, transfers_.empty() ? nullptr : &transfers_.front());
   }
 
   bool done() const {
@@ -84,28 +84,28 @@ class Rank {
   }
 
  private:
-  Roster connect(const std::vector<int>& hosts, int rank, Pipes& pipes) {
+  Group connect(const std::vector<int>& hosts, int rank, Pipes& pipes) {
     current_network = &network_;
-    Roster roster{kGroup, rank};
-    roster.machines = roster.hosts = hosts;
+    Group group{kGroup, rank};
+    group.machines = group.hosts = hosts;
     for (int other = 0; other < std::ssize(hosts); ++other) {
       const bool near = hosts[other] == hosts[rank];
-      roster.members.push_back(other);
-      roster.peers.push_back(near ? any_neighbour : nullptr);
-      roster.links.push_back(near ? nullptr : std::make_shared<Link>(services_, other));
-      roster.contacts.push_back(std::make_shared<Contact>(other));
+      group.members.push_back(other);
+      group.peers.push_back(near ? any_neighbour : nullptr);
+      group.links.push_back(near ? nullptr : std::make_shared<Link>(services_, other));
+      group.liveness.push_back(std::make_shared<PeerLiveness>(other));
       if (near) continue;
-      roster.links[other]->attach(
+      group.links[other]->attach(
           std::make_unique<PipeStream>(pipes[other][rank], pipes[rank][other]));
     }
-    return roster;
+    return group;
   }
 
   void start_transfers(std::size_t count) {
     input_.assign(count, 1);
     output_.resize(count);
-    post_.receive(transfers_.emplace_back(output_, any_source, 0));
-    post_.send(transfers_.emplace_back(input_, (roster_.rank + 1) % roster_.size(), 0));
+    p2p_.receive(transfers_.emplace_back(output_, any_source, 0));
+    p2p_.send(transfers_.emplace_back(input_, (group_.rank + 1) % group_.size(), 0));
     for (Transfer& transfer : transfers_) {
       transfer.awaited = true;
       requests_.push_back(&transfer);
@@ -116,12 +116,12 @@ class Rank {
   Mailbox mailbox_;
   LinkServices services_{Endpoint::get().doorbell(), mailbox_, network_.groups(), -1,
                          [](std::uint64_t /*process*/) {}};
-  Roster roster_;
+  Group group_;
   Topology topology_;
   Segment segment_;
-  Health health_;
+  ErrorState error_state_;
   CollectiveQueue queue_;
-  PostOffice post_;
+  P2pQueue p2p_;
   std::vector<std::uint8_t> input_;
   std::vector<std::uint8_t> output_;
   std::uint8_t expected_ = 1;
@@ -132,19 +132,20 @@ class Rank {
 
 /// A frame that is well formed, so that what it carries gets parsed.
 void forge_message(Script& script, Pipe& pipe) {
-  const auto lane = static_cast<Lane>(script.below(3));
+  const auto traffic_class = static_cast<TrafficClass>(script.below(3));
   Bytes body;
-  if (lane == Lane::bulletins && script.flip()) {
-    body = Bulletin{static_cast<Bulletin::Kind>(script.below(4)),
-                    static_cast<std::uint64_t>(script.below(4)),
-                    {static_cast<Fault::Kind>(script.below(3)), {script.below(kMostRanks)}},
-                    {script.below(kMostRanks)}}
+  if (traffic_class == TrafficClass::control && script.flip()) {
+    body = FaultMessage{static_cast<FaultMessage::Kind>(script.below(4)),
+                        static_cast<std::uint64_t>(script.below(4)),
+                        {static_cast<Fault::Kind>(script.below(3)), {script.below(kMostRanks)}},
+                        {script.below(kMostRanks)}}
                .encode();
   } else {
     append(body, script.take(script.get()));
   }
   using Kind = FrameHeader::Kind;
-  pipe.forge_frame({lane == Lane::bulletins ? Kind::bulletin : Kind::message, lane, 0, kGroup},
+  pipe.forge_frame({traffic_class == TrafficClass::control ? Kind::control : Kind::message,
+                    traffic_class, 0, kGroup},
                    body);
 }
 

@@ -15,13 +15,13 @@ void Endpoint::start() {
 
 Network& Network::get() { return *current_network; }
 
-void Seat::convene(const Fault& /*cause*/) {}
+void MembershipHandle::start_agreement(const Fault& /*cause*/) {}
 
-void Seat::resign() {}
+void MembershipHandle::abstain() {}
 
-void Family::take_parcel(ProcessId /*sender*/, ByteSpan /*parcel*/) {}
+void CommTree::on_oob_message(ProcessId /*sender*/, ByteSpan /*payload*/) {}
 
-void Seat::ping(ProcessId /*process*/) {}
+void MembershipHandle::ping(ProcessId /*process*/) {}
 
 void tell_launcher_of_loss(const std::vector<int>& /*members*/) {}
 

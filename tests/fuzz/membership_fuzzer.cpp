@@ -1,5 +1,5 @@
-// Feeds a council arbitrary bytes, and well-formed letters that no honest peer would send, between
-// arbitrary calls from its owner.
+// Feeds a membership protocol arbitrary bytes, and well-formed messages that no honest peer would
+// send, between arbitrary calls from its owner.
 
 #include <chrono>
 #include <cstdint>
@@ -16,9 +16,9 @@ namespace {
 
 constexpr std::chrono::milliseconds kTick{10};
 
-class CouncilFuzzer {
+class MembershipFuzzer {
  public:
-  explicit CouncilFuzzer(Script& script)
+  explicit MembershipFuzzer(Script& script)
       : script_(script), size_(1 + script.below(5)), rank_(script.below(size_)) {}
 
   void run() {
@@ -32,22 +32,22 @@ class CouncilFuzzer {
 
  private:
   void act() {
-    Detector& detector = council_.detector();
+    FailureDetector& detector = protocol_.detector();
     const GroupId group = {0, static_cast<std::uint64_t>(script_.below(4) / 3)};
     switch (script_.below(16)) {
       case 0:
         return open(group);
       case 1:
         opened_.insert(group);
-        return council_.close(group);
+        return protocol_.close(group);
       case 2:
-        return council_.convene(group, "cause");
+        return protocol_.start_agreement(group, "cause");
       case 3:
-        return council_.seal(group, script_.get());
+        return protocol_.seal(group, script_.get());
       case 4:
-        return council_.seal(group, std::nullopt);
+        return protocol_.seal(group, std::nullopt);
       case 5:
-        return council_.ask_to_shrink(group, draw_ranks(size_));
+        return protocol_.ask_to_shrink(group, draw_ranks(size_));
       case 6:
         return detector.learn_of_death(draw_peer(), now_);
       case 7:
@@ -58,16 +58,16 @@ class CouncilFuzzer {
       case 9:
         return receive(script_.take(script_.get()));
       default:
-        return receive(draw_letter(group).encode());
+        return receive(draw_message(group).encode());
     }
   }
 
   void open(GroupId group) {
     if (!opened_.insert(group).second) return;
-    Electorate electorate{std::vector<ProcessId>(size_), std::vector<int>(size_), rank_};
-    std::iota(electorate.processes.begin(), electorate.processes.end(), 0);
-    std::iota(electorate.ids.rbegin(), electorate.ids.rend(), 0);
-    council_.open(group, std::move(electorate), script_.flip());
+    Participants participants{std::vector<ProcessId>(size_), std::vector<int>(size_), rank_};
+    std::iota(participants.processes.begin(), participants.processes.end(), 0);
+    std::iota(participants.ids.rbegin(), participants.ids.rend(), 0);
+    protocol_.open(group, std::move(participants), script_.flip());
   }
 
   /// Any other member, or a stranger.
@@ -85,48 +85,50 @@ class CouncilFuzzer {
     return ranks;
   }
 
-  Letter draw_letter(GroupId group) {
+  ControlMessage draw_message(GroupId group) {
     if (script_.below(8) == 7) {
-      return {static_cast<Letter::Kind>(script_.below(2)), TimePoint(script_.get() * kTick),
+      return {static_cast<ControlMessage::Kind>(script_.below(2)), TimePoint(script_.get() * kTick),
               script_.get() * kTick};
     }
-    Letter letter{Letter::Kind::note, {}, {}, group, static_cast<Round>(script_.below(2))};
-    Note& note = letter.note;
+    ControlMessage message{
+        ControlMessage::Kind::agreement, {}, {}, group, static_cast<Round>(script_.below(2))};
+    AgreementMessage& body = message.body;
     const int size = script_.below(16) == 15 ? script_.below(8) : size_;
-    note.kind = static_cast<Note::Kind>(script_.below(8));
-    note.view.resize(size);
-    for (const int rank : draw_ranks(size)) note.view[rank] = Standing(script_.below(4));
-    if (script_.flip()) note.outcome = {draw_ranks(size), script_.get()};
-    note.ranks = draw_ranks(size);
-    note.report = {script_.flip(), script_.flip(), script_.get(), draw_ranks(size)};
-    note.may_vote = script_.flip();
-    return letter;
+    body.kind = static_cast<AgreementMessage::Kind>(script_.below(8));
+    body.view.resize(size);
+    for (const int rank : draw_ranks(size)) body.view[rank] = MemberStatus(script_.below(4));
+    if (script_.flip()) body.outcome = {draw_ranks(size), script_.get()};
+    body.ranks = draw_ranks(size);
+    body.report = {script_.flip(), script_.flip(), script_.get(), draw_ranks(size)};
+    body.may_vote = script_.flip();
+    return message;
   }
 
   void receive(ByteSpan bytes) {
     const ProcessId sender = draw_peer();
     try {
-      council_.receive(sender, bytes, now_);
+      protocol_.receive(sender, bytes, now_);
     } catch (const Error&) {
       return;
     }
-    const Bytes canonical = Letter::decode(bytes).encode();
-    require(Letter::decode(canonical).encode() == canonical);
+    const Bytes canonical = ControlMessage::decode(bytes).encode();
+    require(ControlMessage::decode(canonical).encode() == canonical);
   }
 
   /// Whatever it was told, what it passes on must be safe to index with.
   void advance() {
-    const Council::Progress progress = council_.advance(now_);
+    const MembershipProtocol::Progress progress = protocol_.advance(now_);
     for (const auto& [receiver, bytes] : progress.mail) {
-      const Letter letter = Letter::decode(bytes);
+      const ControlMessage message = ControlMessage::decode(bytes);
       require(receiver != static_cast<ProcessId>(rank_));
-      require(letter.kind != Letter::Kind::note || letter.fits(size_));
+      require(message.kind != ControlMessage::Kind::agreement || message.fits(size_));
     }
-    for (const auto& [group, proceedings] : progress.news) {
-      for (const std::optional<Outcome>& outcome : {proceedings.verdict, proceedings.successor}) {
-        const Note note{Note::Kind::decide, {}, outcome, proceedings.awaited};
-        require(Letter{Letter::Kind::note, {}, {}, group, {}, note}.fits(size_));
-        require(!outcome || proceedings.evicted ||
+    for (const auto& [group, recovery] : progress.news) {
+      for (const std::optional<Outcome>& outcome : {recovery.decision, recovery.successor}) {
+        const AgreementMessage body{AgreementMessage::Kind::decide, {}, outcome, recovery.awaited};
+        require(
+            ControlMessage{ControlMessage::Kind::agreement, {}, {}, group, {}, body}.fits(size_));
+        require(!outcome || recovery.evicted ||
                 std::ranges::binary_search(outcome->members, rank_));
       }
     }
@@ -135,7 +137,7 @@ class CouncilFuzzer {
   Script& script_;
   int size_;
   int rank_;
-  Council council_{100 * kTick};
+  MembershipProtocol protocol_{100 * kTick};
   TimePoint now_{kTick};
   std::set<GroupId> opened_;
 };
@@ -146,6 +148,6 @@ class CouncilFuzzer {
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   closeranks::internal::Script script(std::as_bytes(std::span(data, size)));
-  closeranks::internal::CouncilFuzzer(script).run();
+  closeranks::internal::MembershipFuzzer(script).run();
   return 0;
 }

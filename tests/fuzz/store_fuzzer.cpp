@@ -11,15 +11,15 @@ namespace closeranks::internal {
 namespace {
 
 /// An honest peer takes the handshake so many `steps` along, and then `bytes` arrive in its place.
-void fuzz_conversation(bool to_server, int steps, std::string_view bytes, std::size_t piece) {
+void fuzz_store_session(bool to_server, int steps, std::string_view bytes, std::size_t piece) {
   constexpr int kWholeHandshake = 4;
-  Conversation client(Conversation::Role::client, "job");
-  Conversation server(Conversation::Role::server, "job");
+  StoreSession client(StoreSession::Role::client, "job");
+  StoreSession server(StoreSession::Role::server, "job");
   EntryLog log;
   for (int step = 0; step < steps && step < kWholeHandshake; ++step) {
     (step % 2 == 0 ? server : client).hear((step % 2 == 0 ? client : server).take_reply(), log);
   }
-  Conversation& target = to_server ? server : client;
+  StoreSession& target = to_server ? server : client;
   const bool proven = target.open();
   require(proven || steps < kWholeHandshake);
   for (std::size_t at = 0; at < bytes.size(); at += piece)
@@ -52,7 +52,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   if (size < 2) return 0;
   const std::size_t piece = 1 + data[1] * data[1];
   const std::string_view bytes(reinterpret_cast<const char*>(data) + 2, size - 2);
-  closeranks::internal::fuzz_conversation(data[0] % 2 == 0, data[0] / 2 % 8, bytes, piece);
+  closeranks::internal::fuzz_store_session(data[0] % 2 == 0, data[0] / 2 % 8, bytes, piece);
   closeranks::internal::fuzz_agent_replies(data[0] / 16, bytes, piece);
   return 0;
 }

@@ -31,11 +31,11 @@ void Epoch::prepare(int rank) {
   if (++preparations_ % size() == 0) spread_news();
 }
 
-void Epoch::conclude(std::uint64_t call) {
-  stage_.tally.count(Path::call, call > most_concluded_);
-  most_concluded_ = std::max(most_concluded_, call);
+void Epoch::commit(std::uint64_t call) {
+  stage_.tally.count(Path::call, call > most_committed_);
+  most_committed_ = std::max(most_committed_, call);
   if (++conclusions_ % size() == 0) last_worked_ = stage_.now;
-  check_no_concluded_call_failed();
+  check_no_committed_call_failed();
 }
 
 void Epoch::post_flag() {
@@ -50,17 +50,17 @@ void Epoch::record(Round round, const Outcome& outcome) {
   std::optional<Outcome>& known = outcomes_[static_cast<std::size_t>(round)];
   if (known) {
     demand(*known == outcome,
-           round == Round::verdict ? "two verdicts in one epoch" : "two memberships for one epoch");
+           round == Round::commit ? "two verdicts in one epoch" : "two memberships for one epoch");
     return;
   }
   known = outcome;
-  const std::optional<Outcome>& verdict = outcomes_[static_cast<std::size_t>(Round::verdict)];
+  const std::optional<Outcome>& decision = outcomes_[static_cast<std::size_t>(Round::commit)];
   for (const int rank : outcome.members) {
-    if (round == Round::verdict) {
+    if (round == Round::commit) {
       demand(members[rank].prepared >= outcome.committed, "a survivor lacks a committed call");
     } else {
       demand(members[rank].asked_to_shrink, "a member of the next epoch never asked for it");
-      demand(!verdict || std::ranges::binary_search(verdict->members, rank),
+      demand(!decision || std::ranges::binary_search(decision->members, rank),
              "a member of the next epoch did not take the verdict");
     }
   }
@@ -69,11 +69,11 @@ void Epoch::record(Round round, const Outcome& outcome) {
 void Epoch::settle(std::uint64_t succeeded) {
   demand(succeeded_.value_or(succeeded) == succeeded, "survivors differ on a call");
   succeeded_ = succeeded;
-  check_no_concluded_call_failed();
+  check_no_committed_call_failed();
 }
 
-void Epoch::check_no_concluded_call_failed() const {
-  demand(succeeded_.value_or(most_concluded_) >= most_concluded_,
+void Epoch::check_no_committed_call_failed() const {
+  demand(succeeded_.value_or(most_committed_) >= most_committed_,
          "a survivor failed a call that another rank concluded");
 }
 

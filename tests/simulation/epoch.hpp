@@ -28,7 +28,7 @@ class Epoch {
 
   void enter();
   void prepare(int rank);
-  void conclude(std::uint64_t call);
+  void commit(std::uint64_t call);
   // No rank is more than one call ahead of another, so totals tell.
   bool all_entered(std::uint64_t call) const { return entries_ >= call * size(); }
   bool all_prepared(std::uint64_t call) const { return preparations_ >= call * size(); }
@@ -36,7 +36,7 @@ class Epoch {
   /// Some rank has stopped its collectives, or is about to.
   void post_flag();
   bool flagged() const { return flagged_; }
-  /// Whether it is whole, and all its ranks have concluded a call after `time`.
+  /// Whether it is whole, and all its ranks have committed a call after `time`.
   bool worked_after(Time time) const { return !flagged_ && last_worked_ > time; }
 
   /// Some process holds this outcome to be decided.
@@ -49,13 +49,13 @@ class Epoch {
  private:
   void spread_news();
   Time draw_learning_time();
-  void check_no_concluded_call_failed() const;
+  void check_no_committed_call_failed() const;
 
   Stage& stage_;
   std::uint64_t entries_ = 0;
   std::uint64_t preparations_ = 0;
   std::uint64_t conclusions_ = 0;
-  std::uint64_t most_concluded_ = 0;
+  std::uint64_t most_committed_ = 0;
   Time last_worked_ = 0;
   bool flagged_ = false;
   std::array<std::optional<Outcome>, 2> outcomes_;  ///< By Round.

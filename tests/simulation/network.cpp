@@ -14,26 +14,26 @@ Network::Network(Stage& stage)
   }
 }
 
-Time Network::due_time(const Parcel& parcel, int receiver) const {
-  if (parcel.kind == Parcel::Kind::lost_touch) return parcel.arrival;
-  const Time due = std::max(parcel.arrival, channel(parcel.sender, receiver).held_until);
-  if (parcel.kind == Parcel::Kind::letter) return due;
+Time Network::due_time(const Parcel& payload, int receiver) const {
+  if (payload.kind == Parcel::Kind::lost_touch) return payload.arrival;
+  const Time due = std::max(payload.arrival, channel(payload.sender, receiver).held_until);
+  if (payload.kind == Parcel::Kind::message) return due;
   // Confirming a death takes a round trip to its host.
-  return std::max(due, channel(receiver, parcel.sender).held_until);
+  return std::max(due, channel(receiver, payload.sender).held_until);
 }
 
-void Network::post(int receiver, Parcel parcel) {
-  const Time due = due_time(parcel, receiver);
+void Network::post(int receiver, Parcel payload) {
+  const Time due = due_time(payload, receiver);
   if (dead_[receiver] || due >= kForever) return;
   stage_.wake(receiver, due);
-  inboxes_[receiver].push_back(std::move(parcel));
+  inboxes_[receiver].push_back(std::move(payload));
 }
 
-void Network::send(int sender, int receiver, Bytes letter, Time departure) {
+void Network::send(int sender, int receiver, Bytes message, Time departure) {
   Channel& path = channel(sender, receiver);
   path.last_arrival =
       std::max(path.last_arrival, departure + 1 + stage_.random.below(path.latency + 1));
-  post(receiver, {Parcel::Kind::letter, sender, path.last_arrival, std::move(letter)});
+  post(receiver, {Parcel::Kind::message, sender, path.last_arrival, std::move(message)});
 }
 
 void Network::hold(int sender, int receiver, Time until) {
@@ -51,16 +51,17 @@ void Network::sever(int one, int other) {
   }
 }
 
-void Network::crash(int process, bool loses_letters, bool confirmed) {
+void Network::crash(int process, bool loses_messages, bool confirmed) {
   Random& random = stage_.random;
   dead_[process] = true;
   inboxes_[process].clear();
   for (int receiver = 0; receiver < size_; ++receiver) {
     std::vector<Parcel>& inbox = inboxes_[receiver];
-    const auto is_its_letter = [process](const Parcel& parcel) {
-      return parcel.sender == process && parcel.kind == Parcel::Kind::letter;
+    const auto is_its_letter = [process](const Parcel& payload) {
+      return payload.sender == process && payload.kind == Parcel::Kind::message;
     };
-    auto spared = loses_letters ? 0 : random.below(std::ranges::count_if(inbox, is_its_letter) + 1);
+    auto spared =
+        loses_messages ? 0 : random.below(std::ranges::count_if(inbox, is_its_letter) + 1);
     std::erase_if(inbox, [&](const Parcel& each) { return is_its_letter(each) && --spared < 0; });
     if (!confirmed) continue;
     const Time delay = random.below(stage_.scenario.confirmation + 1);

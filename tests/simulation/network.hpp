@@ -14,21 +14,21 @@ namespace closeranks::internal::simulation {
 class Network {
  public:
   struct Parcel {
-    /// The last two come from the kernel, and may overtake letters.
-    enum class Kind : std::uint8_t { letter, death, lost_touch };
+    /// The last two come from the kernel, and may overtake messages.
+    enum class Kind : std::uint8_t { message, death, lost_touch };
 
     Kind kind;
     int sender;
     Time arrival;
-    Bytes letter;
+    Bytes message;
   };
 
   explicit Network(Stage& stage);
 
-  void send(int sender, int receiver, Bytes letter, Time departure);
+  void send(int sender, int receiver, Bytes message, Time departure);
   void hold(int sender, int receiver, Time until);
   void sever(int one, int other);
-  void crash(int process, bool loses_letters, bool confirmed);
+  void crash(int process, bool loses_messages, bool confirmed);
 
   bool cut_for_good(int sender, int receiver) const {
     return channel(sender, receiver).held_until >= kForever;
@@ -39,13 +39,13 @@ class Network {
   void deliver(int receiver, Take&& take) {
     std::vector<Parcel>& inbox = inboxes_[receiver];
     auto kept = inbox.begin();
-    for (Parcel& parcel : inbox) {
-      const Time due = due_time(parcel, receiver);
+    for (Parcel& payload : inbox) {
+      const Time due = due_time(payload, receiver);
       if (due <= stage_.now) {
-        take(parcel);
+        take(payload);
       } else if (due < kForever) {
         stage_.wake(receiver, due);
-        std::swap(*kept++, parcel);
+        std::swap(*kept++, payload);
       }
     }
     inbox.erase(kept, inbox.end());
@@ -62,8 +62,8 @@ class Network {
   const Channel& channel(int sender, int receiver) const {
     return channels_[receiver * size_ + sender];
   }
-  Time due_time(const Parcel& parcel, int receiver) const;
-  void post(int receiver, Parcel parcel);
+  Time due_time(const Parcel& payload, int receiver) const;
+  void post(int receiver, Parcel payload);
 
   Stage& stage_;
   int size_;

@@ -5,8 +5,8 @@
 
 namespace closeranks::internal::simulation {
 
-Rank::Rank(Stage& stage, Group& group, Council& council, int process)
-    : stage_(stage), group_(group), council_(council), process_(process) {}
+Rank::Rank(Stage& stage, Group& group, MembershipProtocol& protocol, int process)
+    : stage_(stage), group_(group), protocol_(protocol), process_(process) {}
 
 bool Rank::due(Time time) {
   if (stage_.now < time) stage_.wake(process_, time);
@@ -26,9 +26,9 @@ void Rank::move_to(Phase phase, Time not_before) {
 void Rank::step(TimePoint clock) {
   if (phase_ == Phase::out) return;
   if (epoch_ == nullptr) open(clock);
-  if (proceedings_.evicted) return leave_evicted();
+  if (recovery_.evicted) return leave_evicted();
   if (phase_ == Phase::connecting) connect();
-  if (phase_ == Phase::shrinking && proceedings_.successor && due(not_before_)) go_on(clock);
+  if (phase_ == Phase::shrinking && recovery_.successor && due(not_before_)) go_on(clock);
   if (phase_ > Phase::connecting && phase_ < Phase::stopped) {
     while (run_call()) continue;
     if (seal_at_ == kForever && notices_fault()) {
@@ -38,49 +38,50 @@ void Rank::step(TimePoint clock) {
     if (due(seal_at_)) seal();
   }
   if (phase_ != Phase::stopped && phase_ != Phase::shrinking) return;
-  take_verdict();
-  if (group_.plan.elastic && ledger_.in_doubt() && !took_verdict_) return;
+  take_decision();
+  if (group_.plan.elastic && commit_state_.in_doubt() && !took_decision_) return;
   if (phase_ == Phase::stopped) {
     if (due(std::max(not_before_, stage_.late_until[process_]))) ask_to_shrink();
-  } else if (stage_.scenario.exclusions && !proceedings_.successor && due(deadline_)) {
+  } else if (stage_.scenario.exclusions && !recovery_.successor && due(deadline_)) {
     ask_to_shrink();
   }
 }
 
 void Rank::open(TimePoint clock) {
   epoch_ = &group_.epochs[epoch_number_];
-  Electorate electorate{};
+  Participants participants{};
   for (const Epoch::Member& member : epoch_->members) {
     if (member.process == process_) {
-      rank_ = electorate.rank = electorate.size();
+      rank_ = participants.rank = participants.size();
     } else {
-      council_.detector().watch(member.process, clock);
+      protocol_.detector().watch(member.process, clock);
     }
-    electorate.processes.push_back(member.process);
-    electorate.ids.push_back(stage_.scenario.processes[member.process].id);
+    participants.processes.push_back(member.process);
+    participants.ids.push_back(stage_.scenario.processes[member.process].id);
   }
-  council_.open(id(), std::move(electorate), group_.plan.elastic);
+  protocol_.open(id(), std::move(participants), group_.plan.elastic);
   alerted_ = true;
 }
 
 void Rank::connect() {
   if (lost_a_member()) return close();
   const auto reached = [this](const Epoch::Member& member) {
-    return member.process == process_ || council_.detector().has_answered(member.process);
+    return member.process == process_ || protocol_.detector().has_answered(member.process);
   };
   if (std::ranges::all_of(epoch_->members, reached)) move_to(Phase::computing, soon());
 }
 
 bool Rank::lost_a_member() const {
-  const Detector& detector = council_.detector();
+  const FailureDetector& detector = protocol_.detector();
   return std::ranges::any_of(epoch_->members, [&](const Epoch::Member& member) {
     return detector.dead(member.process) || detector.silent(member.process);
   });
 }
 
 bool Rank::notices_fault() {
-  if (proceedings_.convened || (std::exchange(alerted_, false) && lost_a_member())) return true;
-  // Across hosts, an elastic group has only the council to spread the word.
+  if (recovery_.agreement_started || (std::exchange(alerted_, false) && lost_a_member()))
+    return true;
+  // Across hosts, an elastic group has only the membership protocol to spread the word.
   const bool shares_faults = group_.plan.one_host || !group_.plan.elastic;
   if (shares_faults && due(epoch_->members[rank_].sees_flag_at)) return true;
   const bool timed_out = phase_ != Phase::computing && due(deadline_);
@@ -89,7 +90,7 @@ bool Rank::notices_fault() {
 }
 
 bool Rank::run_call() {
-  const std::uint64_t call = concluded_ + 1;
+  const std::uint64_t call = committed_ + 1;
   const Time learns_at = epoch_->members[rank_].learns_at;
   if (phase_ == Phase::computing) {
     if (!due(std::max(not_before_, stage_.late_until[process_]))) return false;
@@ -107,63 +108,64 @@ bool Rank::run_call() {
   } else if (phase_ == Phase::saw_all_published) {
     if (!due(not_before_) || epoch_->flagged()) return false;
     prepare();
-    conclude();
+    commit();
   } else {
     if (!epoch_->all_prepared(call) || !due(learns_at)) return false;
-    conclude();
+    commit();
   }
   return true;
 }
 
 void Rank::prepare() {
-  ledger_.prepare();
+  commit_state_.prepare();
   epoch_->prepare(rank_);
 }
 
-void Rank::conclude() {
-  ledger_.conclude();
-  epoch_->conclude(++concluded_);
+void Rank::commit() {
+  commit_state_.commit();
+  epoch_->commit(++committed_);
   move_to(Phase::computing, soon());
 }
 
 void Rank::seal() {
-  if (group_.plan.one_host && epoch_->all_entered(concluded_ + 1)) {
+  if (group_.plan.one_host && epoch_->all_entered(committed_ + 1)) {
     stage_.tally.count(Path::prepared_while_sealing);
     prepare();
   }
-  const std::uint64_t prepared = ledger_.seal();
+  const std::uint64_t prepared = commit_state_.seal();
   stage_.trace("process ", process_, " seals ", group_.number, ".", epoch_number_, " as rank ",
-               rank_, ", concluded ", concluded_, ", prepared ", prepared);
+               rank_, ", concluded ", committed_, ", prepared ", prepared);
   move_to(Phase::stopped, soon());
   if (!group_.plan.elastic) return;
-  council_.convene(id(), "fault");
-  council_.seal(id(), resigning_ ? std::nullopt : std::optional(prepared));
-  stage_.tally.count(Path::resigned, resigning_);
+  protocol_.start_agreement(id(), "fault");
+  protocol_.seal(id(), abstaining_ ? std::nullopt : std::optional(prepared));
+  stage_.tally.count(Path::abstained, abstaining_);
 }
 
-void Rank::hear(GroupId group, const Proceedings& proceedings) {
+void Rank::hear(GroupId group, const RecoveryState& recovery) {
   if (group.communicator == group_.number && group.epoch == epoch_number_) {
-    if (proceedings.successor && !proceedings_.successor && phase_ == Phase::shrinking) {
+    if (recovery.successor && !recovery_.successor && phase_ == Phase::shrinking) {
       not_before_ = soon();
     }
-    proceedings_ = proceedings;
+    recovery_ = recovery;
   }
   // An agreement in any group may have brought word of a death.
   alert();
 }
 
-void Rank::take_verdict() {
-  if (!proceedings_.verdict || std::exchange(took_verdict_, true)) return;
-  const bool upheld = ledger_.upheld_by(*proceedings_.verdict);
-  stage_.tally.count(upheld ? Path::doubt_upheld : Path::doubt_rolled_back, ledger_.in_doubt());
-  epoch_->settle(concluded_ + (upheld ? 1 : 0));
+void Rank::take_decision() {
+  if (!recovery_.decision || std::exchange(took_decision_, true)) return;
+  const bool upheld = commit_state_.committed_by(*recovery_.decision);
+  stage_.tally.count(upheld ? Path::doubt_upheld : Path::doubt_rolled_back,
+                     commit_state_.in_doubt());
+  epoch_->settle(committed_ + (upheld ? 1 : 0));
 }
 
 void Rank::ask_to_shrink() {
   Random& random = stage_.random;
   std::vector<int> excluded;
   if (stage_.scenario.exclusions && random.one_in(2)) {
-    excluded = proceedings_.awaited;
+    excluded = recovery_.awaited;
     std::erase_if(excluded, [this](int rank) {
       return stage_.late_until[epoch_->members[rank].process] <= stage_.now;
     });
@@ -175,18 +177,18 @@ void Rank::ask_to_shrink() {
   stage_.tally.count(Path::late_rank_kept, phase_ == Phase::stopped && !group_.excluded[process_] &&
                                                stage_.late_until[process_] > not_before_);
   epoch_->members[rank_].asked_to_shrink = true;
-  council_.ask_to_shrink(id(), excluded);
+  protocol_.ask_to_shrink(id(), excluded);
   phase_ = Phase::shrinking;
   deadline_ = stage_.now + stage_.scenario.limit / 2;
   if (stage_.scenario.exclusions) stage_.wake(process_, deadline_);
 }
 
 void Rank::go_on(TimePoint clock) {
-  take_verdict();
+  take_decision();
   const GroupId old = id();
   if (++epoch_number_ == group_.epochs.size()) {
     std::vector<int> processes;
-    for (const int rank : proceedings_.successor.value().members) {
+    for (const int rank : recovery_.successor.value().members) {
       processes.push_back(epoch_->members[rank].process);
     }
     stage_.trace("epoch ", group_.number, ".", epoch_number_, " has processes ", processes);
@@ -199,11 +201,11 @@ void Rank::go_on(TimePoint clock) {
     tally.count(Path::second_group_epoch, group_.number != 0);
   }
   open(clock);
-  council_.close(old);
-  concluded_ = 0;
-  ledger_ = {};
-  proceedings_ = {};
-  took_verdict_ = false;
+  protocol_.close(old);
+  committed_ = 0;
+  commit_state_ = {};
+  recovery_ = {};
+  took_decision_ = false;
   seal_at_ = kForever;
   move_to(Phase::computing, soon());
 }
@@ -213,8 +215,8 @@ void Rank::leave_evicted() {
   const auto lacks_us = [this](const std::optional<Outcome>& outcome) {
     return outcome && !std::ranges::binary_search(outcome->members, rank_);
   };
-  const bool defeated = !lacks_us(proceedings_.verdict) && !lacks_us(proceedings_.successor);
-  const bool by_request = resigning_ || group_.excluded[process_];
+  const bool defeated = !lacks_us(recovery_.decision) && !lacks_us(recovery_.successor);
+  const bool by_request = abstaining_ || group_.excluded[process_];
   demand(by_request || group_.plan.fates[process_] != Fate::stays,
          "a rank was evicted without cause");
 
@@ -229,13 +231,13 @@ void Rank::leave_evicted() {
   evicted_ = true;
   phase_ = Phase::out;
   // Nobody may depend on an evicted rank to close.
-  if (stage_.random.one_in(2)) council_.close(id());
+  if (stage_.random.one_in(2)) protocol_.close(id());
 }
 
 void Rank::close() {
   if (phase_ == Phase::out) return;
   stage_.trace("process ", process_, " closes ", group_.number, ".", epoch_number_);
-  council_.close(id());
+  protocol_.close(id());
   phase_ = Phase::out;
 }
 

@@ -17,20 +17,20 @@ struct Group {
   std::vector<bool> excluded;  ///< By process: whether any rank has asked to go on without it.
 };
 
-/// One process's program in one group, and its use of the council: it runs collectives, shrinks
-/// after each fault, and runs more.
+/// One process's program in one group, and its use of the membership protocol: it runs collectives,
+/// shrinks after each fault, and runs more.
 class Rank {
  public:
-  Rank(Stage& stage, Group& group, Council& council, int process);
+  Rank(Stage& stage, Group& group, MembershipProtocol& protocol, int process);
 
   /// Does all that is due, and sets the process's alarm for the rest.
   void step(TimePoint clock);
-  void hear(GroupId group, const Proceedings& proceedings);
+  void hear(GroupId group, const RecoveryState& recovery);
   /// The detector may have something new to say.
   void alert() { alerted_ = true; }
 
   /// Takes effect when it next seals.
-  void resign() { resigning_ = true; }
+  void abstain() { abstaining_ = true; }
   void close();
 
   const Group& group() const { return group_; }
@@ -62,19 +62,19 @@ class Rank {
   bool notices_fault();
   bool run_call();
   void prepare();
-  void conclude();
+  void commit();
   void seal();
-  void take_verdict();
+  void take_decision();
   void ask_to_shrink();
   void go_on(TimePoint clock);
   void leave_evicted();
 
   Stage& stage_;
   Group& group_;
-  Council& council_;
+  MembershipProtocol& protocol_;
   int process_;
   bool alerted_ = false;
-  bool resigning_ = false;
+  bool abstaining_ = false;
   bool evicted_ = false;
 
   Phase phase_ = Phase::connecting;
@@ -85,10 +85,10 @@ class Rank {
   std::uint64_t epoch_number_ = 0;
   Epoch* epoch_ = nullptr;
   int rank_ = 0;
-  std::uint64_t concluded_ = 0;
-  Ledger ledger_;
-  Proceedings proceedings_;
-  bool took_verdict_ = false;
+  std::uint64_t committed_ = 0;
+  CommitState commit_state_;
+  RecoveryState recovery_;
+  bool took_decision_ = false;
 };
 
 }  // namespace closeranks::internal::simulation

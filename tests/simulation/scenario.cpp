@@ -101,12 +101,13 @@ class Playwright {
     if (scenario_.faults.empty()) return add(kind, percent(0, 80));
     if (random_.one_in(4)) return add(kind, random_.one_in(2) ? 0 : percent(0, 150));
     Fault& fault = add(kind, percent(150, 250));
-    using enum Note::Kind;
+    using enum AgreementMessage::Kind;
     if (random_.one_in(4)) {
       fault.ambush = {std::nullopt, random_.below(8 * size_), true};
     } else {
-      fault.ambush = {random_.among({status, poll, propose, propose, accept, decide, decide, shun}),
-                      random_.among({0, 0, 1, 2}), !random_.one_in(4)};
+      fault.ambush = {
+          random_.among({status, poll, propose, propose, accept, decide, decide, suspect}),
+          random_.among({0, 0, 1, 2}), !random_.one_in(4)};
     }
     return fault;
   }
@@ -129,9 +130,9 @@ class Playwright {
       using enum Fault::Kind;
       Fault& fault = add_at_random(
           random_.among({crash, crash, crash, crash, freeze, freeze, hold, hold, hold_one_way,
-                         hold_one_way, sever, sever, dawdle, resign, close}));
+                         hold_one_way, sever, sever, dawdle, abstain, close}));
       fault.span = percent(10, 300);
-      fault.loses_letters = random_.one_in(3);
+      fault.loses_messages = random_.one_in(3);
       fault.unconfirmed = random_.one_in(8);
       if (fault.kind == freeze && random_.one_in(3)) fault.victims = divide().first;
       if (fault.kind != hold && fault.kind != hold_one_way && fault.kind != sever) continue;
@@ -143,10 +144,10 @@ class Playwright {
     }
   }
 
-  /// Links break around a chair that is about to decide, so that it is deposed while its leases
-  /// still run and its letters are on their way. Chaos seldom comes this close to a split.
+  /// Links break around a coordinator that is about to decide, so that it is deposed while its
+  /// leases still run and its messages are on their way. Chaos seldom comes this close to a split.
   void write_coup() {
-    using enum Note::Kind;
+    using enum AgreementMessage::Kind;
     scenario_.slow_channels = size_ <= 16;
     scenario_.confirmation = percent(0, 5);
     const int other = random_.below(size_);
@@ -157,9 +158,9 @@ class Playwright {
       fault.delay = 3 * scenario_.limit;
       fault.span = percent(10, 100);
       fault.others = {random_.below(size_)};
-      fault.loses_letters = true;
-      const Note::Kind kind =
-          fault.kind == Kind::crash ? decide : random_.among({shun, propose, decide});
+      fault.loses_messages = true;
+      const AgreementMessage::Kind kind =
+          fault.kind == Kind::crash ? decide : random_.among({suspect, propose, decide});
       fault.ambush = {kind, 0, true};
     }
   }
@@ -169,7 +170,7 @@ class Playwright {
     for (int count = random_.between(1, std::min(size_ - 1, 6)); count > 0; --count) {
       Fault& fault = add_at_random(Kind::crash);
       if (random_.one_in(6)) fault.victims = divide().first;
-      if (random_.one_in(8)) add_at_random(random_.among({Kind::resign, Kind::close}));
+      if (random_.one_in(8)) add_at_random(random_.among({Kind::abstain, Kind::close}));
     }
     expect_all_to_stay();
   }

@@ -18,17 +18,17 @@ struct Fault {
   enum class Kind : std::uint8_t {
     crash,
     freeze,
-    hold_one_way,  ///< Letters from the victims to the others wait, as in a partition.
+    hold_one_way,  ///< Messages from the victims to the others wait, as in a partition.
     hold,          ///< In both directions.
     sever,
-    dawdle,  ///< The program is late, but the council answers.
-    resign,
+    dawdle,  ///< The program is late, but the membership protocol answers.
+    abstain,
     close,
   };
 
   /// Brings the fault forward into the middle of some process's step.
   struct Ambush {
-    std::optional<Note::Kind> sending;  ///< Without it, any step will do.
+    std::optional<AgreementMessage::Kind> sending;  ///< Without it, any step will do.
     int steps_to_spare;
     bool strikes_sender;  ///< In place of the victims.
   };
@@ -39,8 +39,8 @@ struct Fault {
   std::vector<int> victims;
   std::vector<int> others;
   std::optional<Ambush> ambush;
-  bool loses_letters = false;  ///< A crash loses all that are on their way, and not just a suffix.
-  bool unconfirmed = false;    ///< The host goes down with the process.
+  bool loses_messages = false;  ///< A crash loses all that are on their way, and not just a suffix.
+  bool unconfirmed = false;     ///< The host goes down with the process.
 };
 
 /// What must become of a rank that does not die, resign or close, and that nobody excludes.
@@ -77,7 +77,7 @@ struct Scenario {
 
   Theme theme;
   Time limit;               ///< The least heartbeat limit. The greatest is at most twice that.
-  Time latency;             ///< The most that a letter takes, unless its channel is slow.
+  Time latency;             ///< The most that a message takes, unless its channel is slow.
   Time reaction;            ///< How long a process lets its work pile up.
   Time confirmation;        ///< The most that news of a death takes.
   bool slow_channels;       ///< Some take a good part of the limit.

@@ -11,7 +11,7 @@ namespace {
 // In least heartbeat limits. A partial partition can take an epoch for each rank that it costs.
 constexpr Time kLongestRecovery = 30;
 
-constexpr unsigned bit(Note::Kind kind) { return 1U << static_cast<unsigned>(kind); }
+constexpr unsigned bit(AgreementMessage::Kind kind) { return 1U << static_cast<unsigned>(kind); }
 
 }  // namespace
 
@@ -40,7 +40,7 @@ World::World(std::uint64_t seed, int size, Tally& tally, bool tracing)
     stage_.trace("epoch ", group.number, ".0 has processes ", plan.processes,
                  plan.elastic ? ", elastic" : "", plan.one_host ? ", on one host" : "");
     for (const int index : plan.processes) {
-      processes_[index].ranks.emplace_back(stage_, group, processes_[index].council, index);
+      processes_[index].ranks.emplace_back(stage_, group, processes_[index].protocol, index);
     }
   }
 }
@@ -104,9 +104,9 @@ void World::step(int index) {
   stage_.tally.count(Path::step);
 
   const TimePoint clock = process.clock(stage_.now);
-  network_.deliver(index, [&](const Network::Parcel& parcel) { take(process, parcel, clock); });
+  network_.deliver(index, [&](const Network::Parcel& payload) { take(process, payload, clock); });
   for (Rank& rank : process.ranks) rank.step(clock);
-  Council::Progress progress = process.council.advance(clock);
+  MembershipProtocol::Progress progress = process.protocol.advance(clock);
   stage_.wake(index, process.time_of(progress.next));
   spread_news(index, progress);
 
@@ -117,15 +117,17 @@ void World::step(int index) {
   if (ambushed && fault->ambush.value().strikes_sender) fault->victims = {index};
   const bool freezes = ambushed && fault->kind == Fault::Kind::freeze &&
                        std::ranges::count(fault->victims, index) != 0;
-  for (auto& [receiver, letter] : progress.mail) {
+  for (auto& [receiver, message] : progress.mail) {
     if (freezes && stage_.random.one_in(3)) departure = stage_.now + fault->span;
-    network_.send(index, static_cast<int>(receiver), std::move(letter), departure);
+    network_.send(index, static_cast<int>(receiver), std::move(message), departure);
   }
   if (ambushed) inflict_next_fault();
   if (process.dead) {
-    stage_.tally.count(Path::chair_died_proposing, (kinds_sent & bit(Note::Kind::propose)) != 0);
-    stage_.tally.count(Path::chair_died_deciding,
-                       (kinds_sent & bit(Note::Kind::decide)) != 0 && !progress.news.empty());
+    stage_.tally.count(Path::coordinator_died_proposing,
+                       (kinds_sent & bit(AgreementMessage::Kind::propose)) != 0);
+    stage_.tally.count(
+        Path::coordinator_died_deciding,
+        (kinds_sent & bit(AgreementMessage::Kind::decide)) != 0 && !progress.news.empty());
   } else if (stage_.scenario.exits && std::ranges::none_of(process.ranks, &Rank::epoch) &&
              stage_.random.one_in(4)) {
     stage_.trace("process ", index, " exits");
@@ -133,78 +135,81 @@ void World::step(int index) {
   }
 }
 
-void World::take(Process& process, const Network::Parcel& parcel, TimePoint clock) {
+void World::take(Process& process, const Network::Parcel& payload, TimePoint clock) {
   using Kind = Network::Parcel::Kind;
-  if (parcel.kind == Kind::letter) {
-    stage_.tally.count(Path::letter);
-    return process.council.receive(parcel.sender, parcel.letter, clock);
+  if (payload.kind == Kind::message) {
+    stage_.tally.count(Path::message);
+    return process.protocol.receive(payload.sender, payload.message, clock);
   }
-  Detector& detector = process.council.detector();
-  if (parcel.kind == Kind::lost_touch) return detector.lose_touch(parcel.sender);
-  detector.learn_of_death(parcel.sender, clock);
-  stage_.trace("the process with id ", process.plan.id, " learns that process ", parcel.sender,
-               " died", detector.witnessed(parcel.sender) ? ", as a witness" : "");
+  FailureDetector& detector = process.protocol.detector();
+  if (payload.kind == Kind::lost_touch) return detector.lose_touch(payload.sender);
+  detector.learn_of_death(payload.sender, clock);
+  stage_.trace("the process with id ", process.plan.id, " learns that process ", payload.sender,
+               " died", detector.witnessed(payload.sender) ? ", as a witness" : "");
   std::ranges::for_each(process.ranks, &Rank::alert);
 }
 
-void World::spread_news(int index, const Council::Progress& progress) {
+void World::spread_news(int index, const MembershipProtocol::Progress& progress) {
   std::vector<Rank>& ranks = processes_[index].ranks;
-  for (const auto& [group, proceedings] : progress.news) {
+  for (const auto& [group, recovery] : progress.news) {
     Epoch& epoch = groups_.at(group.communicator).epochs.at(group.epoch);
-    for (const Round round : {Round::verdict, Round::members}) {
-      const auto& outcome = round == Round::verdict ? proceedings.verdict : proceedings.successor;
+    for (const Round round : {Round::commit, Round::members}) {
+      const auto& outcome = round == Round::commit ? recovery.decision : recovery.successor;
       if (!outcome) continue;
-      stage_.trace("process ", index, " has the ", round == Round::verdict ? "verdict" : "members",
+      stage_.trace("process ", index, " has the ", round == Round::commit ? "verdict" : "members",
                    " of ", group.communicator, ".", group.epoch, ": ranks ", outcome->members,
                    ", committed ", outcome->committed);
       epoch.record(round, *outcome);
     }
-    for (Rank& rank : ranks) rank.hear(group, proceedings);
+    for (Rank& rank : ranks) rank.hear(group, recovery);
   }
   if (!progress.silence_changed.empty()) std::ranges::for_each(ranks, &Rank::alert);
   if (!progress.news.empty() || !progress.silence_changed.empty()) stage_.wake(index, stage_.now);
 }
 
-unsigned World::inspect(int sender, const std::vector<Council::Mail>& mail) {
+unsigned World::inspect(int sender, const std::vector<MembershipProtocol::Mail>& mail) {
   unsigned kinds = 0;
   const Bytes* previous = nullptr;
   for (const auto& [receiver, bytes] : mail) {
-    // Decoding heartbeats, and each copy of what the chair sends to all, would slow the run down.
-    if (Reader(bytes).get<Letter::Kind>() != Letter::Kind::note) continue;
+    // Decoding heartbeats, and each copy of what the coordinator sends to all, would slow the run
+    // down.
+    if (Reader(bytes).get<ControlMessage::Kind>() != ControlMessage::Kind::agreement) continue;
     if (!stage_.tracing && previous != nullptr && *previous == bytes) continue;
     previous = &bytes;
-    const Letter letter = Letter::decode(bytes);
-    const Note& note = letter.note;
-    if (stage_.tracing) trace(sender, receiver, letter);
-    kinds |= bit(note.kind);
-    stage_.tally.count(Path::departure, note.kind == Note::Kind::departed);
-    stage_.tally.count(Path::vote_awaited_lease, note.kind == Note::Kind::status && !note.may_vote);
-    if (note.kind == Note::Kind::propose) {
-      const auto is_out = [&](int rank) { return note.view[rank] != Standing::in; };
+    const ControlMessage message = ControlMessage::decode(bytes);
+    const AgreementMessage& body = message.body;
+    if (stage_.tracing) trace(sender, receiver, message);
+    kinds |= bit(body.kind);
+    stage_.tally.count(Path::departure, body.kind == AgreementMessage::Kind::departed);
+    stage_.tally.count(Path::vote_awaited_lease,
+                       body.kind == AgreementMessage::Kind::status && !body.may_vote);
+    if (body.kind == AgreementMessage::Kind::propose) {
+      const auto is_out = [&](int rank) { return body.view[rank] != MemberStatus::in; };
       stage_.tally.count(Path::outcome_adopted,
-                         std::ranges::any_of(note.outcome.value().members, is_out));
-    } else if (note.kind == Note::Kind::decide) {
-      // A rank that has closed gets no news, but may still be the chair.
-      Epoch& epoch = groups_.at(letter.group.communicator).epochs.at(letter.group.epoch);
-      epoch.record(letter.round, note.outcome.value());
+                         std::ranges::any_of(body.outcome.value().members, is_out));
+    } else if (body.kind == AgreementMessage::Kind::decide) {
+      // A rank that has closed gets no news, but may still be the coordinator.
+      Epoch& epoch = groups_.at(message.group.communicator).epochs.at(message.group.epoch);
+      epoch.record(message.round, body.outcome.value());
     }
   }
   return kinds;
 }
 
-void World::trace(int sender, ProcessId receiver, const Letter& letter) const {
+void World::trace(int sender, ProcessId receiver, const ControlMessage& message) const {
   constexpr std::array kKinds = {"status", "poll",   "propose", "accept",
                                  "decide", "defeat", "shun",    "departed"};
-  constexpr std::array kStandings = {" in", " shunned", " dead", " departed"};
-  const Note& note = letter.note;
+  constexpr std::array kMemberStatuses = {" in", " shunned", " dead", " departed"};
+  const AgreementMessage& body = message.body;
   std::string view;
-  for (const Standing standing : note.view) view += kStandings[static_cast<std::size_t>(standing)];
-  stage_.trace("  ", sender, " -> ", receiver, " on ", letter.group.communicator, ".",
-               letter.group.epoch, letter.round == Round::verdict ? " verdict: " : " members: ",
-               kKinds[static_cast<std::size_t>(note.kind)], view, " ", note.ranks,
-               note.report.ready ? " ready" : "", note.report.leaving ? " leaving" : "",
-               note.may_vote ? " may vote" : "", ", outcome ",
-               note.outcome.value_or(Outcome{}).members);
+  for (const MemberStatus member_status : body.view)
+    view += kMemberStatuses[static_cast<std::size_t>(member_status)];
+  stage_.trace("  ", sender, " -> ", receiver, " on ", message.group.communicator, ".",
+               message.group.epoch, message.round == Round::commit ? " verdict: " : " members: ",
+               kKinds[static_cast<std::size_t>(body.kind)], view, " ", body.ranks,
+               body.report.ready ? " ready" : "", body.report.leaving ? " leaving" : "",
+               body.may_vote ? " may vote" : "", ", outcome ",
+               body.outcome.value_or(Outcome{}).members);
 }
 
 bool World::springs_ambush(unsigned kinds_sent) {
@@ -229,7 +234,7 @@ void World::inflict(const Fault& fault, int victim) {
   const Time end = stage_.now + fault.span;
   switch (fault.kind) {
     case Kind::crash:
-      return kill(victim, fault.loses_letters, !fault.unconfirmed);
+      return kill(victim, fault.loses_messages, !fault.unconfirmed);
     case Kind::freeze:
       // Signals that are sent together do not arrive quite together.
       process.frozen_until =
@@ -248,8 +253,8 @@ void World::inflict(const Fault& fault, int victim) {
     case Kind::dawdle:
       stage_.late_until[victim] = std::max(stage_.late_until[victim], end);
       return disturb_until(end);
-    case Kind::resign:
-      std::ranges::for_each(process.ranks, &Rank::resign);
+    case Kind::abstain:
+      std::ranges::for_each(process.ranks, &Rank::abstain);
       return;
     case Kind::close:
       process.ranks[stage_.random.below(process.ranks.size())].close();
@@ -257,10 +262,10 @@ void World::inflict(const Fault& fault, int victim) {
   }
 }
 
-void World::kill(int index, bool loses_letters, bool confirmed) {
+void World::kill(int index, bool loses_messages, bool confirmed) {
   if (std::exchange(processes_[index].dead, true)) return;
   stage_.tally.count(Path::crash);
-  network_.crash(index, loses_letters, confirmed);
+  network_.crash(index, loses_messages, confirmed);
 }
 
 void World::disturb_until(Time time) {

@@ -23,30 +23,30 @@ class World {
  private:
   struct Process {
     explicit Process(const ProcessPlan& its_plan)
-        : plan(its_plan), council(Clock::duration(its_plan.heartbeat_limit)) {}
+        : plan(its_plan), protocol(Clock::duration(its_plan.heartbeat_limit)) {}
 
     TimePoint clock(Time time) const;
     /// When its clock will first show `reading` or more.
     Time time_of(TimePoint reading) const;
 
     const ProcessPlan& plan;
-    Council council;
+    MembershipProtocol protocol;
     std::vector<Rank> ranks;
     bool dead = false;
     Time frozen_until = 0;
   };
 
   void step(int index);
-  void take(Process& process, const Network::Parcel& parcel, TimePoint clock);
-  void spread_news(int index, const Council::Progress& progress);
-  /// Returns a bit for each Note::Kind in the mail.
-  unsigned inspect(int sender, const std::vector<Council::Mail>& mail);
-  void trace(int sender, ProcessId receiver, const Letter& letter) const;
+  void take(Process& process, const Network::Parcel& payload, TimePoint clock);
+  void spread_news(int index, const MembershipProtocol::Progress& progress);
+  /// Returns a bit for each AgreementMessage::Kind in the mail.
+  unsigned inspect(int sender, const std::vector<MembershipProtocol::Mail>& mail);
+  void trace(int sender, ProcessId receiver, const ControlMessage& message) const;
   bool springs_ambush(unsigned kinds_sent);
 
   void inflict_next_fault();
   void inflict(const Fault& fault, int victim);
-  void kill(int index, bool loses_letters, bool confirmed);
+  void kill(int index, bool loses_messages, bool confirmed);
   void disturb_until(Time time);
 
   bool settled(const Group& group) const;

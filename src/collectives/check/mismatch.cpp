@@ -48,21 +48,21 @@ void describe_pieces(const Call& call, int size, Fields& fields) {
   if (!flat) fields["shape"] = concat("pieces of ", join(shapes));
 }
 
-Fields fields_of(const SignedCall& signed_call, int rank, int size) {
-  const Call& call = signed_call.call;
+Fields fields_of(const ValidatedCall& validated, int rank, int size) {
+  const Call& call = validated.call;
   const Traits& traits = call.traits();
   Fields fields{{"collective", traits.name}};
   fields["context"] = call.context.empty() ? "a plain call" : call.context;
-  if (!signed_call.rejection.empty()) fields["rejection"] = signed_call.rejection;
-  if (call.routine) fields.merge(call.routine->fields());
-  if (!signed_call.rejection.empty() || traits.input == Form::none) return fields;
+  if (!validated.rejection.empty()) fields["rejection"] = validated.rejection;
+  if (call.custom) fields.merge(call.custom->fields());
+  if (!validated.rejection.empty() || traits.input == Form::none) return fields;
 
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
   fields.try_emplace("device", "the host");
   fields["dtype"] = ItemType::of(array).text();
   fields["op"] = name_of(call.reduction.op);
   fields["wire"] = name_of(call.wire);
-  fields["coalesced tensors"] = signed_call.batch.empty() ? "none" : signed_call.batch;
+  fields["coalesced tensors"] = validated.batch.empty() ? "none" : validated.batch;
   fields["root"] = concat(call.root);
   if (traits.pairwise) {
     if (call.collective == Collective::all_to_all) fields["dim"] = concat(axis_of(call.input));
@@ -73,7 +73,7 @@ Fields fields_of(const SignedCall& signed_call, int rank, int size) {
   } else {
     fields["count"] = concat(array.count());
   }
-  if (signed_call.pack) {
+  if (validated.pack) {
     for (const char* of_the_pack : {"dtype", "count"}) fields.erase(of_the_pack);
   }
   return fields;
@@ -121,9 +121,9 @@ std::string compare_transfers(const std::vector<Fields>& calls) {
   return concat("splits: ", join(claims, "; "));
 }
 
-std::string describe(const SignedCall& signed_call, int rank, int size) {
+std::string describe(const ValidatedCall& validated, int rank, int size) {
   std::string description;
-  for (const auto& [name, value] : fields_of(signed_call, rank, size)) {
+  for (const auto& [name, value] : fields_of(validated, rank, size)) {
     description += concat(name, '\0', value, '\0');
   }
   return description;
@@ -164,37 +164,37 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
           {}};
 }
 
-void offer_description(Exchange& exchange) {
-  const Slots& slots = exchange.slots();
-  const std::size_t room = std::min(slots.capacity(), kLongestMessage / 2 / exchange.size());
+void offer_description(CollectiveContext& context) {
+  const Slots& slots = context.slots();
+  const std::size_t room = std::min(slots.capacity(), kLongestMessage / 2 / context.size());
   Bytes text;
-  put_list(text, describe(exchange.signed_call(), exchange.rank(), exchange.size())
+  put_list(text, describe(context.validated(), context.rank(), context.size())
                      .substr(0, room - sizeof(std::uint64_t)));
   std::memcpy(slots.outbox(slots.capacity()), text.data(), text.size());
 }
 
 }  // namespace
 
-Task report_mismatch(Exchange& exchange) {
-  offer_description(exchange);
-  co_await exchange.step();
-  const Slots& slots = exchange.slots();
+Task report_mismatch(CollectiveContext& context) {
+  offer_description(context);
+  co_await context.step();
+  const Slots& slots = context.slots();
   Bytes of_host;
   for (int place = 0; place < slots.size(); ++place) {
     put_list(of_host, Reader({slots.inbox(place, slots.capacity()), slots.capacity()}).take_list());
   }
   HostBlobs blobs;
-  co_await gather_from_hosts(exchange, of_host, blobs);
+  co_await gather_from_hosts(context, of_host, blobs);
 
-  std::vector<std::string> descriptions(exchange.size());
+  std::vector<std::string> descriptions(context.size());
   for (int host = 0; host < std::ssize(blobs.by_host); ++host) {
     Reader reader(blobs.by_host[host]);
-    for (const int rank : exchange.topology().ranks_on(host)) {
+    for (const int rank : context.topology().ranks_on(host)) {
       descriptions[rank] = as_text(reader.take_list());
     }
   }
   Disagreement disagreement = explain(descriptions);
-  for (int& rank : disagreement.rejected) rank = exchange.member(rank);
+  for (int& rank : disagreement.rejected) rank = context.member(rank);
   throw Mismatch(disagreement.message, disagreement.rejected);
 }
 

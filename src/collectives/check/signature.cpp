@@ -43,13 +43,13 @@ void sign_pieces(const Pieces& pieces, int size, Signature& signature) {
 
 }  // namespace
 
-void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
-  const Call& call = signed_call.call;
+void compute_signature(ValidatedCall& validated, int rank, int size, Isa isa) {
+  const Call& call = validated.call;
   const Traits& traits = call.traits();
   validate(call, rank, size);
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
 
-  Signature& signature = signed_call.signature;
+  Signature& signature = validated.signature;
   signature.common = digest_of(call.collective, array, call.reduction.op, call.root);
   if (call.wire != Wire::none)
     signature.common = mix(signature.common, static_cast<int>(call.wire));
@@ -62,9 +62,9 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
     signature.common = mix(signature.common, array.count());
   }
 
-  if (call.routine) {
-    signature.common = mix(signature.common, call.routine->digest());
-    signature.note = call.routine->note();
+  if (call.custom) {
+    signature.common = mix(signature.common, call.custom->digest());
+    signature.note = call.custom->note();
   }
   if (!traits.reduces) {
     for_each_region(call.input_form(rank), call.input, size,
@@ -74,17 +74,17 @@ void sign(SignedCall& signed_call, int rank, int size, Isa isa) {
     return;
   }
   signature.note = std::bit_cast<std::uint64_t>(call.reduction.factor);
-  signed_call.kernel = find_reduce_kernel(isa, array.dtype(), call.reduction.op);
-  if (signed_call.kernel == nullptr) {
+  validated.kernel = find_reduce_kernel(isa, array.dtype(), call.reduction.op);
+  if (validated.kernel == nullptr) {
     throw TypeError(concat("op '", name_of(call.reduction.op), "' is not defined on ",
                            ItemType::of(array).text()));
   }
 }
 
-void reject(SignedCall& signed_call, const std::string& reason) {
-  signed_call.call = {signed_call.call.collective};
-  signed_call.signature = {0, 1, 0};
-  signed_call.rejection = reason.empty() ? "unknown cause" : reason;
+void reject(ValidatedCall& validated, const std::string& reason) {
+  validated.call = {validated.call.collective};
+  validated.signature = {0, 1, 0};
+  validated.rejection = reason.empty() ? "unknown cause" : reason;
 }
 
 }  // namespace closeranks::internal

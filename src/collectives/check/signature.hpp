@@ -41,7 +41,7 @@ class Staging;
 enum class Results : std::uint8_t { separate, reduced_together };
 
 /// A call that is ready to take its turn.
-struct SignedCall {
+struct ValidatedCall {
   Call call;
   Signature signature;
   ReduceKernel kernel = nullptr;
@@ -53,9 +53,9 @@ struct SignedCall {
 };
 
 /// Fills in the signature and the kernel. Throws std::invalid_argument for a bad call.
-void sign(SignedCall& signed_call, int rank, int size, Isa isa);
+void compute_signature(ValidatedCall& validated, int rank, int size, Isa isa);
 
 /// Makes the call one with which no rank agrees.
-void reject(SignedCall& signed_call, const std::string& reason);
+void reject(ValidatedCall& validated, const std::string& reason);
 
 }  // namespace closeranks::internal

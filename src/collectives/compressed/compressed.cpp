@@ -16,14 +16,14 @@ namespace {
 
 /// How a call is cut into rounds. All ranks come to the same answer.
 struct Rounds {
-  Rounds(const Exchange& exchange, std::size_t pieces, std::size_t largest)
-      : item_size(typical_array(exchange).item_size()) {
+  Rounds(const CollectiveContext& context, std::size_t pieces, std::size_t largest)
+      : item_size(typical_array(context).item_size()) {
     constexpr std::size_t kElementsInARound = 1 << 20;
     constexpr std::size_t kShortestPiece = 8 << 10;
     const std::size_t wanted = std::max(kElementsInARound / pieces, kShortestPiece);
     limit = round_up(std::clamp<std::size_t>(largest / item_size, 1, wanted), WireCodec::kBlock);
     count = (largest + limit * item_size - 1) / (limit * item_size);
-    room = PackedPieces::bytes(pieces, limit);
+    room = EncodedPieces::bytes(pieces, limit);
   }
 
   Region part(std::size_t round, const Region& piece) const {
@@ -40,90 +40,90 @@ struct Rounds {
   std::size_t room;
 };
 
-Task all_reduce_packed(Exchange& exchange) {
-  const std::vector<Region> inputs = cut_evenly(exchange.inputs()[0], exchange.size());
-  const std::vector<Region> outputs = cut_evenly(exchange.outputs()[0], exchange.size());
-  const Rounds rounds(exchange, exchange.size(), inputs[0].bytes());
-  PackedPieces results(exchange, exchange.packed_staging(rounds.room), rounds.room);
-  PackedSums sums(exchange, true);
+Task all_reduce_packed(CollectiveContext& context) {
+  const std::vector<Region> inputs = cut_evenly(context.inputs()[0], context.size());
+  const std::vector<Region> outputs = cut_evenly(context.outputs()[0], context.size());
+  const Rounds rounds(context, context.size(), inputs[0].bytes());
+  EncodedPieces results(context, context.packed_staging(rounds.room), rounds.room);
+  EncodedSums sums(context, true);
   for (std::size_t round = 0; round < rounds.count; ++round) {
     const std::vector<Region>& packed = results.lay_out(round, rounds.parts(round, outputs));
     const std::vector<Region> parts = rounds.parts(round, inputs);
-    co_await reduce_to_owners(exchange, sums, parts, packed[exchange.rank()]);
-    const Meanwhile unpack = [&] {
+    co_await reduce_to_owners(context, sums, parts, packed[context.rank()]);
+    const OverlappedWork unpack = [&] {
       if (round != 0) results.unpack_all(round - 1);
     };
-    co_await spread_pieces(exchange, packed, exchange.topology().hosts(), unpack);
-    exchange.courier().need_all_moved();
-    co_await exchange.courier().arrival();
+    co_await spread_pieces(context, packed, context.topology().hosts(), unpack);
+    context.net().need_all_moved();
+    co_await context.net().arrival();
   }
   if (rounds.count != 0) results.unpack_all(rounds.count - 1);
 }
 
-Task share_packed(Exchange& exchange, std::size_t largest) {
-  const bool from_root = exchange.call().collective == Collective::broadcast;
-  const std::vector<Region> outputs = all_pieces(exchange, piece_from);
-  const Region input = piece_for(exchange, exchange.rank());
-  const Rounds rounds(exchange, from_root ? 1 : exchange.size(), largest);
-  const int fan_out = from_root ? broadcast_fan_out(exchange) : exchange.topology().hosts();
-  PackedPieces pieces(exchange, exchange.packed_staging(rounds.room), rounds.room);
+Task share_packed(CollectiveContext& context, std::size_t largest) {
+  const bool from_root = context.call().collective == Collective::broadcast;
+  const std::vector<Region> outputs = all_pieces(context, piece_from);
+  const Region input = piece_for(context, context.rank());
+  const Rounds rounds(context, from_root ? 1 : context.size(), largest);
+  const int fan_out = from_root ? broadcast_fan_out(context) : context.topology().hosts();
+  EncodedPieces pieces(context, context.packed_staging(rounds.room), rounds.room);
   const auto prepare = [&](std::size_t round) {
     pieces.lay_out(round, rounds.parts(round, outputs));
-    pieces.pack(round, exchange.rank(), rounds.part(round, input));
+    pieces.pack(round, context.rank(), rounds.part(round, input));
   };
   prepare(0);
   for (std::size_t round = 0; round < rounds.count; ++round) {
-    const Meanwhile turn_over = [&] {
+    const OverlappedWork turn_over = [&] {
       if (round != 0) pieces.unpack_all(round - 1);
       prepare(round + 1);
     };
-    co_await spread_pieces(exchange, pieces.packed(round), fan_out, turn_over);
-    exchange.courier().need_all_moved();
-    co_await exchange.courier().arrival();
+    co_await spread_pieces(context, pieces.packed(round), fan_out, turn_over);
+    context.net().need_all_moved();
+    co_await context.net().arrival();
   }
   if (rounds.count != 0) pieces.unpack_all(rounds.count - 1);
 }
 
-Task deal_packed(Exchange& exchange, std::size_t largest) {
-  const int self = exchange.rank();
-  const Rounds rounds(exchange, exchange.size(), largest);
-  std::byte* memory = exchange.packed_staging(2 * rounds.room);
-  PackedPieces outgoing(exchange, memory, rounds.room);
-  PackedPieces incoming(exchange, memory + rounds.room, rounds.room);
+Task deal_packed(CollectiveContext& context, std::size_t largest) {
+  const int self = context.rank();
+  const Rounds rounds(context, context.size(), largest);
+  std::byte* memory = context.packed_staging(2 * rounds.room);
+  EncodedPieces outgoing(context, memory, rounds.room);
+  EncodedPieces incoming(context, memory + rounds.room, rounds.room);
   const auto prepare = [&](std::size_t round) {
-    const std::vector<Region> parts = rounds.parts(round, exchange.inputs());
+    const std::vector<Region> parts = rounds.parts(round, context.inputs());
     outgoing.lay_out(round, parts);
-    for (int rank = 0; rank < exchange.size(); ++rank) outgoing.pack(round, rank, parts[rank]);
-    incoming.lay_out(round, rounds.parts(round, exchange.outputs()))[self] =
+    for (int rank = 0; rank < context.size(); ++rank) outgoing.pack(round, rank, parts[rank]);
+    incoming.lay_out(round, rounds.parts(round, context.outputs()))[self] =
         outgoing.packed(round)[self];
   };
   prepare(0);
   for (std::size_t round = 0; round < rounds.count; ++round) {
-    const Meanwhile turn_over = [&] {
+    const OverlappedWork turn_over = [&] {
       if (round != 0) incoming.unpack_all(round - 1);
       prepare(round + 1);
     };
-    co_await deal_to_others(exchange, outgoing.packed(round), incoming.packed(round),
+    co_await deal_to_others(context, outgoing.packed(round), incoming.packed(round),
                             WireCodec::bytes(rounds.limit), turn_over);
-    exchange.courier().need_all_moved();
-    co_await exchange.courier().arrival();
+    context.net().need_all_moved();
+    co_await context.net().arrival();
   }
   if (rounds.count != 0) incoming.unpack_all(rounds.count - 1);
 }
 
 }  // namespace
 
-Task run_packed(Exchange& exchange, std::size_t largest) {
-  const Collective collective = exchange.call().collective;
+Task run_packed(CollectiveContext& context, std::size_t largest) {
+  const Collective collective = context.call().collective;
   if (collective == Collective::all_reduce) {
-    co_await all_reduce_packed(exchange);
+    co_await all_reduce_packed(context);
   } else if (collective == Collective::reduce_scatter) {
-    PackedSums sums(exchange, false);
-    co_await reduce_to_owners(exchange, sums, exchange.inputs(), exchange.outputs()[0]);
+    EncodedSums sums(context, false);
+    co_await reduce_to_owners(context, sums, context.inputs(), context.outputs()[0]);
   } else if (collective == Collective::all_to_all) {
-    co_await deal_packed(exchange, largest);
+    co_await deal_packed(context, largest);
   } else if (collective == Collective::all_gather || collective == Collective::broadcast) {
-    co_await share_packed(exchange, largest);
+    co_await share_packed(context, largest);
   } else {
     throw std::logic_error("the collective has no algorithm for a wire format");
   }

@@ -7,13 +7,13 @@ constexpr std::size_t kStridedAtOnce = 32 * WireCodec::kBlock;
 
 }  // namespace
 
-PackedPieces::PackedPieces(const Exchange& exchange, std::byte* memory, std::size_t bytes)
-    : dtype_(typical_array(exchange).dtype()),
-      item_size_(typical_array(exchange).item_size()),
-      codec_(exchange.isa(), exchange.call().wire),
+EncodedPieces::EncodedPieces(const CollectiveContext& context, std::byte* memory, std::size_t bytes)
+    : dtype_(typical_array(context).dtype()),
+      item_size_(typical_array(context).item_size()),
+      codec_(context.isa(), context.call().wire),
       memory_{memory, memory + bytes / 2} {}
 
-std::vector<Region>& PackedPieces::lay_out(std::size_t round, std::vector<Region> values) {
+std::vector<Region>& EncodedPieces::lay_out(std::size_t round, std::vector<Region> values) {
   std::vector<Region>& regions = packed(round);
   regions.clear();
   std::byte* next = memory_[round % 2];
@@ -24,7 +24,7 @@ std::vector<Region>& PackedPieces::lay_out(std::size_t round, std::vector<Region
   return regions;
 }
 
-void PackedPieces::pack(std::size_t round, int rank, const Region& values) {
+void EncodedPieces::pack(std::size_t round, int rank, const Region& values) {
   if (values.bytes() == 0) return;
   const Region& target = packed(round)[rank];
   if (values.contiguous()) {
@@ -39,7 +39,7 @@ void PackedPieces::pack(std::size_t round, int rank, const Region& values) {
   }
 }
 
-void PackedPieces::unpack_all(std::size_t round) {
+void EncodedPieces::unpack_all(std::size_t round) {
   for (std::size_t rank = 0; rank < packed(round).size(); ++rank) {
     const Region& source = packed(round)[rank];
     const Region& values = values_[round % 2][rank];

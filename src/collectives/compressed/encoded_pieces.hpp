@@ -10,14 +10,14 @@ namespace closeranks::internal {
 
 /// Room for one round of some pieces in their packed form, twice over: one round is packed or
 /// unpacked while the other is on its way.
-class PackedPieces {
+class EncodedPieces {
  public:
   /// How many bytes it takes for `pieces` that are not empty, of at most `limit` elements each.
   static std::size_t bytes(std::size_t pieces, std::size_t limit) {
     return 2 * pieces * WireCodec::bytes(limit);
   }
 
-  PackedPieces(const Exchange& exchange, std::byte* memory, std::size_t bytes);
+  EncodedPieces(const CollectiveContext& context, std::byte* memory, std::size_t bytes);
 
   /// Gives `round` room for `values`, which are by rank, and returns that.
   std::vector<Region>& lay_out(std::size_t round, std::vector<Region> values);
@@ -38,8 +38,8 @@ class PackedPieces {
 };
 
 /// The dtype of a call's values, on a rank with or without an input.
-inline const Array& typical_array(const Exchange& exchange) {
-  return first_array(exchange.inputs().empty() ? exchange.call().output : exchange.call().input);
+inline const Array& typical_array(const CollectiveContext& context) {
+  return first_array(context.inputs().empty() ? context.call().output : context.call().input);
 }
 
 }  // namespace closeranks::internal

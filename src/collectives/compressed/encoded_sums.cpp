@@ -16,20 +16,20 @@ std::byte* bytes_in(std::vector<float>& floats) {
 
 }  // namespace
 
-PackedSums::PackedSums(Exchange& exchange, bool travels)
-    : exchange_(exchange),
+EncodedSums::EncodedSums(CollectiveContext& context, bool travels)
+    : context_(context),
       travels_(travels),
-      dtype_(first_array(exchange.call().input).dtype()),
-      item_size_(first_array(exchange.call().input).item_size()),
-      op_(exchange.call().reduction.op),
-      codec_(exchange.isa(), exchange.call().wire),
-      adder_(exchange.isa(), dtype_, op_ == Op::premul_sum ? op_ : Op::sum),
-      finisher_(exchange.isa(), travels ? DType::float32 : dtype_, op_ == Op::avg ? op_ : Op::sum),
+      dtype_(first_array(context.call().input).dtype()),
+      item_size_(first_array(context.call().input).item_size()),
+      op_(context.call().reduction.op),
+      codec_(context.isa(), context.call().wire),
+      adder_(context.isa(), dtype_, op_ == Op::premul_sum ? op_ : Op::sum),
+      finisher_(context.isa(), travels ? DType::float32 : dtype_, op_ == Op::avg ? op_ : Op::sum),
       sums_(kSumsAtOnce),
       finished_(kSumsAtOnce) {}
 
-void PackedSums::add_neighbours(std::size_t position, std::size_t count, std::byte* sums) {
-  const Slots& slots = exchange_.slots();
+void EncodedSums::add_neighbours(std::size_t position, std::size_t count, std::byte* sums) {
+  const Slots& slots = context_.slots();
   parts_.clear();
   for (int place = 0; place < slots.size(); ++place) {
     parts_.push_back({place, 1, true, slots.inbox(place, slots.capacity()) + position,
@@ -38,10 +38,10 @@ void PackedSums::add_neighbours(std::size_t position, std::size_t count, std::by
   adder_.accumulate(parts_, count, sums);
 }
 
-void PackedSums::make(std::size_t position, const Run& run) {
+void EncodedSums::make(std::size_t position, const Run& run) {
   if (run.count == 0) return;
   if (run.kept) return add_neighbours(position, run.count, run.partials + kept_bytes(run.first));
-  const Slots& slots = exchange_.slots();
+  const Slots& slots = context_.slots();
   if (slots.size() == 1 && op_ != Op::premul_sum) {
     return codec_.encode(dtype_, slots.inbox(0, slots.capacity()) + position, run.count,
                          run.partials + WireCodec::bytes(run.first));
@@ -54,16 +54,16 @@ void PackedSums::make(std::size_t position, const Run& run) {
   }
 }
 
-void PackedSums::finish(std::span<const std::byte* const> by_host, std::size_t count,
-                        const Region& result) {
-  const int own = exchange_.topology().own_host();
+void EncodedSums::finish(std::span<const std::byte* const> by_host, std::size_t count,
+                         const Region& result) {
+  const int own = context_.topology().own_host();
   for (std::size_t done = 0; done < count; done += kSumsAtOnce) {
     const std::size_t now = std::min(kSumsAtOnce, count - done);
     copy_bytes(bytes_in(sums_), by_host[own] + kept_bytes(done), kept_bytes(now));
     for (int host = 0; host < std::ssize(by_host); ++host) {
       if (host != own) codec_.decode_add(by_host[host] + WireCodec::bytes(done), now, sums_.data());
     }
-    const Subtree whole{0, exchange_.size(), false, bytes_in(sums_)};
+    const Subtree whole{0, context_.size(), false, bytes_in(sums_)};
     const bool finished_already = travels_ && op_ != Op::avg;
     if (!finished_already) finisher_.finish({&whole, 1}, now, bytes_in(finished_));
     if (travels_) {

@@ -11,10 +11,10 @@ namespace closeranks::internal {
 
 /// The partials of a sum with `wire=`. A host adds up its ranks in fp32, and packs that only if it
 /// goes to another host. The owner adds the hosts in fp32, its own first.
-class PackedSums final : public PartialForm {
+class EncodedSums final : public PartialForm {
  public:
   /// The result is in the call's dtype, unless it `travels` on, packed.
-  PackedSums(Exchange& exchange, bool travels);
+  EncodedSums(CollectiveContext& context, bool travels);
 
   std::size_t item_size() const override { return item_size_; }
   std::size_t sent_bytes(int /*host*/, std::size_t count) const override {
@@ -32,7 +32,7 @@ class PackedSums final : public PartialForm {
  private:
   void add_neighbours(std::size_t position, std::size_t count, std::byte* sums);
 
-  Exchange& exchange_;
+  CollectiveContext& context_;
   const bool travels_;
   const DType dtype_;
   const std::size_t item_size_;

@@ -33,21 +33,21 @@ Region piece_at(const std::vector<Region>& regions, bool is_pieces, bool applies
 
 }  // namespace
 
-Region piece_for(const Exchange& exchange, int rank) {
-  const Call& call = exchange.call();
-  return piece_at(exchange.inputs(), call.traits().input == Form::pieces,
+Region piece_for(const CollectiveContext& context, int rank) {
+  const Call& call = context.call();
+  return piece_at(context.inputs(), call.traits().input == Form::pieces,
                   call.collective != Collective::gather || rank == call.root, rank);
 }
 
-Region piece_from(const Exchange& exchange, int rank) {
-  const Call& call = exchange.call();
-  return piece_at(exchange.outputs(), call.traits().output == Form::pieces, rank == call.root,
-                  rank);
+Region piece_from(const CollectiveContext& context, int rank) {
+  const Call& call = context.call();
+  return piece_at(context.outputs(), call.traits().output == Form::pieces, rank == call.root, rank);
 }
 
-std::vector<Region> all_pieces(const Exchange& exchange, Region (*piece)(const Exchange&, int)) {
-  std::vector<Region> pieces(exchange.size());
-  for (int rank = 0; rank < exchange.size(); ++rank) pieces[rank] = piece(exchange, rank);
+std::vector<Region> all_pieces(const CollectiveContext& context,
+                               Region (*piece)(const CollectiveContext&, int)) {
+  std::vector<Region> pieces(context.size());
+  for (int rank = 0; rank < context.size(); ++rank) pieces[rank] = piece(context, rank);
   return pieces;
 }
 
@@ -61,39 +61,39 @@ std::vector<Region> cut_evenly(const Region& whole, std::size_t ranks) {
 }
 
 // A chain needs the least bandwidth of each host, and a tree the fewest hops.
-int broadcast_fan_out(const Exchange& exchange) {
+int broadcast_fan_out(const CollectiveContext& context) {
   constexpr std::size_t kBytesWorthAHop = 256 << 10;
-  return exchange.outputs()[0].bytes() >= exchange.topology().hosts() * kBytesWorthAHop ? 1 : 2;
+  return context.outputs()[0].bytes() >= context.topology().hosts() * kBytesWorthAHop ? 1 : 2;
 }
 
-void copy_own_piece(Exchange& exchange) {
-  const Region input = piece_for(exchange, exchange.rank());
-  const Region output = piece_from(exchange, exchange.rank());
-  const std::size_t room = exchange.slots().capacity();
+void copy_own_piece(CollectiveContext& context) {
+  const Region input = piece_for(context, context.rank());
+  const Region output = piece_from(context, context.rank());
+  const std::size_t room = context.slots().capacity();
   for (std::size_t offset = 0; offset < output.bytes(); offset += room) {
-    exchange.mover().copy(input, output, offset, output.clip(offset, room),
-                          exchange.slots().outbox(room));
+    context.copy_engine().copy(input, output, offset, output.clip(offset, room),
+                               context.slots().outbox(room));
   }
 }
 
 // A carrier receives a piece straight into its own output, and from there passes it on.
-Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_out,
-                   Meanwhile meanwhile) {
-  const Topology& topology = exchange.topology();
-  Courier& courier = exchange.courier();
-  Slots& slots = exchange.slots();
+Task spread_pieces(CollectiveContext& context, std::span<const Region> pieces, int fan_out,
+                   OverlappedWork overlapped) {
+  const Topology& topology = context.topology();
+  NetTransfers& net = context.net();
+  Slots& slots = context.slots();
   const auto own = static_cast<std::size_t>(topology.own_place());
   std::vector<Relay> relays;
   for (const int source : topology.carried()[own]) {
     Relay& relay = relays.emplace_back(topology, source, fan_out);
     const Region& piece = pieces[source];
     if (relay.from < 0 || piece.bytes() == 0) continue;
-    relay.start = courier.expect(relay.from, piece).position - piece.bytes();
+    relay.start = net.expect(relay.from, piece).position - piece.bytes();
   }
   if (pieces[topology.rank()].bytes() != 0) {
-    for (const int target : relays[0].to) courier.send(target, pieces[topology.rank()]);
+    for (const int target : relays[0].to) net.send(target, pieces[topology.rank()]);
   }
-  if (meanwhile) meanwhile();
+  if (overlapped) overlapped();
 
   const std::size_t room = slots.capacity();
   std::vector<Region> parts(slots.size());
@@ -107,13 +107,13 @@ Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_o
       if (std::ranges::max(parts, {}, &Region::bytes).bytes() == 0) break;
       if (turn != 0 && parts[own].bytes() != 0) {
         const Relay& relay = relays[turn];
-        courier.need_received({relay.from, relay.start + offset + parts[own].bytes()});
-        co_await courier.arrival();
-        for (const int target : relay.to) courier.send(target, parts[own]);
+        net.need_received({relay.from, relay.start + offset + parts[own].bytes()});
+        co_await net.arrival();
+        for (const int target : relay.to) net.send(target, parts[own]);
       }
       if (slots.size() == 1) continue;
       parts[own].read(0, parts[own].bytes(), slots.outbox(room));
-      co_await exchange.step();
+      co_await context.step();
       for (std::size_t place = 0; place < parts.size(); ++place) {
         if (place != own)
           parts[place].write(0, parts[place].bytes(), slots.inbox(static_cast<int>(place), room));
@@ -123,18 +123,19 @@ Task spread_pieces(Exchange& exchange, std::span<const Region> pieces, int fan_o
 }
 
 // No two ranks want the same bytes, so remote pieces go straight from rank to rank.
-Task deal_to_others(Exchange& exchange, std::span<const Region> outgoing,
-                    std::span<const Region> incoming, std::size_t largest, Meanwhile meanwhile) {
-  const Topology& topology = exchange.topology();
+Task deal_to_others(CollectiveContext& context, std::span<const Region> outgoing,
+                    std::span<const Region> incoming, std::size_t largest,
+                    OverlappedWork overlapped) {
+  const Topology& topology = context.topology();
   for (int turn = 1; turn < topology.size(); ++turn) {
     const int other = (topology.rank() + turn) % topology.size();
     if (topology.is_neighbour(other)) continue;
-    if (incoming[other].bytes() != 0) exchange.courier().expect(other, incoming[other]);
-    if (outgoing[other].bytes() != 0) exchange.courier().send(other, outgoing[other]);
+    if (incoming[other].bytes() != 0) context.net().expect(other, incoming[other]);
+    if (outgoing[other].bytes() != 0) context.net().send(other, outgoing[other]);
   }
-  if (meanwhile) meanwhile();
+  if (overlapped) overlapped();
 
-  Slots& slots = exchange.slots();
+  Slots& slots = context.slots();
   const std::size_t lane = lane_width(slots, slots.capacity(), slots.size());
   for (std::size_t offset = 0; slots.size() > 1 && offset < largest; offset += lane) {
     for (int place = 0; place < slots.size(); ++place) {
@@ -142,7 +143,7 @@ Task deal_to_others(Exchange& exchange, std::span<const Region> outgoing,
       const Region& piece = outgoing[topology.neighbours()[place]];
       piece.read(offset, piece.clip(offset, lane), slots.outbox(slots.capacity()) + place * lane);
     }
-    co_await exchange.step();
+    co_await context.step();
     for (int place = 0; place < slots.size(); ++place) {
       if (place == slots.rank()) continue;
       const Region& piece = incoming[topology.neighbours()[place]];

@@ -15,88 +15,88 @@ struct Summary {
     differences |= other.differences | (common ^ other.common);
     balance += other.balance;
     largest = std::max(largest, other.largest);
-    riderless += other.riderless;
+    not_inline += other.not_inline;
   }
 
   std::uint64_t common;
   std::uint64_t differences = 0;
   std::uint64_t balance = 0;
   std::uint64_t largest = 0;
-  std::uint64_t riderless = 0;
+  std::uint64_t not_inline = 0;
 };
 
-// A rider starts with its length, and this one says that there is none.
-constexpr std::uint64_t kNoRider = std::numeric_limits<std::uint64_t>::max();
+// An inline payload starts with its length, and this one says that there is none.
+constexpr std::uint64_t kNoInlinePayload = std::numeric_limits<std::uint64_t>::max();
 
 Summary summarise_host(const Slots& slots) {
   Summary summary{slots.stamp(0)[0]};
   for (int place = 0; place < slots.size(); ++place) {
     const auto [common, balance, note] = slots.stamp(place);
     Reader slot({slots.inbox(place, slots.capacity()), slots.capacity()});
-    summary.add({common, 0, balance, note, slot.get<std::uint64_t>() == kNoRider});
+    summary.add({common, 0, balance, note, slot.get<std::uint64_t>() == kNoInlinePayload});
   }
   return summary;
 }
 
-std::vector<Region> only_for_root(const Exchange& exchange, const Region& whole) {
-  std::vector<Region> pieces(exchange.size());
-  pieces[exchange.call().root] = whole;
+std::vector<Region> only_for_root(const CollectiveContext& context, const Region& whole) {
+  std::vector<Region> pieces(context.size());
+  pieces[context.call().root] = whole;
   return pieces;
 }
 
 // A round's result goes out while it is still in the cache, and comes back to memory that has just
 // been read.
-Task all_reduce_in_rounds(Exchange& exchange) {
-  const Region& input = exchange.inputs()[0];
-  const std::size_t round = tuning::kBytesPerRound * exchange.size();
+Task all_reduce_in_rounds(CollectiveContext& context) {
+  const Region& input = context.inputs()[0];
+  const std::size_t round = tuning::kBytesPerRound * context.size();
   for (std::size_t start = 0; start < input.bytes(); start += round) {
-    const std::vector<Region> inputs = cut_evenly(input.range(start, round), exchange.size());
+    const std::vector<Region> inputs = cut_evenly(input.range(start, round), context.size());
     const std::vector<Region> outputs =
-        cut_evenly(exchange.outputs()[0].range(start, round), exchange.size());
-    co_await reduce_to_owners(exchange, Partials::of(exchange), inputs, outputs[exchange.rank()]);
-    co_await spread_pieces(exchange, outputs, exchange.topology().hosts(), nullptr);
+        cut_evenly(context.outputs()[0].range(start, round), context.size());
+    co_await reduce_to_owners(context, Partials::of(context), inputs, outputs[context.rank()]);
+    co_await spread_pieces(context, outputs, context.topology().hosts(), nullptr);
   }
 }
 
-Task deal_plainly(Exchange& exchange, std::size_t largest) {
-  exchange.copy_inputs_that_outputs_reuse();
-  const std::vector<Region> outgoing = all_pieces(exchange, piece_for);
-  const std::vector<Region> incoming = all_pieces(exchange, piece_from);
-  const Meanwhile copy_own = [&] { copy_own_piece(exchange); };
-  co_await deal_to_others(exchange, outgoing, incoming, largest, copy_own);
+Task deal_plainly(CollectiveContext& context, std::size_t largest) {
+  context.copy_inputs_that_outputs_reuse();
+  const std::vector<Region> outgoing = all_pieces(context, piece_for);
+  const std::vector<Region> incoming = all_pieces(context, piece_from);
+  const OverlappedWork copy_own = [&] { copy_own_piece(context); };
+  co_await deal_to_others(context, outgoing, incoming, largest, copy_own);
 }
 
-Task move_large(Exchange& exchange, std::size_t largest_here) {
-  const Region output = exchange.outputs().empty() ? Region() : exchange.outputs()[0];
+Task move_large(CollectiveContext& context, std::size_t largest_here) {
+  const Region output = context.outputs().empty() ? Region() : context.outputs()[0];
   std::vector<Region> pieces;
-  switch (exchange.call().collective) {
+  switch (context.call().collective) {
     case Collective::gather:
     case Collective::scatter:
     case Collective::all_to_all:
-      co_await deal_plainly(exchange, largest_here);
+      co_await deal_plainly(context, largest_here);
       break;
     case Collective::all_reduce:
-      co_await all_reduce_in_rounds(exchange);
+      co_await all_reduce_in_rounds(context);
       break;
     case Collective::reduce:
-      pieces = only_for_root(exchange, exchange.inputs()[0]);
-      co_await reduce_to_owners(exchange, Partials::of(exchange), pieces, output);
+      pieces = only_for_root(context, context.inputs()[0]);
+      co_await reduce_to_owners(context, Partials::of(context), pieces, output);
       break;
     case Collective::reduce_scatter:
-      co_await reduce_to_owners(exchange, Partials::of(exchange), exchange.inputs(), output);
+      co_await reduce_to_owners(context, Partials::of(context), context.inputs(), output);
       break;
     case Collective::broadcast:
-      pieces = only_for_root(exchange, output);
-      copy_own_piece(exchange);
-      co_await spread_pieces(exchange, pieces, broadcast_fan_out(exchange), nullptr);
+      pieces = only_for_root(context, output);
+      copy_own_piece(context);
+      co_await spread_pieces(context, pieces, broadcast_fan_out(context), nullptr);
       break;
     case Collective::all_gather:
     case Collective::split:
     case Collective::agree:
     case Collective::grow:
     case Collective::rebalance:
-      copy_own_piece(exchange);
-      co_await spread_pieces(exchange, exchange.outputs(), exchange.topology().hosts(), nullptr);
+      copy_own_piece(context);
+      co_await spread_pieces(context, context.outputs(), context.topology().hosts(), nullptr);
       break;
     case Collective::barrier:
     case Collective::init:
@@ -106,35 +106,35 @@ Task move_large(Exchange& exchange, std::size_t largest_here) {
   }
 }
 
-Task run_large(Exchange& exchange, std::size_t largest_here, std::size_t largest_anywhere) {
-  if (exchange.call().runs_after_check()) {
-    co_await run_after_check(exchange, largest_anywhere);
+Task run_large(CollectiveContext& context, std::size_t largest_here, std::size_t largest_anywhere) {
+  if (context.call().runs_after_check()) {
+    co_await run_after_check(context, largest_anywhere);
   } else {
-    co_await move_large(exchange, largest_here);
+    co_await move_large(context, largest_here);
   }
   // The ranks of a host end together, so one that exits leaves no neighbour waiting on the network.
-  exchange.courier().need_everything();
-  co_await exchange.courier().arrival();
-  co_await exchange.step();
+  context.net().need_everything();
+  co_await context.net().arrival();
+  co_await context.step();
 }
 
 }  // namespace
 
-Task run_across_hosts(Exchange& exchange) {
-  Slots& slots = exchange.slots();
-  if (exchange.rejected() || exchange.call().runs_after_check() || !load_rider(exchange)) {
-    std::memcpy(slots.outbox(slots.capacity()), &kNoRider, sizeof kNoRider);
+Task run_across_hosts(CollectiveContext& context) {
+  Slots& slots = context.slots();
+  if (context.rejected() || context.call().runs_after_check() || !load_inline_payload(context)) {
+    std::memcpy(slots.outbox(slots.capacity()), &kNoInlinePayload, sizeof kNoInlinePayload);
   }
-  co_await exchange.step();
+  co_await context.step();
 
   const Summary here = summarise_host(slots);
   Bytes blob;
   if (slots.rank() == 0) {
     put(blob, here);
-    if (here.differences == 0 && here.riderless == 0) pack_riders(exchange, blob);
+    if (here.differences == 0 && here.not_inline == 0) pack_inline_payloads(context, blob);
   }
   HostBlobs blobs;
-  co_await gather_from_hosts(exchange, blob, blobs);
+  co_await gather_from_hosts(context, blob, blobs);
 
   Summary all{Reader(blobs.by_host[0]).get<Summary>().common};
   for (ByteSpan& of_host : blobs.by_host) {
@@ -143,13 +143,13 @@ Task run_across_hosts(Exchange& exchange) {
     of_host = reader.rest();
   }
   // Whatever a peer claims, a barrier has no data for a large call's algorithm to work on.
-  const bool bare = exchange.call().traits().input == Form::none && !exchange.call().routine;
-  if (exchange.rejected() || all.differences != 0 || all.balance != 0) {
-    co_await report_mismatch(exchange);
-  } else if (bare || (all.riderless == 0 && !exchange.call().runs_after_check())) {
-    unload_riders(exchange, blobs.by_host);
+  const bool bare = context.call().traits().input == Form::none && !context.call().custom;
+  if (context.rejected() || all.differences != 0 || all.balance != 0) {
+    co_await report_mismatch(context);
+  } else if (bare || (all.not_inline == 0 && !context.call().runs_after_check())) {
+    unload_inline_payloads(context, blobs.by_host);
   } else {
-    co_await run_large(exchange, here.largest, all.largest);
+    co_await run_large(context, here.largest, all.largest);
   }
 }
 

@@ -7,65 +7,67 @@
 namespace closeranks::internal {
 namespace {
 
-// In a slot, a rider follows its length. Unless it is to be reduced, so does each of its pieces.
+// In a slot, an inline payload follows its length. Unless it is to be reduced, so does each of its
+// pieces.
 using Length = std::uint64_t;
 
-std::size_t input_bytes(const Exchange& exchange) {
+std::size_t input_bytes(const CollectiveContext& context) {
   std::size_t bytes = 0;
-  for (const Region& input : exchange.inputs()) bytes += input.bytes();
+  for (const Region& input : context.inputs()) bytes += input.bytes();
   return bytes;
 }
 
-bool fits(const Exchange& exchange, std::size_t bytes) {
-  return bytes <= tuning::kLongestRider && (exchange.call().traits().root_side == RootSide::input ||
-                                            bytes * exchange.size() <= tuning::kAllRidersTogether);
+bool fits(const CollectiveContext& context, std::size_t bytes) {
+  return bytes <= tuning::kLongestInlinePayload &&
+         (context.call().traits().root_side == RootSide::input ||
+          bytes * context.size() <= tuning::kAllInlinePayloads);
 }
 
-void read_inputs(const Exchange& exchange, std::byte* to) {
-  for (const Region& input : exchange.inputs()) {
+void read_inputs(const CollectiveContext& context, std::byte* to) {
+  for (const Region& input : context.inputs()) {
     input.read(0, input.bytes(), to);
     to += input.bytes();
   }
 }
 
-bool load_reduction(Exchange& exchange, std::byte* slot) {
-  const Length length = input_bytes(exchange);
-  const Partials& partials = Partials::of(exchange);
-  if (length > tuning::kLongestRider ||
-      length / partials.item_size() * partials.total_width() > tuning::kAllRidersTogether) {
+bool load_reduction(CollectiveContext& context, std::byte* slot) {
+  const Length length = input_bytes(context);
+  const Partials& partials = Partials::of(context);
+  if (length > tuning::kLongestInlinePayload ||
+      length / partials.item_size() * partials.total_width() > tuning::kAllInlinePayloads) {
     return false;
   }
   std::memcpy(slot, &length, sizeof length);
-  if (!partials.same_as_input()) read_inputs(exchange, slot + sizeof length);
+  if (!partials.same_as_input()) read_inputs(context, slot + sizeof length);
   return true;
 }
 
-void unload_reduction(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
-  if (exchange.outputs().empty()) return;
-  Partials& partials = Partials::of(exchange);
-  const std::size_t total = input_bytes(exchange) / partials.item_size();
-  const std::span starts(exchange.sources(), by_host.size());
+void unload_reduction(CollectiveContext& context, const std::vector<ByteSpan>& by_host) {
+  if (context.outputs().empty()) return;
+  Partials& partials = Partials::of(context);
+  const std::size_t total = input_bytes(context) / partials.item_size();
+  const std::span starts(context.sources(), by_host.size());
   for (int host = 0; host < std::ssize(by_host); ++host) {
     starts[host] = Reader(by_host[host]).take(total * partials.width(host)).data();
   }
   std::size_t before = 0;
-  for (int rank = 0; exchange.inputs().size() > 1 && rank < exchange.rank(); ++rank) {
-    before += exchange.inputs()[rank].bytes();
+  for (int rank = 0; context.inputs().size() > 1 && rank < context.rank(); ++rank) {
+    before += context.inputs()[rank].bytes();
   }
-  partials.finish_from(starts, before / partials.item_size(), total, exchange.outputs()[0]);
+  partials.finish_from(starts, before / partials.item_size(), total, context.outputs()[0]);
 }
 
-void unload_pieces(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
-  const bool dealt = exchange.call().traits().input == Form::pieces;
+void unload_pieces(CollectiveContext& context, const std::vector<ByteSpan>& by_host) {
+  const bool dealt = context.call().traits().input == Form::pieces;
   for (int host = 0; host < std::ssize(by_host); ++host) {
-    Reader riders(by_host[host]);
-    for (const int source : exchange.topology().ranks_on(host)) {
-      Reader pieces(riders.take_list());
-      const Region output = piece_from(exchange, source);
+    Reader payloads(by_host[host]);
+    for (const int source : context.topology().ranks_on(host)) {
+      Reader pieces(payloads.take_list());
+      const Region output = piece_from(context, source);
       if (output.bytes() == 0) continue;
-      for (int rank = 0; dealt && rank < exchange.rank(); ++rank) pieces.take_list();
+      for (int rank = 0; dealt && rank < context.rank(); ++rank) pieces.take_list();
       const ByteSpan piece = Reader(pieces.take_list()).take(output.bytes());
-      if (source != exchange.rank() || !output.same_as(piece_for(exchange, source))) {
+      if (source != context.rank() || !output.same_as(piece_for(context, source))) {
         output.write(0, piece.size(), piece.data());
       }
     }
@@ -74,17 +76,17 @@ void unload_pieces(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
 
 }  // namespace
 
-bool load_rider(Exchange& exchange) {
-  std::byte* next = exchange.slots().outbox(exchange.slots().capacity());
-  if (exchange.call().traits().reduces) return load_reduction(exchange, next);
-  const Length length = input_bytes(exchange) + exchange.inputs().size() * sizeof(Length);
-  if (!fits(exchange, length)) return false;
+bool load_inline_payload(CollectiveContext& context) {
+  std::byte* next = context.slots().outbox(context.slots().capacity());
+  if (context.call().traits().reduces) return load_reduction(context, next);
+  const Length length = input_bytes(context) + context.inputs().size() * sizeof(Length);
+  if (!fits(context, length)) return false;
   const auto put_length = [&](Length value) {
     std::memcpy(next, &value, sizeof value);
     next += sizeof value;
   };
   put_length(length);
-  for (const Region& input : exchange.inputs()) {
+  for (const Region& input : context.inputs()) {
     put_length(input.bytes());
     input.read(0, input.bytes(), next);
     next += input.bytes();
@@ -92,14 +94,14 @@ bool load_rider(Exchange& exchange) {
   return true;
 }
 
-void pack_riders(Exchange& exchange, Bytes& blob) {
-  const Slots& slots = exchange.slots();
-  if (exchange.call().traits().reduces) {
-    Partials& partials = Partials::of(exchange);
-    const std::size_t count = input_bytes(exchange) / partials.item_size();
-    const std::size_t width = partials.width(exchange.topology().own_host());
+void pack_inline_payloads(CollectiveContext& context, Bytes& blob) {
+  const Slots& slots = context.slots();
+  if (context.call().traits().reduces) {
+    Partials& partials = Partials::of(context);
+    const std::size_t count = input_bytes(context) / partials.item_size();
+    const std::size_t width = partials.width(context.topology().own_host());
     std::byte* room = extend(blob, count * width);
-    return partials.same_as_input() ? read_inputs(exchange, room)
+    return partials.same_as_input() ? read_inputs(context, room)
                                     : partials.make(sizeof(Length), {room, 0, count, count, false});
   }
   for (int place = 0; place < slots.size(); ++place) {
@@ -107,8 +109,8 @@ void pack_riders(Exchange& exchange, Bytes& blob) {
   }
 }
 
-void unload_riders(Exchange& exchange, const std::vector<ByteSpan>& by_host) {
-  (exchange.call().traits().reduces ? unload_reduction : unload_pieces)(exchange, by_host);
+void unload_inline_payloads(CollectiveContext& context, const std::vector<ByteSpan>& by_host) {
+  (context.call().traits().reduces ? unload_reduction : unload_pieces)(context, by_host);
 }
 
 }  // namespace closeranks::internal

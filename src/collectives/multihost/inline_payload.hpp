@@ -9,13 +9,13 @@
 // own output. So the call takes no exchange beyond the check.
 namespace closeranks::internal {
 
-/// Puts this rank's rider in its slot. False if the input is too large to ride.
-bool load_rider(Exchange& exchange);
+/// Puts this rank's inline payload in its slot. False if the input is too large to ride.
+bool load_inline_payload(CollectiveContext& context);
 
-/// On a leader, after the step: appends the host's riders, reduced as far as it can.
-void pack_riders(Exchange& exchange, Bytes& blob);
+/// On a leader, after the step: appends the host's inline payloads, reduced as far as it can.
+void pack_inline_payloads(CollectiveContext& context, Bytes& blob);
 
 /// Writes the output, from what each leader packed.
-void unload_riders(Exchange& exchange, const std::vector<ByteSpan>& by_host);
+void unload_inline_payloads(CollectiveContext& context, const std::vector<ByteSpan>& by_host);
 
 }  // namespace closeranks::internal

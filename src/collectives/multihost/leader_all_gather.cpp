@@ -23,26 +23,26 @@ void unpack(Bytes message, std::uint64_t call, int count, HostBlobs& all) {
 
 // Bruck's all-gather: a leader holds the blobs of a run of hosts that starts with its own, and each
 // exchange doubles the run.
-Task gather_among_leaders(Exchange& exchange, HostBlobs& all) {
-  const Topology& topology = exchange.topology();
+Task gather_among_leaders(CollectiveContext& context, HostBlobs& all) {
+  const Topology& topology = context.topology();
   const int hosts = topology.hosts();
   const int here = topology.own_host();
-  Courier& courier = exchange.courier();
+  NetTransfers& net = context.net();
   for (int held = 1; held < hosts; held *= 2) {
     const int count = std::min(held, hosts - held);
     const int source = topology.leader_of((here + held) % hosts);
-    courier.send_message(topology.leader_of((here + hosts - held) % hosts),
-                         pack(exchange.call_number(), std::span(all.by_host).first(count)));
-    courier.need_message(source);
-    if (held + count == hosts) courier.need_everything();
-    co_await courier.arrival();
-    unpack(courier.take_message(source), exchange.call_number(), count, all);
+    net.send_message(topology.leader_of((here + hosts - held) % hosts),
+                     pack(context.call_number(), std::span(all.by_host).first(count)));
+    net.need_message(source);
+    if (held + count == hosts) net.need_everything();
+    co_await net.arrival();
+    unpack(net.take_message(source), context.call_number(), count, all);
   }
   std::rotate(all.by_host.begin(), all.by_host.end() - here, all.by_host.end());
 }
 
-Task share_with_neighbours(Exchange& exchange, HostBlobs& all) {
-  Slots& slots = exchange.slots();
+Task share_with_neighbours(CollectiveContext& context, HostBlobs& all) {
+  Slots& slots = context.slots();
   const bool leads = slots.rank() == 0;
   const std::size_t room = slots.capacity();
   Bytes message = leads ? pack(0, all.by_host) : Bytes();
@@ -50,28 +50,28 @@ Task share_with_neighbours(Exchange& exchange, HostBlobs& all) {
   std::size_t offset = 0;
   do {
     if (leads) copy_bytes(slots.outbox(room), &message[offset], std::min(room, total - offset));
-    co_await exchange.step_with(total);
+    co_await context.step_with(total);
     total = slots.stamp(0)[0];
     if (!leads) append(message, {slots.inbox(0, room), std::min(room, total - offset)});
     offset += room;
   } while (offset < total);
-  if (!leads) unpack(std::move(message), 0, exchange.topology().hosts(), all);
+  if (!leads) unpack(std::move(message), 0, context.topology().hosts(), all);
 }
 
 }  // namespace
 
-Task gather_from_hosts(Exchange& exchange, ByteSpan own, HostBlobs& all) {
-  if (exchange.slots().rank() == 0) {
+Task gather_from_hosts(CollectiveContext& context, ByteSpan own, HostBlobs& all) {
+  if (context.slots().rank() == 0) {
     all.by_host.push_back(own);
-    co_await gather_among_leaders(exchange, all);
+    co_await gather_among_leaders(context, all);
   }
-  if (exchange.slots().size() > 1) co_await share_with_neighbours(exchange, all);
+  if (context.slots().size() > 1) co_await share_with_neighbours(context, all);
 }
 
-Task meet_across_hosts(Exchange& exchange) {
-  co_await exchange.step();
+Task meet_across_hosts(CollectiveContext& context) {
+  co_await context.step();
   HostBlobs nothing;
-  co_await gather_from_hosts(exchange, {}, nothing);
+  co_await gather_from_hosts(context, {}, nothing);
 }
 
 }  // namespace closeranks::internal

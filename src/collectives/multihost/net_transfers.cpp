@@ -4,33 +4,33 @@
 
 namespace closeranks::internal {
 
-Channel& Courier::use(int rank) {
+Channel& NetTransfers::use(int rank) {
   if (!in_use_[rank]) used_.push_back(rank);
   in_use_[rank] = true;
   return channels_[rank];
 }
 
 // Waiting connects too, since only a link can tell that the rank has died.
-void Courier::need_message(int rank) {
+void NetTransfers::need_message(int rank) {
   use(rank).link().want();
   needs_.push_back({Need::message, {rank, 0}});
 }
 
-void Courier::need_all_moved() {
+void NetTransfers::need_all_moved() {
   for (const int rank : used_) needs_.push_back({Need::moved, {rank, 0}});
 }
 
-void Courier::need_everything() {
+void NetTransfers::need_everything() {
   for (const int rank : used_) needs_.push_back({Need::everything, {rank, 0}});
 }
 
-bool Courier::poll() {
+bool NetTransfers::poll() {
   bool moved = false;
   for (const int rank : used_) moved |= channels_[rank].poll();
   return moved;
 }
 
-bool Courier::satisfied() {
+bool NetTransfers::satisfied() {
   // By the time the other needs are met, a receipt may have made it needless to ask the kernel.
   bool others_met = true;
   std::erase_if(needs_, [&](const Need& need) {
@@ -42,7 +42,7 @@ bool Courier::satisfied() {
   return needs_.empty();
 }
 
-bool Courier::is_met(const Need& need) {
+bool NetTransfers::is_met(const Need& need) {
   const Channel& channel = channels_[need.mark.rank];
   const Channel::Status status = channel.status();
   switch (need.kind) {
@@ -60,7 +60,7 @@ bool Courier::is_met(const Need& need) {
   return status.received_all && channel.delivered();
 }
 
-std::vector<int> Courier::awaited() {
+std::vector<int> NetTransfers::awaited() {
   std::erase_if(needs_, [this](const Need& need) { return is_met(need); });
   std::vector<int> ranks;
   ranks.reserve(needs_.size());
@@ -68,17 +68,17 @@ std::vector<int> Courier::awaited() {
   return ranks;
 }
 
-bool Courier::must_be_polled() {
+bool NetTransfers::must_be_polled() {
   return std::ranges::any_of(needs_, [this](const Need& need) {
     return need.kind == Need::everything && channels_[need.mark.rank].draining();
   });
 }
 
-void Courier::arm(Sleepers kind) {
+void NetTransfers::arm(Sleepers kind) {
   for (const int rank : used_) channels_[rank].arm(kind);
 }
 
-void Courier::release(bool failed) {
+void NetTransfers::release(bool failed) {
   if (failed) channels_.abandon();
   for (const int rank : used_) in_use_[rank] = false;
   used_.clear();

@@ -10,10 +10,10 @@ namespace closeranks::internal {
 
 /// A collective's dealings with ranks on other hosts. An algorithm starts transfers, lists what it
 /// needs next, and awaits arrival(). All transfers keep moving meanwhile.
-class Courier {
+class NetTransfers {
  public:
-  Courier(const Links& links, GroupId group)
-      : channels_(links, group, Lane::collectives), in_use_(links.size()) {}
+  NetTransfers(const Links& links, GroupId group)
+      : channels_(links, group, TrafficClass::collectives), in_use_(links.size()) {}
 
   /// A point in the bytes to or from a rank.
   struct Mark {
@@ -36,8 +36,8 @@ class Courier {
   void need_everything();
 
   struct Arrival : std::suspend_always {
-    bool await_ready() const { return courier.satisfied(); }
-    Courier& courier;
+    bool await_ready() const { return net.satisfied(); }
+    NetTransfers& net;
   };
   Arrival arrival() { return {{}, *this}; }
 

@@ -4,22 +4,22 @@
 
 namespace closeranks::internal {
 
-Partials& Partials::of(Exchange& exchange) {
-  std::shared_ptr<Partials>& kept = exchange.partials();
-  const Call& call = exchange.call();
+Partials& Partials::of(CollectiveContext& context) {
+  std::shared_ptr<Partials>& kept = context.partials();
+  const Call& call = context.call();
   if (!kept || kept->dtype_ != first_array(call.input).dtype() || kept->op_ != call.reduction.op) {
-    kept = std::make_shared<Partials>(exchange);
+    kept = std::make_shared<Partials>(context);
   }
   return *kept;
 }
 
-Partials::Partials(Exchange& exchange)
-    : exchange_(exchange),
-      topology_(exchange.topology()),
-      dtype_(first_array(exchange.call().input).dtype()),
-      op_(exchange.call().reduction.op),
-      reducer_(exchange.isa(), dtype_, op_),
-      item_size_(first_array(exchange.call().input).item_size()),
+Partials::Partials(CollectiveContext& context)
+    : context_(context),
+      topology_(context.topology()),
+      dtype_(first_array(context.call().input).dtype()),
+      op_(context.call().reduction.op),
+      reducer_(context.isa(), dtype_, op_),
+      item_size_(first_array(context.call().input).item_size()),
       premultiplied_(op_ == Op::premul_sum),
       widths_(topology_.hosts()) {
   for (const Topology::Block& block : topology_.blocks()) {
@@ -36,7 +36,7 @@ bool Partials::same_as_input() const {
 void Partials::make(std::size_t position, const Run& run) {
   auto [partials, first, count, total, kept] = run;
   if (count == 0) return;
-  const Slots& slots = exchange_.slots();
+  const Slots& slots = context_.slots();
   for (const Topology::Block& block : topology_.own_blocks()) {
     parts_.clear();
     for (int rank = block.first; rank < block.first + block.count; ++rank) {

@@ -16,8 +16,8 @@ class Partials final : public PartialForm {
  public:
   /// For the current call. The exchange keeps it for as long as the dtype and operator stay the
   /// same.
-  static Partials& of(Exchange& exchange);
-  explicit Partials(Exchange& exchange);
+  static Partials& of(CollectiveContext& context);
+  explicit Partials(CollectiveContext& context);
 
   /// Bytes per element, of one host and of all.
   std::size_t width(int host) const { return widths_[host]; }
@@ -46,7 +46,7 @@ class Partials final : public PartialForm {
     return raw(block) ? item_size_ : reducer_.accumulator_size();
   }
 
-  Exchange& exchange_;
+  CollectiveContext& context_;
   const Topology& topology_;
   DType dtype_;
   Op op_;

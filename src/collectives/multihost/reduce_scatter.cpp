@@ -14,8 +14,8 @@ struct Chunk {
   std::byte* incoming;
   std::byte* outgoing;
   std::vector<const std::byte*> by_host;
-  std::vector<Courier::Mark> sent;
-  std::vector<Courier::Mark> expected;
+  std::vector<NetTransfers::Mark> sent;
+  std::vector<NetTransfers::Mark> expected;
 };
 
 struct Job {
@@ -27,7 +27,7 @@ struct Job {
     return part(chunk, owner).bytes() / partials.item_size();
   }
 
-  Exchange& exchange;
+  CollectiveContext& context;
   std::span<const Region> pieces;
   PartialForm& partials;
 };
@@ -49,7 +49,7 @@ std::size_t elements_per_chunk(const Topology& topology, const PartialForm& part
 }
 
 void expect_partials(Job& job, Chunk& chunk) {
-  const Topology& topology = job.exchange.topology();
+  const Topology& topology = job.context.topology();
   const std::size_t count = job.count(chunk, topology.rank());
   std::byte* next = chunk.incoming + job.partials.kept_bytes(count);
   chunk.by_host.assign(topology.hosts(), chunk.incoming);
@@ -57,18 +57,18 @@ void expect_partials(Job& job, Chunk& chunk) {
     if (host == topology.own_host()) continue;
     const Region room(next, job.partials.sent_bytes(host, count));
     chunk.expected.push_back(
-        job.exchange.courier().expect(topology.carrier(host, topology.rank()), room));
+        job.context.net().expect(topology.carrier(host, topology.rank()), room));
     chunk.by_host[host] = next;
     next += room.bytes();
   }
 }
 
 void send_input_as_it_is(Job& job, Chunk& chunk) {
-  const Topology& topology = job.exchange.topology();
+  const Topology& topology = job.context.topology();
   for (const int owner : topology.carried()[0]) {
     const Region part = job.part(chunk, owner);
     if (owner != topology.rank()) {
-      if (part.bytes() != 0) chunk.sent.push_back(job.exchange.courier().send(owner, part));
+      if (part.bytes() != 0) chunk.sent.push_back(job.context.net().send(owner, part));
     } else if (part.contiguous()) {
       chunk.by_host[topology.own_host()] = part.at(0);
     } else {
@@ -80,8 +80,8 @@ void send_input_as_it_is(Job& job, Chunk& chunk) {
 // In each turn, every rank of the host reduces the host's inputs for one owner: first for itself,
 // then for the remote ranks that it is the carrier for.
 Task send_host_partials(Job& job, Chunk& chunk) {
-  const Topology& topology = job.exchange.topology();
-  Slots& slots = job.exchange.slots();
+  const Topology& topology = job.context.topology();
+  Slots& slots = job.context.slots();
   const std::size_t item_size = job.partials.item_size();
   // The widest items are not packed, and at the most ranks a lane has no room for a grain of them.
   const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialForm::kGrain;
@@ -104,14 +104,14 @@ Task send_host_partials(Job& job, Chunk& chunk) {
         parts[place].read(offset, parts[place].clip(offset, lane),
                           slots.outbox(slots.capacity()) + place * lane);
       }
-      co_await job.exchange.step();
+      co_await job.context.step();
       job.partials.make(own * lane, {partials, offset / item_size,
                                      parts[own].clip(offset, lane) / item_size, count, turn == 0});
     }
     if (turn == 0 || count == 0) continue;
     const int owner = topology.carried()[own][turn];
     const Region made(partials, job.partials.sent_bytes(topology.own_host(), count));
-    chunk.sent.push_back(job.exchange.courier().send(owner, made));
+    chunk.sent.push_back(job.context.net().send(owner, made));
     outgoing += made.bytes();
   }
 }
@@ -119,11 +119,11 @@ Task send_host_partials(Job& job, Chunk& chunk) {
 }  // namespace
 
 // Two chunks are under way at a time, so the network stays busy while one is being finished.
-Task reduce_to_owners(Exchange& exchange, PartialForm& partials, std::span<const Region> pieces,
-                      Region output) {
-  const Topology& topology = exchange.topology();
-  Courier& courier = exchange.courier();
-  Job job{exchange, pieces, partials};
+Task reduce_to_owners(CollectiveContext& context, PartialForm& partials,
+                      std::span<const Region> pieces, Region output) {
+  const Topology& topology = context.topology();
+  NetTransfers& net = context.net();
+  Job job{context, pieces, partials};
   const std::size_t item_size = job.partials.item_size();
   const std::size_t longest = std::ranges::max(pieces, {}, &Region::bytes).bytes() / item_size;
   const std::size_t limit = elements_per_chunk(topology, job.partials);
@@ -135,7 +135,7 @@ Task reduce_to_owners(Exchange& exchange, PartialForm& partials, std::span<const
       partials.same_as_input()
           ? 0
           : topology.most_carried() * partials.sent_bytes(topology.own_host(), limit);
-  std::byte* staging = exchange.staging(2 * (incoming + outgoing));
+  std::byte* staging = context.staging(2 * (incoming + outgoing));
   std::array<Chunk, 2> chunks{};
   for (Chunk& chunk : chunks) {
     chunk = {0, limit, staging, staging + incoming};
@@ -154,11 +154,11 @@ Task reduce_to_owners(Exchange& exchange, PartialForm& partials, std::span<const
     if (index == 0) continue;
 
     Chunk& due = chunks[(index - 1) % 2];
-    for (const Courier::Mark mark : due.sent) courier.need_sent(mark);
-    for (const Courier::Mark mark : due.expected) courier.need_received(mark);
+    for (const NetTransfers::Mark mark : due.sent) net.need_sent(mark);
+    for (const NetTransfers::Mark mark : due.expected) net.need_received(mark);
     due.sent.clear();
     due.expected.clear();
-    co_await courier.arrival();
+    co_await net.arrival();
     partials.finish(due.by_host, job.count(due, topology.rank()),
                     output.range(partials.result_bytes(due.first), partials.result_bytes(limit)));
   }

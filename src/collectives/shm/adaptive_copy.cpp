@@ -9,7 +9,7 @@
 
 namespace closeranks::internal {
 
-void Offering::copy(std::byte* slot, const std::byte* from, std::size_t bytes) {
+void AdaptiveCopy::copy(std::byte* slot, const std::byte* from, std::size_t bytes) {
   // The first pieces of each way find the slots as the other way left them, and are not timed.
   constexpr unsigned kSettling = 4;
   constexpr unsigned kPerWay = kSettling + 2;

@@ -8,7 +8,7 @@ namespace closeranks::internal {
 /// Copies a broadcast's pieces into the root's slots. A slot's lines were last held by the readers.
 /// If those are far away, taking the lines back costs more than writing past the caches. Under a
 /// hypervisor nothing tells how far they are, and it changes, so both ways are timed now and then.
-class Offering {
+class AdaptiveCopy {
  public:
   void copy(std::byte* slot, const std::byte* from, std::size_t bytes);
 

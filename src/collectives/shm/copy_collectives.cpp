@@ -5,96 +5,98 @@
 namespace closeranks::internal {
 namespace {
 
-const Region& own_of(const Exchange& exchange, const std::vector<Region>& regions) {
-  return regions[regions.size() == 1 ? 0 : exchange.rank()];
+const Region& own_of(const CollectiveContext& context, const std::vector<Region>& regions) {
+  return regions[regions.size() == 1 ? 0 : context.rank()];
 }
 
 /// Writes up to `limit` bytes of each part of the output. Those from another rank lie at
 /// locate(source, bytes).
 template <class Locate>
-void fill_outputs(Exchange& exchange, std::size_t offset, std::size_t limit, const Locate& locate) {
-  const std::vector<Region>& outputs = exchange.outputs();
-  const Mover& mover = exchange.mover();
+void fill_outputs(CollectiveContext& context, std::size_t offset, std::size_t limit,
+                  const Locate& locate) {
+  const std::vector<Region>& outputs = context.outputs();
+  const CopyEngine& copy_engine = context.copy_engine();
   // The rank's own piece comes first, since another write may be to the input's memory.
-  if (!exchange.inputs().empty() && !outputs.empty()) {
-    const Region& input = own_of(exchange, exchange.inputs());
-    const Region& own = own_of(exchange, outputs);
+  if (!context.inputs().empty() && !outputs.empty()) {
+    const Region& input = own_of(context, context.inputs());
+    const Region& own = own_of(context, outputs);
     const std::size_t bytes = input.clip(offset, limit);
-    const int peer = 1 - exchange.rank();
-    if (outputs.size() == 2 &&
-        mover.copy_and_deliver(input, own, outputs[peer], offset, bytes, locate(peer, bytes))) {
+    const int peer = 1 - context.rank();
+    if (outputs.size() == 2 && copy_engine.copy_and_deliver(input, own, outputs[peer], offset,
+                                                            bytes, locate(peer, bytes))) {
       return;
     }
-    mover.copy(input, own, offset, bytes, exchange.slots().outbox(exchange.slots().capacity()));
+    copy_engine.copy(input, own, offset, bytes, context.slots().outbox(context.slots().capacity()));
   }
-  const bool from_root = exchange.call().traits().output == Form::array;
+  const bool from_root = context.call().traits().output == Form::array;
   for (int index = 0; index < std::ssize(outputs); ++index) {
-    const int source = from_root ? exchange.call().root : index;
-    if (source == exchange.rank()) continue;
+    const int source = from_root ? context.call().root : index;
+    if (source == context.rank()) continue;
     const std::size_t bytes = outputs[index].clip(offset, limit);
-    mover.deliver(outputs[index], offset, bytes, locate(source, bytes));
+    copy_engine.deliver(outputs[index], offset, bytes, locate(source, bytes));
   }
 }
 
-std::size_t shared_per_step(const Exchange& exchange) {
-  const std::size_t room = exchange.slots().capacity();
-  if (exchange.call().collective != Collective::broadcast) return room;
-  return std::min(room, tuning::broadcast_piece(exchange.outputs()[0].bytes(), exchange.size()));
+std::size_t shared_per_step(const CollectiveContext& context) {
+  const std::size_t room = context.slots().capacity();
+  if (context.call().collective != Collective::broadcast) return room;
+  return std::min(room, tuning::broadcast_piece(context.outputs()[0].bytes(), context.size()));
 }
 
 }  // namespace
 
-Task share_array(Exchange& exchange) {
-  Slots& slots = exchange.slots();
-  const Call& call = exchange.call();
-  const std::size_t chunk = shared_per_step(exchange);
-  const bool has_readers = call.collective != Collective::gather || exchange.rank() != call.root;
+Task share_array(CollectiveContext& context) {
+  Slots& slots = context.slots();
+  const Call& call = context.call();
+  const std::size_t chunk = shared_per_step(context);
+  const bool has_readers = call.collective != Collective::gather || context.rank() != call.root;
 
   std::size_t offset = 0;
   do {
-    if (has_readers && !exchange.inputs().empty()) {
-      const Region& input = exchange.inputs()[0];
+    if (has_readers && !context.inputs().empty()) {
+      const Region& input = context.inputs()[0];
       const std::size_t bytes = input.clip(offset, chunk);
       if (call.collective == Collective::broadcast && input.contiguous() && bytes != 0) {
-        exchange.offering().copy(slots.outbox(bytes), input.at(offset), bytes);
+        context.adaptive_copy().copy(slots.outbox(bytes), input.at(offset), bytes);
       } else {
-        exchange.mover().stage(input, offset, bytes, slots.outbox(bytes));
+        context.copy_engine().stage(input, offset, bytes, slots.outbox(bytes));
       }
     }
-    co_await exchange.step();
-    fill_outputs(exchange, offset, chunk,
+    co_await context.step();
+    fill_outputs(context, offset, chunk,
                  [&](int source, std::size_t bytes) { return slots.inbox(source, bytes); });
     offset += chunk;
-  } while (offset < exchange.largest_note());
+  } while (offset < context.largest_note());
 }
 
-void stage_pieces(Exchange& exchange, std::size_t offset, std::size_t limit, std::size_t lane) {
-  const std::vector<Region>& pieces = exchange.inputs();
-  std::byte* outbox = exchange.slots().outbox(lane * other_ranks(exchange.slots()));
+void stage_pieces(CollectiveContext& context, std::size_t offset, std::size_t limit,
+                  std::size_t lane) {
+  const std::vector<Region>& pieces = context.inputs();
+  std::byte* outbox = context.slots().outbox(lane * other_ranks(context.slots()));
   for (int rank = 0; rank < std::ssize(pieces); ++rank) {
-    if (rank == exchange.rank()) continue;
-    exchange.mover().stage(pieces[rank], offset, pieces[rank].clip(offset, limit),
-                           outbox + lane_of(exchange.rank(), rank) * lane);
+    if (rank == context.rank()) continue;
+    context.copy_engine().stage(pieces[rank], offset, pieces[rank].clip(offset, limit),
+                                outbox + lane_of(context.rank(), rank) * lane);
   }
 }
 
 // A sender narrows its lanes only if all its pieces fit one step, so offsets agree on all ranks.
-Task deal_pieces(Exchange& exchange) {
-  Slots& slots = exchange.slots();
+Task deal_pieces(CollectiveContext& context) {
+  Slots& slots = context.slots();
   const std::size_t lanes = other_ranks(slots);
-  const int me = exchange.rank();
+  const int me = context.rank();
   const std::size_t widest = lane_width(slots, slots.capacity(), lanes);
 
   std::size_t offset = 0;
   do {
-    stage_pieces(exchange, offset, widest, lane_width(slots, exchange.note(me), lanes));
-    co_await exchange.step();
-    fill_outputs(exchange, offset, widest, [&](int source, std::size_t /*bytes*/) {
-      const std::size_t lane = lane_width(slots, exchange.note(source), lanes);
+    stage_pieces(context, offset, widest, lane_width(slots, context.note(me), lanes));
+    co_await context.step();
+    fill_outputs(context, offset, widest, [&](int source, std::size_t /*bytes*/) {
+      const std::size_t lane = lane_width(slots, context.note(source), lanes);
       return slots.inbox(source, lane * lanes) + lane_of(source, me) * lane;
     });
     offset += widest;
-  } while (offset < exchange.largest_note());
+  } while (offset < context.largest_note());
 }
 
 }  // namespace closeranks::internal

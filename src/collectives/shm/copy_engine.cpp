@@ -9,31 +9,32 @@
 
 namespace closeranks::internal {
 
-void Mover::begin(std::size_t input_bytes, std::size_t output_bytes, bool in_place, bool blocking) {
+void CopyEngine::begin(std::size_t input_bytes, std::size_t output_bytes, bool in_place,
+                       bool blocking) {
   streams_ = !in_place && output_bytes >= stream_from_;
   const bool large = std::max(input_bytes, output_bytes) >= tuning::kSmallestCallForThreads;
   threads_ = large && blocking ? idle_threads_ : 1;
 }
 
-void Mover::stage_together(const Region& input, std::size_t offset, std::size_t bytes,
-                           std::byte* slot) const {
-  Crew::share(threads_, bytes, [&](std::size_t start, std::size_t part) {
+void CopyEngine::stage_together(const Region& input, std::size_t offset, std::size_t bytes,
+                                std::byte* slot) const {
+  ThreadPool::share(threads_, bytes, [&](std::size_t start, std::size_t part) {
     input.read(offset + start, part, slot + start);
   });
 }
 
-void Mover::deliver_large(const Region& output, std::size_t offset, std::size_t bytes,
-                          const std::byte* from) const {
+void CopyEngine::deliver_large(const Region& output, std::size_t offset, std::size_t bytes,
+                               const std::byte* from) const {
   if (bytes == 0) return;
   const auto write = [&](std::size_t start, std::size_t part) {
     if (!streams_ || !output.contiguous()) return output.write(offset + start, part, from + start);
     stream_bytes(output.at(offset + start), from + start, part);
   };
-  threads_ == 1 ? write(0, bytes) : Crew::share(threads_, bytes, write);
+  threads_ == 1 ? write(0, bytes) : ThreadPool::share(threads_, bytes, write);
 }
 
-void Mover::copy(const Region& input, const Region& output, std::size_t offset, std::size_t bytes,
-                 std::byte* scratch) const {
+void CopyEngine::copy(const Region& input, const Region& output, std::size_t offset,
+                      std::size_t bytes, std::byte* scratch) const {
   if (bytes == 0 || input.same_as(output)) return;
   if (input.contiguous()) return deliver(output, offset, bytes, input.at(offset));
   if (output.contiguous()) return stage(input, offset, bytes, output.at(offset));
@@ -41,8 +42,9 @@ void Mover::copy(const Region& input, const Region& output, std::size_t offset, 
   deliver(output, offset, bytes, scratch);
 }
 
-bool Mover::copy_and_deliver(const Region& input, const Region& copied, const Region& delivered,
-                             std::size_t offset, std::size_t bytes, const std::byte* from) const {
+bool CopyEngine::copy_and_deliver(const Region& input, const Region& copied,
+                                  const Region& delivered, std::size_t offset, std::size_t bytes,
+                                  const std::byte* from) const {
   if (bytes < tuning::kSmallestDoubleCopy || threads_ != 1 || input.bytes() != delivered.bytes() ||
       !input.contiguous() || !copied.contiguous() || !delivered.contiguous() ||
       input.same_as(copied) || input.same_as(delivered)) {
@@ -52,11 +54,11 @@ bool Mover::copy_and_deliver(const Region& input, const Region& copied, const Re
   return true;
 }
 
-void Mover::reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t item_size) const {
+void CopyEngine::reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t item_size) const {
   // With more ranks than this, a share is too short to divide.
   constexpr int kMostSources = tuning::kLargestSlot / tuning::kSmallestPartForAThread;
   if (threads_ == 1 || args.source_count > kMostSources) return kernel(args);
-  Crew::share(threads_, args.count * item_size, [&](std::size_t start, std::size_t part) {
+  ThreadPool::share(threads_, args.count * item_size, [&](std::size_t start, std::size_t part) {
     std::array<const std::byte*, kMostSources> sources{};
     for (int rank = 0; rank < args.source_count; ++rank) sources[rank] = args.sources[rank] + start;
     kernel({sources.data(), args.source_count, part / item_size, args.output + start,

@@ -10,7 +10,7 @@ namespace closeranks::internal {
 
 /// Moves the bytes of a call between its arrays and the slots, in the way that suits its size:
 /// through the caches or past them, on one thread or several.
-class Mover {
+class CopyEngine {
  public:
   void tune(std::size_t stream_from, int threads) {
     stream_from_ = stream_from;

@@ -16,8 +16,8 @@ const std::byte* first_byte(const Array& array) {
 std::size_t byte_count(const Array& array) { return array.count() * array.item_size(); }
 
 bool small_and_dense(const Array& array) {
-  return array.count() - 1 < tuning::kLargestShortcut && array.present() &&
-         array.item_size() <= tuning::kLargestShortcut && array.contiguous() &&
+  return array.count() - 1 < tuning::kLargestFastPath && array.present() &&
+         array.item_size() <= tuning::kLargestFastPath && array.contiguous() &&
          array.data() != nullptr &&
          std::ranges::all_of(array.axes(), [](const Array::Axis& axis) { return axis.extent > 0; });
 }
@@ -58,16 +58,17 @@ class Slice {
 
 }  // namespace
 
-Shortcut::Shortcut(Slots& slots, const Notices& notices, Offering& offering, Isa isa, bool one_host)
+FastPath::FastPath(Slots& slots, const ShmControlBlock& control_block, AdaptiveCopy& adaptive_copy,
+                   Isa isa, bool one_host)
     : slots_(slots),
-      notices_(notices),
-      offering_(offering),
+      control_block_(control_block),
+      adaptive_copy_(adaptive_copy),
       isa_(isa),
       one_host_(one_host),
       one_step_limit_(tuning::one_step_limit(slots.size())),
       sources_(slots.size()) {}
 
-bool Shortcut::applies(const PlainCall& call) {
+bool FastPath::applies(const PlainCall& call) {
   // Where ranks take turns on a core, only the last to come finds its peers there.
   if (!one_host_ || !(Spinning::pays() || slots_.is_last())) return false;
   signature_ = {};
@@ -100,14 +101,14 @@ bool Shortcut::applies(const PlainCall& call) {
   }
 }
 
-bool Shortcut::plan_whole(const PlainCall& call, const Array& input) {
+bool FastPath::plan_whole(const PlainCall& call, const Array& input) {
   piece_ = payload_ = byte_count(input);
   signature_.common = mix(signature_.common, input.count());
-  return piece_ <= tuning::kLargestShortcut && input.count() == call.output.count() &&
+  return piece_ <= tuning::kLargestFastPath && input.count() == call.output.count() &&
          apart_or_at(input, call.output, 0);
 }
 
-bool Shortcut::plan_pieces(const PlainCall& call) {
+bool FastPath::plan_pieces(const PlainCall& call) {
   const int size = slots_.size();
   const int me = slots_.rank();
   const bool deals = call.collective != Collective::all_gather;
@@ -115,7 +116,7 @@ bool Shortcut::plan_pieces(const PlainCall& call) {
   const Slice slice(call.input, deals ? size : 1);
   if (slice != Slice(call.output, collects ? size : 1)) return false;
   const std::size_t whole = byte_count(deals ? call.input : call.output);
-  if (whole > tuning::kLargestShortcut) return false;
+  if (whole > tuning::kLargestFastPath) return false;
   signature_.note = piece_ = static_cast<unsigned>(whole) / size;
   lane_ = deals ? lane_width(slots_, piece_, other_ranks(slots_)) : 0;
   payload_ = deals ? lane_ * other_ranks(slots_) : piece_;
@@ -134,7 +135,7 @@ bool Shortcut::plan_pieces(const PlainCall& call) {
          apart_or_at(call.input, call.output, (collects ? own : 0) - (deals ? own : 0));
 }
 
-bool Shortcut::find_kernel(const PlainCall& call) {
+bool FastPath::find_kernel(const PlainCall& call) {
   if (call.input.dtype() != dtype_ || call.reduction.op != op_) {
     dtype_ = call.input.dtype();
     op_ = call.reduction.op;
@@ -144,14 +145,14 @@ bool Shortcut::find_kernel(const PlainCall& call) {
   return kernel_ != nullptr;
 }
 
-bool Shortcut::attempt(const PlainCall& call) {
+bool FastPath::attempt(const PlainCall& call) {
   stage(call);
   slots_.publish({signature_.common, signature_.balance, signature_.note});
   // A peer may be late by as long as it takes to copy the payload.
   const std::size_t most_polls = tuning::kPollsBeforeYielding + payload_ / kCacheLine;
   for (std::size_t polls = 0; polls < most_polls && !slots_.all_arrived(); ++polls) cpu_relax();
   // After a fault, a rank that gave up before the last one came may have failed this call.
-  if (!slots_.all_arrived() || !all_agree() || notices_.has_fault()) {
+  if (!slots_.all_arrived() || !all_agree() || control_block_.has_fault()) {
     slots_.rewind();
     return false;
   }
@@ -159,12 +160,12 @@ bool Shortcut::attempt(const PlainCall& call) {
   return true;
 }
 
-void Shortcut::stage(const PlainCall& call) {
+void FastPath::stage(const PlainCall& call) {
   std::byte* outbox = slots_.outbox(payload_);
   const std::byte* input = first_byte(call.input);
   const int me = slots_.rank();
   if (call.collective == Collective::broadcast) {
-    if (call.root == me) offering_.copy(outbox, input, piece_);
+    if (call.root == me) adaptive_copy_.copy(outbox, input, piece_);
   } else if (lane_ != 0) {
     for (int rank = 0; rank < slots_.size(); ++rank) {
       if (rank != me) copy_bytes(outbox + lane_of(me, rank) * lane_, input + rank * piece_, piece_);
@@ -174,7 +175,7 @@ void Shortcut::stage(const PlainCall& call) {
   }
 }
 
-bool Shortcut::all_agree() {
+bool FastPath::all_agree() {
   std::uint64_t differences = 0;
   std::uint64_t balance = signature_.balance;
   for (int rank = 0; rank < slots_.size(); ++rank) {
@@ -189,7 +190,7 @@ bool Shortcut::all_agree() {
   return differences == 0 && balance == 0;
 }
 
-void Shortcut::deliver(const PlainCall& call) {
+void FastPath::deliver(const PlainCall& call) {
   const int me = slots_.rank();
   auto* output = const_cast<std::byte*>(first_byte(call.output));
   const auto source = [&](int rank) {

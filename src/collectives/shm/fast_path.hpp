@@ -15,9 +15,10 @@ namespace closeranks::internal {
 /// The commonest calls, small blocking ones of contiguous arrays on one host, without a request or
 /// a task: those cost several times the exchange itself. Peers see exactly the step that the
 /// general way takes, so if they are late or disagree, the general way takes that step again.
-class Shortcut {
+class FastPath {
  public:
-  Shortcut(Slots& slots, const Notices& notices, Offering& offering, Isa isa, bool one_host);
+  FastPath(Slots& slots, const ShmControlBlock& control_block, AdaptiveCopy& adaptive_copy, Isa isa,
+           bool one_host);
 
   /// If so, the arguments are valid.
   bool applies(const PlainCall& call);
@@ -34,8 +35,8 @@ class Shortcut {
   void deliver(const PlainCall& call);
 
   Slots& slots_;
-  const Notices& notices_;
-  Offering& offering_;
+  const ShmControlBlock& control_block_;
+  AdaptiveCopy& adaptive_copy_;
   Isa isa_;
   bool one_host_;
   std::size_t one_step_limit_;

@@ -8,6 +8,6 @@ namespace closeranks::internal {
 /// Adds a communicator's members, pending calls, fault and last calls. `report.quiet` must be set.
 /// If a collective is stuck on other hosts, it asks them who is missing, and waits briefly for
 /// that.
-void report_on(Engine& engine, RankReport& report);
+void report_on(CommunicatorImpl& impl, RankReport& report);
 
 }  // namespace closeranks::internal

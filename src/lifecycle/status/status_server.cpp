@@ -36,10 +36,10 @@ void hand_report_to(const Fd& asker, ByteSpan rest) {
 
 Phase::Phase(const char* name, Awaited awaited, std::uint64_t meeting, int id)
     : name_(name), awaited_(std::move(awaited)), meeting_(meeting), span_(name) {
-  StatusDesk& desk = StatusDesk::get();
-  const std::lock_guard lock(desk.mutex_);
-  desk.phases_.push_back(this);
-  if (desk.id_ < 0) desk.id_ = id;
+  StatusServer& server = StatusServer::get();
+  const std::lock_guard lock(server.mutex_);
+  server.phases_.push_back(this);
+  if (server.id_ < 0) server.id_ = id;
 }
 
 Phase Phase::of_init(int rank, const std::vector<int>& members) {
@@ -54,14 +54,14 @@ Phase Phase::of_init(int rank, const std::vector<int>& members) {
 }
 
 Phase::~Phase() {
-  if (birthplace_.inherited()) return;
-  auto& desk = per_process<StatusDesk>();
-  const std::lock_guard lock(desk.mutex_);
-  desk.phases_.remove(this);
-  ++desk.phases_ended_;
+  if (fork_guard_.inherited()) return;
+  auto& server = per_process<StatusServer>();
+  const std::lock_guard lock(server.mutex_);
+  server.phases_.remove(this);
+  ++server.phases_ended_;
 }
 
-void StatusDesk::start() {
+void StatusServer::start() {
   const std::uint64_t process = Endpoint::get().address().process;
   listener_ =
       listen_on(concat(kStatusSockets, geteuid(), "/", getpid(), "/", process), SOCK_STREAM);
@@ -69,23 +69,23 @@ void StatusDesk::start() {
   thread_.start("cr-status", [this] { serve(); });
 }
 
-void StatusDesk::stop() {
+void StatusServer::stop() {
   thread_.stop([this] { shutdown(listener_.get(), SHUT_RDWR); });
   listener_.reset();
 }
 
-void StatusDesk::enrol(const std::shared_ptr<Engine>& engine) {
+void StatusServer::enrol(const std::shared_ptr<CommunicatorImpl>& impl) {
   const std::lock_guard lock(mutex_);
-  if (engines_.empty()) id_ = engine->roster().members[engine->rank()];
-  engines_[engine->serial_number()] = engine;
+  if (impls_.empty()) id_ = impl->group().members[impl->rank()];
+  impls_[impl->serial_number()] = impl;
 }
 
-void StatusDesk::withdraw(const Engine& engine) {
+void StatusServer::withdraw(const CommunicatorImpl& impl) {
   const std::lock_guard lock(mutex_);
-  engines_.erase(engine.serial_number());
+  impls_.erase(impl.serial_number());
 }
 
-void StatusDesk::serve() {
+void StatusServer::serve() {
   pollfd asked{listener_.get(), POLLIN, 0};
   poll(&asked, 1, kMillisecondsBetweenLooks);
   note_running();
@@ -96,23 +96,23 @@ void StatusDesk::serve() {
   if (const Fd asker = accept_from(listener_)) hand_report_to(asker, report().encode());
 }
 
-std::vector<std::shared_ptr<Engine>> StatusDesk::open_engines() {
+std::vector<std::shared_ptr<CommunicatorImpl>> StatusServer::open_communicators() {
   std::unique_lock lock(mutex_);
-  const auto known = engines_;
+  const auto known = impls_;
   lock.unlock();
-  std::vector<std::shared_ptr<Engine>> engines;
+  std::vector<std::shared_ptr<CommunicatorImpl>> impls;
   for (const auto& [number, each] : known) {
-    auto engine = each.lock();
-    if (engine && !engine->closed()) engines.push_back(std::move(engine));
+    auto impl = each.lock();
+    if (impl && !impl->closed()) impls.push_back(std::move(impl));
   }
-  return engines;
+  return impls;
 }
 
-void StatusDesk::look_for_changes() {
+void StatusServer::look_for_changes() {
   std::uint64_t changes = 0;
-  for (const auto& engine : open_engines()) {
-    for (const Activity* activity : engine->activities()) {
-      changes = mix(changes, activity->log().changes());
+  for (const auto& impl : open_communicators()) {
+    for (const ProgressQueue* queue : impl->queues()) {
+      changes = mix(changes, queue->log().changes());
     }
   }
   const std::lock_guard lock(mutex_);
@@ -120,7 +120,7 @@ void StatusDesk::look_for_changes() {
   if (std::exchange(changes_, changes) != changes) changed_at_ = Clock::now();
 }
 
-RankReport StatusDesk::report() {
+RankReport StatusServer::report() {
   const TimePoint now = Clock::now();
   std::unique_lock lock(mutex_);
   RankReport report{id_, now - changed_at_};
@@ -130,7 +130,7 @@ RankReport StatusDesk::report() {
                             phase->meeting_});
   }
   lock.unlock();
-  for (const auto& engine : open_engines()) report_on(*engine, report);
+  for (const auto& impl : open_communicators()) report_on(*impl, report);
   return report;
 }
 

@@ -14,7 +14,7 @@
 
 namespace closeranks::internal {
 
-class Engine;
+class CommunicatorImpl;
 
 /// Shows in `status` and `trace`, for as long as it lives, a step that is more than one call.
 class Phase {
@@ -30,7 +30,7 @@ class Phase {
   ~Phase();
 
  private:
-  friend class StatusDesk;
+  friend class StatusServer;
 
   Phase(const char* name, Awaited awaited, std::uint64_t meeting, int id);
 
@@ -38,23 +38,23 @@ class Phase {
   Awaited awaited_;
   std::uint64_t meeting_;
   TimePoint since_ = Clock::now();
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   TraceSpan span_;
 };
 
 /// The thread that answers `closeranks status`. A caller is sent a report and is never read from,
 /// and no other thread waits for this one while it sends.
-class StatusDesk {
+class StatusServer {
  public:
-  static StatusDesk& get() { return per_process<StatusDesk>(); }
+  static StatusServer& get() { return per_process<StatusServer>(); }
 
   void start();
   void stop();
 
-  void enrol(const std::shared_ptr<Engine>& engine);
-  void withdraw(const Engine& engine);
+  void enrol(const std::shared_ptr<CommunicatorImpl>& impl);
+  void withdraw(const CommunicatorImpl& impl);
   /// All of this process, oldest first.
-  std::vector<std::shared_ptr<Engine>> open_engines();
+  std::vector<std::shared_ptr<CommunicatorImpl>> open_communicators();
 
  private:
   friend class Phase;
@@ -67,7 +67,7 @@ class StatusDesk {
   Fd listener_;
 
   std::mutex mutex_;
-  std::map<std::uint64_t, std::weak_ptr<Engine>> engines_;  ///< By serial number.
+  std::map<std::uint64_t, std::weak_ptr<CommunicatorImpl>> impls_;  ///< By serial number.
   std::list<const Phase*> phases_;
   std::uint64_t phases_ended_ = 0;
   int id_ = -1;

@@ -29,20 +29,20 @@ std::map<std::string, std::string> Combining::fields() const {
 
 std::uint64_t Combining::note() const { return given_.out_of_memory ? routing_->rank() + 1 : 0; }
 
-Task Combining::run(Exchange& exchange, std::uint64_t largest_note) {
+Task Combining::run(CollectiveContext& context, std::uint64_t largest_note) {
   if (largest_note != 0) {
-    const int rank = static_cast<int>(std::min<std::uint64_t>(largest_note, exchange.size())) - 1;
-    throw Mismatch(out_of_memory_text(Collective::combine, {rank}), {exchange.member(rank)});
+    const int rank = static_cast<int>(std::min<std::uint64_t>(largest_note, context.size())) - 1;
+    throw Mismatch(out_of_memory_text(Collective::combine, {rank}), {context.member(rank)});
   }
   if (format_.hidden() == 0 || routing_->tokens() == 0) co_return;
   weights_ = choices_->spread_weights(given_.weights, !given_.backward);
-  const std::size_t ranks = exchange.size();
+  const std::size_t ranks = context.size();
   const std::size_t tokens = routing_->tokens();
   const std::size_t window = std::min(format_.window(routing_->columns()), tokens);
   // At worst all choices are of this rank, and each is prepared and then copied for a link. Only
   // the pages that are used take memory.
   std::byte* const staging =
-      exchange.staging(window * routing_->columns() * (2 * ranks + 1) * format_.bytes());
+      context.staging(window * routing_->columns() * (2 * ranks + 1) * format_.bytes());
   outgoing_.resize(ranks);
   incoming_.resize(ranks);
   // Nothing may fail after the last step, and add_up() comes after it.
@@ -52,16 +52,16 @@ Task Combining::run(Exchange& exchange, std::uint64_t largest_note) {
   if (!given_.result.contiguous()) contiguous_.resize(format_.plain_bytes());
   for (std::size_t first = 0, last = 0; first < tokens; first = last) {
     last = std::min(first + window, tokens);
-    if (!exchange.spans_hosts()) {
-      last = end_of_step(first, last, lane_bytes(exchange.slots()) / format_.bytes());
+    if (!context.spans_hosts()) {
+      last = end_of_step(first, last, lane_bytes(context.slots()) / format_.bytes());
     }
     std::byte* room = staging;
-    plan(exchange.rank(), first, last, room);
-    start_rows_between_hosts(exchange, format_.bytes(), outgoing_, incoming_, room);
-    co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_, /*lend=*/true);
-    exchange.courier().need_all_moved();
-    co_await exchange.courier().arrival();
-    add_up(exchange.rank(), first, std::min(last, choices_->tokens));
+    plan(context.rank(), first, last, room);
+    start_rows_between_hosts(context, format_.bytes(), outgoing_, incoming_, room);
+    co_await pass_rows_on_host(context, format_.bytes(), outgoing_, incoming_, /*lend=*/true);
+    context.net().need_all_moved();
+    co_await context.net().arrival();
+    add_up(context.rank(), first, std::min(last, choices_->tokens));
   }
 }
 

@@ -12,7 +12,7 @@ namespace closeranks::internal {
 
 /// Every row goes back to its token's rank as it is, and is added there in the order of the
 /// choices. So the bits do not depend on where the experts are.
-class Combining final : public Routine {
+class Combining final : public CustomCollective {
  public:
   struct Arguments {
     Array outputs;
@@ -29,7 +29,7 @@ class Combining final : public Routine {
   std::uint64_t digest() const override;
   std::map<std::string, std::string> fields() const override;
   std::uint64_t note() const override;
-  Task run(Exchange& exchange, std::uint64_t largest_note) override;
+  Task run(CollectiveContext& context, std::uint64_t largest_note) override;
 
  private:
   /// Where the tokens from `first` must end to pass in one step, or `last` if not even one does.

@@ -19,8 +19,8 @@ constexpr std::size_t kLargeTableBytes = 128 << 10;
 constexpr std::size_t kLargeRowsBytes = 1 << 20;
 
 /// At worst a token of every rank comes here, and one of this rank's goes to every host.
-std::size_t staged_rows_per_token(const Exchange& exchange) {
-  return exchange.size() + exchange.topology().hosts();
+std::size_t staged_rows_per_token(const CollectiveContext& context) {
+  return context.size() + context.topology().hosts();
 }
 
 void separate_scales(const std::byte* packed, std::size_t hidden, std::byte* codes, float* scales) {
@@ -62,43 +62,43 @@ void Dispatching::allocate(Allocate&& allocate) {
   if (!delivery_->failure) delivery_->failure = failure_of(allocate);
 }
 
-Task Dispatching::find_routing(Exchange& exchange, std::size_t most_tokens) {
+Task Dispatching::find_routing(CollectiveContext& context, std::size_t most_tokens) {
   static std::atomic<std::uint64_t> dispatches{0};
   Choices& mine = *delivery_->choices;
   std::exception_ptr& failure = delivery_->failure;
   const std::size_t part = Routing::kHeader + most_tokens * mine.columns;
   const std::size_t part_bytes = part * sizeof(std::int32_t);
-  large_ = part_bytes >= kLargeTableBytes / exchange.size();
+  large_ = part_bytes >= kLargeTableBytes / context.size();
   failure = failure_of([&] { mine.read(*delivery_->placement, rank_); });
   std::vector<std::int32_t> table;
-  allocate([&] { table.assign(part * exchange.size(), Choices::kSkipped); });
-  if (large_) co_await share_failures(exchange, failure);
+  allocate([&] { table.assign(part * context.size(), Choices::kSkipped); });
+  if (large_) co_await share_failures(context, failure);
   if (large_ && failure) co_return;
 
   // A rank that has failed says so with a serial number of zero.
   const std::uint64_t serial = failure ? 0 : ++dispatches;
   std::memcpy(&table[rank_ * part], &serial, sizeof serial);
   if (!failure) std::ranges::copy(mine.copies, table.data() + rank_ * part + Routing::kHeader);
-  std::vector<Region> parts(exchange.size());
-  for (int rank = 0; rank < exchange.size(); ++rank) {
+  std::vector<Region> parts(context.size());
+  for (int rank = 0; rank < context.size(); ++rank) {
     parts[rank] = Region(reinterpret_cast<std::byte*>(&table[rank * part]), part_bytes);
   }
-  co_await spread_pieces(exchange, parts, exchange.topology().hosts(), nullptr);
-  exchange.courier().need_all_moved();
-  co_await exchange.courier().arrival();
+  co_await spread_pieces(context, parts, context.topology().hosts(), nullptr);
+  context.net().need_all_moved();
+  co_await context.net().arrival();
   for (std::size_t start = 0; start < table.size(); start += part) {
     if (table[start] != 0 || table[start + 1] != 0) continue;
-    co_await share_failures(exchange, failure);
+    co_await share_failures(context, failure);
     co_return;
   }
   allocate([&] {
-    delivery_->routing = std::make_shared<Routing>(delivery_->placement, rank_, exchange.size(),
+    delivery_->routing = std::make_shared<Routing>(delivery_->placement, rank_, context.size(),
                                                    most_tokens, mine.columns, std::move(table));
   });
   routed_ = true;
 }
 
-void Dispatching::allocate_for_rows(Exchange& exchange) {
+void Dispatching::allocate_for_rows(CollectiveContext& context) {
   const std::size_t rows = delivery_->routing->rows();
   const bool quantized = delivery_->quantized;
   std::size_t bytes = 0;
@@ -106,21 +106,21 @@ void Dispatching::allocate_for_rows(Exchange& exchange) {
     throw std::bad_alloc();
   }
   const std::shared_ptr<std::byte> memory = allocate_rows(bytes);
-  const std::size_t rows_per_token = staged_rows_per_token(exchange);
+  const std::size_t rows_per_token = staged_rows_per_token(context);
   window_ = std::min(format_.window(rows_per_token), delivery_->routing->tokens());
-  staging_ = exchange.staging(window_ * rows_per_token * format_.bytes());
-  rows_.resize(window_ * exchange.size());
-  outgoing_.resize(exchange.size());
-  incoming_.resize(exchange.size());
+  staging_ = context.staging(window_ * rows_per_token * format_.bytes());
+  rows_.resize(window_ * context.size());
+  outgoing_.resize(context.size());
+  incoming_.resize(context.size());
   if (quantized) delivery_->scales.resize(rows * delivery_->blocks_per_row());
   delivery_->rows = memory;
 }
 
-Task Dispatching::run(Exchange& exchange, std::uint64_t most_tokens) {
-  const Topology& topology = exchange.topology();
-  rank_ = exchange.rank();
+Task Dispatching::run(CollectiveContext& context, std::uint64_t most_tokens) {
+  const Topology& topology = context.topology();
+  rank_ = context.rank();
   routed_ = delivery_->routing != nullptr;
-  if (!routed_) co_await find_routing(exchange, most_tokens);
+  if (!routed_) co_await find_routing(context, most_tokens);
   if (!routed_) co_return;
 
   const auto moves_rows = [&] {
@@ -128,10 +128,10 @@ Task Dispatching::run(Exchange& exchange, std::uint64_t most_tokens) {
   };
   // Nothing may fail after the last step, so a dispatch that moves no rows takes one more too.
   large_ = large_ || !moves_rows() ||
-           delivery_->routing->most_rows() + staged_rows_per_token(exchange) >=
+           delivery_->routing->most_rows() + staged_rows_per_token(context) >=
                kLargeRowsBytes / format_.plain_bytes();
-  allocate([&] { allocate_for_rows(exchange); });
-  if (large_) co_await share_failures(exchange, delivery_->failure);
+  allocate([&] { allocate_for_rows(context); });
+  if (large_) co_await share_failures(context, delivery_->failure);
   if (delivery_->failure) {
     delivery_->rows.reset();
     delivery_->scales = std::vector<float>();
@@ -144,16 +144,16 @@ Task Dispatching::run(Exchange& exchange, std::uint64_t most_tokens) {
     last_ = std::min(first_ + window_, routing.tokens());
     room_ = staging_;
     prepare_own();
-    if (exchange.spans_hosts()) {
+    if (context.spans_hosts()) {
       plan_between_hosts(topology);
-      start_rows_between_hosts(exchange, format_.bytes(), outgoing_, incoming_, room_);
+      start_rows_between_hosts(context, format_.bytes(), outgoing_, incoming_, room_);
     }
     deliver(rank_);
-    exchange.courier().need_all_moved();
-    co_await exchange.courier().arrival();
+    context.net().need_all_moved();
+    co_await context.net().arrival();
     plan_on_host(topology);
-    co_await pass_rows_on_host(exchange, format_.bytes(), outgoing_, incoming_, /*lend=*/false);
-    for (int source = 0; source < exchange.size(); ++source) {
+    co_await pass_rows_on_host(context, format_.bytes(), outgoing_, incoming_, /*lend=*/false);
+    for (int source = 0; source < context.size(); ++source) {
       if (source != rank_) deliver(source);
     }
   }

@@ -31,7 +31,7 @@ struct Delivery {
 
 /// All ranks swap their choices, unless the delivery has its routing already. A token then goes
 /// once to a carrier on each host that wants it, and from there once to each rank that does.
-class Dispatching final : public Routine {
+class Dispatching final : public CustomCollective {
  public:
   Dispatching(Array tokens, RowFormat format, std::shared_ptr<Delivery> delivery)
       : tokens_(std::move(tokens)), format_(std::move(format)), delivery_(std::move(delivery)) {}
@@ -39,13 +39,13 @@ class Dispatching final : public Routine {
   std::uint64_t digest() const override;
   std::map<std::string, std::string> fields() const override;
   std::uint64_t note() const override { return delivery_->choices->tokens; }
-  Task run(Exchange& exchange, std::uint64_t most_tokens) override;
+  Task run(CollectiveContext& context, std::uint64_t most_tokens) override;
 
  private:
-  Task find_routing(Exchange& exchange, std::size_t most_tokens);
+  Task find_routing(CollectiveContext& context, std::size_t most_tokens);
   template <class Allocate>
   void allocate(Allocate&& allocate);
-  void allocate_for_rows(Exchange& exchange);
+  void allocate_for_rows(CollectiveContext& context);
   void prepare_own();
   void plan_between_hosts(const Topology& topology);
   void plan_on_host(const Topology& topology);

@@ -48,14 +48,14 @@ ExpertCounts checked_counts(int num_experts, const ExpertOptions& options) {
 }
 
 template <class Prepare>
-auto in_turn(Engine& engine, Collective collective, Mode mode, Prepare&& prepare) {
+auto in_turn(CommunicatorImpl& impl, Collective collective, Mode mode, Prepare&& prepare) {
   try {
     return prepare();
   } catch (const std::invalid_argument& error) {
-    engine.run_rejected(collective, error.what(), mode);
+    impl.run_rejected(collective, error.what(), mode);
     throw;
   } catch (const std::bad_alloc&) {
-    engine.run_rejected(collective, "out of memory", mode);
+    impl.run_rejected(collective, "out of memory", mode);
     throw;
   }
 }
@@ -72,22 +72,22 @@ void validate_result(const Array& result, const Array& outputs, std::size_t toke
 
 /// Runs prepare() on all ranks, and has all throw if any of them runs out of memory in it.
 template <class Prepare>
-void prepare_together(Engine& engine, Prepare&& prepare) {
-  auto short_of_memory = in_turn(engine, Collective::rebalance, Mode::blocking,
-                                 [&] { return std::vector<std::uint8_t>(engine.size()); });
+void prepare_together(CommunicatorImpl& impl, Prepare&& prepare) {
+  auto short_of_memory = in_turn(impl, Collective::rebalance, Mode::blocking,
+                                 [&] { return std::vector<std::uint8_t>(impl.size()); });
   std::uint8_t mine = 0;
   try {
     prepare();
   } catch (const std::bad_alloc&) {
     mine = 1;
   }
-  engine.run({Collective::rebalance, Array(&mine, 1), short_of_memory}, Mode::blocking);
+  impl.run({Collective::rebalance, Array(&mine, 1), short_of_memory}, Mode::blocking);
   std::vector<int> ranks;
-  for (int rank = 0; rank < engine.size(); ++rank) {
+  for (int rank = 0; rank < impl.size(); ++rank) {
     if (short_of_memory[rank] != 0) ranks.push_back(rank);
   }
   if (ranks.empty()) return;
-  throw Error(out_of_memory_text(Collective::rebalance, ranks), engine.roster().ids_of(ranks));
+  throw Error(out_of_memory_text(Collective::rebalance, ranks), impl.group().ids_of(ranks));
 }
 
 struct ExpertsView {
@@ -96,15 +96,15 @@ struct ExpertsView {
   std::int64_t held;
 };
 
-std::vector<ExpertsView> compare_views(Engine& engine, const ExpertCounts& counts,
+std::vector<ExpertsView> compare_views(CommunicatorImpl& impl, const ExpertCounts& counts,
                                        const Placement& placement) {
   const ExpertsView mine{counts, placement.copies() == 0 ? 0 : placement.digest(),
-                         std::ssize(placement.experts_on(engine.rank()))};
-  auto views = in_turn(engine, Collective::rebalance, Mode::blocking,
-                       [&] { return std::vector<ExpertsView>(engine.size()); });
-  engine.run({Collective::rebalance, Array(&mine, 1), views}, Mode::blocking);
+                         std::ssize(placement.experts_on(impl.rank()))};
+  auto views = in_turn(impl, Collective::rebalance, Mode::blocking,
+                       [&] { return std::vector<ExpertsView>(impl.size()); });
+  impl.run({Collective::rebalance, Array(&mine, 1), views}, Mode::blocking);
   std::uint64_t known = 0;
-  for (int rank = 0; rank < engine.size(); ++rank) {
+  for (int rank = 0; rank < impl.size(); ++rank) {
     if (views[rank].counts != views[0].counts) {
       throw Mismatch(concat("rebalance: rank ", rank,
                             " has another num_experts, replicas, "
@@ -128,12 +128,12 @@ const Delivery& BatchState::finished() const {
   return *delivery;
 }
 
-ExpertLayer::ExpertLayer(std::shared_ptr<Engine> engine, int num_experts,
+ExpertLayer::ExpertLayer(std::shared_ptr<CommunicatorImpl> impl, int num_experts,
                          const ExpertOptions& options)
     : counts_(checked_counts(num_experts, options)) {
-  const int ranks = engine->size();
+  const int ranks = impl->size();
   site_ = {
-      std::move(engine),
+      std::move(impl),
       std::make_shared<Placement>(
           options.placement ? *options.placement : place_afresh(counts_, ranks), counts_, ranks)};
 }
@@ -147,7 +147,7 @@ BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery de
                               Mode mode) {
   BatchState batch{{}, {}, weak_from_this()};
   Call call{Collective::dispatch};
-  call.routine = in_turn(*site.engine, Collective::dispatch, mode, [&] {
+  call.custom = in_turn(*site.impl, Collective::dispatch, mode, [&] {
     batch.delivery = std::make_shared<Delivery>(std::move(delivery));
     const Shape2 shape = rows_shape(tokens, "x", "(tokens, hidden)");
     if (shape.rows != batch.delivery->choices->tokens) {
@@ -161,9 +161,9 @@ BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery de
     batch.delivery->dtype = batch.delivery->quantized ? codes : tokens.dtype();
     batch.delivery->hidden = shape.columns;
     return std::make_shared<Dispatching>(
-        tokens, RowFormat(site.engine->isa(), tokens.dtype(), shape.columns, wire), batch.delivery);
+        tokens, RowFormat(site.impl->isa(), tokens.dtype(), shape.columns, wire), batch.delivery);
   });
-  batch.work = site.engine->run(std::move(call), mode);
+  batch.work = site.impl->run(std::move(call), mode);
   if (mode == Mode::blocking) batch.finished();
   return batch;
 }
@@ -173,13 +173,13 @@ BatchState ExpertLayer::dispatch(const Array& tokens, const Array& expert_ids,
   const Site now = site();
   Delivery delivery{now.placement};
   delivery.quantized = options.keep_quantized;
-  delivery.choices = in_turn(*now.engine, Collective::dispatch, mode, [&] {
+  delivery.choices = in_turn(*now.impl, Collective::dispatch, mode, [&] {
     auto choices =
         std::make_shared<Choices>(*now.placement, expert_ids, options.mask, options.drop_missing);
     // With no call before it, this is its turn, and a bad id can be reported at once.
-    if (mode == Mode::blocking || !now.engine->activities().front()->idle()) return choices;
+    if (mode == Mode::blocking || !now.impl->queues().front()->idle()) return choices;
     try {
-      choices->read(*now.placement, now.engine->rank());
+      choices->read(*now.placement, now.impl->rank());
     } catch (const std::bad_alloc&) {
       // The call tries again, and then tells the other ranks.
     }
@@ -205,7 +205,7 @@ const Delivery& ExpertLayer::own_delivery(const BatchState& batch, const Site& s
 
 BatchState ExpertLayer::dispatch_again(const Array& tokens, const BatchState& batch, Wire wire) {
   const Site now = site();
-  Delivery delivery = in_turn(*now.engine, Collective::dispatch, Mode::blocking, [&] {
+  Delivery delivery = in_turn(*now.impl, Collective::dispatch, Mode::blocking, [&] {
     const Delivery& first = own_delivery(batch, now);
     return Delivery{first.placement, first.choices, first.routing};
   });
@@ -216,7 +216,7 @@ Work ExpertLayer::combine(Combining::Arguments arguments, const BatchState& batc
                           Mode mode) {
   const Site now = site();
   Call call{Collective::combine};
-  call.routine = in_turn(*now.engine, Collective::combine, mode, [&] {
+  call.custom = in_turn(*now.impl, Collective::combine, mode, [&] {
     const Delivery& delivery = own_delivery(batch, now);
     const Choices& choices = *delivery.choices;
     const Array& outputs = arguments.outputs;
@@ -226,18 +226,18 @@ Work ExpertLayer::combine(Combining::Arguments arguments, const BatchState& batc
     require_shape(arguments.weights, "weights", {choices.tokens, choices.top_k}, "(tokens, k)");
     require_floats(arguments.weights, "weights");
     if (!arguments.out_of_memory) validate_result(arguments.result, outputs, choices.tokens);
-    const Isa isa = now.engine->isa();
+    const Isa isa = now.impl->isa();
     return std::make_shared<Combining>(std::move(arguments), RowFormat(isa, dtype, hidden, wire),
                                        find_weighted_sum(isa, dtype), delivery);
   });
-  return now.engine->run(std::move(call), mode);
+  return now.impl->run(std::move(call), mode);
 }
 
-void ExpertLayer::move_to(std::shared_ptr<Engine> engine) {
+void ExpertLayer::move_to(std::shared_ptr<CommunicatorImpl> impl) {
   const std::lock_guard lock(mutex_);
-  if (engine == site_.engine) return;
-  const std::vector<int>& before = site_.engine->roster().members;
-  const std::vector<int>& after = engine->roster().members;
+  if (impl == site_.impl) return;
+  const std::vector<int>& before = site_.impl->group().members;
+  const std::vector<int>& after = impl->group().members;
   Holders holders(counts_.total());
   for (int rank = 0; rank < std::ssize(after); ++rank) {
     const auto found = std::ranges::find(before, after[rank]);
@@ -246,61 +246,60 @@ void ExpertLayer::move_to(std::shared_ptr<Engine> engine) {
       holders[expert].push_back(rank);
     }
   }
-  site_.placement = std::make_shared<Placement>(std::move(holders), counts_, engine->size());
-  site_.engine = std::move(engine);
+  site_.placement = std::make_shared<Placement>(std::move(holders), counts_, impl->size());
+  site_.impl = std::move(impl);
 }
 
 // Each rank says what it holds, since a newcomer does not know the placement.
 std::vector<int> ExpertLayer::rebalance() {
   const Site now = site();
-  Engine& engine = *now.engine;
-  const std::vector<ExpertsView> views = compare_views(engine, counts_, *now.placement);
-  const std::span<const int> mine = now.placement->experts_on(engine.rank());
+  CommunicatorImpl& impl = *now.impl;
+  const std::vector<ExpertsView> views = compare_views(impl, counts_, *now.placement);
+  const std::span<const int> mine = now.placement->experts_on(impl.rank());
   std::vector<int> held;
   Call gathering{Collective::rebalance, mine};
-  prepare_together(engine, [&] {
+  prepare_together(impl, [&] {
     std::vector<std::int64_t> splits(views.size());
     std::ranges::transform(views, splits.begin(), &ExpertsView::held);
     held.resize(std::reduce(splits.begin(), splits.end()));
     gathering.output = Pieces(held, 0, std::move(splits));
   });
-  engine.run(std::move(gathering), Mode::blocking);
+  impl.run(std::move(gathering), Mode::blocking);
 
   std::shared_ptr<Placement> after;
   std::vector<int> to_load;
-  prepare_together(engine, [&] {
+  prepare_together(impl, [&] {
     Holders holders(counts_.total());
     auto expert = held.begin();
-    for (int rank = 0; rank < engine.size(); ++rank) {
+    for (int rank = 0; rank < impl.size(); ++rank) {
       for (const int each : std::span(expert, views[rank].held)) holders.at(each).push_back(rank);
       expert += views[rank].held;
     }
-    const Placement before(std::move(holders), counts_, engine.size());
-    after = std::make_shared<Placement>(internal::rebalance(before, counts_, engine.size()),
-                                        counts_, engine.size());
-    std::ranges::set_difference(after->experts_on(engine.rank()), mine,
-                                std::back_inserter(to_load));
+    const Placement before(std::move(holders), counts_, impl.size());
+    after = std::make_shared<Placement>(internal::rebalance(before, counts_, impl.size()), counts_,
+                                        impl.size());
+    std::ranges::set_difference(after->experts_on(impl.rank()), mine, std::back_inserter(to_load));
   });
   const std::lock_guard lock(mutex_);
-  site_ = {now.engine, after};
+  site_ = {now.impl, after};
   return to_load;
 }
 
 std::vector<int> ExpertLayer::elastic_numbering(std::span<const std::int32_t> elastic_info) const {
   const Site now = site();
-  const Roster& roster = now.engine->roster();
-  ElasticTable table = ElasticTable::decode(elastic_info, roster.width);
+  const Group& group = now.impl->group();
+  ElasticTable table = ElasticTable::decode(elastic_info, group.width);
   const bool whole = elastic_info[0] == 0;
   if (whole) table.shared_ranks = counts_.shared_ranks;
   const int routing = static_cast<int>(table.origins.size()) - table.shared_ranks;
   if (whole) table.experts = counts_.routed;
   std::vector<int> ids;
   for (int rank = table.shared_ranks; rank < std::ssize(table.origins); ++rank) {
-    const auto found = std::ranges::find(roster.origins, table.origins[rank]);
+    const auto found = std::ranges::find(group.origins, table.origins[rank]);
     const auto held =
-        found == roster.origins.end()
+        found == group.origins.end()
             ? std::span<const int>()
-            : now.placement->experts_on(static_cast<int>(found - roster.origins.begin()));
+            : now.placement->experts_on(static_cast<int>(found - group.origins.begin()));
     if (std::ssize(held) * routing != table.experts ||
         (!held.empty() && held.back() >= counts_.routed)) {
       throw std::invalid_argument(concat("elastic_info has ", table.experts, " routed experts on ",

@@ -26,11 +26,12 @@ struct BatchState {
 /// argument takes its turn before it throws.
 class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
  public:
-  ExpertLayer(std::shared_ptr<Engine> engine, int num_experts, const ExpertOptions& options);
+  ExpertLayer(std::shared_ptr<CommunicatorImpl> impl, int num_experts,
+              const ExpertOptions& options);
 
   /// The communicator and the placement on it, which change together.
   struct Site {
-    std::shared_ptr<Engine> engine;
+    std::shared_ptr<CommunicatorImpl> impl;
     std::shared_ptr<const Placement> placement;
   };
   Site site() const;
@@ -42,7 +43,7 @@ class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
   BatchState dispatch_again(const Array& tokens, const BatchState& batch, Wire wire);
   Work combine(Combining::Arguments arguments, const BatchState& batch, Wire wire, Mode mode);
 
-  void move_to(std::shared_ptr<Engine> engine);
+  void move_to(std::shared_ptr<CommunicatorImpl> impl);
   std::vector<int> rebalance();
   std::vector<int> elastic_numbering(std::span<const std::int32_t> elastic_info) const;
 

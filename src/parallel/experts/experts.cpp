@@ -46,7 +46,7 @@ std::vector<std::int64_t> Batch::dropped() const {
 }
 
 Experts::Experts(Communicator& comm, int num_experts, const ExpertOptions& options)
-    : layer_(std::make_shared<internal::ExpertLayer>(comm.engine().shared_from_this(), num_experts,
+    : layer_(std::make_shared<internal::ExpertLayer>(comm.impl().shared_from_this(), num_experts,
                                                      options)) {}
 
 Batch Experts::dispatch(const Array& tokens, const Array& expert_ids,
@@ -65,12 +65,12 @@ std::vector<std::vector<int>> Experts::placement() const {
 }
 
 std::vector<int> Experts::local_experts() const {
-  const auto [engine, placement] = layer_->site();
-  const std::span<const int> own = placement->experts_on(engine->rank());
+  const auto [impl, placement] = layer_->site();
+  const std::span<const int> own = placement->experts_on(impl->rank());
   return {own.begin(), own.end()};
 }
 
-void Experts::move_to(Communicator& comm) { layer_->move_to(comm.engine().shared_from_this()); }
+void Experts::move_to(Communicator& comm) { layer_->move_to(comm.impl().shared_from_this()); }
 
 std::vector<int> Experts::rebalance() { return layer_->rebalance(); }
 

@@ -21,12 +21,13 @@ std::string_view complaint_of(const std::exception_ptr& failure) {
   }
 }
 
-std::exception_ptr common_error(const Exchange& exchange, std::span<const ByteSpan> by_host) {
+std::exception_ptr common_error(const CollectiveContext& context,
+                                std::span<const ByteSpan> by_host) {
   std::map<int, std::string_view> complaints;
   for (const ByteSpan of_host : by_host) {
     for (Reader reader(of_host); !reader.empty();) {
       const int rank = reader.get<int>();
-      if (rank < 0 || rank >= exchange.size()) throw Error("a peer sent a malformed message");
+      if (rank < 0 || rank >= context.size()) throw Error("a peer sent a malformed message");
       complaints[rank] = as_text(reader.take_list());
     }
   }
@@ -36,14 +37,14 @@ std::exception_ptr common_error(const Exchange& exchange, std::span<const ByteSp
   std::vector<std::string> findings;
   for (const auto& [rank, complaint] : complaints) {
     ranks.push_back(rank);
-    members.push_back(exchange.member(rank));
+    members.push_back(context.member(rank));
     if (complaint.empty()) continue;
     findings.push_back(concat("rank ", rank, " passed a bad argument to ",
-                              exchange.call().traits().name, ": ", complaint));
+                              context.call().traits().name, ": ", complaint));
   }
   if (!findings.empty()) return std::make_exception_ptr(Mismatch(join(findings, "; "), members));
   return std::make_exception_ptr(
-      Error(out_of_memory_text(exchange.call().collective, ranks), members));
+      Error(out_of_memory_text(context.call().collective, ranks), members));
 }
 
 }  // namespace
@@ -53,29 +54,29 @@ std::string out_of_memory_text(Collective collective, const std::vector<int>& ra
                 " ran out of memory. The communicator still works");
 }
 
-Task share_failures(Exchange& exchange, std::exception_ptr& failure) {
+Task share_failures(CollectiveContext& context, std::exception_ptr& failure) {
   constexpr std::size_t kLongestComplaint = 200;
-  const Slots& slots = exchange.slots();
+  const Slots& slots = context.slots();
   const std::string_view complaint =
       failure ? complaint_of(failure).substr(0, kLongestComplaint) : std::string_view();
   if (!complaint.empty()) {
     std::memcpy(slots.outbox(complaint.size()), complaint.data(), complaint.size());
   }
-  co_await exchange.step_with(failure ? 1 : 0, complaint.size());
+  co_await context.step_with(failure ? 1 : 0, complaint.size());
 
   Bytes of_host;
   for (int place = 0; place < slots.size(); ++place) {
     if (slots.stamp(place)[0] == 0) continue;
     const std::size_t length = std::min<std::size_t>(slots.stamp(place)[1], kLongestComplaint);
-    put(of_host, exchange.topology().neighbours()[place]);
+    put(of_host, context.topology().neighbours()[place]);
     put_list(of_host, ByteSpan(slots.inbox(place, length), length));
   }
   const ByteSpan here(of_host);
   HostBlobs blobs;
-  if (exchange.spans_hosts()) co_await gather_from_hosts(exchange, here, blobs);
+  if (context.spans_hosts()) co_await gather_from_hosts(context, here, blobs);
   if (!complaint.empty()) co_return;
-  failure = exchange.spans_hosts() ? common_error(exchange, blobs.by_host)
-                                   : common_error(exchange, {&here, 1});
+  failure = context.spans_hosts() ? common_error(context, blobs.by_host)
+                                  : common_error(context, {&here, 1});
 }
 
 }  // namespace closeranks::internal

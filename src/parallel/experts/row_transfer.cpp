@@ -69,15 +69,15 @@ std::size_t lane_bytes(const Slots& slots) {
   return lane_width(slots, slots.capacity(), other_ranks(slots));
 }
 
-Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
+Task pass_rows_on_host(CollectiveContext& context, std::size_t row_bytes, const RowLists& outgoing,
                        std::vector<Region>& incoming, bool lend) {
-  Slots& slots = exchange.slots();
+  Slots& slots = context.slots();
   if (slots.size() == 1) co_return;
-  const std::vector<int>& neighbours = exchange.topology().neighbours();
+  const std::vector<int>& neighbours = context.topology().neighbours();
   const std::size_t lane = lane_bytes(slots);
   std::size_t longest = 0;
   for (const int rank : neighbours) {
-    if (rank != exchange.rank()) longest = std::max(longest, outgoing[rank].size() * row_bytes);
+    if (rank != context.rank()) longest = std::max(longest, outgoing[rank].size() * row_bytes);
   }
   std::size_t offset = 0;
   do {
@@ -86,7 +86,7 @@ Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists
       read_rows(outgoing[neighbours[place]], row_bytes, offset, lane,
                 slots.outbox(slots.capacity()) + lane_of(slots.rank(), place) * lane);
     }
-    co_await exchange.step_with(longest);
+    co_await context.step_with(longest);
     for (int place = 0; place < slots.size(); ++place) {
       longest = std::max<std::size_t>(longest, slots.stamp(place)[0]);
     }
@@ -105,17 +105,18 @@ Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists
   } while (offset < longest);
 }
 
-void start_rows_between_hosts(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
-                              const std::vector<Region>& incoming, std::byte*& room) {
-  Courier& courier = exchange.courier();
-  for (int turn = 1; turn < exchange.size(); ++turn) {
-    const int other = (exchange.rank() + turn) % exchange.size();
-    if (exchange.topology().is_neighbour(other)) continue;
-    if (incoming[other].bytes() != 0) courier.expect(other, incoming[other]);
+void start_rows_between_hosts(CollectiveContext& context, std::size_t row_bytes,
+                              const RowLists& outgoing, const std::vector<Region>& incoming,
+                              std::byte*& room) {
+  NetTransfers& net = context.net();
+  for (int turn = 1; turn < context.size(); ++turn) {
+    const int other = (context.rank() + turn) % context.size();
+    if (context.topology().is_neighbour(other)) continue;
+    if (incoming[other].bytes() != 0) net.expect(other, incoming[other]);
     const Region piece(room, outgoing[other].size() * row_bytes);
     if (piece.bytes() == 0) continue;
     read_rows(outgoing[other], row_bytes, 0, piece.bytes(), room);
-    courier.send(other, piece);
+    net.send(other, piece);
     room += piece.bytes();
   }
 }

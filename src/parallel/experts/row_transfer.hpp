@@ -54,9 +54,10 @@ std::size_t lane_bytes(const Slots& slots);
 /// other ranks of this host, the second for remote ones, which takes `room` for what it sends.
 /// With `lend`, if one step is enough, `incoming[r]` instead becomes a view of r's slot, which
 /// lasts until the next step.
-Task pass_rows_on_host(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
+Task pass_rows_on_host(CollectiveContext& context, std::size_t row_bytes, const RowLists& outgoing,
                        std::vector<Region>& incoming, bool lend);
-void start_rows_between_hosts(Exchange& exchange, std::size_t row_bytes, const RowLists& outgoing,
-                              const std::vector<Region>& incoming, std::byte*& room);
+void start_rows_between_hosts(CollectiveContext& context, std::size_t row_bytes,
+                              const RowLists& outgoing, const std::vector<Region>& incoming,
+                              std::byte*& room);
 
 }  // namespace closeranks::internal

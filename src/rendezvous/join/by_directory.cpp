@@ -1,5 +1,5 @@
-// Knocks as files in a shared directory. One that is read before it is whole fails the check of
-// its seal, and its writer makes it again.
+// Join requests as files in a shared directory. One that is read before it is whole fails the check
+// of its seal, and its writer makes it again.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -18,29 +18,29 @@
 namespace closeranks::internal {
 namespace {
 
-std::string knock_prefix(const JobAddress& job) {
-  return concat("closeranks-knock-", public_name(job.key), "-");
+std::string request_prefix(const JobAddress& job) {
+  return concat("closeranks-join-request-", public_name(job.key), "-");
 }
 
-class DirectoryKnocker final : public Knocker {
+class DirectoryJoinClient final : public JoinClient {
  public:
-  explicit DirectoryKnocker(const JobAddress& job)
-      : path_(concat(job.place.directory, "/", knock_prefix(job), random_word())),
+  explicit DirectoryJoinClient(const JobAddress& job)
+      : path_(concat(job.place.directory, "/", request_prefix(job), random_word())),
         action_(concat("write to ", job.place.directory, ", which CLOSERANKS_STORE names")) {
-    std::error_code left_to_the_first_knock;
-    std::filesystem::create_directories(job.place.directory, left_to_the_first_knock);
+    std::error_code left_to_the_first_request;
+    std::filesystem::create_directories(job.place.directory, left_to_the_first_request);
   }
 
-  ~DirectoryKnocker() override {
-    if (!birthplace_.inherited()) unlink(path_.c_str());
+  ~DirectoryJoinClient() override {
+    if (!fork_guard_.inherited()) unlink(path_.c_str());
   }
 
-  void knock(const std::string& sealed) override {
+  void send_request(const std::string& signed_bytes) override {
     const int number =
         open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
     if (number < 0 && errno == EEXIST) return;
     const Fd file(number, action_.c_str());
-    if (write(file.get(), sealed.data(), sealed.size()) < 0 && errno != ESTALE) {
+    if (write(file.get(), signed_bytes.data(), signed_bytes.size()) < 0 && errno != ESTALE) {
       throw_system_error(action_.c_str());
     }
   }
@@ -48,21 +48,22 @@ class DirectoryKnocker final : public Knocker {
  private:
   std::string path_;
   std::string action_;
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
 };
 
-class DirectoryPorter final : public Porter {
+class DirectoryJoinServer final : public JoinServer {
  public:
-  explicit DirectoryPorter(const JobAddress& job)
-      : directory_(job.place.directory), prefix_(knock_prefix(job)) {}
+  explicit DirectoryJoinServer(const JobAddress& job)
+      : directory_(job.place.directory), prefix_(request_prefix(job)) {}
 
-  void collect(std::vector<std::string>& sealed) override {
+  void collect(std::vector<std::string>& signed_bytes) override {
     std::error_code error;
     for (std::filesystem::directory_iterator entry(directory_, error), end;
-         !error && entry != end && sealed.size() < kMostKnocksAtOnce; entry.increment(error)) {
+         !error && entry != end && signed_bytes.size() < kMostRequestsAtOnce;
+         entry.increment(error)) {
       const std::filesystem::path& path = entry->path();
       if (!path.filename().string().starts_with(prefix_)) continue;
-      sealed.push_back(contents(path));
+      signed_bytes.push_back(contents(path));
       unlink(path.c_str());
     }
     note_if_out_of_descriptors(error.value());
@@ -72,7 +73,7 @@ class DirectoryPorter final : public Porter {
   static std::string contents(const std::filesystem::path& path) {
     const Fd file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC));
     if (!file) note_if_out_of_descriptors(errno);
-    std::string bytes(kLongestSealed + 1, '\0');
+    std::string bytes(kLongestSigned + 1, '\0');
     const ssize_t length = file ? read(file.get(), bytes.data(), bytes.size()) : 0;
     return bytes.substr(0, length > 0 ? static_cast<std::size_t>(length) : 0);
   }
@@ -83,12 +84,12 @@ class DirectoryPorter final : public Porter {
 
 }  // namespace
 
-std::unique_ptr<Knocker> directory_knocker(const JobAddress& job) {
-  return std::make_unique<DirectoryKnocker>(job);
+std::unique_ptr<JoinClient> directory_join_client(const JobAddress& job) {
+  return std::make_unique<DirectoryJoinClient>(job);
 }
 
-std::unique_ptr<Porter> directory_porter(const JobAddress& job) {
-  return std::make_unique<DirectoryPorter>(job);
+std::unique_ptr<JoinServer> directory_join_server(const JobAddress& job) {
+  return std::make_unique<DirectoryJoinServer>(job);
 }
 
 }  // namespace closeranks::internal

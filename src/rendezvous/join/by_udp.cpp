@@ -1,6 +1,6 @@
-// Knocks between hosts: datagrams to the job's port, which is free for UDP even while a store
-// serves it for TCP. The master's host may have no member left, so members send beacons there, and
-// a newcomer also knocks wherever a beacon came from.
+// Join requests between hosts: datagrams to the job's port, which is free for UDP even while a
+// store serves it for TCP. The master's host may have no member left, so members send beacons
+// there, and a newcomer also join requests wherever a beacon came from.
 #include <deque>
 #include <future>
 
@@ -48,25 +48,25 @@ class HostAddresses {
 /// The job's port on this host, and on the master's.
 class JobPort {
  public:
-  explicit JobPort(const MeetingPlace& place) : number_(place.port), master_(place.host) {}
+  explicit JobPort(const RendezvousAddress& place) : number_(place.port), master_(place.host) {}
 
   std::vector<Datagram> receive() {
     if (!socket_) socket_ = share_udp_port(number_);
     std::vector<Datagram> received;
-    while (socket_ && received.size() < kMostKnocksAtOnce) {
-      auto datagram = receive_datagram(socket_, kLongestSealed);
+    while (socket_ && received.size() < kMostRequestsAtOnce) {
+      auto datagram = receive_datagram(socket_, kLongestSigned);
       if (!datagram) break;
       received.push_back(std::move(*datagram));
     }
     return received;
   }
 
-  void send(const IpAddress& host, const std::string& sealed) const {
-    send_datagram(host, number_, sealed);
+  void send(const IpAddress& host, const std::string& signed_bytes) const {
+    send_datagram(host, number_, signed_bytes);
   }
 
-  void send_to_master(const std::string& sealed) {
-    for (const IpAddress& address : master_.so_far()) send(address, sealed);
+  void send_to_master(const std::string& signed_bytes) {
+    for (const IpAddress& address : master_.so_far()) send(address, signed_bytes);
   }
 
  private:
@@ -75,16 +75,16 @@ class JobPort {
   Fd socket_;
 };
 
-class NetworkKnocker final : public Knocker {
+class UdpJoinClient final : public JoinClient {
  public:
-  explicit NetworkKnocker(const JobAddress& job) : key_(job.key), port_(job.place) {}
+  explicit UdpJoinClient(const JobAddress& job) : key_(job.key), port_(job.place) {}
 
-  void knock(const std::string& sealed) override {
+  void send_request(const std::string& signed_bytes) override {
     for (const Datagram& datagram : port_.receive()) {
-      if (unseal(key_, Errand::beacon, datagram.bytes)) remember(datagram.sender);
+      if (verify(key_, JoinMessage::beacon, datagram.bytes)) remember(datagram.sender);
     }
-    port_.send_to_master(sealed);
-    for (const IpAddress& host : member_hosts_) port_.send(host, sealed);
+    port_.send_to_master(signed_bytes);
+    for (const IpAddress& host : member_hosts_) port_.send(host, signed_bytes);
   }
 
  private:
@@ -99,13 +99,13 @@ class NetworkKnocker final : public Knocker {
   std::deque<IpAddress> member_hosts_;
 };
 
-class NetworkPorter final : public Porter {
+class UdpJoinServer final : public JoinServer {
  public:
-  explicit NetworkPorter(const JobAddress& job)
-      : beacon_(seal(job.key, Errand::beacon, "")), port_(job.place) {}
+  explicit UdpJoinServer(const JobAddress& job)
+      : beacon_(sign(job.key, JoinMessage::beacon, "")), port_(job.place) {}
 
-  void collect(std::vector<std::string>& sealed) override {
-    for (Datagram& datagram : port_.receive()) sealed.push_back(std::move(datagram.bytes));
+  void collect(std::vector<std::string>& signed_bytes) override {
+    for (Datagram& datagram : port_.receive()) signed_bytes.push_back(std::move(datagram.bytes));
     port_.send_to_master(beacon_);
   }
 
@@ -116,12 +116,12 @@ class NetworkPorter final : public Porter {
 
 }  // namespace
 
-std::unique_ptr<Knocker> network_knocker(const JobAddress& job) {
-  return std::make_unique<NetworkKnocker>(job);
+std::unique_ptr<JoinClient> udp_join_client(const JobAddress& job) {
+  return std::make_unique<UdpJoinClient>(job);
 }
 
-std::unique_ptr<Porter> network_porter(const JobAddress& job) {
-  return std::make_unique<NetworkPorter>(job);
+std::unique_ptr<JoinServer> udp_join_server(const JobAddress& job) {
+  return std::make_unique<UdpJoinServer>(job);
 }
 
 }  // namespace closeranks::internal

@@ -1,5 +1,6 @@
-// Knocks within a host. A knock is a connection that waits in the listener's queue: so a newcomer
-// has one there at most, it is void once the newcomer has gone, and both ends check the user.
+// Join requests within a host. A join request is a connection that waits in the listener's queue:
+// so a newcomer has one there at most, it is void once the newcomer has gone, and both ends check
+// the user.
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -14,13 +15,14 @@
 namespace closeranks::internal {
 namespace {
 
-// An evicted rank keeps its door while it lives, frozen perhaps, so its successor needs another.
-constexpr std::size_t kDoorsPerHost = 16;
+// An evicted rank keeps its join listener while it lives, frozen perhaps, so its successor needs
+// another.
+constexpr std::size_t kListenersPerHost = 16;
 
-std::vector<std::string> door_names(const JobAddress& job) {
-  std::vector<std::string> names(kDoorsPerHost);
-  for (std::size_t door = 0; door < names.size(); ++door) {
-    names[door] = "closeranks-door-" + public_name(concat(job.key, "/door/", door));
+std::vector<std::string> listener_names(const JobAddress& job) {
+  std::vector<std::string> names(kListenersPerHost);
+  for (std::size_t listener = 0; listener < names.size(); ++listener) {
+    names[listener] = "closeranks-join-" + public_name(concat(job.key, "/join/", listener));
   }
   return names;
 }
@@ -30,16 +32,17 @@ bool other_end_left(const Fd& socket) {
   return poll(&watched, 1, 0) == 1;
 }
 
-class HostKnocker final : public Knocker {
+class UnixJoinClient final : public JoinClient {
  public:
-  explicit HostKnocker(const JobAddress& job) : names_(door_names(job)), queued_(names_.size()) {}
+  explicit UnixJoinClient(const JobAddress& job)
+      : names_(listener_names(job)), queued_(names_.size()) {}
 
-  void knock(const std::string& sealed) override {
-    for (std::size_t door = 0; door < names_.size(); ++door) {
-      Fd& queued = queued_[door];
+  void send_request(const std::string& signed_bytes) override {
+    for (std::size_t listener = 0; listener < names_.size(); ++listener) {
+      Fd& queued = queued_[listener];
       if (queued && !other_end_left(queued)) continue;
-      queued = dial(names_[door], SOCK_SEQPACKET).socket;
-      if (queued && !send_packet(queued, std::as_bytes(std::span(sealed)))) queued.reset();
+      queued = dial(names_[listener], SOCK_SEQPACKET).socket;
+      if (queued && !send_packet(queued, std::as_bytes(std::span(signed_bytes)))) queued.reset();
     }
   }
 
@@ -48,21 +51,21 @@ class HostKnocker final : public Knocker {
   std::vector<Fd> queued_;
 };
 
-class HostPorter final : public Porter {
+class UnixJoinServer final : public JoinServer {
  public:
-  explicit HostPorter(const JobAddress& job) : names_(door_names(job)) {}
+  explicit UnixJoinServer(const JobAddress& job) : names_(listener_names(job)) {}
 
-  void collect(std::vector<std::string>& sealed) override {
+  void collect(std::vector<std::string>& signed_bytes) override {
     for (auto name = names_.begin(); !listener_ && name != names_.end(); ++name) {
       listener_ = listen_on(*name, SOCK_SEQPACKET);
     }
-    for (std::size_t taken = 0; listener_ && taken < kMostKnocksAtOnce; ++taken) {
+    for (std::size_t taken = 0; listener_ && taken < kMostRequestsAtOnce; ++taken) {
       const Fd caller = accept_from(listener_);
       if (!caller) return;
-      std::string bytes(kLongestSealed + 1, '\0');
+      std::string bytes(kLongestSigned + 1, '\0');
       const ssize_t length = recv(caller.get(), bytes.data(), bytes.size(), 0);
       if (length <= 0 || other_end_left(caller)) continue;
-      sealed.push_back(bytes.substr(0, static_cast<std::size_t>(length)));
+      signed_bytes.push_back(bytes.substr(0, static_cast<std::size_t>(length)));
     }
   }
 
@@ -73,12 +76,12 @@ class HostPorter final : public Porter {
 
 }  // namespace
 
-std::unique_ptr<Knocker> host_knocker(const JobAddress& job) {
-  return std::make_unique<HostKnocker>(job);
+std::unique_ptr<JoinClient> unix_join_client(const JobAddress& job) {
+  return std::make_unique<UnixJoinClient>(job);
 }
 
-std::unique_ptr<Porter> host_porter(const JobAddress& job) {
-  return std::make_unique<HostPorter>(job);
+std::unique_ptr<JoinServer> unix_join_server(const JobAddress& job) {
+  return std::make_unique<UnixJoinServer>(job);
 }
 
 }  // namespace closeranks::internal

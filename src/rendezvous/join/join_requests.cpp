@@ -16,56 +16,60 @@ using MakeEnd = std::unique_ptr<End> (*)(const JobAddress&);
 template <class End>
 std::vector<std::shared_ptr<End>> ends_for(const JobAddress& job, MakeEnd<End> on_host,
                                            MakeEnd<End> on_network, MakeEnd<End> in_directory) {
-  if (job.place.kind == MeetingPlace::Kind::directory) return {in_directory(job)};
-  if (job.place.kind == MeetingPlace::Kind::this_host) return {on_host(job)};
+  if (job.place.kind == RendezvousAddress::Kind::directory) return {in_directory(job)};
+  if (job.place.kind == RendezvousAddress::Kind::this_host) return {on_host(job)};
   return {on_host(job), on_network(job)};
 }
 
-class JobDoor {
+class JoinListener {
  public:
-  std::vector<std::string> take_knocks() {
+  std::vector<std::string> take_requests() {
     const std::scoped_lock lock(mutex_);
-    if (porters_.empty()) {
+    if (servers_.empty()) {
       const JobAddress job = job_address_for_member();
       key_ = job.key;
-      porters_ = ends_for<Porter>(job, host_porter, network_porter, directory_porter);
+      servers_ =
+          ends_for<JoinServer>(job, unix_join_server, udp_join_server, directory_join_server);
     }
-    std::vector<std::string> sealed;
-    for (const auto& porter : porters_) porter->collect(sealed);
-    std::sort(sealed.begin(), sealed.end());
-    sealed.erase(std::unique(sealed.begin(), sealed.end()), sealed.end());
+    std::vector<std::string> signed_bytes;
+    for (const auto& server : servers_) server->collect(signed_bytes);
+    std::sort(signed_bytes.begin(), signed_bytes.end());
+    signed_bytes.erase(std::unique(signed_bytes.begin(), signed_bytes.end()), signed_bytes.end());
 
-    std::vector<std::string> cards;
-    for (const std::string& bytes : sealed) {
-      if (auto card = unseal(key_, Errand::knock, bytes)) cards.push_back(std::move(*card));
+    std::vector<std::string> infos;
+    for (const std::string& bytes : signed_bytes) {
+      if (auto info = verify(key_, JoinMessage::request, bytes)) infos.push_back(std::move(*info));
     }
-    return cards;
+    return infos;
   }
 
   void close() {
     const std::scoped_lock lock(mutex_);
-    porters_.clear();
+    servers_.clear();
   }
 
  private:
   std::mutex mutex_;
   std::string key_;
-  std::vector<std::shared_ptr<Porter>> porters_;
+  std::vector<std::shared_ptr<JoinServer>> servers_;
 };
 
 }  // namespace
 
-Knock knock_at_job() {
+SendJoinRequest join_request_sender() {
   const JobAddress job = job_address_for_newcomer();
-  auto knockers = ends_for<Knocker>(job, host_knocker, network_knocker, directory_knocker);
-  return [key = job.key, knockers = std::move(knockers)](const std::string& card) {
-    const std::string sealed = seal(key, Errand::knock, card);
-    for (const auto& knocker : knockers) knocker->knock(sealed);
+  auto clients =
+      ends_for<JoinClient>(job, unix_join_client, udp_join_client, directory_join_client);
+  return [key = job.key, clients = std::move(clients)](const std::string& info) {
+    const std::string signed_bytes = sign(key, JoinMessage::request, info);
+    for (const auto& client : clients) client->send_request(signed_bytes);
   };
 }
 
-std::vector<std::string> take_knocks_at_job() { return per_process<JobDoor>().take_knocks(); }
+std::vector<std::string> take_join_requests() {
+  return per_process<JoinListener>().take_requests();
+}
 
-void close_door() { per_process<JobDoor>().close(); }
+void stop_join_listener() { per_process<JoinListener>().close(); }
 
 }  // namespace closeranks::internal

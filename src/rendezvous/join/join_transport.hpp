@@ -7,32 +7,32 @@
 
 #include "platform/identity.hpp"
 
-// The ways that a sealed knock can take, each with its two ends.
+// The ways that a sealed join request can take, each with its two ends.
 namespace closeranks::internal {
 
 /// A flood must not keep a member from its work.
-inline constexpr std::size_t kMostKnocksAtOnce = 4096;
+inline constexpr std::size_t kMostRequestsAtOnce = 4096;
 
-class Knocker {
+class JoinClient {
  public:
-  virtual ~Knocker() = default;
-  virtual void knock(const std::string& sealed) = 0;
+  virtual ~JoinClient() = default;
+  virtual void send_request(const std::string& signed_bytes) = 0;
 };
 
-class Porter {
+class JoinServer {
  public:
-  virtual ~Porter() = default;
+  virtual ~JoinServer() = default;
   /// Appends what has come, unchecked.
-  virtual void collect(std::vector<std::string>& sealed) = 0;
+  virtual void collect(std::vector<std::string>& signed_bytes) = 0;
 };
 
-std::unique_ptr<Knocker> host_knocker(const JobAddress& job);
-std::unique_ptr<Porter> host_porter(const JobAddress& job);
+std::unique_ptr<JoinClient> unix_join_client(const JobAddress& job);
+std::unique_ptr<JoinServer> unix_join_server(const JobAddress& job);
 
-std::unique_ptr<Knocker> network_knocker(const JobAddress& job);
-std::unique_ptr<Porter> network_porter(const JobAddress& job);
+std::unique_ptr<JoinClient> udp_join_client(const JobAddress& job);
+std::unique_ptr<JoinServer> udp_join_server(const JobAddress& job);
 
-std::unique_ptr<Knocker> directory_knocker(const JobAddress& job);
-std::unique_ptr<Porter> directory_porter(const JobAddress& job);
+std::unique_ptr<JoinClient> directory_join_client(const JobAddress& job);
+std::unique_ptr<JoinServer> directory_join_server(const JobAddress& job);
 
 }  // namespace closeranks::internal

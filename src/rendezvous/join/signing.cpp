@@ -9,25 +9,28 @@
 namespace closeranks::internal {
 namespace {
 
-Digest seal_of(const std::string& key, Errand errand, std::string_view body) {
-  return hmac_sha256(key, concat("door ", static_cast<int>(errand), " ", body));
+Digest seal_of(const std::string& key, JoinMessage kind, std::string_view body) {
+  return hmac_sha256(key, concat("join ", static_cast<int>(kind), " ", body));
 }
 
 }  // namespace
 
-std::string seal(const std::string& key, Errand errand, std::string_view body) {
-  if (body.size() > kLongestSealed - sizeof(Digest)) {
-    throw std::invalid_argument(concat("a card of ", body.size(), " bytes is too long to send"));
+std::string sign(const std::string& key, JoinMessage kind, std::string_view body) {
+  if (body.size() > kLongestSigned - sizeof(Digest)) {
+    throw std::invalid_argument(
+        concat("a join request of ", body.size(), " bytes is too long to send"));
   }
-  return concat(bytes_of(seal_of(key, errand, body)), body);
+  return concat(bytes_of(seal_of(key, kind, body)), body);
 }
 
-std::optional<std::string> unseal(const std::string& key, Errand errand, std::string_view sealed) {
+std::optional<std::string> verify(const std::string& key, JoinMessage kind,
+                                  std::string_view signed_bytes) {
   Digest claimed{};
-  if (sealed.size() < sizeof claimed || sealed.size() > kLongestSealed) return std::nullopt;
-  std::memcpy(claimed.data(), sealed.data(), sizeof claimed);
-  const std::string_view body = sealed.substr(sizeof claimed);
-  if (!same_digest(claimed, seal_of(key, errand, body))) return std::nullopt;
+  if (signed_bytes.size() < sizeof claimed || signed_bytes.size() > kLongestSigned)
+    return std::nullopt;
+  std::memcpy(claimed.data(), signed_bytes.data(), sizeof claimed);
+  const std::string_view body = signed_bytes.substr(sizeof claimed);
+  if (!same_digest(claimed, seal_of(key, kind, body))) return std::nullopt;
   return std::string(body);
 }
 

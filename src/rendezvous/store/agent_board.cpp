@@ -15,23 +15,22 @@ constexpr std::chrono::duration<double> kLeastTimeToAnswer{1};
 
 }  // namespace
 
-AgentBoard::AgentBoard(const Identity& identity, const Patience& patience)
-    : timeout_(patience.timeout()),
+AgentBoard::AgentBoard(const Identity& identity, const Waiter& waiter)
+    : timeout_(waiter.timeout()),
       deadline_(timeout_),
       prefix_(concat("/closeranks/job/", public_name(identity.job), "/")) {
-  socket_ =
-      connect_to_store(identity.place, timeout_, [&](const Fd& socket, const Patience& limit) {
-        reader_ = {};
-        return exchange(socket, AgentRequest::greet(), limit) == AgentRequest::kEcho;
-      });
+  socket_ = connect_to_store(identity.place, timeout_, [&](const Fd& socket, const Waiter& limit) {
+    reader_ = {};
+    return exchange(socket, AgentRequest::greet(), limit) == AgentRequest::kEcho;
+  });
 }
 
 std::optional<std::string> AgentBoard::exchange(const Fd& socket, const AgentRequest& request,
-                                                const Patience& patience) {
-  if (!send_all(socket, request.bytes, patience)) return std::nullopt;
+                                                const Waiter& waiter) {
+  if (!send_all(socket, request.bytes, waiter)) return std::nullopt;
   while (true) {
     if (auto reply = reader_.next(request.reply)) return reply;
-    if (reader_.broken() || !patience.await(socket.get(), POLLIN)) return std::nullopt;
+    if (reader_.broken() || !waiter.await(socket.get(), POLLIN)) return std::nullopt;
     const auto bytes = receive_some(socket);
     if (!bytes) return std::nullopt;
     reader_.feed(*bytes);
@@ -41,9 +40,9 @@ std::optional<std::string> AgentBoard::exchange(const Fd& socket, const AgentReq
 std::string AgentBoard::ask(const AgentRequest& request) {
   // A request that ends without its reply, by Ctrl-C too, leaves the stream unusable.
   Fd socket = std::move(socket_);
-  const Patience patience(
+  const Waiter waiter(
       std::max<std::chrono::duration<double>>(deadline_.when() - Clock::now(), kLeastTimeToAnswer));
-  if (auto reply = socket ? exchange(socket, request, patience) : std::nullopt) {
+  if (auto reply = socket ? exchange(socket, request, waiter) : std::nullopt) {
     socket_ = std::move(socket);
     return *reply;
   }

@@ -12,9 +12,9 @@
 namespace closeranks::internal {
 
 /// The job's corner of the TCPStore that torchrun's agent serves.
-class AgentBoard final : public Board {
+class AgentBoard final : public KvBackend {
  public:
-  AgentBoard(const Identity& identity, const Patience& patience);
+  AgentBoard(const Identity& identity, const Waiter& waiter);
 
   void post(const std::string& key, const std::string& value) override;
   void post_first(const std::string& key, const std::string& value) override;
@@ -23,7 +23,7 @@ class AgentBoard final : public Board {
 
  private:
   std::optional<std::string> exchange(const Fd& socket, const AgentRequest& request,
-                                      const Patience& patience);
+                                      const Waiter& waiter);
   std::string ask(const AgentRequest& request);
 
   std::chrono::duration<double> timeout_;

@@ -27,15 +27,15 @@ bool vanished() { return errno == ENOENT || errno == ESTALE; }
 
 }  // namespace
 
-DirectoryBoard::DirectoryBoard(const std::string& directory, const std::string& job)
+DirectoryBackend::DirectoryBackend(const std::string& directory, const std::string& job)
     : folder_(std::filesystem::path(directory) / ("closeranks-" + public_name(job))) {
   std::error_code left_to_the_first_post;
   std::filesystem::create_directories(directory, left_to_the_first_post);
 }
 
-DirectoryBoard::~DirectoryBoard() { rmdir(folder_.c_str()); }
+DirectoryBackend::~DirectoryBackend() { rmdir(folder_.c_str()); }
 
-void DirectoryBoard::post(const std::string& key, const std::string& value) {
+void DirectoryBackend::post(const std::string& key, const std::string& value) {
   // A rank that is leaving may remove the folder between the two steps.
   for (int attempt = 0; attempt < kAttemptsToPost; ++attempt) {
     if (mkdir(folder_.c_str(), S_IRWXU) != 0 && errno != EEXIST) break;
@@ -44,12 +44,13 @@ void DirectoryBoard::post(const std::string& key, const std::string& value) {
   fail("write to");
 }
 
-void DirectoryBoard::post_first(const std::string& key, const std::string& value) {
+void DirectoryBackend::post_first(const std::string& key, const std::string& value) {
   publish(key, value, false);
 }
 
 // A file gets its name only when it is whole. False if the folder has gone.
-bool DirectoryBoard::publish(const std::string& key, const std::string& value, bool replace) const {
+bool DirectoryBackend::publish(const std::string& key, const std::string& value,
+                               bool replace) const {
   const std::filesystem::path draft = folder_ / concat("draft-", random_word());
   const std::filesystem::path target = path_of(key);
   Fd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
@@ -66,7 +67,7 @@ bool DirectoryBoard::publish(const std::string& key, const std::string& value, b
   return done;
 }
 
-std::optional<std::string> DirectoryBoard::read(const std::string& key) {
+std::optional<std::string> DirectoryBackend::read(const std::string& key) {
   // Opening the folder makes NFS forget that a file was missing.
   const Fd folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   const Fd file(folder ? openat(folder.get(), path_of(key).filename().c_str(), O_RDONLY | O_CLOEXEC)
@@ -78,20 +79,20 @@ std::optional<std::string> DirectoryBoard::read(const std::string& key) {
   return std::nullopt;
 }
 
-void DirectoryBoard::erase(const std::string& key) { unlink(path_of(key).c_str()); }
+void DirectoryBackend::erase(const std::string& key) { unlink(path_of(key).c_str()); }
 
-void DirectoryBoard::clear() {
+void DirectoryBackend::clear() {
   std::error_code ignored;
   std::filesystem::remove_all(folder_, ignored);
 }
 
-std::filesystem::path DirectoryBoard::path_of(const std::string& key) const {
+std::filesystem::path DirectoryBackend::path_of(const std::string& key) const {
   std::string name = key.substr(0, kReadableLetters);
   for (char& letter : name) letter = std::isalnum(letter & 0xff) != 0 ? letter : '-';
   return folder_ / concat(name, ".", hash_text(key));
 }
 
-void DirectoryBoard::fail(const char* action) const {
+void DirectoryBackend::fail(const char* action) const {
   const int error = errno;
   const std::string reason =
       concat(std::generic_category().message(error), descriptor_advice(error));

@@ -9,10 +9,10 @@
 namespace closeranks::internal {
 
 /// One file for each key, in a private folder of a directory that all hosts share.
-class DirectoryBoard final : public Board {
+class DirectoryBackend final : public KvBackend {
  public:
-  DirectoryBoard(const std::string& directory, const std::string& job);
-  ~DirectoryBoard() override;
+  DirectoryBackend(const std::string& directory, const std::string& job);
+  ~DirectoryBackend() override;
 
   void post(const std::string& key, const std::string& value) override;
   void post_first(const std::string& key, const std::string& value) override;

@@ -13,26 +13,26 @@ namespace {
 const char* const kSize = "job-size";
 const char* const kObjection = "objection";
 
-std::unique_ptr<Store> open_store(const Identity& identity, const Patience& patience) {
-  std::unique_ptr<Board> board;
+std::unique_ptr<Store> open_store(const Identity& identity, const Waiter& waiter) {
+  std::unique_ptr<KvBackend> backend;
   switch (identity.place.kind) {
-    case MeetingPlace::Kind::this_host:
-    case MeetingPlace::Kind::tcp:
-      return std::make_unique<ServedStore>(identity, patience);
-    case MeetingPlace::Kind::agent:
-      board = std::make_unique<AgentBoard>(identity, patience);
+    case RendezvousAddress::Kind::this_host:
+    case RendezvousAddress::Kind::tcp:
+      return std::make_unique<SocketStore>(identity, waiter);
+    case RendezvousAddress::Kind::agent:
+      backend = std::make_unique<AgentBoard>(identity, waiter);
       break;
-    case MeetingPlace::Kind::directory:
-      board = std::make_unique<DirectoryBoard>(identity.place.directory, identity.job);
+    case RendezvousAddress::Kind::directory:
+      backend = std::make_unique<DirectoryBackend>(identity.place.directory, identity.job);
       break;
   }
-  return std::make_unique<BoardStore>(std::move(board), identity, patience);
+  return std::make_unique<KvStore>(std::move(backend), identity, waiter);
 }
 
 }  // namespace
 
 JobStore::JobStore(Identity identity, std::chrono::duration<double> timeout)
-    : identity_(std::move(identity)), patience_(timeout) {}
+    : identity_(std::move(identity)), waiter_(timeout) {}
 
 void JobStore::set(const std::string& key, const std::string& value) { opened().set(key, value); }
 
@@ -47,7 +47,7 @@ bool JobStore::lost() const {
 
 Store& JobStore::opened() {
   if (!store_) {
-    store_ = open_store(identity_, patience_);
+    store_ = open_store(identity_, waiter_);
     compare_sizes();
   }
   return *store_;
@@ -71,7 +71,7 @@ std::optional<std::string> JobStore::await(const std::string& key) {
   while (true) {
     const bool lost = store_->lost();
     auto value = store_->get(key);
-    if (value || lost || !patience_.pause()) return value;
+    if (value || lost || !waiter_.pause()) return value;
   }
 }
 

@@ -27,7 +27,7 @@ class JobStore final : public Store {
   std::optional<std::string> await(const std::string& key);
 
   Identity identity_;
-  Patience patience_;
+  Waiter waiter_;
   std::unique_ptr<Store> store_;
 };
 

@@ -6,9 +6,9 @@
 namespace closeranks::internal {
 
 /// Keys and values in a place that outlives the ranks, and so may hold those of an earlier job.
-class Board {
+class KvBackend {
  public:
-  virtual ~Board() = default;
+  virtual ~KvBackend() = default;
 
   /// Replaces the key's value.
   virtual void post(const std::string& key, const std::string& value) = 0;

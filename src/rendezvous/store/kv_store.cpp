@@ -28,86 +28,85 @@ bool attempt(const Action& action) {
 
 }  // namespace
 
-BoardStore::BoardStore(std::unique_ptr<Board> board, const Identity& identity,
-                       const Patience& patience)
-    : board_(std::move(board)), rank_(identity.rank) {
+KvStore::KvStore(std::unique_ptr<KvBackend> backend, const Identity& identity, const Waiter& waiter)
+    : backend_(std::move(backend)), rank_(identity.rank) {
   if (rank_ == 0) {
     prefix_ = concat(random_word(), "/");
     answered_tickets_.resize(identity.size);
     awaited_.resize(identity.size - 1);
     std::iota(awaited_.begin(), awaited_.end(), 1);
-    board_->post(presence_key(0), "1");
+    backend_->post(presence_key(0), "1");
     return;
   }
   try {
-    ask_for_prefix(patience);
+    ask_for_prefix(waiter);
   } catch (...) {
-    attempt([&] { board_->erase(ticket_key(rank_)); });
+    attempt([&] { backend_->erase(ticket_key(rank_)); });
     throw;
   }
 }
 
-BoardStore::~BoardStore() {
+KvStore::~KvStore() {
   attempt([&] {
-    board_->erase(presence_key(rank_));
+    backend_->erase(presence_key(rank_));
     if (rank_ == 0) close_as_rank_0();
   });
 }
 
-void BoardStore::ask_for_prefix(const Patience& patience) {
+void KvStore::ask_for_prefix(const Waiter& waiter) {
   const std::string ticket = concat(random_word());
   do {
-    if (auto prefix = board_->read(answer_key(ticket))) {
+    if (auto prefix = backend_->read(answer_key(ticket))) {
       prefix_ = std::move(*prefix);
-      board_->post_first(presence_key(rank_), "1");
-      board_->erase(ticket_key(rank_));
+      backend_->post_first(presence_key(rank_), "1");
+      backend_->erase(ticket_key(rank_));
       return;
     }
     // The rank 0 of an earlier attempt may have cleared the board.
-    if (board_->read(ticket_key(rank_)) != ticket) board_->post(ticket_key(rank_), ticket);
-  } while (patience.pause());
-  throw Timeout(concat("init timed out after ", patience.timeout().count(),
+    if (backend_->read(ticket_key(rank_)) != ticket) backend_->post(ticket_key(rank_), ticket);
+  } while (waiter.pause());
+  throw Timeout(concat("init timed out after ", waiter.timeout().count(),
                        " s waiting for rank 0, with the same WORLD_SIZE and CLOSERANKS_JOB"),
                 {0});
 }
 
-void BoardStore::answer_tickets() {
+void KvStore::answer_tickets() {
   const TimePoint start = Clock::now();
   if (start < next_answers_) return;
   std::erase_if(awaited_, [&](int rank) {
-    const auto ticket = board_->read(ticket_key(rank));
+    const auto ticket = backend_->read(ticket_key(rank));
     if (ticket && *ticket != answered_tickets_[rank]) {
-      board_->post(answer_key(*ticket), prefix_);
+      backend_->post(answer_key(*ticket), prefix_);
       answered_tickets_[rank] = *ticket;
     }
-    return !answered_tickets_[rank].empty() && board_->read(presence_key(rank));
+    return !answered_tickets_[rank].empty() && backend_->read(presence_key(rank));
   });
   // A roll call asks for every rank's key, and a round of answers for each would be quadratic.
   next_answers_ = start + 2 * (Clock::now() - start);
 }
 
 // This wait is short and runs in a destructor, so it does not call check_interrupt().
-void BoardStore::close_as_rank_0() {
+void KvStore::close_as_rank_0() {
   const Deadline deadline(kTimeToReadLastWords);
   for (int rank = 1; rank < std::ssize(answered_tickets_); ++rank) {
-    while (!deadline.passed() && board_->read(presence_key(rank))) {
+    while (!deadline.passed() && backend_->read(presence_key(rank))) {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
   }
-  board_->clear();
+  backend_->clear();
 }
 
-std::string BoardStore::presence_key(int rank) const { return concat(prefix_, "present/", rank); }
+std::string KvStore::presence_key(int rank) const { return concat(prefix_, "present/", rank); }
 
-void BoardStore::set(const std::string& key, const std::string& value) {
-  board_->post_first(concat(prefix_, "entry/", key), value);
+void KvStore::set(const std::string& key, const std::string& value) {
+  backend_->post_first(concat(prefix_, "entry/", key), value);
 }
 
-std::optional<std::string> BoardStore::get(const std::string& key) {
+std::optional<std::string> KvStore::get(const std::string& key) {
   answer_tickets();
-  return board_->read(concat(prefix_, "entry/", key));
+  return backend_->read(concat(prefix_, "entry/", key));
 }
 
-bool BoardStore::lost() const { return rank_ != 0 && !board_->read(presence_key(0)); }
+bool KvStore::lost() const { return rank_ != 0 && !backend_->read(presence_key(0)); }
 
 }  // namespace closeranks::internal

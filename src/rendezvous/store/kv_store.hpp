@@ -15,10 +15,10 @@ namespace closeranks::internal {
 /// A fresh store on a board that may be stale. Rank 0 draws a random prefix for the keys. Every
 /// other rank posts a random ticket and learns the prefix from rank 0's answer to that ticket,
 /// which no earlier job can have given.
-class BoardStore final : public Store {
+class KvStore final : public Store {
  public:
-  BoardStore(std::unique_ptr<Board> board, const Identity& identity, const Patience& patience);
-  ~BoardStore() override;
+  KvStore(std::unique_ptr<KvBackend> backend, const Identity& identity, const Waiter& waiter);
+  ~KvStore() override;
 
   void set(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key) override;
@@ -26,12 +26,12 @@ class BoardStore final : public Store {
   bool lost() const override;
 
  private:
-  void ask_for_prefix(const Patience& patience);
+  void ask_for_prefix(const Waiter& waiter);
   void answer_tickets();
   void close_as_rank_0();
   std::string presence_key(int rank) const;
 
-  std::unique_ptr<Board> board_;
+  std::unique_ptr<KvBackend> backend_;
   int rank_;
   std::string prefix_;
   std::vector<std::string> answered_tickets_;  ///< By rank.

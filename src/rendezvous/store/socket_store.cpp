@@ -25,29 +25,29 @@ std::string socket_name(const std::string& job) {
 
 }  // namespace
 
-ServedStore::ServedStore(const Identity& identity, const Patience& patience)
-    : patience_(patience), job_(identity.job), conversation_(Conversation::Role::client, job_) {
+SocketStore::SocketStore(const Identity& identity, const Waiter& waiter)
+    : waiter_(waiter), job_(identity.job), session_(StoreSession::Role::client, job_) {
   if (identity.rank == 0) {
     socket_ = serve(identity.place);
-    if (!greet(socket_, Patience(kTimeForOwnThread))) throw Error("init: the store did not start");
-  } else if (identity.place.kind == MeetingPlace::Kind::this_host) {
+    if (!greet(socket_, Waiter(kTimeForOwnThread))) throw Error("init: the store did not start");
+  } else if (identity.place.kind == RendezvousAddress::Kind::this_host) {
     socket_ = connect_on_this_host();
   } else {
-    socket_ = connect_to_store(identity.place, patience.timeout(),
-                               std::bind_front(&ServedStore::greet, this));
+    socket_ = connect_to_store(identity.place, waiter.timeout(),
+                               std::bind_front(&SocketStore::greet, this));
   }
 }
 
 // A retry must not reach the store of the attempt that has failed, which rank 0 is about to close.
-ServedStore::~ServedStore() {
+SocketStore::~SocketStore() {
   if (server_ || lost() || !(failed_here_ || log_.find(kFailureKey))) return;
   pollfd hang_up{socket_.get(), POLLRDHUP, 0};
   poll(&hang_up, 1, kMillisecondsForServerToClose);
 }
 
 // Rank 0 talks to its server through a pair of sockets, so it need not reach its own name.
-Fd ServedStore::serve(const MeetingPlace& place) {
-  const bool tcp = place.kind == MeetingPlace::Kind::tcp;
+Fd SocketStore::serve(const RendezvousAddress& place) {
+  const bool tcp = place.kind == RendezvousAddress::Kind::tcp;
   Fd listener = tcp ? listen_on_port(place.port) : listen_on(socket_name(job_), SOCK_STREAM);
   if (!listener && tcp) {
     throw Error(concat("init: rank 0 cannot serve the store, since port ", place.port,
@@ -69,50 +69,49 @@ Fd ServedStore::serve(const MeetingPlace& place) {
   return client;
 }
 
-Fd ServedStore::connect_on_this_host() {
+Fd SocketStore::connect_on_this_host() {
   const std::string name = socket_name(job_);
   do {
     Fd socket = dial(name, SOCK_STREAM).socket;
-    if (socket && greet(socket, patience_)) return socket;
-  } while (patience_.pause());
-  throw Timeout(concat("init timed out after ", patience_.timeout().count(),
+    if (socket && greet(socket, waiter_)) return socket;
+  } while (waiter_.pause());
+  throw Timeout(concat("init timed out after ", waiter_.timeout().count(),
                        " s waiting for rank 0 on this host, with the same MASTER_PORT and "
                        "CLOSERANKS_JOB"),
                 {0});
 }
 
-bool ServedStore::greet(const Fd& socket, const Patience& patience) {
-  conversation_ = {Conversation::Role::client, job_};
+bool SocketStore::greet(const Fd& socket, const Waiter& waiter) {
+  session_ = {StoreSession::Role::client, job_};
   hung_up_ = false;
-  while (!conversation_.open() && !lost() &&
-         send_all(socket, conversation_.take_reply(), patience) &&
-         patience.await(socket.get(), POLLIN)) {
+  while (!session_.open() && !lost() && send_all(socket, session_.take_reply(), waiter) &&
+         waiter.await(socket.get(), POLLIN)) {
     pull(socket);
   }
-  if (conversation_.state() == Conversation::State::wrong_key) {
+  if (session_.state() == StoreSession::State::wrong_key) {
     throw Error(
         "init: the store belongs to another job, or CLOSERANKS_JOB differs between this rank and "
         "rank 0");
   }
-  return conversation_.open();
+  return session_.open();
 }
 
-bool ServedStore::pull(const Fd& socket) {
+bool SocketStore::pull(const Fd& socket) {
   if (lost()) return false;
   const auto bytes = receive_some(socket);
   hung_up_ = !bytes;
   if (!bytes || bytes->empty()) return false;
-  conversation_.hear(*bytes, log_);
+  session_.hear(*bytes, log_);
   return true;
 }
 
-void ServedStore::set(const std::string& key, const std::string& value) {
+void SocketStore::set(const std::string& key, const std::string& value) {
   failed_here_ |= key == kFailureKey;
   // If this fails the entry never shows up, and the caller sees the loss or the deadline.
-  send_all(socket_, encode({key, value}), patience_);
+  send_all(socket_, encode({key, value}), waiter_);
 }
 
-std::optional<std::string> ServedStore::get(const std::string& key) {
+std::optional<std::string> SocketStore::get(const std::string& key) {
   while (pull(socket_)) {
   }
   return log_.find(key);

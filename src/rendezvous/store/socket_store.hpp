@@ -13,26 +13,26 @@
 namespace closeranks::internal {
 
 /// Our own store, on a Unix socket or a TCP port. Rank 0 serves it while this object lives.
-class ServedStore final : public Store {
+class SocketStore final : public Store {
  public:
-  ServedStore(const Identity& identity, const Patience& patience);
-  ~ServedStore() override;
+  SocketStore(const Identity& identity, const Waiter& waiter);
+  ~SocketStore() override;
 
   void set(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key) override;
-  bool lost() const override { return hung_up_ || conversation_.failed(); }
+  bool lost() const override { return hung_up_ || session_.failed(); }
 
  private:
-  Fd serve(const MeetingPlace& place);
+  Fd serve(const RendezvousAddress& place);
   Fd connect_on_this_host();
-  bool greet(const Fd& socket, const Patience& patience);
+  bool greet(const Fd& socket, const Waiter& waiter);
   bool pull(const Fd& socket);
 
-  const Patience& patience_;
+  const Waiter& waiter_;
   std::string job_;
   std::optional<StoreServer> server_;
   Fd socket_;
-  Conversation conversation_;
+  StoreSession session_;
   EntryLog log_;
   bool hung_up_ = false;
   bool failed_here_ = false;

@@ -51,7 +51,7 @@ void StoreServer::serve() try {
 bool StoreServer::sleep_until_needed() {
   std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
   for (const Client& client : clients_) {
-    const bool behind = client.conversation.open() && client.log_sent < log_.encoded().size();
+    const bool behind = client.session.open() && client.log_sent < log_.encoded().size();
     watched.push_back(
         {client.socket.get(), static_cast<short>(POLLIN | (behind ? POLLOUT : 0)), 0});
   }
@@ -64,7 +64,7 @@ bool StoreServer::sleep_until_needed() {
 
 void StoreServer::add_client(Fd socket) {
   clients_.push_back(
-      {std::move(socket), Deadline(kTimeToProve), {Conversation::Role::server, job_}});
+      {std::move(socket), Deadline(kTimeToProve), {StoreSession::Role::server, job_}});
 }
 
 void StoreServer::accept_clients() {
@@ -77,34 +77,34 @@ void StoreServer::accept_clients() {
   std::size_t unproven = 0;
   for (auto client = clients_.end(); client != clients_.begin();) {
     --client;
-    if (!client->conversation.open() && ++unproven > kMostUnprovenClients) {
+    if (!client->session.open() && ++unproven > kMostUnprovenClients) {
       client = clients_.erase(client);
     }
   }
 }
 
 bool StoreServer::listen_to(Client& client) {
-  Conversation& conversation = client.conversation;
+  StoreSession& session = client.session;
   for (int reads = 0; client.readable && reads < kReadsPerRound; ++reads) {
     const auto bytes = receive_some(client.socket);
     if (!bytes) {
-      const std::string key = gone_after(conversation.last_key());
-      if (conversation.open() && key.size() <= kLongestKey) log_.add({key, "1"});
+      const std::string key = gone_after(session.last_key());
+      if (session.open() && key.size() <= kLongestKey) log_.add({key, "1"});
       return false;
     }
     if (bytes->empty()) break;
-    conversation.hear(*bytes, log_);
+    session.hear(*bytes, log_);
     // The handshake's few bytes always fit a new socket's buffer.
-    const std::string reply = conversation.take_reply();
+    const std::string reply = session.take_reply();
     if (!reply.empty()) send(client.socket.get(), reply.data(), reply.size(), MSG_NOSIGNAL);
-    if (conversation.failed()) return false;
+    if (session.failed()) return false;
   }
-  return conversation.open() || !client.prove_by.passed();
+  return session.open() || !client.prove_by.passed();
 }
 
 void StoreServer::send_log(Client& client) {
   const std::string_view unsent = log_.encoded().substr(client.log_sent);
-  if (!client.conversation.open() || unsent.empty()) return;
+  if (!client.session.open() || unsent.empty()) return;
   const ssize_t sent = send(client.socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
   if (sent > 0) client.log_sent += static_cast<std::size_t>(sent);
 }

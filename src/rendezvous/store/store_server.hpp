@@ -29,7 +29,7 @@ class StoreServer {
   struct Client {
     Fd socket;
     Deadline prove_by;
-    Conversation conversation;
+    StoreSession session;
     bool readable = true;
     std::size_t log_sent = 0;
   };

@@ -9,7 +9,7 @@
 namespace closeranks::internal {
 namespace {
 
-using Role = Conversation::Role;
+using Role = StoreSession::Role;
 
 constexpr std::size_t kNonceBytes = 16;
 constexpr const char* kProof = "proof";
@@ -27,12 +27,12 @@ Digest proof_of(Role role, const std::string& job, const std::string& nonces) {
 
 }  // namespace
 
-Conversation::Conversation(Role role, std::string job) : role_(role), job_(std::move(job)) {
+StoreSession::StoreSession(Role role, std::string job) : role_(role), job_(std::move(job)) {
   while (nonces_.size() < kNonceBytes) nonces_ += bytes_of(random_word());
   if (role_ == Role::client) reply_ = encode({greeting_of(role_), nonces_});
 }
 
-void Conversation::hear(std::string_view bytes, EntryLog& log) {
+void StoreSession::hear(std::string_view bytes, EntryLog& log) {
   if (!failed()) reader_.feed(bytes);
   while (!failed()) {
     const auto entry = reader_.next();
@@ -50,7 +50,7 @@ void Conversation::hear(std::string_view bytes, EntryLog& log) {
   }
 }
 
-Conversation::State Conversation::on_greeting(const Entry& entry) {
+StoreSession::State StoreSession::on_greeting(const Entry& entry) {
   if (entry.key != greeting_of(opposite(role_)) || entry.value.size() != kNonceBytes) {
     return State::broken;
   }
@@ -64,7 +64,7 @@ Conversation::State Conversation::on_greeting(const Entry& entry) {
   return State::proving;
 }
 
-Conversation::State Conversation::on_proof(const Entry& entry) {
+StoreSession::State StoreSession::on_proof(const Entry& entry) {
   if (role_ == Role::client && entry.key == kRefusal) return State::wrong_key;
   Digest offered{};
   if (entry.key != kProof || entry.value.size() != offered.size()) return State::broken;

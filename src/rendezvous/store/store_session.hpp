@@ -12,12 +12,12 @@ namespace closeranks::internal {
 /// One end of a connection to our own store, without the socket. The ends exchange nonces and
 /// prove that they hold the job's key; then entries flow. The client proves it first, so that a
 /// stranger who connects gets nothing to test guesses against.
-class Conversation {
+class StoreSession {
  public:
   enum class Role : std::uint8_t { client, server };
   enum class State : std::uint8_t { greeting, proving, open, wrong_key, broken };
 
-  Conversation(Role role, std::string job);
+  StoreSession(Role role, std::string job);
 
   /// Adds to `log` the entries that follow the handshake.
   void hear(std::string_view bytes, EntryLog& log);

@@ -30,25 +30,25 @@ constexpr Span kLeastTime{0.1};
 constexpr std::chrono::seconds kLookUpInterval{2};
 
 // The resolver has neither a deadline nor a way to be interrupted.
-std::vector<IpAddress> look_up(const std::string& host, const Patience& patience) {
+std::vector<IpAddress> look_up(const std::string& host, const Waiter& waiter) {
   if (const auto literal = IpAddress::parse(host)) return {*literal};
   const auto promise = std::make_shared<std::promise<std::vector<IpAddress>>>();
   auto answer = promise->get_future();
   start_thread("cr-resolve", [promise, host] { promise->set_value(resolve(host)); }).detach();
   while (answer.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-    if (!patience.pause()) return {};
+    if (!waiter.pause()) return {};
   }
-  patience.check();  // The resolver may have run out of descriptors.
+  waiter.check();  // The resolver may have run out of descriptors.
   return answer.get();
 }
 
-Patience at_most(Span limit, Deadline deadline) {
-  return Patience(std::clamp<Span>(deadline.when() - Clock::now(), kLeastTime, limit));
+Waiter at_most(Span limit, Deadline deadline) {
+  return Waiter(std::clamp<Span>(deadline.when() - Clock::now(), kLeastTime, limit));
 }
 
 /// Empty if it fails, with the reason in `failure`.
-Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline, const Greeter& greet,
-           std::string& failure) {
+Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline,
+           const StoreHandshake& greet, std::string& failure) {
   Fd socket = start_connecting(address, port);
   int error = errno;
   if (socket) {
@@ -61,12 +61,12 @@ Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline, cons
   return {};
 }
 
-[[noreturn]] void throw_unreached(const MeetingPlace& place, Span timeout,
+[[noreturn]] void throw_unreached(const RendezvousAddress& place, Span timeout,
                                   const std::map<std::string, std::string>& failures) {
   std::vector<std::string> tried;
   tried.reserve(failures.size());
   for (const auto& [address, why] : failures) tried.push_back(concat(address, " (", why, ")"));
-  const bool agent = place.kind == MeetingPlace::Kind::agent;
+  const bool agent = place.kind == RendezvousAddress::Kind::agent;
   throw Timeout(concat("init timed out after ", timeout.count(), " s waiting for ",
                        agent ? "torchrun's store" : "rank 0", " at ", place.host, ": ",
                        tried.empty() ? "the name did not resolve" : "tried " + join(tried),
@@ -84,35 +84,35 @@ std::optional<std::string> receive_some(const Fd& socket) {
   return std::nullopt;
 }
 
-bool send_all(const Fd& socket, std::string_view bytes, const Patience& patience) {
+bool send_all(const Fd& socket, std::string_view bytes, const Waiter& waiter) {
   while (!bytes.empty()) {
     const ssize_t sent = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (sent >= 0) {
       bytes.remove_prefix(static_cast<std::size_t>(sent));
-    } else if (errno != EAGAIN || !patience.await(socket.get(), POLLOUT)) {
+    } else if (errno != EAGAIN || !waiter.await(socket.get(), POLLOUT)) {
       return false;
     }
   }
   return true;
 }
 
-Fd connect_to_store(const MeetingPlace& place, Span timeout, const Greeter& greet) {
-  const Patience patience(timeout, watch_descriptors());
+Fd connect_to_store(const RendezvousAddress& place, Span timeout, const StoreHandshake& greet) {
+  const Waiter waiter(timeout, watch_descriptors());
   std::map<std::string, std::string> failures;
   std::vector<IpAddress> addresses;
   TimePoint next_look_up = Clock::now();
   do {
     // A scheduler may publish the name only once rank 0's host is up.
     if (Clock::now() >= next_look_up) {
-      if (auto found = look_up(place.host, patience); !found.empty()) addresses = std::move(found);
+      if (auto found = look_up(place.host, waiter); !found.empty()) addresses = std::move(found);
       next_look_up = Clock::now() + kLookUpInterval;
     }
     for (const IpAddress& address : addresses) {
       std::string& failure = failures[address.text(place.port)];
-      if (Fd socket = attempt(address, place.port, patience.deadline(), greet, failure))
+      if (Fd socket = attempt(address, place.port, waiter.deadline(), greet, failure))
         return socket;
     }
-  } while (patience.pause());
+  } while (waiter.pause());
   throw_unreached(place, timeout, failures);
 }
 

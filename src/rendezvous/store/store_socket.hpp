@@ -16,14 +16,14 @@ namespace closeranks::internal {
 std::optional<std::string> receive_some(const Fd& socket);
 
 /// False if the peer has gone or time has run out.
-bool send_all(const Fd& socket, std::string_view bytes, const Patience& patience);
+bool send_all(const Fd& socket, std::string_view bytes, const Waiter& waiter);
 
 /// Whether a fresh connection, given so much time, turns out to lead to the store.
-using Greeter = std::function<bool(const Fd&, const Patience&)>;
+using StoreHandshake = std::function<bool(const Fd&, const Waiter&)>;
 
 /// Tries the place's addresses in turn until `greet` accepts one. Throws Timeout, which lists them
 /// with the reason why each failed.
-Fd connect_to_store(const MeetingPlace& place, std::chrono::duration<double> timeout,
-                    const Greeter& greet);
+Fd connect_to_store(const RendezvousAddress& place, std::chrono::duration<double> timeout,
+                    const StoreHandshake& greet);
 
 }  // namespace closeranks::internal

@@ -15,15 +15,15 @@
 namespace closeranks::internal {
 
 /// A communicator's sends and receives: matches them by source and tag, and moves their bytes.
-class PostOffice final : public Activity {
+class P2pQueue final : public ProgressQueue {
  public:
-  PostOffice(const Roster& roster, const Topology& topology, Segment& segment, Health& health)
-      : Activity(Endpoint::get().doorbell(), roster.id),
-        routes_(roster, topology, segment.rings),
-        health_(health),
-        rank_(roster.rank),
-        peers_(roster.size()),
-        matcher_(roster.size()) {}
+  P2pQueue(const Group& group, const Topology& topology, Segment& segment, ErrorState& error_state)
+      : ProgressQueue(Endpoint::get().doorbell(), group.id),
+        transport_(group, topology, segment.rings),
+        error_state_(error_state),
+        rank_(group.rank),
+        peers_(group.size()),
+        matcher_(group.size()) {}
 
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
@@ -66,11 +66,11 @@ class PostOffice final : public Activity {
   std::optional<TimePoint> check_deadline(Transfer& transfer, TimePoint now);
   void fail_all_locked();
 
-  MailRoutes routes_;
-  Health& health_;
+  P2pTransport transport_;
+  ErrorState& error_state_;
   int rank_;
   std::mutex mutex_;
-  std::vector<Correspondent> peers_;
+  std::vector<PeerQueues> peers_;
   TagMatcher matcher_;
   std::list<Transfer*> pending_;  ///< All, oldest first.
   std::list<Transfer*> timed_;    ///< In the background. Only the first one's clock runs.

@@ -8,10 +8,12 @@
 namespace closeranks::internal {
 
 /// Frames to and from any rank, with the interface of Rings: by ring on this host, else by link.
-class MailRoutes {
+class P2pTransport {
  public:
-  MailRoutes(const Roster& roster, const Topology& topology, Rings& rings)
-      : topology_(topology), rings_(rings), channels_(roster.links, roster.id, Lane::transfers) {}
+  P2pTransport(const Group& group, const Topology& topology, Rings& rings)
+      : topology_(topology),
+        rings_(rings),
+        channels_(group.links, group.id, TrafficClass::transfers) {}
 
   bool remote(int peer) const { return channels_.remote(peer); }
   Channel& channel(int peer) { return channels_[peer]; }

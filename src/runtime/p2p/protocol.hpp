@@ -32,14 +32,15 @@ struct Transfer : Request {
   Deadline deadline;
 };
 
-/// The head of each frame. An eager message is a single `whole` frame. A rendezvous starts with an
-/// `offer`; once a receive matches it, the answer is `accept`, and the bytes follow: in `data`
-/// frames on one host, as bulk between hosts. So only eager messages are ever buffered.
+/// The head of each frame. An eager message is a single `eager` frame. A rendezvous starts with an
+/// `request_to_send`; once a receive matches it, the answer is `clear_to_send`, and the bytes
+/// follow: in `data` frames on one host, as bulk between hosts. So only eager messages are ever
+/// buffered.
 struct Envelope {
   enum class Kind : std::uint8_t {
-    whole,
-    offer,
-    accept,
+    eager,
+    request_to_send,
+    clear_to_send,
     refuse,  ///< The matching receive has another dtype or count.
     cancel,  ///< The receiver is closing, so no receive will match.
     credit,  ///< `id` is the cost of all the eager messages that have been received.
@@ -50,7 +51,7 @@ struct Envelope {
     std::uint64_t bytes = 0;
     if (type.dtype > DType::opaque || __builtin_mul_overflow(count, type.size, &bytes))
       return false;
-    return kind == Kind::whole ? body.size() == bytes
+    return kind == Kind::eager ? body.size() == bytes
                                : kind == Kind::data || (kind < Kind::data && body.empty());
   }
 
@@ -92,7 +93,7 @@ class EagerCredit {
 };
 
 /// The transfers in flight with one peer.
-struct Correspondent {
+struct PeerQueues {
   std::list<Transfer*> unannounced;            ///< Sends, in order.
   std::map<std::uint64_t, Transfer*> offered;  ///< By id.
   std::list<Transfer*> sending;

@@ -15,8 +15,8 @@
 
 namespace closeranks::internal {
 
-/// An activity's totals and its ring of last calls. It never reads the clock unless the job is
-/// traced. Callers hold the activity's lock, except where it says otherwise.
+/// A queue's totals and its ring of last calls. It never reads the clock unless the job is
+/// traced. Callers hold the queue's lock, except where it says otherwise.
 class CallLog {
  public:
   /// A call that has begun, as its request keeps it.
@@ -28,7 +28,7 @@ class CallLog {
 
   explicit CallLog(GroupId group) : group_(group), feed_(TraceFeed::get()) {}
 
-  /// All that a shortcut has to do, for a collective that has succeeded and is not traced.
+  /// All that a fast path has to do, for a collective that has succeeded and is not traced.
   void add_finished(CallRecord record) {
     record.number = ++turns_;
     add(record);

@@ -2,9 +2,10 @@
 
 namespace closeranks::internal {
 
-Channel::Channel(std::shared_ptr<Link> link, GroupId group, Lane lane) : link_(std::move(link)) {
+Channel::Channel(std::shared_ptr<Link> link, GroupId group, TrafficClass traffic_class)
+    : link_(std::move(link)) {
   const std::lock_guard lock(link_->mutex_);
-  flow_ = link_->find_flow(group, lane);
+  flow_ = link_->find_flow(group, traffic_class);
 }
 
 void Channel::post(FrameHeader::Kind kind, Bytes body) {

@@ -14,12 +14,12 @@ namespace closeranks::internal {
 class Channel {
  public:
   /// The group must not have been retired.
-  Channel(std::shared_ptr<Link> link, GroupId group, Lane lane);
+  Channel(std::shared_ptr<Link> link, GroupId group, TrafficClass traffic_class);
 
   Link& link() const { return *link_; }
 
   void send_message(Bytes message) { post(FrameHeader::Kind::message, std::move(message)); }
-  void send_bulletin(Bytes text) { post(FrameHeader::Kind::bulletin, std::move(text)); }
+  void send_control(Bytes text) { post(FrameHeader::Kind::control, std::move(text)); }
   std::optional<Bytes> take_message();
 
   /// Each returns the position at which the region ends. Its memory is in use until then.

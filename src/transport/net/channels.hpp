@@ -14,13 +14,13 @@ using Links = std::vector<std::shared_ptr<Link>>;
 /// A communicator's channels on one lane, made as they are needed. For one thread at a time.
 class Channels {
  public:
-  Channels(const Links& links, GroupId group, Lane lane)
-      : links_(links), group_(group), lane_(lane), channels_(links.size()) {}
+  Channels(const Links& links, GroupId group, TrafficClass traffic_class)
+      : links_(links), group_(group), traffic_class_(traffic_class), channels_(links.size()) {}
 
   bool remote(int rank) const { return links_[rank] != nullptr; }
 
   Channel& operator[](int rank) {
-    if (!channels_[rank]) channels_[rank].emplace(links_[rank], group_, lane_);
+    if (!channels_[rank]) channels_[rank].emplace(links_[rank], group_, traffic_class_);
     return *channels_[rank];
   }
 
@@ -33,7 +33,7 @@ class Channels {
  private:
   const Links& links_;
   GroupId group_;
-  Lane lane_;
+  TrafficClass traffic_class_;
   std::vector<std::optional<Channel>> channels_;
 };
 

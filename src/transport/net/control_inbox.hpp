@@ -14,8 +14,8 @@
 
 namespace closeranks::internal {
 
-/// The bulletins that have come for one group, from any link.
-class BulletinBox {
+/// The control messages that have come for one group, from any link.
+class ControlInbox {
  public:
   struct Item {
     std::uint64_t process;
@@ -46,16 +46,16 @@ class BulletinBox {
 class Groups {
  public:
   /// Null for a group that has ended.
-  std::shared_ptr<BulletinBox> box(GroupId group) {
+  std::shared_ptr<ControlInbox> box(GroupId group) {
     const std::lock_guard lock(mutex_);
     if (retired_.contains(group)) return nullptr;
     auto& box = boxes_[group];
-    if (!box) box = std::make_shared<BulletinBox>();
+    if (!box) box = std::make_shared<ControlInbox>();
     return box;
   }
 
   /// False for a group that has ended.
-  bool drop(GroupId group, BulletinBox::Item item) {
+  bool drop(GroupId group, ControlInbox::Item item) {
     const auto found = box(group);
     if (!found) return false;
     found->drop(std::move(item));
@@ -64,7 +64,7 @@ class Groups {
     return true;
   }
 
-  /// The groups for which a bulletin has come since the last call.
+  /// The groups for which a control message has come since the last call.
   std::set<GroupId> take_news() {
     const std::lock_guard lock(mutex_);
     return std::exchange(with_news_, {});
@@ -85,7 +85,7 @@ class Groups {
 
  private:
   std::mutex mutex_;
-  std::map<GroupId, std::shared_ptr<BulletinBox>> boxes_;
+  std::map<GroupId, std::shared_ptr<ControlInbox>> boxes_;
   std::set<GroupId> with_news_;
   GroupSet retired_;
 };

@@ -21,13 +21,13 @@ Dial::Dial(Route route, std::uint64_t self)
 }
 
 void Dial::add_interests(std::vector<pollfd>& interests) const {
-  for (const Attempt& attempt : attempts_) interests.push_back(attempt.greeting.interest());
+  for (const Attempt& attempt : attempts_) interests.push_back(attempt.connection.interest());
 }
 
 void Dial::advance(const std::vector<pollfd>& polled, TimePoint now) {
   attempts_.remove_if([&](Attempt& attempt) {
     if (chosen_ && chosen_ != attempt.address) return true;
-    const auto entry = std::ranges::find(polled, attempt.greeting.socket.get(), &pollfd::fd);
+    const auto entry = std::ranges::find(polled, attempt.connection.socket.get(), &pollfd::fd);
     return entry != polled.end() && entry->revents != 0 && !goes_on(attempt, now);
   });
   while (!chosen_ && !untried_.empty() && now >= next_start_) start_next(now);
@@ -52,24 +52,25 @@ void Dial::start_next(TimePoint now) {
 }
 
 bool Dial::goes_on(Attempt& attempt, TimePoint now) {
-  Greeting& greeting = attempt.greeting;
-  greeting.advance();
+  PendingConnection& connection = attempt.connection;
+  connection.advance();
   // Only one connection gets our proof, so the peer never has two to choose from.
-  if (greeting.handshake.state() == Handshake::State::proved) {
+  if (connection.handshake.state() == Handshake::State::proved) {
     chosen_ = attempt.address;
-    greeting.answer();
+    connection.answer();
   }
-  const Handshake::State state = greeting.handshake.state();
+  const Handshake::State state = connection.handshake.state();
   if (state == Handshake::State::accepted) {
-    won_ = std::move(greeting.socket);
+    won_ = std::move(connection.socket);
     return false;
   }
   const bool declined = state == Handshake::State::declined;
-  if (!declined && !greeting.failed()) return true;
+  if (!declined && !connection.failed()) return true;
 
   // Declined: the peer is dialling us, and its dial has priority. Reset: it may have been crowded.
-  outcomes_[attempt.address] = declined ? "it meant to connect to us instead" : greeting.failure();
-  if ((declined || greeting.error == ECONNRESET) && retries_left_-- > 0) {
+  outcomes_[attempt.address] =
+      declined ? "it meant to connect to us instead" : connection.failure();
+  if ((declined || connection.error == ECONNRESET) && retries_left_-- > 0) {
     untried_.push_back(attempt.address);
   }
   next_start_ = declined ? now + kTimeForTheOtherDial : now;

@@ -41,7 +41,7 @@ class Dial {
  private:
   struct Attempt {
     std::size_t address;
-    Greeting greeting;
+    PendingConnection connection;
   };
 
   void start_next(TimePoint now);

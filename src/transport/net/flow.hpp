@@ -20,7 +20,7 @@ struct Flow {
     Bytes body;
   };
 
-  Flow(GroupId group, Lane lane) : group(group), lane(lane) {}
+  Flow(GroupId group, TrafficClass traffic_class) : group(group), traffic_class(traffic_class) {}
 
   /// Adds `region` to what is expected, and fills it with what came early.
   void expect(const Region& region);
@@ -43,7 +43,7 @@ struct Flow {
   bool can_send_bulk() const { return !sending.empty() && framed < allowed; }
 
   const GroupId group;
-  const Lane lane;
+  const TrafficClass traffic_class;
   bool abandoned = false;
   std::uint64_t events = 0;
   Doorbell* armed = nullptr;  ///< Set while the progress thread waits for the next event.
@@ -65,6 +65,6 @@ struct Flow {
   std::uint64_t granted = kBulkWindow;
 };
 
-using Flows = std::map<std::pair<GroupId, Lane>, std::shared_ptr<Flow>>;
+using Flows = std::map<std::pair<GroupId, TrafficClass>, std::shared_ptr<Flow>>;
 
 }  // namespace closeranks::internal

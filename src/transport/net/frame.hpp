@@ -8,17 +8,17 @@
 namespace closeranks::internal {
 
 /// A communicator has one channel of each of these to each remote rank.
-enum class Lane : std::uint16_t { collectives, transfers, bulletins };
+enum class TrafficClass : std::uint16_t { collectives, transfers, control };
 
 struct FrameHeader {
   enum class Kind : std::uint16_t {
-    message,   ///< Delivered whole.
-    bulk,      ///< The next bytes of whatever the receiver expects. It may be empty.
-    bulletin,  ///< For the communicator as a whole, whatever its calls are doing.
+    message,  ///< Delivered whole.
+    bulk,     ///< The next bytes of whatever the receiver expects. It may be empty.
+    control,  ///< For the communicator as a whole, whatever its calls are doing.
   };
 
   Kind kind;
-  Lane lane;
+  TrafficClass traffic_class;
   std::uint32_t length;
   GroupId group;
   /// How many bulk bytes, since the channel began, the receiver of this frame may have sent.

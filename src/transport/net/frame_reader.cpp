@@ -66,7 +66,7 @@ void FrameReader::consume(ByteSpan bytes) {
 
 void FrameReader::begin_frame() {
   const bool bulk = header_.kind == Kind::bulk;
-  if (header_.kind > Kind::bulletin || header_.lane > Lane::bulletins ||
+  if (header_.kind > Kind::control || header_.traffic_class > TrafficClass::control ||
       header_.length > (bulk ? kLongestBulkFrame : kLongestMessage)) {
     throw ProtocolError("it sent a malformed frame");
   }
@@ -83,8 +83,8 @@ void FrameReader::end_frame() {
   header_bytes_ = 0;
   Bytes message = std::exchange(message_, {});
   const std::shared_ptr<Flow> flow = std::exchange(flow_, nullptr);
-  if (header_.kind == Kind::bulletin)
-    recipient_.take_bulletin(header_.group, std::move(message));
+  if (header_.kind == Kind::control)
+    recipient_.on_control(header_.group, std::move(message));
   else if (header_.kind == Kind::message && flow && !flow->abandoned) {
     flow->inbox.push_back(std::move(message));
     flow->note_event();

@@ -23,7 +23,7 @@ class FrameReader {
    public:
     /// Null if the frame's group has ended.
     virtual std::shared_ptr<Flow> flow_for(const FrameHeader& header) = 0;
-    virtual void take_bulletin(GroupId group, Bytes text) = 0;
+    virtual void on_control(GroupId group, Bytes text) = 0;
 
    protected:
     ~Recipient() = default;

@@ -39,8 +39,8 @@ bool FrameWriter::begin_frame(std::uint64_t receipt) {
     take_bulk(flow);
   }
   flow.granted = flow.expected + kBulkWindow;
-  header_ = {header_.kind, flow.lane,    static_cast<std::uint32_t>(body_left_.size()),
-             flow.group,   flow.granted, receipt};
+  header_ = {header_.kind, flow.traffic_class, static_cast<std::uint32_t>(body_left_.size()),
+             flow.group,   flow.granted,       receipt};
   header_left_ = std::as_bytes(std::span(&header_, 1));
   return true;
 }

@@ -35,7 +35,7 @@ std::size_t Handshake::wanted() const {
       return sizeof(Hello) - input_.size();
     case State::awaiting_proof:
       return (dialling_ ? sizeof(Nonce) : 0) + sizeof(Digest) - input_.size();
-    case State::awaiting_verdict:
+    case State::awaiting_decision:
       return 1 - input_.size();
     default:
       return 0;
@@ -49,7 +49,7 @@ void Handshake::feed(std::string_view bytes) {
 
 Handshake::State Handshake::after(std::string_view message) {
   Reader reader(std::as_bytes(std::span(message)));
-  if (state_ == State::awaiting_verdict) {
+  if (state_ == State::awaiting_decision) {
     return message[0] == kTaken ? State::accepted : State::declined;
   }
   if (state_ == State::awaiting_proof) {
@@ -67,7 +67,7 @@ Handshake::State Handshake::after(std::string_view message) {
 void Handshake::answer(bool take) {
   if (dialling_) {
     output_ += bytes_of(proof(true));
-    state_ = State::awaiting_verdict;
+    state_ = State::awaiting_decision;
   } else {
     output_ += take ? kTaken : kDeclined;
     state_ = take ? State::accepted : State::declined;

@@ -25,7 +25,7 @@ class Handshake {
     listening,
     awaiting_proof,
     proved,  ///< The peer has proved itself. The owner goes on with answer().
-    awaiting_verdict,
+    awaiting_decision,
     accepted,
     declined,
     failed,
@@ -43,7 +43,7 @@ class Handshake {
   /// How many bytes feed() takes at most. What follows the handshake is none of its business.
   std::size_t wanted() const;
   void feed(std::string_view bytes);
-  /// A dialler sends its proof; a listener its verdict, which is `take`.
+  /// A dialler sends its proof; a listener its commit decision, which is `take`.
   void answer(bool take = true);
   std::string take_output() { return std::exchange(output_, {}); }
 

@@ -11,7 +11,7 @@
 namespace closeranks::internal {
 namespace {
 
-// Letters travel as the bulletins of this group.
+// Messages travel as the control messages of this group.
 constexpr GroupId kWholeProcess{0, 0};
 constexpr std::size_t kOnePacket = 1280;
 
@@ -38,15 +38,15 @@ void Link::pump() {
 void Link::discard(GroupId group) {
   const std::lock_guard lock(mutex_);
   if (state() == State::unused) return;
-  for (const Lane lane : {Lane::collectives, Lane::transfers}) {
-    if (const auto flow = find_flow(group, lane)) flow->abandon();
+  for (const TrafficClass traffic_class : {TrafficClass::collectives, TrafficClass::transfers}) {
+    if (const auto flow = find_flow(group, traffic_class)) flow->abandon();
   }
 }
 
 void Link::forget(GroupId group) {
   const std::lock_guard lock(mutex_);
-  flows_.erase(flows_.lower_bound({group, Lane::collectives}),
-               flows_.upper_bound({group, Lane::bulletins}));
+  flows_.erase(flows_.lower_bound({group, TrafficClass::collectives}),
+               flows_.upper_bound({group, TrafficClass::control}));
 }
 
 bool Link::acknowledged() {
@@ -55,12 +55,12 @@ bool Link::acknowledged() {
   return !stream_ || receipt_ == writer_.bytes_written() || stream_->unacknowledged() == 0;
 }
 
-void Link::send_letter(Bytes letter) {
+void Link::send_control_message(Bytes message) {
   want();
   const std::lock_guard lock(mutex_);
   if (state() == State::ended) return;
-  const std::shared_ptr<Flow> flow = find_flow(kWholeProcess, Lane::bulletins);
-  flow->outbox.push_back({FrameHeader::Kind::bulletin, std::move(letter)});
+  const std::shared_ptr<Flow> flow = find_flow(kWholeProcess, TrafficClass::control);
+  flow->outbox.push_back({FrameHeader::Kind::control, std::move(message)});
   writer_.offer(flow);
   move_bytes(false);
   // The answer must not wait for a tick to show that the last waiter has gone.
@@ -181,15 +181,16 @@ bool Link::delivered(const Flow& flow) {
   return flow.link_position <= safe_until_;
 }
 
-std::shared_ptr<Flow> Link::find_flow(GroupId group, Lane lane) {
-  if (const auto found = flows_.find({group, lane}); found != flows_.end()) return found->second;
+std::shared_ptr<Flow> Link::find_flow(GroupId group, TrafficClass traffic_class) {
+  if (const auto found = flows_.find({group, traffic_class}); found != flows_.end())
+    return found->second;
   if (!services_.groups.box(group)) return nullptr;
-  return flows_[{group, lane}] = std::make_shared<Flow>(group, lane);
+  return flows_[{group, traffic_class}] = std::make_shared<Flow>(group, traffic_class);
 }
 
 std::shared_ptr<Flow> Link::flow_for(const FrameHeader& header) {
   receipt_ = header.receipt;
-  auto flow = find_flow(header.group, header.lane);
+  auto flow = find_flow(header.group, header.traffic_class);
   if (flow && header.grant > flow->allowed) {
     flow->allowed = header.grant;
     writer_.offer(flow);
@@ -197,9 +198,9 @@ std::shared_ptr<Flow> Link::flow_for(const FrameHeader& header) {
   return flow;
 }
 
-void Link::take_bulletin(GroupId group, Bytes text) {
+void Link::on_control(GroupId group, Bytes text) {
   if (group == kWholeProcess) {
-    return services_.mailbox.drop({Mailbox::Item::Kind::letter, process_, std::move(text)});
+    return services_.mailbox.drop({Mailbox::Item::Kind::message, process_, std::move(text)});
   }
   if (services_.groups.drop(group, {process_, std::move(text)}))
     services_.doorbell.ring(kAllSleepers, group);

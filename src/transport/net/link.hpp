@@ -46,13 +46,14 @@ class Link final : FrameReader::Recipient {
   void want();
   /// Moves what can be moved without waiting.
   void pump();
-  /// Drops what has come for the group's calls, and whatever else does. Bulletins still arrive.
+  /// Drops what has come for the group's calls, and whatever else does. Control messages still
+  /// arrive.
   void discard(GroupId group);
   void forget(GroupId group);
   /// Whether the peer's host has all that was written, or nothing more can get there.
   bool acknowledged();
   /// To the other process's Mailbox.
-  void send_letter(Bytes letter);
+  void send_control_message(Bytes message);
 
   // For the network's thread.
   void attach(std::unique_ptr<Stream> stream);
@@ -65,8 +66,8 @@ class Link final : FrameReader::Recipient {
   friend class Channel;
 
   std::shared_ptr<Flow> flow_for(const FrameHeader& header) override;
-  void take_bulletin(GroupId group, Bytes text) override;
-  std::shared_ptr<Flow> find_flow(GroupId group, Lane lane);
+  void on_control(GroupId group, Bytes text) override;
+  std::shared_ptr<Flow> find_flow(GroupId group, TrafficClass traffic_class);
 
   void move_bytes(bool read_too);
   void attend();

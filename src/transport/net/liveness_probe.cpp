@@ -14,7 +14,8 @@ constexpr std::chrono::milliseconds kBetweenAttempts{10};
 
 // A dying process closes its sockets one by one, so its listener may still take a connection. That
 // is then reset, and the next is refused.
-std::optional<Inquest::Finding> Inquest::advance(const std::vector<pollfd>& polled, TimePoint now) {
+std::optional<LivenessProbe::Finding> LivenessProbe::advance(const std::vector<pollfd>& polled,
+                                                             TimePoint now) {
   const auto entry = std::ranges::find(polled, socket_.get(), &pollfd::fd);
   if (socket_ && entry != polled.end() && entry->revents != 0) {
     const int error = connection_error(socket_);

@@ -13,9 +13,9 @@ namespace closeranks::internal {
 
 /// Finds out whether a process whose link has ended is dead. It keeps its listener for life, so
 /// only a refusal there proves that.
-class Inquest {
+class LivenessProbe {
  public:
-  Inquest(std::uint64_t process, IpAddress address, std::uint16_t port, TimePoint now)
+  LivenessProbe(std::uint64_t process, IpAddress address, std::uint16_t port, TimePoint now)
       : process_(process), address_(address), port_(port), next_attempt_(now) {}
 
   std::uint64_t process() const { return process_; }

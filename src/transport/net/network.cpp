@@ -48,10 +48,10 @@ void Network::stop() {
   self.callers_.clear();
   self.dials_.clear();
   self.connected_to_.clear();
-  self.inquests_.clear();
+  self.probes_.clear();
   self.routes_.clear();
   self.calls_ = {};
-  self.tended_.clear();
+  self.pollables_.clear();
   self.groups_.clear();
   for (Fd* own : {&self.listener_, &self.epoll_, &self.called_}) own->reset();
 }
@@ -108,9 +108,9 @@ std::shared_ptr<Link> Network::link_to(const Route& route) {
   return link;
 }
 
-void Network::adopt(GroupId group, std::weak_ptr<Tended> tended) {
+void Network::adopt(GroupId group, std::weak_ptr<Pollable> pollable) {
   const std::lock_guard lock(mutex_);
-  tended_[group] = std::move(tended);
+  pollables_[group] = std::move(pollable);
 }
 
 void Network::take_call(std::uint64_t process) {
@@ -137,26 +137,26 @@ void Network::serve() {
   std::vector<pollfd> polled{{epoll_.get(), POLLIN, 0},
                              {room ? listener_.get() : -1, POLLIN, 0},
                              {called_.get(), POLLIN, 0}};
-  for (const Greeting& caller : callers_) polled.push_back(caller.interest());
+  for (const PendingConnection& caller : callers_) polled.push_back(caller.interest());
   for (const auto& [process, dial] : dials_) dial.add_interests(polled);
-  for (const Inquest& inquest : inquests_) polled.push_back(inquest.interest());
+  for (const LivenessProbe& probe : probes_) polled.push_back(probe.interest());
   poll(polled.data(), polled.size(), kTick.count());
 
   const TimePoint now = Clock::now();
   if (eventfd_t count = 0; polled[kRequests].revents != 0) eventfd_read(called_.get(), &count);
   if (polled[kLinks].revents != 0) answer_alerts();
   answer_calls(now);
-  advance_inquests(polled, now);
+  advance_probes(polled, now);
   const unsigned shortages = descriptor_shortages();
   advance_dials(polled, now);
   take_callers(polled[kListener].revents != 0, polled);
   track_shortage(descriptor_shortages() != shortages, now);
   if (now >= next_tick_) {
     tick();
-    tend_all();
+    progress_all();
     next_tick_ = now + kTick;
   }
-  for (const GroupId group : groups_.take_news()) tend(group);
+  for (const GroupId group : groups_.take_news()) progress(group);
 }
 
 // Dials and accepts are tried again at every tick, so a brief shortage only delays them.
@@ -170,7 +170,7 @@ void Network::track_shortage(bool noted, TimePoint now) {
 
 void Network::take_callers(bool waiting, const std::vector<pollfd>& polled) {
   const bool crowded = callers_.size() >= kMostCallers;
-  callers_.remove_if([&](Greeting& caller) {
+  callers_.remove_if([&](PendingConnection& caller) {
     if (std::ranges::find(polled, caller.socket.get(), &pollfd::fd)->revents == 0) {
       return (crowded ? caller.prove_by_in_a_crowd : caller.prove_by).passed();
     }
@@ -189,7 +189,7 @@ void Network::take_callers(bool waiting, const std::vector<pollfd>& polled) {
 
 // When two processes dial each other at once, the one with the lower id keeps its dial if that has
 // got far enough to have been taken.
-void Network::decide_on(Greeting& caller) {
+void Network::decide_on(PendingConnection& caller) {
   const std::uint64_t process = caller.handshake.dialler();
   const std::shared_ptr<Link> link = find_link(process);
   const auto own = dials_.find(process);
@@ -208,27 +208,27 @@ void Network::answer_calls(TimePoint now) {
     const Link::State state = link == links_.end() ? Link::State::ended : link->second->state();
     if (state == Link::State::dialling) dials_.try_emplace(process, routes_.at(process), process_);
     if (state != Link::State::ended ||
-        std::ranges::count(inquests_, process, &Inquest::process) != 0)
+        std::ranges::count(probes_, process, &LivenessProbe::process) != 0)
       continue;
     // A refusal from any address but one that the process offered and has used proves nothing.
     const auto address = connected_to_.extract(process);
     const auto route = routes_.find(process);
     if (address && route != routes_.end() &&
         std::ranges::count(route->second.addresses, address.mapped()) != 0) {
-      inquests_.emplace_back(process, address.mapped(), route->second.port, now);
+      probes_.emplace_back(process, address.mapped(), route->second.port, now);
     } else {
       Mailbox::get().drop({Mailbox::Item::Kind::lost_touch, process});
     }
   }
 }
 
-void Network::advance_inquests(const std::vector<pollfd>& polled, TimePoint now) {
+void Network::advance_probes(const std::vector<pollfd>& polled, TimePoint now) {
   using Kind = Mailbox::Item::Kind;
-  inquests_.remove_if([&](Inquest& inquest) {
-    const auto finding = inquest.advance(polled, now);
+  probes_.remove_if([&](LivenessProbe& probe) {
+    const auto finding = probe.advance(polled, now);
     if (!finding) return false;
     Mailbox::get().drop(
-        {finding == Inquest::Finding::dead ? Kind::died : Kind::lost_touch, inquest.process()});
+        {finding == LivenessProbe::Finding::dead ? Kind::died : Kind::lost_touch, probe.process()});
     return true;
   });
 }
@@ -267,24 +267,24 @@ void Network::tick() {
   for (const auto& link : open_links()) link->look_after(false);
 }
 
-void Network::tend(GroupId group) {
+void Network::progress(GroupId group) {
   std::unique_lock lock(mutex_);
-  const auto found = tended_.find(group);
-  const auto tended = found == tended_.end() ? nullptr : found->second.lock();
+  const auto found = pollables_.find(group);
+  const auto pollable = found == pollables_.end() ? nullptr : found->second.lock();
   lock.unlock();
-  if (tended) tended->tend();
+  if (pollable) pollable->progress();
 }
 
-void Network::tend_all() {
-  std::vector<std::weak_ptr<Tended>> all;
+void Network::progress_all() {
+  std::vector<std::weak_ptr<Pollable>> all;
   {
     const std::lock_guard lock(mutex_);
-    std::erase_if(tended_, [](const auto& each) { return each.second.expired(); });
-    all.reserve(tended_.size());
-    for (const auto& [group, tended] : tended_) all.push_back(tended);
+    std::erase_if(pollables_, [](const auto& each) { return each.second.expired(); });
+    all.reserve(pollables_.size());
+    for (const auto& [group, pollable] : pollables_) all.push_back(pollable);
   }
   for (const auto& each : all) {
-    if (const auto tended = each.lock()) tended->tend();
+    if (const auto pollable = each.lock()) pollable->progress();
   }
 }
 

@@ -17,13 +17,14 @@
 namespace closeranks::internal {
 
 /// Something that must go on answering remote ranks while the program is busy elsewhere.
-class Tended {
+class Pollable {
  public:
-  /// Called on the network's thread: at each tick, and when a bulletin has come for its group.
-  virtual void tend() = 0;
+  /// Called on the network's thread: at each tick, and when a control message has come for its
+  /// group.
+  virtual void progress() = 0;
 
  protected:
-  ~Tended() = default;
+  ~Pollable() = default;
 };
 
 /// This process as remote ones see it: a TCP listener, and its links. It
@@ -41,7 +42,7 @@ class Network {
 
   /// The link to a process. It connects when it is first used.
   std::shared_ptr<Link> link_to(const Route& route);
-  void adopt(GroupId group, std::weak_ptr<Tended> tended);
+  void adopt(GroupId group, std::weak_ptr<Pollable> pollable);
 
  private:
   void start();
@@ -53,15 +54,15 @@ class Network {
   void serve();
   void track_shortage(bool noted, TimePoint now);
   void take_callers(bool waiting, const std::vector<pollfd>& polled);
-  void decide_on(Greeting& caller);
+  void decide_on(PendingConnection& caller);
   void connect(Link& link, Fd socket, Fabric fabric);
   void answer_calls(TimePoint now);
-  void advance_inquests(const std::vector<pollfd>& polled, TimePoint now);
+  void advance_probes(const std::vector<pollfd>& polled, TimePoint now);
   void advance_dials(const std::vector<pollfd>& polled, TimePoint now);
   void answer_alerts();
   void tick();
-  void tend(GroupId group);
-  void tend_all();
+  void progress(GroupId group);
+  void progress_all();
 
   std::mutex starting_;
   ServiceThread thread_;
@@ -79,16 +80,16 @@ class Network {
   TimePoint next_tick_;
   TimePoint short_since_;
   TimePoint short_until_;
-  std::list<Greeting> callers_;
+  std::list<PendingConnection> callers_;
   std::map<std::uint64_t, Dial> dials_;
   std::map<std::uint64_t, IpAddress> connected_to_;
-  std::list<Inquest> inquests_;
+  std::list<LivenessProbe> probes_;
 
   std::mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<Link>> links_;
   std::map<std::uint64_t, Route> routes_;
   std::vector<std::uint64_t> calls_;  ///< From links that are wanted, or have ended.
-  std::map<GroupId, std::weak_ptr<Tended>> tended_;
+  std::map<GroupId, std::weak_ptr<Pollable>> pollables_;
 };
 
 }  // namespace closeranks::internal

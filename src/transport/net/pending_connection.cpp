@@ -11,18 +11,18 @@ namespace closeranks::internal {
 namespace {
 
 // A message is a few dozen bytes into an empty buffer, so it goes whole or not at all.
-void send_output(Greeting& greeting) {
-  const std::string output = greeting.handshake.take_output();
+void send_output(PendingConnection& connection) {
+  const std::string output = connection.handshake.take_output();
   if (output.empty()) return;
-  if (send(greeting.socket.get(), output.data(), output.size(), MSG_NOSIGNAL) !=
+  if (send(connection.socket.get(), output.data(), output.size(), MSG_NOSIGNAL) !=
       std::ssize(output)) {
-    greeting.error = ECONNRESET;
+    connection.error = ECONNRESET;
   }
 }
 
 }  // namespace
 
-void Greeting::advance() {
+void PendingConnection::advance() {
   if (!connected) {
     error = connection_error(socket);
     connected = error == 0;
@@ -34,12 +34,12 @@ void Greeting::advance() {
   if (!failed()) send_output(*this);
 }
 
-void Greeting::answer(bool take) {
+void PendingConnection::answer(bool take) {
   handshake.answer(take);
   send_output(*this);
 }
 
-std::string Greeting::failure() const {
+std::string PendingConnection::failure() const {
   if (error != 0) return std::generic_category().message(error);
   return "it does not hold the job's secret; is CLOSERANKS_JOB the same on all hosts?";
 }

@@ -11,7 +11,7 @@
 namespace closeranks::internal {
 
 /// A handshake on a socket, which may still be connecting.
-struct Greeting {
+struct PendingConnection {
   pollfd interest() const {
     return {socket.get(), static_cast<short>(connected ? POLLIN : POLLOUT), 0};
   }

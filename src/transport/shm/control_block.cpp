@@ -10,12 +10,12 @@ std::size_t flags_bytes(std::size_t ranks) { return round_up(sizeof(int) + ranks
 
 }  // namespace
 
-std::size_t Notices::bytes(std::size_t ranks) {
+std::size_t ShmControlBlock::bytes(std::size_t ranks) {
   return round_up(flags_bytes(ranks) + (ranks + 1) * sizeof(std::uint64_t) + ranks * sizeof(Report),
                   2 * kCacheLine);
 }
 
-Notices::Notices(std::byte* memory, int rank, Peers peers)
+ShmControlBlock::ShmControlBlock(std::byte* memory, int rank, Peers peers)
     : first_reporter_(reinterpret_cast<std::atomic<int>*>(memory)),
       left_(reinterpret_cast<std::atomic<bool>*>(memory + sizeof(int))),
       progress_(reinterpret_cast<std::atomic<std::uint64_t>*>(memory + flags_bytes(peers.size()))),
@@ -23,12 +23,12 @@ Notices::Notices(std::byte* memory, int rank, Peers peers)
       rank_(rank),
       peers_(peers) {}
 
-void Notices::detach(Mapping& mapping) {
+void ShmControlBlock::detach(Mapping& mapping) {
   const std::lock_guard lock(reporting_);
   mapping.detach(bytes(peers_.size()), [this](std::byte* copy) { copy_to(copy); });
 }
 
-void Notices::copy_to(std::byte* memory) const {
+void ShmControlBlock::copy_to(std::byte* memory) const {
   const auto* start = reinterpret_cast<const std::byte*>(first_reporter_);
   const std::size_t before_reports = reinterpret_cast<const std::byte*>(reports_) - start;
   std::memcpy(memory, start, before_reports);
@@ -38,7 +38,7 @@ void Notices::copy_to(std::byte* memory) const {
   }
 }
 
-Fault Notices::fault() const {
+Fault ShmControlBlock::fault() const {
   const std::lock_guard lock(reporting_);
   const int reporter = first_reporter_->load() - 1;
   // A peer's fault may have shown just before the memory was detached, and missed the copy.
@@ -49,7 +49,7 @@ Fault Notices::fault() const {
           report.message.data()};
 }
 
-void Notices::post_fault(const Fault& fault) {
+void ShmControlBlock::post_fault(const Fault& fault) {
   const std::lock_guard lock(reporting_);
   if (has_fault()) return;
   Report& report = reports_[rank_];
@@ -61,12 +61,12 @@ void Notices::post_fault(const Fault& fault) {
   if (first_reporter_->compare_exchange_strong(nobody, rank_ + 1)) wake_all();
 }
 
-void Notices::post_leaving() {
+void ShmControlBlock::post_leaving() {
   left_[rank_].store(true);
   wake_all();
 }
 
-void Notices::wake_all() const {
+void ShmControlBlock::wake_all() const {
   for (std::size_t rank = 0; rank < peers_.size(); ++rank) peers_.ring(rank, kAllSleepers);
 }
 

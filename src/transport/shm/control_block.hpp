@@ -24,13 +24,13 @@ struct Fault {
 };
 
 /// Where the ranks of a host post what all must know: that one has left, or the first fault.
-class Notices {
+class ShmControlBlock {
  public:
   static std::size_t bytes(std::size_t ranks);
 
-  Notices(std::byte* memory, int rank, Peers peers);
+  ShmControlBlock(std::byte* memory, int rank, Peers peers);
 
-  /// Detaches the mapping that starts with the notices, and keeps them as they stand.
+  /// Detaches the mapping that starts with the control block, and keeps them as they stand.
   void detach(Mapping& mapping);
 
   bool has_fault() const { return first_reporter_->load() != 0; }

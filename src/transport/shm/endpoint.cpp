@@ -29,7 +29,7 @@ constexpr std::uint64_t kProcessBit = std::uint64_t{1} << 63;
 constexpr std::size_t kLongestBody = 16 << 10;
 
 struct Packet {
-  enum class Kind : std::uint64_t { hello, welcome, segment, letter, part_of_letter } kind;
+  enum class Kind : std::uint64_t { hello, welcome, segment, message, message_part } kind;
   Digest proof;
   GroupId group;
   std::uint64_t process;
@@ -98,8 +98,8 @@ void Endpoint::start() {
   if (!self_->pidfd_ && note_if_out_of_descriptors(errno)) throw_system_error("open a pidfd");
   peers_[address_.process] = self_;
   watch(listener_);
-  thread_.start("cr-links", [this, first = true]() mutable {
-    if (std::exchange(first, false)) self_->lifeline().hold();
+  thread_.start("cr-local", [this, first = true]() mutable {
+    if (std::exchange(first, false)) self_->liveness_futex().hold();
     serve();
   });
 }
@@ -135,19 +135,19 @@ std::shared_ptr<Peer> Endpoint::stand_in_for_the_dead(std::uint64_t process) con
   return peer;
 }
 
-std::shared_ptr<Peer> Endpoint::reach(const Address& address, const Patience& patience) {
+std::shared_ptr<Peer> Endpoint::reach(const Address& address, const Waiter& waiter) {
   if (const std::lock_guard lock(mutex_); peers_.contains(address.process)) {
     return peers_[address.process];
   }
   Dialled dialled;
   while ((dialled = dial(listener_name(address.process), SOCK_SEQPACKET)).busy) {
-    if (!patience.pause()) return nullptr;
+    if (!waiter.pause()) return nullptr;
   }
   const Packet hello{Packet::Kind::hello, local_proof(key_of(address)), {}, address_.process};
   if (!dialled.socket || !send(dialled.socket, hello)) {
     return stand_in_for_the_dead(address.process);
   }
-  if (!patience.await(dialled.socket.get(), POLLIN)) return nullptr;
+  if (!waiter.await(dialled.socket.get(), POLLIN)) return nullptr;
   Packet welcome{};
   std::vector<Fd> descriptors;
   if (Bytes body; receive(dialled.socket, welcome, descriptors, body) != Received::packet) {
@@ -167,16 +167,16 @@ std::shared_ptr<Peer> Endpoint::reach(const Address& address, const Patience& pa
   return peers_[address.process] = fresh;
 }
 
-ByteSpan Endpoint::send_letter(const Peer& peer, ByteSpan letter) {
+ByteSpan Endpoint::send_control_message(const Peer& peer, ByteSpan message) {
   const std::lock_guard lock(peer.socket_mutex_);
-  while (!letter.empty()) {
-    const ByteSpan body = letter.first(std::min(letter.size(), kLongestBody));
-    const bool last = body.size() == letter.size();
-    if (!send(peer.socket_, {last ? Packet::Kind::letter : Packet::Kind::part_of_letter}, {}, body))
+  while (!message.empty()) {
+    const ByteSpan body = message.first(std::min(message.size(), kLongestBody));
+    const bool last = body.size() == message.size();
+    if (!send(peer.socket_, {last ? Packet::Kind::message : Packet::Kind::message_part}, {}, body))
       break;
-    letter = letter.subspan(body.size());
+    message = message.subspan(body.size());
   }
-  return letter;
+  return message;
 }
 
 bool Endpoint::send_segment(const Peer& peer, GroupId group, const Fd& segment) const {
@@ -208,7 +208,7 @@ void Endpoint::serve() {
     const std::uint64_t key = events[index].data.u64;
     const auto number = static_cast<int>(key);
     if ((key & kProcessBit) != 0) {
-      bury(key);
+      mark_dead(key);
     } else if (number == listener_.get()) {
       accept_caller();
     } else if (callers_.contains(number) && !hear(callers_[number])) {
@@ -231,7 +231,7 @@ bool Endpoint::hear(Caller& caller) {
   while (true) {
     Packet packet{};
     std::vector<Fd> descriptors;
-    const Received received = receive(caller.socket, packet, descriptors, caller.letter);
+    const Received received = receive(caller.socket, packet, descriptors, caller.message);
     if (received != Received::packet) return received == Received::nothing_yet;
     if (caller.admit_by) {
       if (packet.kind != Packet::Kind::hello ||
@@ -243,9 +243,9 @@ bool Endpoint::hear(Caller& caller) {
       if (self_->pidfd_) mine.push_back(self_->pidfd_.get());
       return send(caller.socket, {Packet::Kind::welcome}, mine);
     }
-    if (packet.kind == Packet::Kind::letter) {
+    if (packet.kind == Packet::Kind::message) {
       Mailbox::get().drop(
-          {Mailbox::Item::Kind::letter, caller.process, std::exchange(caller.letter, {})});
+          {Mailbox::Item::Kind::message, caller.process, std::exchange(caller.message, {})});
     } else if (packet.kind == Packet::Kind::segment) {
       const std::lock_guard lock(mutex_);
       if (unwanted_segments_.contains(packet.group)) continue;
@@ -255,7 +255,7 @@ bool Endpoint::hear(Caller& caller) {
   }
 }
 
-void Endpoint::bury(std::uint64_t process) {
+void Endpoint::mark_dead(std::uint64_t process) {
   const std::lock_guard lock(mutex_);
   const auto found = peers_.extract(process);
   if (!found) return;

@@ -32,17 +32,17 @@ class Peer {
  public:
   /// Once this is true, everything that the process wrote to shared memory before it began to die
   /// is visible.
-  bool dead() const { return dead_.load() || lifeline().cut(); }
+  bool dead() const { return dead_.load() || liveness_futex().owner_died(); }
   /// Later than dead(): once all that it sent has been taken in.
-  bool buried() const { return dead_.load(); }
+  bool drained() const { return dead_.load(); }
   Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(doorbell_page_.data()); }
 
  private:
   friend class Endpoint;
 
-  Lifeline& lifeline() const {
-    return *reinterpret_cast<Lifeline*>(doorbell_page_.data() +
-                                        round_up(sizeof(Doorbell), 2 * kCacheLine));
+  LivenessFutex& liveness_futex() const {
+    return *reinterpret_cast<LivenessFutex*>(doorbell_page_.data() +
+                                             round_up(sizeof(Doorbell), 2 * kCacheLine));
   }
 
   /// Gives back all but the object, which closed communicators may still hold.
@@ -56,7 +56,8 @@ class Peer {
 };
 
 /// This process as its peers see it: a listener, and the links that all its
-/// communicators share. A thread answers callers, and puts their letters and deaths in the Mailbox.
+/// communicators share. A thread answers callers, and puts their messages and deaths in the
+/// Mailbox.
 class Endpoint {
  public:
   static Endpoint& get() { return per_process<Endpoint>(); }
@@ -74,10 +75,10 @@ class Endpoint {
   Digest key_of(const Address& address) const;
 
   /// The link to a process on this host, made if need be. It may be dead. Null if time runs out.
-  std::shared_ptr<Peer> reach(const Address& address, const Patience& patience);
+  std::shared_ptr<Peer> reach(const Address& address, const Waiter& waiter);
 
-  /// Sends as much of the start of a letter as the peer has room for, and returns the rest.
-  static ByteSpan send_letter(const Peer& peer, ByteSpan letter);
+  /// Sends as much of the start of a message as the peer has room for, and returns the rest.
+  static ByteSpan send_control_message(const Peer& peer, ByteSpan message);
 
   /// False if the peer has died or is not reading.
   bool send_segment(const Peer& peer, GroupId group, const Fd& segment) const;
@@ -92,7 +93,7 @@ class Endpoint {
     Fd socket;
     Deadline admit_by;  ///< None once it has shown the secret.
     std::uint64_t process = 0;
-    Bytes letter;  ///< What has come of the next one.
+    Bytes message;  ///< What has come of the next one.
   };
 
   void watch(const Fd& fd, std::uint64_t process = 0) const;
@@ -100,7 +101,7 @@ class Endpoint {
   void accept_caller();
   bool hear(Caller& caller);
   std::shared_ptr<Peer> stand_in_for_the_dead(std::uint64_t process) const;
-  void bury(std::uint64_t process);
+  void mark_dead(std::uint64_t process);
 
   ServiceThread thread_;
   Address address_{};

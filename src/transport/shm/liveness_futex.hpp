@@ -11,9 +11,9 @@ namespace closeranks::internal {
 
 /// A word in shared memory that the kernel marks as soon as a process begins to die. Its pidfd
 /// fires only once its memory is freed, which for a large model takes a good part of a second.
-class Lifeline {
+class LivenessFutex {
  public:
-  bool cut() const { return (word_.load() & FUTEX_OWNER_DIED) != 0; }
+  bool owner_died() const { return (word_.load() & FUTEX_OWNER_DIED) != 0; }
 
   /// Ties it to this thread, which must last as long as the process and use no robust mutex. Where
   /// the kernel refuses, it is never cut.

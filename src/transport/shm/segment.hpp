@@ -27,7 +27,7 @@ class Segment {
  public:
   /// The rank that makes it chooses the `piece`, and the others go by the size that they find.
   static std::size_t bytes(std::size_t ranks, std::size_t piece = tuning::piece_for(0)) {
-    return Notices::bytes(ranks) + Rings::bytes(ranks) + Slots::bytes(ranks, piece);
+    return ShmControlBlock::bytes(ranks) + Rings::bytes(ranks) + Slots::bytes(ranks, piece);
   }
 
   /// An empty `mapping` is for a communicator that is broken from the start. That gets a private
@@ -35,19 +35,21 @@ class Segment {
   Segment(Mapping mapping, GroupId group, int rank, std::vector<std::shared_ptr<Peer>> peers)
       : peers_(std::move(peers)),
         mapping_(std::move(mapping)),
-        stand_in_(shared() ? 0
-                           : (notices_bytes() + Slots::bytes(peers_.size(), 0) + rings_bytes()) /
-                                 kCacheLine),
-        notices(memory().data(), rank, {group, peers_}),
-        slots({memory().data() + notices_bytes(), start_of_rings()}, rank, {group, peers_}),
+        stand_in_(shared()
+                      ? 0
+                      : (control_block_bytes() + Slots::bytes(peers_.size(), 0) + rings_bytes()) /
+                            kCacheLine),
+        control_block(memory().data(), rank, {group, peers_}),
+        slots({memory().data() + control_block_bytes(), start_of_rings()}, rank, {group, peers_}),
         rings(start_of_rings(), rank, {group, peers_}) {}
 
-  /// Frees this rank's hold on the memory. Only the notices, as they stand, can be read afterwards.
+  /// Frees this rank's hold on the memory. Only the control block, as they stand, can be read
+  /// afterwards.
   void detach() {
-    if (shared()) notices.detach(mapping_);
+    if (shared()) control_block.detach(mapping_);
   }
 
-  Notices notices;
+  ShmControlBlock control_block;
   Slots slots;
   Rings rings;
 
@@ -57,7 +59,7 @@ class Segment {
     return shared() ? std::span(mapping_.data(), mapping_.size())
                     : std::as_writable_bytes(std::span(stand_in_));
   }
-  std::size_t notices_bytes() const { return Notices::bytes(peers_.size()); }
+  std::size_t control_block_bytes() const { return ShmControlBlock::bytes(peers_.size()); }
   std::size_t rings_bytes() const {
     return shared() ? Rings::bytes(peers_.size()) : Rings::header_bytes(peers_.size());
   }

@@ -13,7 +13,7 @@
 namespace closeranks::internal {
 
 /// Three words that a rank publishes with each step. The layer above gives them their meaning.
-using Stamp = std::array<std::uint64_t, 3>;
+using StepHeader = std::array<std::uint64_t, 3>;
 
 /// Lets the ranks of a host move in lockstep. In a step each rank fills its slot, publishes it,
 /// waits until all have arrived, and reads the slots of the others.
@@ -48,7 +48,7 @@ class Slots {
     return payload(rank_, step_ + 1, next_traded_[(step_ + 1) % 2], bytes);
   }
 
-  void publish(const Stamp& stamp) {
+  void publish(const StepHeader& stamp) {
     Header& mine = header(rank_, ++step_);
     traded_ = next_traded_[step_ % 2];
     next_traded_[step_ % 2] = traded_ ^ trading_;
@@ -86,12 +86,12 @@ class Slots {
   const std::byte* inbox(int rank, std::size_t bytes) const {
     return payload(rank, step_, traded_, bytes);
   }
-  const Stamp& stamp(int rank) const { return header(rank, step_).stamp; }
+  const StepHeader& stamp(int rank) const { return header(rank, step_).stamp; }
 
  private:
   struct alignas(kCacheLine) Header {
     std::atomic<std::uint64_t> step;
-    Stamp stamp;
+    StepHeader stamp;
     std::array<std::byte, kInlineBytes> small_payload;
   };
   static_assert(sizeof(Header) == kCacheLine);

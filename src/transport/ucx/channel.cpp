@@ -27,7 +27,7 @@ Channel::Channel(Worker& worker, Fd socket, std::uint64_t token)
       token_(token),
       outgoing_(worker.context()),
       incoming_(worker.context()),
-      greeter_(std::move(socket), worker.sockets(), {token, worker.address()}) {}
+      wire_up_(std::move(socket), worker.sockets(), {token, worker.address()}) {}
 
 std::size_t Channel::put(std::span<const iovec> parts) {
   const std::size_t room = Ring::kBytes - (written_ - peer_consumed_);
@@ -46,14 +46,14 @@ bool Channel::owes_room() const { return consumed_ - reported_consumed_ >= kLarg
 
 void Channel::on_socket_event() {
   if (closed_) return;
-  if (const auto greeting = greeter_.advance()) {
+  if (const auto greeting = wire_up_.advance()) {
     peer_token_ = greeting->token;
     endpoint_ = worker_.endpoint_to(greeting->worker_address);
     if (endpoint_ == nullptr) close();
     send_due();
   }
   // The hang-up may overtake bytes, but none that the peer knew to be safe: those are in the ring.
-  if (greeter_.peer_gone()) close();
+  if (wire_up_.peer_gone()) close();
 }
 
 ucs_status_t Channel::on_message(const Header& header, void* data, std::size_t bytes,
@@ -175,7 +175,7 @@ void Channel::wake_on_news() {
 void Channel::close() {
   closed_ = true;
   endpoint_ = nullptr;
-  greeter_.hang_up();
+  wire_up_.hang_up();
   wake_on_news();
 }
 

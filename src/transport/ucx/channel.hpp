@@ -83,7 +83,7 @@ class Channel {
   Ring outgoing_;
   Ring incoming_;
   Event event_;
-  Greeter greeter_;
+  WireUp wire_up_;
   ucp_ep_h endpoint_ = nullptr;
   std::uint64_t peer_token_ = 0;
 

@@ -28,7 +28,7 @@ std::size_t for_each_run(std::uint64_t position, std::span<const iovec> parts, s
 }  // namespace
 
 Ring::Ring(ucp_context_h context)
-    : context_(context), memory_(create_shared_memory("closeranks-ucx", kBytes), kBytes) {}
+    : context_(context), memory_(create_shared_memory("cr-ucx", kBytes), kBytes) {}
 
 Ring::~Ring() {
   if (registration_ != nullptr) ucp().mem_unmap(context_, registration_);

@@ -21,7 +21,7 @@ class UcxStream final : public Stream {
   UcxStream(Worker& worker, Channel& channel) : worker_(worker), channel_(channel) {}
 
   ~UcxStream() override {
-    if (birthplace_.inherited()) return;
+    if (fork_guard_.inherited()) return;
     const auto held = worker_.lock();
     worker_.release(channel_);
   }
@@ -65,7 +65,7 @@ class UcxStream final : public Stream {
 
   Worker& worker_;
   Channel& channel_;
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
 };
 
 struct Started {
@@ -75,7 +75,7 @@ struct Started {
 
 // UCX's globals survive a fork, but not its thread, and their descriptors are the parent's.
 void refuse_inherited_ucx() {
-  static const Birthplace first_start;
+  static const ForkGuard first_start;
   if (first_start.inherited()) {
     throw Error(
         "UCX cannot be used in a process that was forked after UCX had started: start the process "
@@ -94,7 +94,7 @@ void shut_down_at_exit() {
 std::unique_ptr<Worker> make_worker() {
   std::unique_ptr<Worker> worker;
   std::exception_ptr failure;
-  start_thread("closeranks-ucx", [&] {
+  start_thread("cr-ucx", [&] {
     try {
       worker = std::make_unique<Worker>();
     } catch (...) {

@@ -23,7 +23,7 @@ struct Preamble {
 
 }  // namespace
 
-Greeter::Greeter(Fd socket, const Fd& watcher, const Greeting& ours)
+WireUp::WireUp(Fd socket, const Fd& watcher, const Greeting& ours)
     : socket_(std::move(socket)), watcher_(watcher.get()) {
   const Preamble preamble{kMagic, static_cast<std::uint32_t>(ours.worker_address.size()),
                           ours.token};
@@ -35,7 +35,7 @@ Greeter::Greeter(Fd socket, const Fd& watcher, const Greeting& ours)
   }
 }
 
-std::optional<Greeting> Greeter::advance() {
+std::optional<Greeting> WireUp::advance() {
   send_some();
   receive_some();
   Preamble preamble{};
@@ -49,21 +49,21 @@ std::optional<Greeting> Greeter::advance() {
   return Greeting{preamble.token, std::exchange(received_, {}).substr(sizeof preamble)};
 }
 
-void Greeter::hang_up() {
+void WireUp::hang_up() {
   if (!socket_) return;
   epoll_ctl(watcher_, EPOLL_CTL_DEL, socket_.get(), nullptr);
   socket_.reset();
 }
 
 // A failure is left for receive_some() to find.
-void Greeter::send_some() {
+void WireUp::send_some() {
   if (unsent_.empty()) return;
   const ssize_t sent =
       send(socket_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   if (sent > 0) unsent_.erase(0, sent);
 }
 
-void Greeter::receive_some() {
+void WireUp::receive_some() {
   std::array<char, 1024> buffer{};
   while (!peer_gone_) {
     const ssize_t got = recv(socket_.get(), buffer.data(), buffer.size(), MSG_DONTWAIT);

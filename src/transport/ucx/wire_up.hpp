@@ -15,10 +15,10 @@ struct Greeting {
 };
 
 /// Exchanges greetings over a socket, which afterwards serves only to show that a side has gone.
-class Greeter {
+class WireUp {
  public:
   /// The socket's events go to the epoll set `watcher`, marked with our token.
-  Greeter(Fd socket, const Fd& watcher, const Greeting& ours);
+  WireUp(Fd socket, const Fd& watcher, const Greeting& ours);
 
   /// For each event. Returns the peer's greeting, once.
   std::optional<Greeting> advance();

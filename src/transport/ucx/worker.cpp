@@ -11,7 +11,7 @@
 namespace closeranks::internal::ucx {
 namespace {
 
-// How soon the thread notices that polling has stopped without a word.
+// How soon the thread control block that polling has stopped without a word.
 constexpr int kStandBackMilliseconds = 1;
 
 ucp_context_h make_context() {
@@ -62,7 +62,7 @@ Worker::Worker()
       .arg = this};
   ucp().check(ucp().worker_set_am_recv_handler(handle(), &handler), "receive messages");
   ucp().check(ucp().worker_get_efd(handle(), &worker_descriptor_), "offer a descriptor");
-  thread_ = start_thread("closeranks-ucx", [this] { serve(); });
+  thread_ = start_thread("cr-ucx", [this] { serve(); });
 }
 
 void Worker::poll() {
