@@ -10,7 +10,7 @@ from comparison import Comparison, footnotes
 from flags import add_sizes, add_timing, chosen_round_trip
 from peers import confine_to_cores, peers_for, tcp_peers_for
 
-from closeranks.cli.run import rank_count
+from closeranks.cli.launcher.command import rank_count
 from native import BUFFERS, COLLECTIVES, Plan, measure
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from tables import markdown_table
 
-from closeranks.cli.bench_cases import format_size
-from closeranks.cli.bench_report import format_number
+from closeranks.cli.bench.cases import format_size
+from closeranks.cli.bench.report import format_number
 from native import Case, Results, Times
 
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from two_ranks import RANKS, above_zero, gloo_groups, in_job, print_table, run_as_job
 
-from closeranks.cli.bench_report import format_number
+from closeranks.cli.bench.report import format_number
 from closeranks.torch import communicator
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"

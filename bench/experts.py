@@ -20,7 +20,7 @@ from experts_sides import Case, OpenMpi, copying_twice, with_experts, with_torch
 from peers import peers_for
 
 import closeranks as cr
-from closeranks.cli.bench_report import format_number
+from closeranks.cli.bench.report import format_number
 
 RANKS = 2
 CASES = [(8, 7, 8), (128, 8, 256)]  # tokens on each rank, k, experts

@@ -3,7 +3,7 @@
 import argparse
 import statistics
 
-from closeranks.cli.bench_cases import parse_size
+from closeranks.cli.bench.cases import parse_size
 from native import flag_round_trips
 
 

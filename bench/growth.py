@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 import closeranks as cr
-from closeranks.cli.job import run_job
+from closeranks.cli.launcher.job import run_job
 
 TARGET = 15
 # Above the largest eager message, so that a send stays pending until its receive.

@@ -19,7 +19,7 @@ from torch.distributed import _functional_collectives as functional
 from two_ranks import RANKS, above_zero, in_job, print_table, run_another_job, run_as_job
 
 from closeranks import Communicator
-from closeranks.cli.bench_report import format_number
+from closeranks.cli.bench.report import format_number
 from closeranks.torch import communicator
 
 PROGRAM = PROGRAMS / "bench_closeranks"

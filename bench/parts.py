@@ -11,7 +11,7 @@ from peers import Peer, peers_for, under_our_launcher
 from tables import markdown_table
 from targets import Target, lag, lead
 
-from closeranks.cli.bench_cases import format_size
+from closeranks.cli.bench.cases import format_size
 from native import COLLECTIVES, CannotRun, Plan, Results, launch, measure
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -7,8 +7,8 @@ import matplotlib
 from comparison import Comparison
 from matplotlib.figure import Figure
 
-from closeranks.cli.bench_cases import format_size
-from closeranks.cli.bench_report import format_number
+from closeranks.cli.bench.cases import format_size
+from closeranks.cli.bench.report import format_number
 
 OURS, PEER, FLOOR = "#0b6bcb", "#9aa5b1", "#d9dee3"
 

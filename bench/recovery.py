@@ -17,9 +17,9 @@ from flags import add_sizes
 from peers import BUILD, PROGRAMS, Peer, tcp_peers_for
 from tables import markdown_table
 
-from closeranks.cli.bench_cases import format_size, parse_size
-from closeranks.cli.bench_report import format_number
-from closeranks.cli.run import rank_count
+from closeranks.cli.bench.cases import format_size, parse_size
+from closeranks.cli.bench.report import format_number
+from closeranks.cli.launcher.command import rank_count
 from native import CannotRun
 
 ULFM_PROGRAM = BUILD / "bench" / "bench" / "bench_recovery_ulfm"

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import closeranks as cr
-from closeranks.cli.bench_cases import format_size, parse_size
-from closeranks.cli.job import run_job
-from closeranks.cli.run import rank_count
+from closeranks.cli.bench.cases import format_size, parse_size
+from closeranks.cli.launcher.command import rank_count
+from closeranks.cli.launcher.job import run_job
 
 MIB = 1 << 20
 WAIT_SECONDS = 3

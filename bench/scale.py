@@ -14,8 +14,8 @@ from cluster_job import TIMEOUT_SECONDS, CheckedSum, Job, report, run_main, star
 from resources import MIB, kernel_sizes
 
 import closeranks as cr
-from closeranks.cli.bench_cases import format_size, parse_size
-from closeranks.cli.run import rank_count
+from closeranks.cli.bench.cases import format_size, parse_size
+from closeranks.cli.launcher.command import rank_count
 from namespaces import Cluster
 
 SMALL_BYTES = 8

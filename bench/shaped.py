@@ -16,8 +16,8 @@ from typing import NamedTuple
 from cluster_job import MASTER_PORT, TIMEOUT_SECONDS, CheckedSum, Job, report, run_main, start_job
 
 import closeranks as cr
-from closeranks.cli.bench_cases import format_size, parse_size
-from closeranks.cli.run import rank_count
+from closeranks.cli.bench.cases import format_size, parse_size
+from closeranks.cli.launcher.command import rank_count
 from namespaces import Cluster
 
 MIB = 1 << 20

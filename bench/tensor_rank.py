@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 import closeranks
-from closeranks.cli.bench_cases import Case
-from closeranks.cli.bench_data import Trial
+from closeranks.cli.bench.cases import Case
+from closeranks.cli.bench.data import Trial
 
 DTYPES = ("bfloat16", "float32")
 BATCH_SECONDS = 2e-3

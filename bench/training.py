@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from two_ranks import RANKS, above_zero, gloo_groups, in_job, print_table, run_as_job
 
-from closeranks.cli.bench_report import format_number
+from closeranks.cli.bench.report import format_number
 from closeranks.torch import communicator
 
 ALONE = "no communication"

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from shaped import shape
 
 import closeranks as cr
-from closeranks.cli.bench_cases import format_size, parse_size
+from closeranks.cli.bench.cases import format_size, parse_size
 from namespaces import Cluster
 
 BYTES_IN_A_TURN = 8 << 20

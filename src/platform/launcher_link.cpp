@@ -15,7 +15,7 @@
 namespace closeranks::internal {
 namespace {
 
-// The other end is python/closeranks/cli/losses.py.
+// The other end is python/closeranks/cli/launcher/rank_reports.py.
 void tell_launcher(const std::string& message, int flags) {
   const auto run = environment_value("TORCHELASTIC_RUN_ID");
   const auto node = environment_value("GROUP_RANK");

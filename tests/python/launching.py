@@ -114,8 +114,9 @@ class Launcher:
     def run_impatiently(self, ranks, source):
         self.write_script(source)
         caller = (
-            "import sys; from closeranks.cli.job import Patience, run_job; sys.exit(run_job("
-            f"[sys.executable, 'script.py'], {ranks}, patience=Patience(0.1, 0.5, 0)))"
+            "import sys; from closeranks.cli.launcher.job import GracePeriods, run_job; "
+            "sys.exit(run_job("
+            f"[sys.executable, 'script.py'], {ranks}, grace=GracePeriods(0.1, 0.5, 0)))"
         )
         return self.start([sys.executable, "-c", caller])
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from closeranks.cli import main
-from closeranks.cli.bench_cases import COLLECTIVES, DTYPES, Case, list_cases, parse_size
-from closeranks.cli.bench_data import Trial
+from closeranks.cli.bench.cases import COLLECTIVES, DTYPES, Case, list_cases, parse_size
+from closeranks.cli.bench.data import Trial
 
 BUS_FACTORS_AT_3_RANKS = {
     **dict.fromkeys(("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"), 2 / 3),

@@ -14,7 +14,7 @@ import pytest
 
 import closeranks as cr
 from closeranks.cli import main
-from closeranks.cli.job import run_job
+from closeranks.cli.launcher.job import run_job
 from clusters import missing
 from ranks import FORK, leave_descriptors, run_ranks
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from closeranks.cli.plan import reserve_port
+from closeranks.cli.launcher.plan import reserve_port
 from fake_hosts import FakeHost
 from jax_settings import quick_jax
 from launching import CLOSERANKS, Launcher

@@ -163,7 +163,7 @@ def test_pdb_works_at_a_terminal(launcher):
 def test_run_job_leaves_its_caller_as_it_was(launcher):
     caller = """if True:
         import signal, subprocess
-        from closeranks.cli.job import run_job
+        from closeranks.cli.launcher.job import run_job
         other = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         statuses = [run_job(["sh", "-c", "exit $CODE"], 2, environment={"CODE": c}) for c in "50"]
         print(statuses, other.poll(), signal.getsignal(signal.SIGINT).__name__)

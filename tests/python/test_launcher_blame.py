@@ -1,6 +1,6 @@
 """`closeranks run` blames the rank that its peers lost, whatever the order of the exits."""
 
-from closeranks.cli.verdict import Failure, first_failure
+from closeranks.cli.launcher.blame import Failure, first_failure
 from launching import Launcher
 
 

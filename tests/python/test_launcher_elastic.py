@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from closeranks.cli.plan import reserve_port
+from closeranks.cli.launcher.plan import reserve_port
 from launching import CLOSERANKS
 
 JOIN = """
@@ -31,9 +31,10 @@ def port():
 
 def start_impatiently(launcher, ranks, nodes="", env=None, **flags):
     caller = (
-        "import sys; from closeranks.cli.job import Nodes, Patience, run_job; sys.exit(run_job("
+        "import sys; from closeranks.cli.launcher.job import Nodes, GracePeriods, run_job; "
+        "sys.exit(run_job("
         f"[sys.executable, 'script.py'], {ranks}, nodes=Nodes({nodes}), **{flags},"
-        "patience=Patience(0, 0.5, 0, for_stragglers=0.2, for_other_hosts=0.5,"
+        "grace=GracePeriods(0, 0.5, 0, for_stragglers=0.2, for_other_hosts=0.5,"
         "after_eviction=0.2)))"
     )
     return launcher.start([sys.executable, "-c", caller], env=env)

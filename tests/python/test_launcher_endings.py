@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from closeranks.cli.verdict import Failure, first_failure
+from closeranks.cli.launcher.blame import Failure, first_failure
 from launching import CLOSERANKS, state_of, wait_until
 
 # SIGWINCH takes the same road as the signal under test, so any duplicate arrives before it.
@@ -86,8 +86,8 @@ def test_time_in_which_the_job_was_stopped_is_not_part_of_the_grace_period(launc
         time.sleep(0.2)
     """)
     caller = (
-        "import sys; from closeranks.cli.job import Patience, run_job; "
-        "sys.exit(run_job([sys.executable, 'script.py'], 1, patience=Patience(after_signal=1.8)))"
+        "import sys; from closeranks.cli.launcher.job import GracePeriods, run_job; "
+        "sys.exit(run_job([sys.executable, 'script.py'], 1, grace=GracePeriods(after_signal=1.8)))"
     )
     job = launcher.start([sys.executable, "-c", caller])
     job.expect("ready")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from closeranks.cli.plan import reserve_port
+from closeranks.cli.launcher.plan import reserve_port
 from launching import CLOSERANKS
 
 SUM_RANKS = """

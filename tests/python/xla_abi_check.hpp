@@ -1,7 +1,7 @@
 // Compiles only if our declarations of XLA's FFI match the installed jaxlib's header.
 
+#include "xla/abi.hpp"
 #include "xla/ffi/api/c_api.h"
-#include "xla_abi.hpp"
 
 namespace xla = closeranks::python::xla;
 

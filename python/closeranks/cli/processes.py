@@ -68,9 +68,9 @@ def reap_children() -> dict[int, int]:
     return ended
 
 
-def kill_descendants(patience: float) -> None:
-    """Lets them end by themselves for `patience` seconds first. Needs adopt_orphans()."""
-    deadline = clock.now() + patience
+def kill_descendants(grace: float) -> None:
+    """Lets them end by themselves for `grace` seconds first. Needs adopt_orphans()."""
+    deadline = clock.now() + grace
     with contextlib.suppress(ChildProcessError):
         while clock.now() < deadline:
             if not os.waitpid(-1, os.WNOHANG)[0]:

@@ -6,7 +6,7 @@ import argparse
 
 from closeranks import _native
 from closeranks._errors import Error
-from closeranks.cli import verdict
+from closeranks.cli import output
 
 _DESCRIPTION = """\
 Show what each rank on this host is doing, for how long, and whom it waits for, and name
@@ -53,13 +53,13 @@ def _show(arguments: argparse.Namespace) -> int:
     try:
         jobs, foreign = _native.ask_jobs(arguments.pids, arguments.calls)
     except Error as error:
-        verdict.say(str(error))
+        output.say(str(error))
         return 1
     headed = (b"Job %d: %s" % numbered for numbered in enumerate(jobs, 1))
-    shown = verdict.show(b"\n".join(headed))
+    shown = output.show(b"\n".join(headed))
     if not jobs:
         where = f"under pid {', '.join(map(str, arguments.pids))}" if arguments.pids else "here"
-        verdict.say(f"no job of yours is running {where}; a rank shows once it has called init()")
+        output.say(f"no job of yours is running {where}; a rank shows once it has called init()")
     if foreign:
-        verdict.say(f"not shown: {foreign} of other users' ranks, which answer only those users")
+        output.say(f"not shown: {foreign} of other users' ranks, which answer only those users")
     return 0 if jobs and shown else 1

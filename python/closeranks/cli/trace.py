@@ -13,8 +13,9 @@ from typing import NoReturn
 
 from closeranks import _native
 from closeranks._errors import Error
-from closeranks.cli import run, verdict
-from closeranks.cli.supervisor import TERMINATING_SIGNALS, USER_SIGNALS
+from closeranks.cli import output
+from closeranks.cli.launcher import command as run_command
+from closeranks.cli.launcher.supervisor import TERMINATING_SIGNALS, USER_SIGNALS
 
 _DESCRIPTION = """\
 Run a job as `closeranks run` does, write the calls, failures and recoveries of this
@@ -33,7 +34,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser = subparsers.add_parser(
         "trace",
         help="run a job, write its timeline and name the slow ranks",
-        usage=run.USAGE,
+        usage=run_command.USAGE,
         description=_DESCRIPTION,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -55,7 +56,7 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         help="after this many spans, of about 200 bytes each, write only those of 1 ms or more "
         "(default: %(default)s)",
     )
-    run.add_job_arguments(parser)
+    run_command.add_job_arguments(parser)
     parser.set_defaults(handler=functools.partial(_trace, parser.get_default("handler")))
 
 
@@ -82,7 +83,7 @@ def _same_file(one: str, other: str) -> bool:
 
 def _trace(run_job: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
     if any(_same_file(word, arguments.output) for word in arguments.words):
-        verdict.say(f"the job uses '{arguments.output}'; give -o another file for the timeline")
+        output.say(f"the job uses '{arguments.output}'; give -o another file for the timeline")
         return 2
     to_tracer, to_launcher = socket.socketpair()
     tracer = os.fork()
@@ -101,7 +102,7 @@ def _trace(run_job: Callable[[argparse.Namespace], int], arguments: argparse.Nam
             outcome, _, text = os.fsdecode(lines.read()).partition("\n")
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(tracer, 0)
-    verdict.say(text.rstrip() or "the tracer was killed, so the timeline is incomplete")
+    output.say(text.rstrip() or "the tracer was killed, so the timeline is incomplete")
     return status or (0 if outcome == "done" else 1)
 
 

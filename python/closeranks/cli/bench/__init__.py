@@ -1,0 +1,1 @@
+"""`closeranks bench`: times collectives on this host."""

@@ -1,0 +1,1 @@
+"""`closeranks doctor`: checks this host and its settings."""

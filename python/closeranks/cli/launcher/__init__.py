@@ -1,0 +1,1 @@
+"""`closeranks run`: starts the ranks of a job, supervises them and ends them."""

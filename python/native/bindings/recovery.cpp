@@ -1,0 +1,114 @@
+// The Communicator's methods that deal with lost and new ranks.
+
+#include <nanobind/stl/vector.h>
+
+#include "calls/arguments.hpp"
+#include "calls/py_communicator.hpp"
+#include "calls/work.hpp"
+#include "devices/dispatch.hpp"
+#include "lifecycle/elastic_table.hpp"
+#include "lifecycle/grow.hpp"
+#include "lifecycle/shrink.hpp"
+
+namespace closeranks::python {
+namespace {
+
+using internal::Collective;
+using nb::handle;
+
+nb::object successor_of(const PyCommunicator& self,
+                        std::shared_ptr<internal::CommunicatorImpl> impl) {
+  self.history->latest = impl;
+  release_devices(self);
+  release_ended_refs();
+  return nb::cast(PyCommunicator{std::move(impl), self.history});
+}
+
+nb::object shrink(PyCommunicator& self, handle exclude) {
+  follow_jitted_calls(*self.impl, JittedFailure::ignore);
+  const std::vector<int> ids = to_ints(exclude, "exclude");
+  return successor_of(self, without_gil([&] { return internal::shrink(*self.impl, ids); }));
+}
+
+internal::TakeJoinRequests ask_in_python(handle lobby) {
+  if (!lobby) return {};
+  return [lobby] {
+    const nb::gil_scoped_acquire gil;
+    std::vector<std::string> infos;
+    for (const nb::bytes& info : nb::cast<std::vector<nb::bytes>>(lobby())) {
+      infos.emplace_back(info.c_str(), info.size());
+    }
+    return infos;
+  };
+}
+
+nb::object grow(nb::handle_t<PyCommunicator> object, handle count, handle timeout) {
+  auto& self = nb::cast<PyCommunicator&>(object);
+  int wanted = 0;
+  std::optional<Seconds> limit;
+  CallState nothing;
+  prepare_in_turn(*self.impl, Collective::grow, Mode::blocking, nothing, [&] {
+    wanted = to_int(count, "count");
+    limit = to_timeout(timeout);
+  });
+  const nb::object lobby = self.history->lobby;
+  auto grown =
+      without_gil([&] { return internal::grow(*self.impl, wanted, limit, ask_in_python(lobby)); });
+  return grown ? successor_of(self, std::move(grown)) : nb::borrow(object);
+}
+
+bool agree(PyCommunicator& self, handle flag) {
+  bool mine = false;
+  CallState nothing;
+  prepare_in_turn(*self.impl, Collective::agree, Mode::blocking, nothing,
+                  [&] { mine = to_flag(flag, "flag"); });
+  return without_gil([&] { return internal::agree(*self.impl, mine); });
+}
+
+nb::object elastic_info(PyCommunicator& self, handle experts, handle shared_ranks, handle exclude) {
+  const auto table = internal::ElasticTable::of(self.impl->group(), to_int(experts, "num_experts"),
+                                                to_int(shared_ranks, "shared_expert_ranks"),
+                                                to_ints(exclude, "exclude"));
+  return nb::module_::import_("numpy").attr("array")(table.encode(), "int32");
+}
+
+}  // namespace
+
+Work elastic_barrier(PyCommunicator& self, handle table, handle timeout, Mode mode) {
+  follow_jitted_calls(*self.impl);
+  const std::vector<int> entries = to_ints(table, "elastic_info");
+  const std::optional<Seconds> limit = to_timeout(timeout);
+  return without_gil([&] { return self.impl->tables().barrier(entries, limit, mode); });
+}
+
+void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type) {
+  using Self = PyCommunicator;
+  const auto exclude = nb::arg("exclude").none() = nb::tuple();
+  type.def_prop_ro(
+          "elastic", [](const Self& self) { return self.impl->group().elastic; },
+          "Whether each collective succeeds on all survivors or on none.")
+      .def("shrink", shrink, exclude,
+           "Wait until all survivors have called this, close this communicator and return theirs. "
+           "It lacks the members whose ids any of them passed in `exclude`.")
+      .def("grow", grow, nb::arg("count").none() = 0, nb::arg("timeout") = nb::none(),
+           "A collective. Admit the newcomers that are waiting, once there are at least `count`, "
+           "close this communicator and return the larger one. If there are none, return this one.")
+      .def("agree", agree, nb::arg("flag").none(),
+           "A collective: whether flag is true on all ranks.")
+      .def(
+          "interrupt", [](Self& self) { without_gil([&] { internal::interrupt(*self.impl); }); },
+          "Break, on all ranks, every communicator that descends from the same init().")
+      .def("elastic_info", elastic_info, nb::arg("num_experts").none() = 0,
+           nb::arg("shared_expert_ranks").none() = 0, nb::kw_only(), exclude,
+           "Return Ascend's elastic table for the members, less the ids in `exclude`.");
+  module.def("set_lobby",
+             [](Self& self, nb::callable lobby) { self.history->lobby = std::move(lobby); });
+  module.def("latest", [](nb::handle_t<Self> object) {
+    const auto& self = nb::cast<const Self&>(object);
+    const auto& latest = self.history->latest;
+    return latest && latest != self.impl ? nb::cast(Self{latest, self.history})
+                                         : nb::borrow(object);
+  });
+}
+
+}  // namespace closeranks::python

@@ -1,0 +1,207 @@
+#include "devices/device_call.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+#include <stdexcept>
+
+#include "base/dtype.hpp"
+#include "base/hash.hpp"
+#include "base/text.hpp"
+#include "calls/arguments.hpp"
+#include "calls/work.hpp"
+#include "collectives/check/signature.hpp"
+#include "collectives/check/validate.hpp"
+
+namespace closeranks::python {
+namespace {
+
+using Extents = std::vector<std::int64_t>;
+/// An array's shape, the name of its dtype, and the bytes of an element.
+using Outline = std::tuple<Extents, std::string, std::size_t>;
+
+/// Makes a call stop after its check, which also compares the kinds of device.
+class OnlyCheck final : public internal::CustomCollective {
+ public:
+  explicit OnlyCheck(std::string device) : device_(std::move(device)) {}
+
+  std::uint64_t digest() const override { return internal::hash_text(device_); }
+  std::map<std::string, std::string> fields() const override { return {{"device", device_}}; }
+  internal::Task run(internal::CollectiveContext& /*context*/,
+                     std::uint64_t largest_note) override {
+    largest_piece_ = largest_note;
+    co_return;
+  }
+
+  /// In bytes, over all ranks, for a call that does not reduce and has been checked.
+  std::uint64_t largest_piece() const { return largest_piece_; }
+
+ private:
+  std::string device_;
+  std::uint64_t largest_piece_ = 0;
+};
+
+Array row_major(void* data, const Outline& outline) {
+  const auto& [shape, dtype_name, item_size] = outline;
+  std::vector<Array::Axis> axes(shape.size());
+  auto stride = static_cast<std::int64_t>(item_size);
+  for (std::size_t dim = shape.size(); dim-- > 0; stride *= shape[dim]) {
+    axes[dim] = {shape[dim], stride};
+  }
+  Array array(data, internal::dtype_named(dtype_name), axes, item_size);
+  if (array.dtype() != DType::opaque) return array;
+  return array.labelled(static_cast<std::uint32_t>(internal::hash_text(dtype_name)));
+}
+
+class DeviceCall {
+ public:
+  /// Throws for whatever would make the same call on host memory throw.
+  DeviceCall(const PyCommunicator& communicator, internal::Collective collective,
+             std::string device, Outline x, const std::optional<Outline>& out,
+             const nb::dict& options)
+      : collective(collective),
+        input(std::move(x)),
+        output(input),
+        check_(std::make_shared<OnlyCheck>(std::move(device))) {
+    const internal::CommunicatorImpl& impl = *communicator.impl;
+    wire = to_wire(options["wire"]);
+    if (options.contains("op")) reduction = to_reduction(options["op"], options["factor"]);
+    if (options.contains("root")) root = to_int(options["root"], "root");
+    if (options.contains("dim")) cut(options, impl.rank(), impl.size());
+    if (out) take_output(*out);
+    internal::ValidatedCall trial{without_memory()};
+    internal::compute_signature(trial, impl.rank(), impl.size(), impl.isa());
+  }
+
+  /// Takes the call's turn and compares it with the other ranks', but moves nothing.
+  nb::object check(PyCommunicator& communicator, bool async_op) const {
+    const Mode mode = async_op ? Mode::async : Mode::blocking;
+    follow_jitted_calls(*communicator.impl);
+    Work work = without_gil([&] { return communicator.impl->run(without_memory(), mode); });
+    return result_or_work(std::move(work), {}, mode);
+  }
+
+  /// Starts the call on host copies of the arrays' bytes.
+  nb::object start_staged(PyCommunicator& communicator, nb::handle from, nb::handle to) const {
+    return run_collective(
+        communicator, collective, Mode::async, [&](internal::Call& call, CallState& call_state) {
+          call = over(bytes_of(call_state.refs.borrow(from, BufferRefs::Use::read, "x"), input),
+                      bytes_of(call_state.refs.borrow(to, BufferRefs::Use::write, "out"), output));
+        });
+  }
+
+  std::uint64_t largest_piece() const { return check_->largest_piece() / std::get<2>(input); }
+
+  internal::Collective collective;
+  Outline input;
+  Outline output;
+  Reduction reduction;
+  Wire wire = Wire::none;
+  int root = 0;
+  int dim = 0;
+  /// Each rank's extent along dim, on a side that consists of pieces.
+  Extents sent;
+  Extents received;
+
+ private:
+  void cut(const nb::dict& options, int rank, int size) {
+    using internal::Collective;
+    Extents& shape = std::get<0>(input);
+    if (shape.empty()) shape = {1};
+    dim = internal::validate_dim(to_int(options["dim"], "dim"), static_cast<int>(shape.size()));
+    const bool exchanging = collective == Collective::all_to_all;
+    Extents splits = to_splits(options["splits"], size, exchanging ? "send_splits" : "splits");
+    if (collective == Collective::all_gather) {
+      received = splits.empty() ? Extents(size, shape[dim]) : splits;
+    } else {
+      internal::validate_pieces({row_major(nowhere(0), input), dim, splits}, size, "input");
+      sent = splits.empty() ? Extents(size, shape[dim] / size) : splits;
+    }
+    if (exchanging) {
+      received = to_splits(options["recv_splits"], size, "recv_splits");
+      if (received.empty()) {
+        internal::validate_pieces({row_major(nowhere(0), input), dim}, size, "output");
+        received.assign(size, shape[dim] / size);
+      }
+    }
+    output = input;
+    std::get<0>(output)[dim] =
+        received.empty() ? sent[rank] : std::reduce(received.begin(), received.end());
+  }
+
+  void take_output(const Outline& out) {
+    const Extents& shape = std::get<0>(out);
+    const Extents& wanted = std::get<0>(output);
+    const bool as_scalar = shape.empty() && wanted == Extents{1} && !sent.empty();
+    if (shape != wanted && !as_scalar) {
+      throw std::invalid_argument(internal::concat("the result has shape ",
+                                                   internal::shape_text(wanted), " but out has ",
+                                                   internal::shape_text(shape)));
+    }
+    output = {wanted, std::get<1>(out), std::get<2>(out)};
+  }
+
+  /// Addresses that are never read, and too far apart to look like overlapping arrays.
+  static void* nowhere(std::uintptr_t index) {
+    return reinterpret_cast<void*>((index + 1) << 60);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  static void* bytes_of(const Array& bytes, const Outline& outline) {
+    const Array wanted = row_major(nowhere(0), outline);
+    if (!bytes.contiguous() || bytes.count() != wanted.count() * wanted.item_size()) {
+      throw std::invalid_argument("the host copy does not have the array's size");
+    }
+    return const_cast<void*>(bytes.data());
+  }
+
+  internal::Call over(void* from, void* to) const {
+    return {collective,
+            Pieces(row_major(from, input), dim, sent),
+            Pieces(row_major(to, output), dim, received),
+            reduction,
+            root,
+            {},
+            wire};
+  }
+
+  internal::Call without_memory() const {
+    internal::Call call = over(nowhere(0), nowhere(1));
+    call.custom = check_;
+    return call;
+  }
+
+  std::shared_ptr<OnlyCheck> check_;
+};
+
+}  // namespace
+
+void bind_device_call(nb::module_& module) {
+  using Self = DeviceCall;
+  nb::class_<Self>(module, "DeviceCall")
+      .def(nb::init<const PyCommunicator&, internal::Collective, std::string, Outline,
+                    const std::optional<Outline>&, const nb::dict&>(),
+           nb::arg("communicator"), nb::arg("collective"), nb::arg("device"), nb::arg("x"),
+           nb::arg("out").none(), nb::arg("options"))
+      .def("check", &Self::check)
+      .def("start_staged", &Self::start_staged)
+      .def_prop_ro("largest_piece", &Self::largest_piece)
+      .def_prop_ro("name",
+                   [](const Self& self) { return internal::traits_of(self.collective).name; })
+      .def_prop_ro("dtype", [](const Self& self) { return std::get<1>(self.input); })
+      .def_prop_ro("item_size", [](const Self& self) { return std::get<2>(self.input); })
+      .def_prop_ro("input_shape", [](const Self& self) { return std::get<0>(self.input); })
+      .def_prop_ro("output_shape", [](const Self& self) { return std::get<0>(self.output); })
+      .def_prop_ro("op", [](const Self& self) { return internal::name_of(self.reduction.op); })
+      .def_prop_ro("factor", [](const Self& self) { return self.reduction.factor; })
+      .def_prop_ro("wire", [](const Self& self) { return internal::name_of(self.wire); })
+      .def_ro("root", &Self::root)
+      .def_ro("dim", &Self::dim)
+      .def_ro("sent", &Self::sent)
+      .def_ro("received", &Self::received);
+}
+
+}  // namespace closeranks::python

@@ -1,0 +1,112 @@
+#include "devices/dispatch.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "arrays/dlpack.hpp"
+#include "base/text.hpp"
+#include "devices/device_call.hpp"
+#include "support/objects.hpp"
+
+namespace closeranks::python {
+namespace {
+
+nb::object devices_function(const char* name) {
+  return nb::module_::import_("closeranks._devices").attr(name);
+}
+
+/// Has a fault on either communicator break both, and says whether they are broken. `needed_by`
+/// names the call that fails if a member of `inner` has gone; it may be empty.
+bool share_faults(PyCommunicator& outer, PyCommunicator& inner, const std::string& needed_by) {
+  internal::ErrorState& outside = outer.impl->error_state();
+  internal::ErrorState& inside = inner.impl->error_state();
+  const WithoutGil unlocked;
+  outside.refresh();
+  inside.refresh();
+  if (!needed_by.empty() && !outside.broken() && !inside.broken()) {
+    const std::vector<int> gone = inside.all_gone();
+    if (!gone.empty()) inside.report_gone(gone, needed_by.c_str());
+  }
+  if (outside.broken() && !inside.broken()) inside.report(outside.fault());
+  if (inside.broken() && !outside.broken()) outside.report(inside.fault());
+  return inside.broken();
+}
+
+void report_engine_timeout(PyCommunicator& self, const std::string& during) {
+  internal::ErrorState& error_state = self.impl->error_state();
+  const std::string message = internal::concat(
+      during, " timed out after ", error_state.timeout().count(), " s on ",
+      error_state.name({self.impl->rank()}), ", although all ranks had made the call");
+  without_gil([&] { error_state.report({internal::Fault::Kind::timeout, {}, message}); });
+}
+
+}  // namespace
+
+void throw_if_on_device(const GivenArguments& given, const std::exception& error) {
+  const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+  if (raised != nullptr && !raised->matches(PyExc_Exception)) return;
+  if (nb::cast<bool>(devices_function("on_device")(given.x, given.out))) throw FoundOnDevice();
+}
+
+nb::object run_on_device(PyCommunicator& self, internal::Collective collective, Mode mode,
+                         const GivenArguments& given) {
+  nb::dict options;
+  for (const auto& [name, value] :
+       {std::pair("wire", given.wire), std::pair("op", given.op), std::pair("factor", given.factor),
+        std::pair("root", given.root), std::pair("dim", given.dim),
+        std::pair("splits", given.splits), std::pair("recv_splits", given.recv_splits)}) {
+    if (value) options[name] = value;
+  }
+  return devices_function("run")(nb::find(self), collective, given.x, given.out, options,
+                                 mode == Mode::async);
+}
+
+void release_devices(const PyCommunicator& self, bool failing) {
+  const nb::object lane = self.history->device_lane;
+  // The lane may be that of a later epoch.
+  if (!lane || self.impl->inherited() ||
+      nb::cast<std::uint64_t>(lane.attr("epoch")) != self.impl->group().id.epoch) {
+    return;
+  }
+  self.history->device_lane.reset();
+  lane.attr("close")(failing);
+}
+
+void bind_devices(nb::module_& module) {
+  using Self = PyCommunicator;
+  bind_device_call(module);
+  nb::borrow<nb::class_<Self>>(module.attr("Communicator"))
+      .def(
+          "hccl_comm_name",
+          [](nb::handle_t<Self> self, nb::handle device) {
+            return devices_function("hccl_comm_name")(self, device);
+          },
+          nb::arg("device") = "npu",
+          "A collective: the name of the HCCL communicator over these ranks, which Ascend's fused "
+          "operators take as their group. It is valid until shrink(), grow() or close().");
+  module.def("device_lane", [](const Self& self) {
+    return self.history->device_lane ? self.history->device_lane : nb::none();
+  });
+  module.def("set_device_lane",
+             [](Self& self, nb::object lane) { self.history->device_lane = std::move(lane); });
+  module.def("borrow_cpu_memory", [](bool allowed) { borrows_host_memory = allowed; });
+  module.def("reject_call", [](Self& self, internal::Collective collective, const nb::str& text,
+                               bool async_op) {
+    const std::string reason = reason_of(text);
+    without_gil([&] {
+      self.impl->run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
+    });
+  });
+  module.def("share_faults", share_faults);
+  module.def("report_engine_timeout", report_engine_timeout);
+  module.def("report_own_fault", [](Self& self, const nb::str& text) {
+    const std::string what = text_of(text);
+    without_gil([&] { self.impl->abort(what); });
+  });
+  module.def("timeout_of", [](Self& self) { return self.impl->error_state().timeout().count(); });
+}
+
+}  // namespace closeranks::python

@@ -1,0 +1,85 @@
+// What closeranks.jax needs in Python. A call is planned while JAX traces.
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "base/hash.hpp"
+#include "calls/arguments.hpp"
+#include "calls/py_communicator.hpp"
+#include "calls/xla_order.hpp"
+#include "collectives/check/validate.hpp"
+#include "support/gil.hpp"
+#include "xla/handler.hpp"
+#include "xla/plan.hpp"
+
+namespace closeranks::python {
+namespace {
+
+using Words = std::vector<std::int64_t>;
+
+Words planned_shape(const XlaPlan& plan, Words shape, int rank, int size) {
+  const internal::Traits& traits = internal::traits_of(plan.collective);
+  const bool cuts = traits.input == internal::Form::pieces;
+  const bool joins = traits.output == internal::Form::pieces;
+  if (!cuts && !joins) return shape;
+  std::int64_t& extent = shape[internal::validate_dim(plan.dim, static_cast<int>(shape.size()))];
+  if (!plan.output_splits.empty()) {
+    extent = std::reduce(plan.output_splits.begin(), plan.output_splits.end());
+  } else if (!cuts) {
+    extent *= size;
+  } else if (!joins) {
+    extent = plan.input_splits.empty() ? extent / size : plan.input_splits[rank];
+  }
+  return shape;
+}
+
+/// Checks a closeranks.jax._primitive.Call, and returns its encoded plan and its output's shape.
+std::pair<Words, Words> plan_xla_call(nb::handle call, const Words& shape, const std::string& dtype,
+                                      std::size_t item_size) {
+  XlaPlan plan;
+  plan.communicator = to_integer(call.attr("communicator"), "the communicator's number");
+  const XlaCommunicator impl(plan.communicator);
+  const int size = impl->size();
+  plan.collective = nb::cast<internal::Collective>(call.attr("collective"));
+  plan.item = {internal::dtype_named(dtype),
+               static_cast<std::uint32_t>(internal::hash_text(dtype.c_str())), item_size};
+  plan.reduction = to_reduction(call.attr("op"), call.attr("factor"));
+  plan.wire = to_wire(call.attr("wire"));
+  plan.dim = to_int(call.attr("dim"), "dim");
+  plan.root = to_int(call.attr("root"), "root");
+  plan.timeout = to_timeout(call.attr("timeout"));
+  plan.input_splits = to_splits(call.attr("input_splits"), size, "splits");
+  plan.output_splits = to_splits(call.attr("output_splits"), size, "splits");
+  const nb::object table = call.attr("elastic_info");
+  if (!table.is_none()) plan.elastic_table = to_ints(table, "elastic_info");
+  const auto context = nb::cast<std::string>(call.attr("context"));
+  plan.context.assign(context.begin(), context.end());
+
+  const Words output = planned_shape(plan, shape, impl->rank(), size);
+  std::max_align_t never_read;
+  internal::validate(plan.call(plan.view(&never_read, shape), plan.view(&never_read, output)),
+                     impl->rank(), size);
+  return {plan.encode(), output};
+}
+
+}  // namespace
+
+void bind_xla_calls(nb::module_& module) {
+  module.def("xla_handler", [] { return nb::capsule(reinterpret_cast<void*>(handle_xla_call)); });
+  module.def("xla_plan", plan_xla_call);
+  module.def("xla_enrol",
+             [](const PyCommunicator& self) { return XlaCommunicator::enrol(self.impl); });
+  module.def("xla_is_open",
+             [](std::int64_t number) { return XlaCommunicator::find(number) != nullptr; });
+  module.def("xla_set_waiter", [](nb::callable waiter) { jitted_calls_waiter = waiter.release(); });
+  module.def("with_context", [](const PyCommunicator& self, std::string context) {
+    return PyCommunicator{self.impl, self.history, std::move(context)};
+  });
+  module.def("xla_share_threads", [] { xla_threads_are_shared = true; });
+  module.def("xla_interrupt", [] { without_gil(XlaCommunicator::interrupt_all); });
+}
+
+}  // namespace closeranks::python
