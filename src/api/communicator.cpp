@@ -61,10 +61,10 @@ std::uint64_t Communicator::epoch() const { return impl().group().id.epoch; }
 
 bool Communicator::elastic() const { return impl().group().elastic; }
 
-int Communicator::local_rank() const { return impl().machines().own_place(); }
+int Communicator::local_rank() const { return impl().machines().local_rank(); }
 
 int Communicator::local_size() const {
-  return static_cast<int>(impl().machines().neighbours().size());
+  return static_cast<int>(impl().machines().host_ranks().size());
 }
 
 int Communicator::node() const { return impl().machines().own_host(); }

@@ -26,7 +26,7 @@ void stage_pieces(CollectiveContext& context, std::size_t offset, std::size_t li
                   std::size_t lane);
 
 /// For a call that runs_after_check(), on any number of hosts.
-Task run_after_check(CollectiveContext& context, std::uint64_t largest_note);
+Task run_after_check(CollectiveContext& context, std::uint64_t largest_aux);
 
 /// Tells all ranks how they disagree, and throws Mismatch.
 Task report_mismatch(CollectiveContext& context);

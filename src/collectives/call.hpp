@@ -83,7 +83,7 @@ struct Call {
   std::shared_ptr<CustomCollective> custom;  ///< For dispatch and combine.
   /// What a framework makes the call for, such as a backward pass. All ranks must give the same
   /// text, which must outlive the call. It is empty for the program's own call on one array.
-  std::string_view context;
+  std::string_view purpose;
 
   /// Whether its data starts to move only after the check, on one host as across hosts.
   bool runs_after_check() const { return wire != Wire::none || custom; }

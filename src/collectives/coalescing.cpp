@@ -10,7 +10,7 @@
 #include "base/dtype.hpp"
 #include "base/system.hpp"
 #include "base/tuning.hpp"
-#include "collectives/staging.hpp"
+#include "collectives/temporary_outputs.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -55,7 +55,7 @@ std::string uneven_pieces_text(const std::vector<Array>& pieces) {
 std::vector<ValidatedCall> pack_small_ones(std::vector<ValidatedCall> calls, int rank, int size,
                                            Isa isa) {
   std::vector<ValidatedCall> fewer;
-  std::array<Pack*, static_cast<std::size_t>(DType::opaque) + 1> open{};
+  std::array<CoalescedCall*, static_cast<std::size_t>(DType::opaque) + 1> open{};
   std::size_t room = 0;
   for (ValidatedCall& each : calls) {
     const std::optional<std::size_t> bytes = packable_bytes(each.call, size);
@@ -63,19 +63,19 @@ std::vector<ValidatedCall> pack_small_ones(std::vector<ValidatedCall> calls, int
       fewer.push_back(std::move(each));
       continue;
     }
-    Pack*& pack = open[static_cast<std::size_t>(packed_dtype(each.call))];
+    CoalescedCall*& pack = open[static_cast<std::size_t>(packed_dtype(each.call))];
     if (pack == nullptr ||
         (pack->piece_bytes() + *bytes) * pieces_in(each.call, size) > tuning::kLargestPack) {
-      fewer.push_back({.pack = std::make_shared<Pack>()});
-      pack = fewer.back().pack.get();
+      fewer.push_back({.coalesced = std::make_shared<CoalescedCall>()});
+      pack = fewer.back().coalesced.get();
     }
     pack->add(std::move(each.call), *bytes);
     room = std::max(room, pack->room(size));
   }
   const auto memory = std::make_shared<Bytes>(room);
   for (ValidatedCall& each : fewer) {
-    if (!each.pack) continue;
-    each.call = each.pack->combined(memory, size);
+    if (!each.coalesced) continue;
+    each.call = each.coalesced->combined(memory, size);
     compute_signature(each, rank, size, isa);
   }
   return fewer;
@@ -83,23 +83,23 @@ std::vector<ValidatedCall> pack_small_ones(std::vector<ValidatedCall> calls, int
 
 }  // namespace
 
-void Pack::add(Call&& member, std::size_t bytes) {
+void CoalescedCall::add(Call&& member, std::size_t bytes) {
   members_.push_back(std::move(member));
   piece_bytes_ += bytes;
 }
 
 // An all_reduce works in place.
-std::size_t Pack::output_offset(int size) const {
+std::size_t CoalescedCall::output_offset(int size) const {
   const Traits& traits = members_.front().traits();
   if (traits.input == traits.output) return 0;
   return round_up(pieces_in(traits.input, size) * piece_bytes_, kCacheLine);
 }
 
-std::size_t Pack::room(int size) const {
+std::size_t CoalescedCall::room(int size) const {
   return output_offset(size) + pieces_in(members_.front().traits().output, size) * piece_bytes_;
 }
 
-Call Pack::combined(std::shared_ptr<Bytes> memory, int size) {
+Call CoalescedCall::combined(std::shared_ptr<Bytes> memory, int size) {
   memory_ = std::move(memory);
   size_ = size;
   const Call& first = members_.front();
@@ -118,7 +118,8 @@ Call Pack::combined(std::shared_ptr<Bytes> memory, int size) {
 
 /// Calls visit(region, its place). A rank's piece of the pack is its pieces of all the members.
 template <class Visit>
-void Pack::for_each_part(Form form, Pieces Call::*side, std::byte* packed, Visit&& visit) const {
+void CoalescedCall::for_each_part(Form form, Pieces Call::*side, std::byte* packed,
+                                  Visit&& visit) const {
   for (const Call& member : members_) {
     std::size_t bytes = 0;
     for_each_region(form, member.*side, size_, [&](int rank, const Region& region) {
@@ -129,13 +130,13 @@ void Pack::for_each_part(Form form, Pieces Call::*side, std::byte* packed, Visit
   }
 }
 
-void Pack::load() {
+void CoalescedCall::load() {
   for_each_part(members_.front().traits().input, &Call::input, memory_->data(),
                 [](const Region& input, std::byte* to) { input.read(0, input.bytes(), to); });
   loaded_ = true;
 }
 
-void Pack::unload(Undo* undo) {
+void CoalescedCall::unload(Undo* undo) {
   if (!std::exchange(loaded_, false)) return;
   for_each_part(members_.front().traits().output, &Call::output,
                 memory_->data() + output_offset(size_),
@@ -148,14 +149,15 @@ void Pack::unload(Undo* undo) {
 std::vector<ValidatedCall> coalesce(std::vector<ValidatedCall> calls, Results results, int rank,
                                     int size, Isa isa) {
   const bool together = results == Results::reduced_together;
-  std::shared_ptr<Staging> staging =
-      together ? Staging::for_reducing_together(calls) : Staging::for_aliases(calls, rank, size);
+  std::shared_ptr<TemporaryOutputs> staging =
+      together ? TemporaryOutputs::for_reducing_together(calls)
+               : TemporaryOutputs::for_aliases(calls, rank, size);
   if (calls.size() > 1) {
-    Signature all{.common = together ? 1U : 2U};
+    Signature all{.digest = together ? 1U : 2U};
     std::string listed;
     for (const ValidatedCall& each : calls) {
-      all.common = mix(all.common, each.signature.common);
-      all.balance = all.balance * 3 + each.signature.balance;
+      all.digest = mix(all.digest, each.signature.digest);
+      all.checksum = all.checksum * 3 + each.signature.checksum;
       const Array& array = first_array(each.call.input);
       listed.append(listed.empty() ? "" : ", ").append(std::to_string(array.count()));
       listed.append(" of ").append(ItemType::of(array).text());
@@ -166,10 +168,10 @@ std::vector<ValidatedCall> coalesce(std::vector<ValidatedCall> calls, Results re
     if (!traits.pairwise && traits.root_side == RootSide::neither)
       calls = pack_small_ones(std::move(calls), rank, size, isa);
     ValidatedCall& first = calls.front();
-    first.signature = {all.common, all.balance, first.signature.note};
+    first.signature = {all.digest, all.checksum, first.signature.aux};
     first.batch = std::move(listed);
   }
-  if (staging) calls.back().staging = std::move(staging);
+  if (staging) calls.back().temporary_outputs = std::move(staging);
   return calls;
 }
 

@@ -12,7 +12,7 @@ namespace closeranks::internal {
 
 /// Small calls of one kind, which travel as one. Their arrays are copied when that call has its
 /// turn, since the calls before it may still be writing them.
-class Pack {
+class CoalescedCall {
  public:
   /// Each rank's piece of a member, or its whole array, has `bytes`.
   void add(Call&& member, std::size_t bytes);

@@ -18,7 +18,7 @@ Task meet(CollectiveContext& context) { co_await context.step(); }
 Task CollectiveContext::meet_and_run(CollectiveContext& context) {
   co_await context.step();
   context.last_step_due_ = context.elastic_;
-  co_await run_after_check(context, context.largest_note());
+  co_await run_after_check(context, context.largest_aux());
   if (std::exchange(context.last_step_due_, false)) co_await context.step();
 }
 
@@ -77,9 +77,9 @@ void* frame_in(FrameWord* words, bool on_heap) {
 
 }  // namespace
 
-Task run_after_check(CollectiveContext& context, std::uint64_t largest_note) {
+Task run_after_check(CollectiveContext& context, std::uint64_t largest_aux) {
   const auto& custom = context.call().custom;
-  return custom ? custom->run(context, largest_note) : run_packed(context, largest_note);
+  return custom ? custom->run(context, largest_aux) : run_compressed(context, largest_aux);
 }
 
 void* Task::promise_type::operator new(std::size_t bytes, CollectiveContext& context) {
@@ -108,7 +108,7 @@ CollectiveContext::CollectiveContext(Slots& slots, NetTransfers& net, const Topo
       spans_hosts_(topology.hosts() > 1),
       isa_(isa),
       elastic_(elastic),
-      notes_(members.size()),
+      aux_(members.size()),
       sources_(members.size()),
       factors_(members.size()) {
   inputs_.reserve(members.size());
@@ -122,7 +122,7 @@ bool CollectiveContext::begin(const ValidatedCall& validated, Undo* undo) {
   ++call_number_;
   checked_ = spans_hosts_;
   staged_undo_ = nullptr;
-  notes_[rank_] = validated.signature.note;
+  aux_[rank_] = validated.signature.aux;
   if (!rejected()) {
     collect(call().input_form(rank_), call().input, size_, inputs_);
     collect(call().output_form(rank_), call().output, size_, outputs_);
@@ -147,7 +147,7 @@ void CollectiveContext::prepare_copy_engine() {
   copy_engine_.begin(total(inputs_), total(outputs_), in_place, validated_->blocking);
 }
 
-void CollectiveContext::begin_vote() { task_ = meet_across_hosts(*this); }
+void CollectiveContext::begin_commit_barrier() { task_ = barrier_across_hosts(*this); }
 
 // What is put back is the output, since an input may not be written.
 void CollectiveContext::save_inputs_at_risk(Undo& undo) {
@@ -185,36 +185,36 @@ void CollectiveContext::end(bool sound) {
 
 void CollectiveContext::free_memory() {
   staging_ = Bytes();
-  packed_staging_ = Bytes();
+  encoded_scratch_ = Bytes();
   partials_.reset();
 }
 
 std::vector<int> CollectiveContext::awaited() const {
   std::vector<int> ranks = net_.awaited();
-  for (const int place : slots_.absent()) ranks.push_back(topology_.neighbours()[place]);
+  for (const int local : slots_.absent()) ranks.push_back(topology_.host_ranks()[local]);
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
   return ranks;
 }
 
-std::byte* CollectiveContext::staging(std::size_t bytes) { return at_least(bytes, staging_); }
+std::byte* CollectiveContext::scratch(std::size_t bytes) { return at_least(bytes, staging_); }
 
-std::byte* CollectiveContext::packed_staging(std::size_t bytes) {
-  return at_least(bytes, packed_staging_);
+std::byte* CollectiveContext::encoded_scratch(std::size_t bytes) {
+  return at_least(bytes, encoded_scratch_);
 }
 
 bool CollectiveContext::all_agree() {
   const Signature& mine = validated_->signature;
   std::uint64_t differences = 0;
-  std::uint64_t balance = mine.balance;
+  std::uint64_t checksum = mine.checksum;
   for (int other = 0; other < size(); ++other) {
     if (other == rank()) continue;
-    const auto [their_common, their_balance, their_note] = slots_.stamp(other);
-    differences |= their_common ^ mine.common;
-    balance += their_balance;
-    notes_[other] = their_note;
+    const auto [their_digest, their_checksum, their_aux] = slots_.stamp(other);
+    differences |= their_digest ^ mine.digest;
+    checksum += their_checksum;
+    aux_[other] = their_aux;
   }
-  return differences == 0 && balance == 0;
+  return differences == 0 && checksum == 0;
 }
 
 void CollectiveContext::copy_inputs_that_outputs_reuse() {

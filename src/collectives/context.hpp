@@ -36,7 +36,7 @@ class CollectiveContext {
   bool begin(const ValidatedCall& validated, Undo* undo);
   /// Sets up a barrier that belongs to the call that has just ended, for resume(). Only across
   /// hosts.
-  void begin_vote();
+  void begin_commit_barrier();
   bool running() const { return static_cast<bool>(task_); }
   bool can_resume() { return slots_.all_arrived() && (!spans_hosts_ || net_.satisfied()); }
   bool resume();
@@ -72,16 +72,16 @@ class CollectiveContext {
   /// One region for an array, one per rank for pieces, none for a side that this rank lacks.
   const std::vector<Region>& inputs() const { return inputs_; }
   const std::vector<Region>& outputs() const { return outputs_; }
-  /// On one host: Signature::note of any rank. Others' are known after the first step.
-  std::uint64_t note(int rank) const { return notes_[rank]; }
+  /// On one host: Signature::aux of any rank. Others' are known after the first step.
+  std::uint64_t aux(int rank) const { return aux_[rank]; }
   /// The largest of them, which for a call that does not reduce is the longest piece.
-  std::uint64_t largest_note() const { return std::ranges::max(notes_); }
+  std::uint64_t largest_aux() const { return std::ranges::max(aux_); }
   /// Room for one pointer and one factor per rank.
   const std::byte** sources() { return sources_.data(); }
   double* factors() { return factors_.data(); }
   /// Memory that is kept from call to call. Growing it moves it.
-  std::byte* staging(std::size_t bytes);
-  std::byte* packed_staging(std::size_t bytes);
+  std::byte* scratch(std::size_t bytes);
+  std::byte* encoded_scratch(std::size_t bytes);
   std::shared_ptr<Partials>& partials() { return partials_; }
   /// reduce_array() must call this before it writes any of the output's first `bytes`.
   void save_output(std::size_t bytes) {
@@ -97,7 +97,7 @@ class CollectiveContext {
   /// To be awaited: publishes this rank's slot, and goes on when its whole host has.
   Step step() {
     const Signature& signature = validated_->signature;
-    return step_with(signature.common, signature.balance, signature.note);
+    return step_with(signature.digest, signature.checksum, signature.aux);
   }
   Step step_with(std::uint64_t first, std::uint64_t second = 0, std::uint64_t third = 0) {
     slots_.publish({first, second, third});
@@ -130,7 +130,7 @@ class CollectiveContext {
   bool checked_ = false;
   std::vector<Region> inputs_;
   std::vector<Region> outputs_;
-  std::vector<std::uint64_t> notes_;
+  std::vector<std::uint64_t> aux_;
   std::vector<const std::byte*> sources_;
   std::vector<double> factors_;
   CopyEngine copy_engine_;
@@ -138,7 +138,7 @@ class CollectiveContext {
   Undo* staged_undo_ = nullptr;
   Bytes input_copy_;
   Bytes staging_;
-  Bytes packed_staging_;
+  Bytes encoded_scratch_;
   std::shared_ptr<Partials> partials_;
   std::vector<std::max_align_t> frame_;
   Task task_;

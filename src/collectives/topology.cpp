@@ -12,7 +12,7 @@ Topology::Topology(const std::vector<int>& labels, int rank) : rank_(rank) {
     const auto [entry, added] = numbers.emplace(label, hosts());
     if (added) ranks_on_.emplace_back();
     std::vector<int>& ranks = ranks_on_[entry->second];
-    place_of_.push_back(static_cast<int>(ranks.size()));
+    local_rank_of_.push_back(static_cast<int>(ranks.size()));
     ranks.push_back(size());
     host_of_.push_back(entry->second);
   }
@@ -24,12 +24,12 @@ Topology::Topology(const std::vector<int>& labels, int rank) : rank_(rank) {
   find_blocks(0, size());
 
   // Each host starts with the next one, so that they do not all turn to the same host at once.
-  carried_.resize(neighbours().size());
+  proxied_.resize(host_ranks().size());
   for (int turn = 0; turn < hosts(); ++turn) {
     for (const int other : ranks_on((own_host() + turn) % hosts())) {
-      std::vector<int>& list = carried_[place_of(carrier(own_host(), other))];
+      std::vector<int>& list = proxied_[local_rank_of(proxy(own_host(), other))];
       list.push_back(other);
-      most_carried_ = std::max(most_carried_, static_cast<int>(list.size()));
+      most_proxied_ = std::max(most_proxied_, static_cast<int>(list.size()));
     }
   }
 }
@@ -47,10 +47,10 @@ void Topology::find_blocks(int first, int count) {
   find_blocks(first + left, count - left);
 }
 
-int Topology::carrier(int host, int rank) const {
+int Topology::proxy(int host, int rank) const {
   if (host == host_of(rank)) return rank;
   const std::vector<int>& ranks = ranks_on(host);
-  return ranks[(ranks_before_[host_of(rank)] + place_of(rank)) % ranks.size()];
+  return ranks[(ranks_before_[host_of(rank)] + local_rank_of(rank)) % ranks.size()];
 }
 
 }  // namespace closeranks::internal

@@ -22,14 +22,14 @@ class Topology {
   int hosts() const { return static_cast<int>(ranks_on_.size()); }
   int host_of(int rank) const { return host_of_[rank]; }
   /// The rank's index among those of its host.
-  int place_of(int rank) const { return place_of_[rank]; }
+  int local_rank_of(int rank) const { return local_rank_of_[rank]; }
   const std::vector<int>& ranks_on(int host) const { return ranks_on_[host]; }
   int leader_of(int host) const { return ranks_on_[host].front(); }
 
   int own_host() const { return host_of(rank_); }
-  int own_place() const { return place_of(rank_); }
-  const std::vector<int>& neighbours() const { return ranks_on(own_host()); }
-  bool is_neighbour(int rank) const { return host_of(rank) == own_host(); }
+  int local_rank() const { return local_rank_of(rank_); }
+  const std::vector<int>& host_ranks() const { return ranks_on(own_host()); }
+  bool is_local(int rank) const { return host_of(rank) == own_host(); }
 
   /// In rank order.
   const std::vector<Block>& blocks() const { return blocks_; }
@@ -37,24 +37,24 @@ class Topology {
 
   /// The one rank on `host` that exchanges bulk data with `rank` on behalf of that host; on the
   /// rank's own host, itself. On equal hosts it is the rank in the same place.
-  int carrier(int host, int rank) const;
-  /// For each place on this host, the ranks that it is the carrier for, itself first.
-  const std::vector<std::vector<int>>& carried() const { return carried_; }
+  int proxy(int host, int rank) const;
+  /// For each place on this host, the ranks that it is the proxy for, itself first.
+  const std::vector<std::vector<int>>& proxied() const { return proxied_; }
   /// The length of the longest of those lists.
-  int most_carried() const { return most_carried_; }
+  int most_proxied() const { return most_proxied_; }
 
  private:
   void find_blocks(int first, int count);
 
   int rank_;
   std::vector<int> host_of_;
-  std::vector<int> place_of_;
+  std::vector<int> local_rank_of_;
   std::vector<std::vector<int>> ranks_on_;
   std::vector<int> ranks_before_;  ///< For each host, how many ranks the hosts before it have.
   std::vector<Block> blocks_;
   std::vector<Block> own_blocks_;
-  std::vector<std::vector<int>> carried_;
-  int most_carried_ = 0;
+  std::vector<std::vector<int>> proxied_;
+  int most_proxied_ = 0;
 };
 
 }  // namespace closeranks::internal

@@ -71,7 +71,7 @@ bool ErrorState::gone(int rank) const { return group_.lost(rank) || has_left(ran
 
 bool ErrorState::has_left(int rank) const {
   return group_.links[rank] ? propagator_->has_left(rank)
-                            : segment_.control_block.has_left(topology_.place_of(rank));
+                            : segment_.control_block.has_left(topology_.local_rank_of(rank));
 }
 
 std::string ErrorState::link_trouble(const std::vector<int>& ranks) const {

@@ -82,7 +82,7 @@ void FaultPropagator::read(int sender, const FaultMessage& message) {
 // The ranks of a host end each call together: if one has finished it, the others are sure to.
 std::uint64_t FaultPropagator::first_unfinished_call() const {
   std::uint64_t finished = 0;
-  for (int place = 0; place < std::ssize(topology_.neighbours()); ++place) {
+  for (int place = 0; place < std::ssize(topology_.host_ranks()); ++place) {
     finished = std::max(finished, control_block_.progress(place).finished);
   }
   return finished + 1;
@@ -90,7 +90,7 @@ std::uint64_t FaultPropagator::first_unfinished_call() const {
 
 void FaultPropagator::spread() {
   const bool broken = control_block_.has_fault();
-  if (!broken && !control_block_.has_left(topology_.own_place())) return;
+  if (!broken && !control_block_.has_left(topology_.local_rank())) return;
   for (const auto& [process, rank] : rank_of_process_) {
     if (told_[rank] || group_.links[rank]->state() != Link::State::open) continue;
     told_[rank] = true;
@@ -126,8 +126,8 @@ void FaultPropagator::flush() {
 
 FaultMessage FaultPropagator::answer_for_this_host(std::uint64_t call) const {
   FaultMessage answer{FaultMessage::Kind::answer, call};
-  for (const int rank : topology_.neighbours()) {
-    const auto [entered, finished] = control_block_.progress(topology_.place_of(rank));
+  for (const int rank : topology_.host_ranks()) {
+    const auto [entered, finished] = control_block_.progress(topology_.local_rank_of(rank));
     if (entered < call) (entered == finished ? answer.late : answer.behind).push_back(rank);
   }
   return answer;

@@ -114,7 +114,7 @@ class GrowOperation {
   Bytes own_requests() const {
     Bytes requests;
     try {
-      if (lobby_ ? old_.rank() != 0 : old_.machines().own_place() != 0) return requests;
+      if (lobby_ ? old_.rank() != 0 : old_.machines().local_rank() != 0) return requests;
       for (const std::string& info : lobby_ ? lobby_() : take_join_requests()) {
         if (!per_process<AdmittedInfos>().contains(info)) put_list(requests, info);
       }

@@ -7,7 +7,7 @@
 #include "base/tuning.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/coalescing.hpp"
-#include "collectives/staging.hpp"
+#include "collectives/temporary_outputs.hpp"
 
 namespace closeranks::internal {
 
@@ -120,7 +120,7 @@ bool CollectiveQueue::must_stop() {
 bool CollectiveQueue::run_current() {
   const bool resuming = context_.running();
   const std::uint64_t call = context_.call_number() + (resuming ? 0 : 1);
-  Pack* const pack = current_->validated.pack.get();
+  CoalescedCall* const pack = current_->validated.coalesced.get();
   Undo* const undo = elastic_ ? &undo_ : nullptr;
   const ReserveScope reserve;
   try {
@@ -156,7 +156,7 @@ bool CollectiveQueue::prepare() {
   if (!elastic_ || commit_state_.in_doubt()) return true;
   commit_state_.prepare();
   if (context_.spans_hosts()) {
-    context_.begin_vote();
+    context_.begin_commit_barrier();
     return false;
   }
   if (!error_state_.broken()) return true;
@@ -181,8 +181,7 @@ std::vector<int> CollectiveQueue::still_needed(std::vector<int> gone) {
   if (gone.empty()) return gone;
   const std::vector<int> awaited = net_.awaited();
   std::erase_if(gone, [&](int rank) {
-    return !context_.topology().is_neighbour(rank) &&
-           std::ranges::find(awaited, rank) == awaited.end();
+    return !context_.topology().is_local(rank) && std::ranges::find(awaited, rank) == awaited.end();
   });
   return gone;
 }
@@ -285,7 +284,8 @@ Snapshot CollectiveQueue::snapshot() {
 void CollectiveQueue::finish_first(std::exception_ptr error) {
   CollectiveRequest& request = *std::exchange(first_, first_->next);
   current_ = first_;
-  if (!error && request.validated.staging) request.validated.staging->write_outputs();
+  if (!error && request.validated.temporary_outputs)
+    request.validated.temporary_outputs->write_outputs();
   if (!timed_.empty() && timed_.front() == &request) timed_.pop_front();
   finish(request, std::move(error));
 }

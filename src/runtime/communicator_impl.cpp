@@ -69,7 +69,7 @@ CommunicatorImpl::CommunicatorImpl(Group group, Mapping segment, Seconds timeout
       topology_(group_.hosts, rank()),
       machines_(group_.machines, rank()),
       isa_(isa),
-      segment_(std::move(segment), group_.id, topology_.own_place(), neighbours_of(group_)),
+      segment_(std::move(segment), group_.id, topology_.local_rank(), neighbours_of(group_)),
       error_state_(group_, topology_, segment_, timeout),
       collectives_(group_, topology_, segment_, error_state_, isa),
       p2p_(group_, topology_, segment_, error_state_),
@@ -314,7 +314,7 @@ Work CommunicatorImpl::run_plain(const PlainCall& call, Mode mode) {
 }
 
 Work CommunicatorImpl::run(Call&& call, Mode mode) {
-  if (call.runs_after_check() || call.timeout || !call.context.empty() || !is_plain(call.input) ||
+  if (call.runs_after_check() || call.timeout || !call.purpose.empty() || !is_plain(call.input) ||
       !is_plain(call.output)) {
     return run(std::move(call), mode, {});
   }

@@ -50,7 +50,7 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   BarrierSubgroups& tables();
   std::array<ProgressQueue*, 2> queues() { return {&collectives_, &p2p_}; }
   Stats stats();
-  bool closed() const { return segment_.control_block.has_left(topology_.own_place()); }
+  bool closed() const { return segment_.control_block.has_left(topology_.local_rank()); }
   /// Throws unless this process may still call it.
   void require_open() const;
   /// Whether this is a forked child's copy, which is of no use.

@@ -36,8 +36,8 @@ class Rank {
   Rank(const std::vector<int>& hosts, int rank, const Fd& memory, Pipes& pipes)
       : group_(connect(hosts, rank, pipes)),
         topology_(hosts, rank),
-        segment_(Mapping(memory, 0), kGroup, topology_.own_place(),
-                 {topology_.neighbours().size(), any_neighbour}),
+        segment_(Mapping(memory, 0), kGroup, topology_.local_rank(),
+                 {topology_.host_ranks().size(), any_neighbour}),
         error_state_(group_, topology_, segment_, kTimeout),
         queue_(group_, topology_, segment_, error_state_, Isa::portable),
         p2p_(group_, topology_, segment_, error_state_) {}

@@ -319,10 +319,10 @@ void bind_communicator(nb::module_& module) {
           "epoch", [](const Self& self) { return self.impl->group().id.epoch; },
           "How many times the membership has changed.")
       .def_prop_ro(
-          "local_rank", [](const Self& self) { return self.impl->machines().own_place(); },
+          "local_rank", [](const Self& self) { return self.impl->machines().local_rank(); },
           "This rank's index among those on its host.")
       .def_prop_ro(
-          "local_size", [](const Self& self) { return self.impl->machines().neighbours().size(); },
+          "local_size", [](const Self& self) { return self.impl->machines().host_ranks().size(); },
           "How many ranks are on this host.")
       .def_prop_ro(
           "node", [](const Self& self) { return self.impl->machines().own_host(); },

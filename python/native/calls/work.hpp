@@ -78,7 +78,7 @@ void prepare_in_turn(internal::CommunicatorImpl& impl, internal::Collective coll
 template <class Prepare>
 nb::object run_collective(PyCommunicator& self, internal::Collective collective, Mode mode,
                           Prepare&& prepare) {
-  internal::Call call{.collective = collective, .context = self.context};
+  internal::Call call{.collective = collective, .purpose = self.context};
   CallState call_state;
   prepare_in_turn(*self.impl, collective, mode, call_state, [&] { prepare(call, call_state); });
   Work work = without_gil([&] { return self.impl->run(std::move(call), mode); });

@@ -5,7 +5,7 @@
 #include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "collectives/check/validate.hpp"
-#include "collectives/staging.hpp"
+#include "collectives/temporary_outputs.hpp"
 
 namespace closeranks::python {
 namespace {

@@ -52,7 +52,7 @@ Fields fields_of(const ValidatedCall& validated, int rank, int size) {
   const Call& call = validated.call;
   const Traits& traits = call.traits();
   Fields fields{{"collective", traits.name}};
-  fields["context"] = call.context.empty() ? "a plain call" : call.context;
+  fields["context"] = call.purpose.empty() ? "a plain call" : call.purpose;
   if (!validated.rejection.empty()) fields["rejection"] = validated.rejection;
   if (call.custom) fields.merge(call.custom->fields());
   if (!validated.rejection.empty() || traits.input == Form::none) return fields;
@@ -73,7 +73,7 @@ Fields fields_of(const ValidatedCall& validated, int rank, int size) {
   } else {
     fields["count"] = concat(array.count());
   }
-  if (validated.pack) {
+  if (validated.coalesced) {
     for (const char* of_the_pack : {"dtype", "count"}) fields.erase(of_the_pack);
   }
   return fields;
@@ -180,11 +180,11 @@ Task report_mismatch(CollectiveContext& context) {
   co_await context.step();
   const Slots& slots = context.slots();
   Bytes of_host;
-  for (int place = 0; place < slots.size(); ++place) {
-    put_list(of_host, Reader({slots.inbox(place, slots.capacity()), slots.capacity()}).take_list());
+  for (int local = 0; local < slots.size(); ++local) {
+    put_list(of_host, Reader({slots.inbox(local, slots.capacity()), slots.capacity()}).take_list());
   }
   HostBlobs blobs;
-  co_await gather_from_hosts(context, of_host, blobs);
+  co_await all_gather_by_host(context, of_host, blobs);
 
   std::vector<std::string> descriptions(context.size());
   for (int host = 0; host < std::ssize(blobs.by_host); ++host) {

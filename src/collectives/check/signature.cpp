@@ -22,22 +22,22 @@ void sign_pairwise(const Call& call, int rank, int size, Signature& signature) {
   const Form input = call.input_form(rank);
   const Form output = call.output_form(rank);
   for_each_region(input, call.input, size, [&](int index, const Region& region) {
-    signature.balance +=
+    signature.checksum +=
         transfer_term(rank, input == Form::array ? call.root : index, shape_digest(region));
   });
   for_each_region(output, call.output, size, [&](int index, const Region& region) {
-    signature.balance -=
+    signature.checksum -=
         transfer_term(output == Form::array ? call.root : index, rank, shape_digest(region));
   });
   if (call.collective == Collective::all_to_all) {
-    signature.common = mix(signature.common, axis_of(call.input));
+    signature.digest = mix(signature.digest, axis_of(call.input));
   }
 }
 
 void sign_pieces(const Pieces& pieces, int size, Signature& signature) {
-  signature.common = mix(signature.common, axis_of(pieces));
+  signature.digest = mix(signature.digest, axis_of(pieces));
   for_each_region(Form::pieces, pieces, size, [&](int /*rank*/, const Region& region) {
-    signature.common = mix(signature.common, shape_digest(region));
+    signature.digest = mix(signature.digest, shape_digest(region));
   });
 }
 
@@ -50,30 +50,30 @@ void compute_signature(ValidatedCall& validated, int rank, int size, Isa isa) {
   const Array& array = first_array(call.input_form(rank) == Form::none ? call.output : call.input);
 
   Signature& signature = validated.signature;
-  signature.common = digest_of(call.collective, array, call.reduction.op, call.root);
+  signature.digest = digest_of(call.collective, array, call.reduction.op, call.root);
   if (call.wire != Wire::none)
-    signature.common = mix(signature.common, static_cast<int>(call.wire));
-  if (!call.context.empty()) signature.common = mix(signature.common, hash_text(call.context));
+    signature.digest = mix(signature.digest, static_cast<int>(call.wire));
+  if (!call.purpose.empty()) signature.digest = mix(signature.digest, hash_text(call.purpose));
   if (traits.pairwise) {
     sign_pairwise(call, rank, size, signature);
   } else if (traits.input == Form::pieces || traits.output == Form::pieces) {
     sign_pieces(traits.input == Form::pieces ? call.input : call.output, size, signature);
   } else {
-    signature.common = mix(signature.common, array.count());
+    signature.digest = mix(signature.digest, array.count());
   }
 
   if (call.custom) {
-    signature.common = mix(signature.common, call.custom->digest());
-    signature.note = call.custom->note();
+    signature.digest = mix(signature.digest, call.custom->digest());
+    signature.aux = call.custom->aux();
   }
   if (!traits.reduces) {
     for_each_region(call.input_form(rank), call.input, size,
                     [&](int /*rank*/, const Region& piece) {
-                      signature.note = std::max<std::uint64_t>(signature.note, piece.bytes());
+                      signature.aux = std::max<std::uint64_t>(signature.aux, piece.bytes());
                     });
     return;
   }
-  signature.note = std::bit_cast<std::uint64_t>(call.reduction.factor);
+  signature.aux = std::bit_cast<std::uint64_t>(call.reduction.factor);
   validated.kernel = find_reduce_kernel(isa, array.dtype(), call.reduction.op);
   if (validated.kernel == nullptr) {
     throw TypeError(concat("op '", name_of(call.reduction.op), "' is not defined on ",

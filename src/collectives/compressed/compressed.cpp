@@ -1,4 +1,4 @@
-// These run the plain algorithms on packed bytes, a round at a time. A rank unpacks its own piece
+// These run the plain algorithms on encoded bytes, a round at a time. A rank decodes its own piece
 // too, so that all ranks have the same bits.
 
 #include "collectives/compressed/compressed.hpp"
@@ -40,90 +40,90 @@ struct Rounds {
   std::size_t room;
 };
 
-Task all_reduce_packed(CollectiveContext& context) {
-  const std::vector<Region> inputs = cut_evenly(context.inputs()[0], context.size());
-  const std::vector<Region> outputs = cut_evenly(context.outputs()[0], context.size());
+Task all_reduce_compressed(CollectiveContext& context) {
+  const std::vector<Region> inputs = split_evenly(context.inputs()[0], context.size());
+  const std::vector<Region> outputs = split_evenly(context.outputs()[0], context.size());
   const Rounds rounds(context, context.size(), inputs[0].bytes());
-  EncodedPieces results(context, context.packed_staging(rounds.room), rounds.room);
+  EncodedPieces results(context, context.encoded_scratch(rounds.room), rounds.room);
   EncodedSums sums(context, true);
   for (std::size_t round = 0; round < rounds.count; ++round) {
-    const std::vector<Region>& packed = results.lay_out(round, rounds.parts(round, outputs));
+    const std::vector<Region>& encoded = results.lay_out(round, rounds.parts(round, outputs));
     const std::vector<Region> parts = rounds.parts(round, inputs);
-    co_await reduce_to_owners(context, sums, parts, packed[context.rank()]);
-    const OverlappedWork unpack = [&] {
-      if (round != 0) results.unpack_all(round - 1);
+    co_await reduce_scatterv(context, sums, parts, encoded[context.rank()]);
+    const OverlappedWork decode = [&] {
+      if (round != 0) results.decode_all(round - 1);
     };
-    co_await spread_pieces(context, packed, context.topology().hosts(), unpack);
+    co_await all_gatherv(context, encoded, context.topology().hosts(), decode);
     context.net().need_all_moved();
     co_await context.net().arrival();
   }
-  if (rounds.count != 0) results.unpack_all(rounds.count - 1);
+  if (rounds.count != 0) results.decode_all(rounds.count - 1);
 }
 
-Task share_packed(CollectiveContext& context, std::size_t largest) {
+Task share_compressed(CollectiveContext& context, std::size_t largest) {
   const bool from_root = context.call().collective == Collective::broadcast;
   const std::vector<Region> outputs = all_pieces(context, piece_from);
   const Region input = piece_for(context, context.rank());
   const Rounds rounds(context, from_root ? 1 : context.size(), largest);
   const int fan_out = from_root ? broadcast_fan_out(context) : context.topology().hosts();
-  EncodedPieces pieces(context, context.packed_staging(rounds.room), rounds.room);
+  EncodedPieces pieces(context, context.encoded_scratch(rounds.room), rounds.room);
   const auto prepare = [&](std::size_t round) {
     pieces.lay_out(round, rounds.parts(round, outputs));
-    pieces.pack(round, context.rank(), rounds.part(round, input));
+    pieces.encode(round, context.rank(), rounds.part(round, input));
   };
   prepare(0);
   for (std::size_t round = 0; round < rounds.count; ++round) {
     const OverlappedWork turn_over = [&] {
-      if (round != 0) pieces.unpack_all(round - 1);
+      if (round != 0) pieces.decode_all(round - 1);
       prepare(round + 1);
     };
-    co_await spread_pieces(context, pieces.packed(round), fan_out, turn_over);
+    co_await all_gatherv(context, pieces.encoded(round), fan_out, turn_over);
     context.net().need_all_moved();
     co_await context.net().arrival();
   }
-  if (rounds.count != 0) pieces.unpack_all(rounds.count - 1);
+  if (rounds.count != 0) pieces.decode_all(rounds.count - 1);
 }
 
-Task deal_packed(CollectiveContext& context, std::size_t largest) {
+Task deal_compressed(CollectiveContext& context, std::size_t largest) {
   const int self = context.rank();
   const Rounds rounds(context, context.size(), largest);
-  std::byte* memory = context.packed_staging(2 * rounds.room);
+  std::byte* memory = context.encoded_scratch(2 * rounds.room);
   EncodedPieces outgoing(context, memory, rounds.room);
   EncodedPieces incoming(context, memory + rounds.room, rounds.room);
   const auto prepare = [&](std::size_t round) {
     const std::vector<Region> parts = rounds.parts(round, context.inputs());
     outgoing.lay_out(round, parts);
-    for (int rank = 0; rank < context.size(); ++rank) outgoing.pack(round, rank, parts[rank]);
+    for (int rank = 0; rank < context.size(); ++rank) outgoing.encode(round, rank, parts[rank]);
     incoming.lay_out(round, rounds.parts(round, context.outputs()))[self] =
-        outgoing.packed(round)[self];
+        outgoing.encoded(round)[self];
   };
   prepare(0);
   for (std::size_t round = 0; round < rounds.count; ++round) {
     const OverlappedWork turn_over = [&] {
-      if (round != 0) incoming.unpack_all(round - 1);
+      if (round != 0) incoming.decode_all(round - 1);
       prepare(round + 1);
     };
-    co_await deal_to_others(context, outgoing.packed(round), incoming.packed(round),
-                            WireCodec::bytes(rounds.limit), turn_over);
+    co_await all_to_allv(context, outgoing.encoded(round), incoming.encoded(round),
+                         WireCodec::bytes(rounds.limit), turn_over);
     context.net().need_all_moved();
     co_await context.net().arrival();
   }
-  if (rounds.count != 0) incoming.unpack_all(rounds.count - 1);
+  if (rounds.count != 0) incoming.decode_all(rounds.count - 1);
 }
 
 }  // namespace
 
-Task run_packed(CollectiveContext& context, std::size_t largest) {
+Task run_compressed(CollectiveContext& context, std::size_t largest) {
   const Collective collective = context.call().collective;
   if (collective == Collective::all_reduce) {
-    co_await all_reduce_packed(context);
+    co_await all_reduce_compressed(context);
   } else if (collective == Collective::reduce_scatter) {
     EncodedSums sums(context, false);
-    co_await reduce_to_owners(context, sums, context.inputs(), context.outputs()[0]);
+    co_await reduce_scatterv(context, sums, context.inputs(), context.outputs()[0]);
   } else if (collective == Collective::all_to_all) {
-    co_await deal_packed(context, largest);
+    co_await deal_compressed(context, largest);
   } else if (collective == Collective::all_gather || collective == Collective::broadcast) {
-    co_await share_packed(context, largest);
+    co_await share_compressed(context, largest);
   } else {
     throw std::logic_error("the collective has no algorithm for a wire format");
   }

@@ -14,7 +14,7 @@ EncodedPieces::EncodedPieces(const CollectiveContext& context, std::byte* memory
       memory_{memory, memory + bytes / 2} {}
 
 std::vector<Region>& EncodedPieces::lay_out(std::size_t round, std::vector<Region> values) {
-  std::vector<Region>& regions = packed(round);
+  std::vector<Region>& regions = encoded(round);
   regions.clear();
   std::byte* next = memory_[round % 2];
   for (const Region& piece : values) {
@@ -24,9 +24,9 @@ std::vector<Region>& EncodedPieces::lay_out(std::size_t round, std::vector<Regio
   return regions;
 }
 
-void EncodedPieces::pack(std::size_t round, int rank, const Region& values) {
+void EncodedPieces::encode(std::size_t round, int rank, const Region& values) {
   if (values.bytes() == 0) return;
-  const Region& target = packed(round)[rank];
+  const Region& target = encoded(round)[rank];
   if (values.contiguous()) {
     return codec_.encode(dtype_, values.at(0), values.bytes() / item_size_, target.at(0));
   }
@@ -39,9 +39,9 @@ void EncodedPieces::pack(std::size_t round, int rank, const Region& values) {
   }
 }
 
-void EncodedPieces::unpack_all(std::size_t round) {
-  for (std::size_t rank = 0; rank < packed(round).size(); ++rank) {
-    const Region& source = packed(round)[rank];
+void EncodedPieces::decode_all(std::size_t round) {
+  for (std::size_t rank = 0; rank < encoded(round).size(); ++rank) {
+    const Region& source = encoded(round)[rank];
     const Region& values = values_[round % 2][rank];
     if (values.bytes() == 0) continue;
     if (values.contiguous()) {

@@ -8,8 +8,8 @@
 
 namespace closeranks::internal {
 
-/// Room for one round of some pieces in their packed form, twice over: one round is packed or
-/// unpacked while the other is on its way.
+/// Room for one round of some pieces in their encoded form, twice over: one round is encoded or
+/// decodeed while the other is on its way.
 class EncodedPieces {
  public:
   /// How many bytes it takes for `pieces` that are not empty, of at most `limit` elements each.
@@ -21,11 +21,11 @@ class EncodedPieces {
 
   /// Gives `round` room for `values`, which are by rank, and returns that.
   std::vector<Region>& lay_out(std::size_t round, std::vector<Region> values);
-  std::vector<Region>& packed(std::size_t round) { return packed_[round % 2]; }
+  std::vector<Region>& encoded(std::size_t round) { return encoded_[round % 2]; }
 
-  void pack(std::size_t round, int rank, const Region& values);
+  void encode(std::size_t round, int rank, const Region& values);
   /// Into the values that the round was laid out for.
-  void unpack_all(std::size_t round);
+  void decode_all(std::size_t round);
 
  private:
   const DType dtype_;
@@ -33,7 +33,7 @@ class EncodedPieces {
   const WireCodec codec_;
   std::array<std::byte*, 2> memory_;
   std::array<std::vector<Region>, 2> values_;
-  std::array<std::vector<Region>, 2> packed_;
+  std::array<std::vector<Region>, 2> encoded_;
   Bytes contiguous_;
 };
 

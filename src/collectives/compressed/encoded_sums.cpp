@@ -8,7 +8,7 @@ namespace {
 
 // Sums stay in the first-level cache between their stages.
 constexpr std::size_t kSumsAtOnce = 16 * WireCodec::kBlock;
-static_assert(PartialForm::kGrain % WireCodec::kBlock == 0);
+static_assert(PartialFormat::kGrain % WireCodec::kBlock == 0);
 
 std::byte* bytes_in(std::vector<float>& floats) {
   return reinterpret_cast<std::byte*>(floats.data());
@@ -31,9 +31,9 @@ EncodedSums::EncodedSums(CollectiveContext& context, bool travels)
 void EncodedSums::add_neighbours(std::size_t position, std::size_t count, std::byte* sums) {
   const Slots& slots = context_.slots();
   parts_.clear();
-  for (int place = 0; place < slots.size(); ++place) {
-    parts_.push_back({place, 1, true, slots.inbox(place, slots.capacity()) + position,
-                      std::bit_cast<double>(slots.stamp(place)[2])});
+  for (int local = 0; local < slots.size(); ++local) {
+    parts_.push_back({local, 1, true, slots.inbox(local, slots.capacity()) + position,
+                      std::bit_cast<double>(slots.stamp(local)[2])});
   }
   adder_.accumulate(parts_, count, sums);
 }

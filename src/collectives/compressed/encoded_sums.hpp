@@ -3,17 +3,17 @@
 #include <vector>
 
 #include "collectives/context.hpp"
-#include "collectives/multihost/partial_form.hpp"
+#include "collectives/multihost/partial_format.hpp"
 #include "numerics/subtrees.hpp"
 #include "numerics/wire_codec.hpp"
 
 namespace closeranks::internal {
 
-/// The partials of a sum with `wire=`. A host adds up its ranks in fp32, and packs that only if it
-/// goes to another host. The owner adds the hosts in fp32, its own first.
-class EncodedSums final : public PartialForm {
+/// The partials of a sum with `wire=`. A host adds up its ranks in fp32, and encodes that only if
+/// it goes to another host. The owner adds the hosts in fp32, its own first.
+class EncodedSums final : public PartialFormat {
  public:
-  /// The result is in the call's dtype, unless it `travels` on, packed.
+  /// The result is in the call's dtype, unless it `travels` on, encoded.
   EncodedSums(CollectiveContext& context, bool travels);
 
   std::size_t item_size() const override { return item_size_; }

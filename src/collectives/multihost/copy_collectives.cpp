@@ -10,13 +10,13 @@ namespace {
 struct Relay {
   Relay(const Topology& topology, int source, int fan_out) {
     const int hosts = topology.hosts();
-    const auto carrier_at = [&](int node) {
-      return topology.carrier((topology.host_of(source) + node) % hosts, source);
+    const auto proxy_at = [&](int node) {
+      return topology.proxy((topology.host_of(source) + node) % hosts, source);
     };
     const int node = (topology.own_host() + hosts - topology.host_of(source)) % hosts;
-    if (node != 0) from = carrier_at((node - 1) / fan_out);
+    if (node != 0) from = proxy_at((node - 1) / fan_out);
     for (int child = node * fan_out + 1; child <= (node + 1) * fan_out && child < hosts; ++child) {
-      to.push_back(carrier_at(child));
+      to.push_back(proxy_at(child));
     }
   }
 
@@ -51,7 +51,7 @@ std::vector<Region> all_pieces(const CollectiveContext& context,
   return pieces;
 }
 
-std::vector<Region> cut_evenly(const Region& whole, std::size_t ranks) {
+std::vector<Region> split_evenly(const Region& whole, std::size_t ranks) {
   constexpr std::size_t kSmallestPiece = 8 << 10;
   const std::size_t piece =
       std::max(kSmallestPiece, round_up((whole.bytes() + ranks - 1) / ranks, kCacheLine));
@@ -76,15 +76,15 @@ void copy_own_piece(CollectiveContext& context) {
   }
 }
 
-// A carrier receives a piece straight into its own output, and from there passes it on.
-Task spread_pieces(CollectiveContext& context, std::span<const Region> pieces, int fan_out,
-                   OverlappedWork overlapped) {
+// A proxy receives a piece straight into its own output, and from there passes it on.
+Task all_gatherv(CollectiveContext& context, std::span<const Region> pieces, int fan_out,
+                 OverlappedWork overlapped) {
   const Topology& topology = context.topology();
   NetTransfers& net = context.net();
   Slots& slots = context.slots();
-  const auto own = static_cast<std::size_t>(topology.own_place());
+  const auto own = static_cast<std::size_t>(topology.local_rank());
   std::vector<Relay> relays;
-  for (const int source : topology.carried()[own]) {
+  for (const int source : topology.proxied()[own]) {
     Relay& relay = relays.emplace_back(topology, source, fan_out);
     const Region& piece = pieces[source];
     if (relay.from < 0 || piece.bytes() == 0) continue;
@@ -97,11 +97,11 @@ Task spread_pieces(CollectiveContext& context, std::span<const Region> pieces, i
 
   const std::size_t room = slots.capacity();
   std::vector<Region> parts(slots.size());
-  for (int turn = 0; turn < topology.most_carried(); ++turn) {
+  for (int turn = 0; turn < topology.most_proxied(); ++turn) {
     for (std::size_t offset = 0;; offset += room) {
-      for (std::size_t place = 0; place < parts.size(); ++place) {
-        const std::vector<int>& sources = topology.carried()[place];
-        parts[place] =
+      for (std::size_t local = 0; local < parts.size(); ++local) {
+        const std::vector<int>& sources = topology.proxied()[local];
+        parts[local] =
             turn < std::ssize(sources) ? pieces[sources[turn]].range(offset, room) : Region();
       }
       if (std::ranges::max(parts, {}, &Region::bytes).bytes() == 0) break;
@@ -114,22 +114,21 @@ Task spread_pieces(CollectiveContext& context, std::span<const Region> pieces, i
       if (slots.size() == 1) continue;
       parts[own].read(0, parts[own].bytes(), slots.outbox(room));
       co_await context.step();
-      for (std::size_t place = 0; place < parts.size(); ++place) {
-        if (place != own)
-          parts[place].write(0, parts[place].bytes(), slots.inbox(static_cast<int>(place), room));
+      for (std::size_t local = 0; local < parts.size(); ++local) {
+        if (local != own)
+          parts[local].write(0, parts[local].bytes(), slots.inbox(static_cast<int>(local), room));
       }
     }
   }
 }
 
 // No two ranks want the same bytes, so remote pieces go straight from rank to rank.
-Task deal_to_others(CollectiveContext& context, std::span<const Region> outgoing,
-                    std::span<const Region> incoming, std::size_t largest,
-                    OverlappedWork overlapped) {
+Task all_to_allv(CollectiveContext& context, std::span<const Region> outgoing,
+                 std::span<const Region> incoming, std::size_t largest, OverlappedWork overlapped) {
   const Topology& topology = context.topology();
   for (int turn = 1; turn < topology.size(); ++turn) {
     const int other = (topology.rank() + turn) % topology.size();
-    if (topology.is_neighbour(other)) continue;
+    if (topology.is_local(other)) continue;
     if (incoming[other].bytes() != 0) context.net().expect(other, incoming[other]);
     if (outgoing[other].bytes() != 0) context.net().send(other, outgoing[other]);
   }
@@ -138,17 +137,17 @@ Task deal_to_others(CollectiveContext& context, std::span<const Region> outgoing
   Slots& slots = context.slots();
   const std::size_t lane = lane_width(slots, slots.capacity(), slots.size());
   for (std::size_t offset = 0; slots.size() > 1 && offset < largest; offset += lane) {
-    for (int place = 0; place < slots.size(); ++place) {
-      if (place == slots.rank()) continue;
-      const Region& piece = outgoing[topology.neighbours()[place]];
-      piece.read(offset, piece.clip(offset, lane), slots.outbox(slots.capacity()) + place * lane);
+    for (int local = 0; local < slots.size(); ++local) {
+      if (local == slots.rank()) continue;
+      const Region& piece = outgoing[topology.host_ranks()[local]];
+      piece.read(offset, piece.clip(offset, lane), slots.outbox(slots.capacity()) + local * lane);
     }
     co_await context.step();
-    for (int place = 0; place < slots.size(); ++place) {
-      if (place == slots.rank()) continue;
-      const Region& piece = incoming[topology.neighbours()[place]];
+    for (int local = 0; local < slots.size(); ++local) {
+      if (local == slots.rank()) continue;
+      const Region& piece = incoming[topology.host_ranks()[local]];
       piece.write(offset, piece.clip(offset, lane),
-                  slots.inbox(place, slots.capacity()) + slots.rank() * lane);
+                  slots.inbox(local, slots.capacity()) + slots.rank() * lane);
     }
   }
 }

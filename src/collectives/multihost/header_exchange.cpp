@@ -12,15 +12,15 @@ namespace {
 /// The signatures of several ranks, folded into one.
 struct Summary {
   void add(const Summary& other) {
-    differences |= other.differences | (common ^ other.common);
-    balance += other.balance;
+    differences |= other.differences | (digest ^ other.digest);
+    checksum += other.checksum;
     largest = std::max(largest, other.largest);
     not_inline += other.not_inline;
   }
 
-  std::uint64_t common;
+  std::uint64_t digest;
   std::uint64_t differences = 0;
-  std::uint64_t balance = 0;
+  std::uint64_t checksum = 0;
   std::uint64_t largest = 0;
   std::uint64_t not_inline = 0;
 };
@@ -30,10 +30,10 @@ constexpr std::uint64_t kNoInlinePayload = std::numeric_limits<std::uint64_t>::m
 
 Summary summarise_host(const Slots& slots) {
   Summary summary{slots.stamp(0)[0]};
-  for (int place = 0; place < slots.size(); ++place) {
-    const auto [common, balance, note] = slots.stamp(place);
-    Reader slot({slots.inbox(place, slots.capacity()), slots.capacity()});
-    summary.add({common, 0, balance, note, slot.get<std::uint64_t>() == kNoInlinePayload});
+  for (int local = 0; local < slots.size(); ++local) {
+    const auto [digest, checksum, aux] = slots.stamp(local);
+    Reader slot({slots.inbox(local, slots.capacity()), slots.capacity()});
+    summary.add({digest, 0, checksum, aux, slot.get<std::uint64_t>() == kNoInlinePayload});
   }
   return summary;
 }
@@ -50,11 +50,11 @@ Task all_reduce_in_rounds(CollectiveContext& context) {
   const Region& input = context.inputs()[0];
   const std::size_t round = tuning::kBytesPerRound * context.size();
   for (std::size_t start = 0; start < input.bytes(); start += round) {
-    const std::vector<Region> inputs = cut_evenly(input.range(start, round), context.size());
+    const std::vector<Region> inputs = split_evenly(input.range(start, round), context.size());
     const std::vector<Region> outputs =
-        cut_evenly(context.outputs()[0].range(start, round), context.size());
-    co_await reduce_to_owners(context, Partials::of(context), inputs, outputs[context.rank()]);
-    co_await spread_pieces(context, outputs, context.topology().hosts(), nullptr);
+        split_evenly(context.outputs()[0].range(start, round), context.size());
+    co_await reduce_scatterv(context, Partials::of(context), inputs, outputs[context.rank()]);
+    co_await all_gatherv(context, outputs, context.topology().hosts(), nullptr);
   }
 }
 
@@ -63,7 +63,7 @@ Task deal_plainly(CollectiveContext& context, std::size_t largest) {
   const std::vector<Region> outgoing = all_pieces(context, piece_for);
   const std::vector<Region> incoming = all_pieces(context, piece_from);
   const OverlappedWork copy_own = [&] { copy_own_piece(context); };
-  co_await deal_to_others(context, outgoing, incoming, largest, copy_own);
+  co_await all_to_allv(context, outgoing, incoming, largest, copy_own);
 }
 
 Task move_large(CollectiveContext& context, std::size_t largest_here) {
@@ -80,15 +80,15 @@ Task move_large(CollectiveContext& context, std::size_t largest_here) {
       break;
     case Collective::reduce:
       pieces = only_for_root(context, context.inputs()[0]);
-      co_await reduce_to_owners(context, Partials::of(context), pieces, output);
+      co_await reduce_scatterv(context, Partials::of(context), pieces, output);
       break;
     case Collective::reduce_scatter:
-      co_await reduce_to_owners(context, Partials::of(context), context.inputs(), output);
+      co_await reduce_scatterv(context, Partials::of(context), context.inputs(), output);
       break;
     case Collective::broadcast:
       pieces = only_for_root(context, output);
       copy_own_piece(context);
-      co_await spread_pieces(context, pieces, broadcast_fan_out(context), nullptr);
+      co_await all_gatherv(context, pieces, broadcast_fan_out(context), nullptr);
       break;
     case Collective::all_gather:
     case Collective::split:
@@ -96,7 +96,7 @@ Task move_large(CollectiveContext& context, std::size_t largest_here) {
     case Collective::grow:
     case Collective::rebalance:
       copy_own_piece(context);
-      co_await spread_pieces(context, context.outputs(), context.topology().hosts(), nullptr);
+      co_await all_gatherv(context, context.outputs(), context.topology().hosts(), nullptr);
       break;
     case Collective::barrier:
     case Collective::init:
@@ -134,9 +134,9 @@ Task run_across_hosts(CollectiveContext& context) {
     if (here.differences == 0 && here.not_inline == 0) pack_inline_payloads(context, blob);
   }
   HostBlobs blobs;
-  co_await gather_from_hosts(context, blob, blobs);
+  co_await all_gather_by_host(context, blob, blobs);
 
-  Summary all{Reader(blobs.by_host[0]).get<Summary>().common};
+  Summary all{Reader(blobs.by_host[0]).get<Summary>().digest};
   for (ByteSpan& of_host : blobs.by_host) {
     Reader reader(of_host);
     all.add(reader.get<Summary>());
@@ -144,7 +144,7 @@ Task run_across_hosts(CollectiveContext& context) {
   }
   // Whatever a peer claims, a barrier has no data for a large call's algorithm to work on.
   const bool bare = context.call().traits().input == Form::none && !context.call().custom;
-  if (context.rejected() || all.differences != 0 || all.balance != 0) {
+  if (context.rejected() || all.differences != 0 || all.checksum != 0) {
     co_await report_mismatch(context);
   } else if (bare || (all.not_inline == 0 && !context.call().runs_after_check())) {
     unload_inline_payloads(context, blobs.by_host);

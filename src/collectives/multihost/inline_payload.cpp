@@ -104,8 +104,8 @@ void pack_inline_payloads(CollectiveContext& context, Bytes& blob) {
     return partials.same_as_input() ? read_inputs(context, room)
                                     : partials.make(sizeof(Length), {room, 0, count, count, false});
   }
-  for (int place = 0; place < slots.size(); ++place) {
-    put_list(blob, Reader({slots.inbox(place, slots.capacity()), slots.capacity()}).take_list());
+  for (int local = 0; local < slots.size(); ++local) {
+    put_list(blob, Reader({slots.inbox(local, slots.capacity()), slots.capacity()}).take_list());
   }
 }
 

@@ -60,7 +60,7 @@ Task share_with_neighbours(CollectiveContext& context, HostBlobs& all) {
 
 }  // namespace
 
-Task gather_from_hosts(CollectiveContext& context, ByteSpan own, HostBlobs& all) {
+Task all_gather_by_host(CollectiveContext& context, ByteSpan own, HostBlobs& all) {
   if (context.slots().rank() == 0) {
     all.by_host.push_back(own);
     co_await gather_among_leaders(context, all);
@@ -68,10 +68,10 @@ Task gather_from_hosts(CollectiveContext& context, ByteSpan own, HostBlobs& all)
   if (context.slots().size() > 1) co_await share_with_neighbours(context, all);
 }
 
-Task meet_across_hosts(CollectiveContext& context) {
+Task barrier_across_hosts(CollectiveContext& context) {
   co_await context.step();
   HostBlobs nothing;
-  co_await gather_from_hosts(context, {}, nothing);
+  co_await all_gather_by_host(context, {}, nothing);
 }
 
 }  // namespace closeranks::internal

@@ -6,7 +6,7 @@
 
 #include "base/serialize.hpp"
 #include "collectives/context.hpp"
-#include "collectives/multihost/partial_form.hpp"
+#include "collectives/multihost/partial_format.hpp"
 #include "collectives/task.hpp"
 
 // The collectives of a communicator that spans hosts.
@@ -15,7 +15,7 @@ namespace closeranks::internal {
 /// Any call: the check, which carries a small call's data, and then a large call's algorithm.
 Task run_across_hosts(CollectiveContext& context);
 
-/// What each host contributed to gather_from_hosts(), by host.
+/// What each host contributed to all_gather_by_host(), by host.
 struct HostBlobs {
   std::vector<Bytes> storage;
   std::vector<ByteSpan> by_host;
@@ -23,32 +23,31 @@ struct HostBlobs {
 
 /// Gives every rank the `own` blob of every host's leader, in a logarithmic number of exchanges.
 /// It leaves nothing in flight. `all` starts empty, and may refer to `own`.
-Task gather_from_hosts(CollectiveContext& context, ByteSpan own, HostBlobs& all);
+Task all_gather_by_host(CollectiveContext& context, ByteSpan own, HostBlobs& all);
 
 /// A barrier without a check.
-Task meet_across_hosts(CollectiveContext& context);
+Task barrier_across_hosts(CollectiveContext& context);
 
 /// One range of the array for each rank. A middling array gets fewer, which saves messages.
-std::vector<Region> cut_evenly(const Region& whole, std::size_t ranks);
+std::vector<Region> split_evenly(const Region& whole, std::size_t ranks);
 
 /// Reduces `pieces[r]` of all ranks into the `output` of rank r.
-Task reduce_to_owners(CollectiveContext& context, PartialForm& partials,
-                      std::span<const Region> pieces, Region output);
+Task reduce_scatterv(CollectiveContext& context, PartialFormat& partials,
+                     std::span<const Region> pieces, Region output);
 
 /// Work for the time in which the first bytes are on their way. It may be empty.
 using OverlappedWork = std::function<void()>;
 
 /// Fills `pieces[r]` on all ranks from rank r's. A piece crosses to each host once, and each host
 /// passes it on to `fan_out` others.
-Task spread_pieces(CollectiveContext& context, std::span<const Region> pieces, int fan_out,
-                   OverlappedWork overlapped);
+Task all_gatherv(CollectiveContext& context, std::span<const Region> pieces, int fan_out,
+                 OverlappedWork overlapped);
 int broadcast_fan_out(const CollectiveContext& context);
 
 /// Moves `outgoing[r]` to each other rank r, and fills `incoming[r]` from it. No piece of this host
 /// exceeds `largest` bytes. Transfers may be in flight when it ends.
-Task deal_to_others(CollectiveContext& context, std::span<const Region> outgoing,
-                    std::span<const Region> incoming, std::size_t largest,
-                    OverlappedWork overlapped);
+Task all_to_allv(CollectiveContext& context, std::span<const Region> outgoing,
+                 std::span<const Region> incoming, std::size_t largest, OverlappedWork overlapped);
 
 /// The part of this rank's input that is for `rank`, and of its output that is from `rank`. Empty
 /// if there is none. For the collectives that do not reduce.

@@ -30,7 +30,7 @@ Partials::Partials(CollectiveContext& context)
 }
 
 bool Partials::same_as_input() const {
-  return topology_.neighbours().size() == 1 && !premultiplied_;
+  return topology_.host_ranks().size() == 1 && !premultiplied_;
 }
 
 void Partials::make(std::size_t position, const Run& run) {
@@ -40,9 +40,9 @@ void Partials::make(std::size_t position, const Run& run) {
   for (const Topology::Block& block : topology_.own_blocks()) {
     parts_.clear();
     for (int rank = block.first; rank < block.first + block.count; ++rank) {
-      const int place = topology_.place_of(rank);
-      parts_.push_back({rank, 1, true, slots.inbox(place, slots.capacity()) + position,
-                        std::bit_cast<double>(slots.stamp(place)[2])});
+      const int local = topology_.local_rank_of(rank);
+      parts_.push_back({rank, 1, true, slots.inbox(local, slots.capacity()) + position,
+                        std::bit_cast<double>(slots.stamp(local)[2])});
     }
     std::byte* target = partials + first * width(block);
     if (raw(block)) {

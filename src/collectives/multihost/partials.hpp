@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "collectives/context.hpp"
-#include "collectives/multihost/partial_form.hpp"
+#include "collectives/multihost/partial_format.hpp"
 #include "numerics/subtrees.hpp"
 
 namespace closeranks::internal {
 
 /// What a host sends for a reduction: the values of each of its blocks, one block after another.
 /// A block of several ranks is sent as accumulators, so that nothing is rounded twice.
-class Partials final : public PartialForm {
+class Partials final : public PartialFormat {
  public:
   /// For the current call. The exchange keeps it for as long as the dtype and operator stay the
   /// same.

@@ -29,20 +29,20 @@ struct Job {
 
   CollectiveContext& context;
   std::span<const Region> pieces;
-  PartialForm& partials;
+  PartialFormat& partials;
 };
 
 /// Every host must come to the same answer, so it goes by the host that needs the most room.
-std::size_t elements_per_chunk(const Topology& topology, const PartialForm& partials) {
+std::size_t elements_per_chunk(const Topology& topology, const PartialFormat& partials) {
   constexpr std::size_t kBufferBytes = 2 << 20;
   constexpr std::size_t kLongestChunk = 512 << 10;
-  constexpr std::size_t kGrain = PartialForm::kGrain;
+  constexpr std::size_t kGrain = PartialFormat::kGrain;
   std::size_t incoming = 0;
   std::size_t outgoing = 0;
   for (int host = 0; host < topology.hosts(); ++host) {
-    const std::size_t most_carried = topology.size() / topology.ranks_on(host).size() + 2;
+    const std::size_t most_proxied = topology.size() / topology.ranks_on(host).size() + 2;
     incoming += partials.sent_bytes(host, kGrain);
-    outgoing = std::max(outgoing, most_carried * partials.sent_bytes(host, kGrain));
+    outgoing = std::max(outgoing, most_proxied * partials.sent_bytes(host, kGrain));
   }
   return std::min((kBufferBytes / std::max(incoming, outgoing) + 1) * kGrain,
                   kLongestChunk / partials.item_size());
@@ -56,8 +56,7 @@ void expect_partials(Job& job, Chunk& chunk) {
   for (int host = 0; count != 0 && host < topology.hosts(); ++host) {
     if (host == topology.own_host()) continue;
     const Region room(next, job.partials.sent_bytes(host, count));
-    chunk.expected.push_back(
-        job.context.net().expect(topology.carrier(host, topology.rank()), room));
+    chunk.expected.push_back(job.context.net().expect(topology.proxy(host, topology.rank()), room));
     chunk.by_host[host] = next;
     next += room.bytes();
   }
@@ -65,7 +64,7 @@ void expect_partials(Job& job, Chunk& chunk) {
 
 void send_input_as_it_is(Job& job, Chunk& chunk) {
   const Topology& topology = job.context.topology();
-  for (const int owner : topology.carried()[0]) {
+  for (const int owner : topology.proxied()[0]) {
     const Region part = job.part(chunk, owner);
     if (owner != topology.rank()) {
       if (part.bytes() != 0) chunk.sent.push_back(job.context.net().send(owner, part));
@@ -78,38 +77,38 @@ void send_input_as_it_is(Job& job, Chunk& chunk) {
 }
 
 // In each turn, every rank of the host reduces the host's inputs for one owner: first for itself,
-// then for the remote ranks that it is the carrier for.
+// then for the remote ranks that it is the proxy for.
 Task send_host_partials(Job& job, Chunk& chunk) {
   const Topology& topology = job.context.topology();
   Slots& slots = job.context.slots();
   const std::size_t item_size = job.partials.item_size();
   // The widest items are not packed, and at the most ranks a lane has no room for a grain of them.
-  const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialForm::kGrain;
+  const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialFormat::kGrain;
   const std::size_t lane = lane_width(slots, slots.capacity(), slots.size()) / grain * grain;
-  const auto own = static_cast<std::size_t>(topology.own_place());
+  const auto own = static_cast<std::size_t>(topology.local_rank());
   std::vector<Region> parts(slots.size());
   std::byte* outgoing = chunk.outgoing;
 
-  for (int turn = 0; turn < topology.most_carried(); ++turn) {
+  for (int turn = 0; turn < topology.most_proxied(); ++turn) {
     std::size_t longest = 0;
-    for (std::size_t place = 0; place < parts.size(); ++place) {
-      const std::vector<int>& owners = topology.carried()[place];
-      parts[place] = turn < std::ssize(owners) ? job.part(chunk, owners[turn]) : Region();
-      longest = std::max(longest, parts[place].bytes());
+    for (std::size_t local = 0; local < parts.size(); ++local) {
+      const std::vector<int>& owners = topology.proxied()[local];
+      parts[local] = turn < std::ssize(owners) ? job.part(chunk, owners[turn]) : Region();
+      longest = std::max(longest, parts[local].bytes());
     }
     const std::size_t count = parts[own].bytes() / item_size;
     std::byte* partials = turn == 0 ? chunk.incoming : outgoing;
     for (std::size_t offset = 0; offset < longest; offset += lane) {
-      for (std::size_t place = 0; place < parts.size(); ++place) {
-        parts[place].read(offset, parts[place].clip(offset, lane),
-                          slots.outbox(slots.capacity()) + place * lane);
+      for (std::size_t local = 0; local < parts.size(); ++local) {
+        parts[local].read(offset, parts[local].clip(offset, lane),
+                          slots.outbox(slots.capacity()) + local * lane);
       }
       co_await job.context.step();
       job.partials.make(own * lane, {partials, offset / item_size,
                                      parts[own].clip(offset, lane) / item_size, count, turn == 0});
     }
     if (turn == 0 || count == 0) continue;
-    const int owner = topology.carried()[own][turn];
+    const int owner = topology.proxied()[own][turn];
     const Region made(partials, job.partials.sent_bytes(topology.own_host(), count));
     chunk.sent.push_back(job.context.net().send(owner, made));
     outgoing += made.bytes();
@@ -119,8 +118,8 @@ Task send_host_partials(Job& job, Chunk& chunk) {
 }  // namespace
 
 // Two chunks are under way at a time, so the network stays busy while one is being finished.
-Task reduce_to_owners(CollectiveContext& context, PartialForm& partials,
-                      std::span<const Region> pieces, Region output) {
+Task reduce_scatterv(CollectiveContext& context, PartialFormat& partials,
+                     std::span<const Region> pieces, Region output) {
   const Topology& topology = context.topology();
   NetTransfers& net = context.net();
   Job job{context, pieces, partials};
@@ -134,8 +133,8 @@ Task reduce_to_owners(CollectiveContext& context, PartialForm& partials,
   const std::size_t outgoing =
       partials.same_as_input()
           ? 0
-          : topology.most_carried() * partials.sent_bytes(topology.own_host(), limit);
-  std::byte* staging = context.staging(2 * (incoming + outgoing));
+          : topology.most_proxied() * partials.sent_bytes(topology.own_host(), limit);
+  std::byte* staging = context.scratch(2 * (incoming + outgoing));
   std::array<Chunk, 2> chunks{};
   for (Chunk& chunk : chunks) {
     chunk = {0, limit, staging, staging + incoming};

@@ -66,7 +66,7 @@ Task share_array(CollectiveContext& context) {
     fill_outputs(context, offset, chunk,
                  [&](int source, std::size_t bytes) { return slots.inbox(source, bytes); });
     offset += chunk;
-  } while (offset < context.largest_note());
+  } while (offset < context.largest_aux());
 }
 
 void stage_pieces(CollectiveContext& context, std::size_t offset, std::size_t limit,
@@ -89,14 +89,14 @@ Task deal_pieces(CollectiveContext& context) {
 
   std::size_t offset = 0;
   do {
-    stage_pieces(context, offset, widest, lane_width(slots, context.note(me), lanes));
+    stage_pieces(context, offset, widest, lane_width(slots, context.aux(me), lanes));
     co_await context.step();
     fill_outputs(context, offset, widest, [&](int source, std::size_t /*bytes*/) {
-      const std::size_t lane = lane_width(slots, context.note(source), lanes);
+      const std::size_t lane = lane_width(slots, context.aux(source), lanes);
       return slots.inbox(source, lane * lanes) + lane_of(source, me) * lane;
     });
     offset += widest;
-  } while (offset < context.largest_note());
+  } while (offset < context.largest_aux());
 }
 
 }  // namespace closeranks::internal

@@ -74,7 +74,7 @@ bool FastPath::applies(const PlainCall& call) {
   signature_ = {};
   piece_ = lane_ = payload_ = 0;
   if (call.collective == Collective::barrier) {
-    signature_.common = mix(digest_of(call.collective, call.output, Op::sum, 0), 0);
+    signature_.digest = mix(digest_of(call.collective, call.output, Op::sum, 0), 0);
     return true;
   }
   const bool listens = call.collective == Collective::broadcast && call.root != slots_.rank();
@@ -83,12 +83,12 @@ bool FastPath::applies(const PlainCall& call) {
       ItemType::of(input) != ItemType::of(call.output)) {
     return false;
   }
-  signature_.common = digest_of(call.collective, input, call.reduction.op, call.root);
+  signature_.digest = digest_of(call.collective, input, call.reduction.op, call.root);
   switch (call.collective) {
     case Collective::all_reduce:
       return byte_count(input) <= one_step_limit_ && plan_whole(call, input) && find_kernel(call);
     case Collective::broadcast:
-      signature_.note = listens ? 0 : byte_count(input);
+      signature_.aux = listens ? 0 : byte_count(input);
       return call.root >= 0 && call.root < slots_.size() && plan_whole(call, input) &&
              tuning::broadcast_piece(piece_, slots_.size()) == piece_;
     case Collective::reduce_scatter:
@@ -103,7 +103,7 @@ bool FastPath::applies(const PlainCall& call) {
 
 bool FastPath::plan_whole(const PlainCall& call, const Array& input) {
   piece_ = payload_ = byte_count(input);
-  signature_.common = mix(signature_.common, input.count());
+  signature_.digest = mix(signature_.digest, input.count());
   return piece_ <= tuning::kLargestFastPath && input.count() == call.output.count() &&
          apart_or_at(input, call.output, 0);
 }
@@ -117,17 +117,17 @@ bool FastPath::plan_pieces(const PlainCall& call) {
   if (slice != Slice(call.output, collects ? size : 1)) return false;
   const std::size_t whole = byte_count(deals ? call.input : call.output);
   if (whole > tuning::kLargestFastPath) return false;
-  signature_.note = piece_ = static_cast<unsigned>(whole) / size;
+  signature_.aux = piece_ = static_cast<unsigned>(whole) / size;
   lane_ = deals ? lane_width(slots_, piece_, other_ranks(slots_)) : 0;
   payload_ = deals ? lane_ * other_ranks(slots_) : piece_;
 
   const std::uint64_t shape = slice.digest();
-  signature_.common = mix(signature_.common, 0);  // The dim.
+  signature_.digest = mix(signature_.digest, 0);  // The dim.
   for (int rank = 0; rank < size; ++rank) {
     if (deals && collects) {
-      signature_.balance += transfer_term(me, rank, shape) - transfer_term(rank, me, shape);
+      signature_.checksum += transfer_term(me, rank, shape) - transfer_term(rank, me, shape);
     } else {
-      signature_.common = mix(signature_.common, shape);
+      signature_.digest = mix(signature_.digest, shape);
     }
   }
   const auto own = static_cast<std::ptrdiff_t>(me * piece_);
@@ -141,13 +141,13 @@ bool FastPath::find_kernel(const PlainCall& call) {
     op_ = call.reduction.op;
     kernel_ = op_ == Op::premul_sum ? nullptr : find_reduce_kernel(isa_, dtype_, op_);
   }
-  signature_.note = std::bit_cast<std::uint64_t>(call.reduction.factor);
+  signature_.aux = std::bit_cast<std::uint64_t>(call.reduction.factor);
   return kernel_ != nullptr;
 }
 
 bool FastPath::attempt(const PlainCall& call) {
   stage(call);
-  slots_.publish({signature_.common, signature_.balance, signature_.note});
+  slots_.publish({signature_.digest, signature_.checksum, signature_.aux});
   // A peer may be late by as long as it takes to copy the payload.
   const std::size_t most_polls = tuning::kPollsBeforeYielding + payload_ / kCacheLine;
   for (std::size_t polls = 0; polls < most_polls && !slots_.all_arrived(); ++polls) cpu_relax();
@@ -177,17 +177,16 @@ void FastPath::stage(const PlainCall& call) {
 
 bool FastPath::all_agree() {
   std::uint64_t differences = 0;
-  std::uint64_t balance = signature_.balance;
+  std::uint64_t checksum = signature_.checksum;
   for (int rank = 0; rank < slots_.size(); ++rank) {
     if (rank == slots_.rank()) continue;
-    const auto [their_common, their_balance, their_note] = slots_.stamp(rank);
+    const auto [their_digest, their_checksum, their_aux] = slots_.stamp(rank);
     // In an all_to_all, a peer's pieces for the others may be larger, and so its lanes.
-    const bool same_lanes =
-        their_note == signature_.note || their_note == 0 || signature_.note == 0;
-    differences |= (their_common ^ signature_.common) | (same_lanes ? 0 : 1);
-    balance += their_balance;
+    const bool same_lanes = their_aux == signature_.aux || their_aux == 0 || signature_.aux == 0;
+    differences |= (their_digest ^ signature_.digest) | (same_lanes ? 0 : 1);
+    checksum += their_checksum;
   }
-  return differences == 0 && balance == 0;
+  return differences == 0 && checksum == 0;
 }
 
 void FastPath::deliver(const PlainCall& call) {

@@ -23,7 +23,7 @@ void reduce_share(CollectiveContext& context, const Share& share, std::size_t pa
   const std::byte** sources = context.sources();
   for (int rank = 0; rank < context.size(); ++rank) {
     sources[rank] = context.slots().inbox(rank, payload_bytes) + position(rank);
-    context.factors()[rank] = std::bit_cast<double>(context.note(rank));
+    context.factors()[rank] = std::bit_cast<double>(context.aux(rank));
   }
   const CopyEngine& copy_engine = context.copy_engine();
   if (!share.input.contiguous()) copy_engine.stage(share.input, share.offset, share.bytes, spare);

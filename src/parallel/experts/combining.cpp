@@ -27,11 +27,11 @@ std::map<std::string, std::string> Combining::fields() const {
   return fields;
 }
 
-std::uint64_t Combining::note() const { return given_.out_of_memory ? routing_->rank() + 1 : 0; }
+std::uint64_t Combining::aux() const { return given_.out_of_memory ? routing_->rank() + 1 : 0; }
 
-Task Combining::run(CollectiveContext& context, std::uint64_t largest_note) {
-  if (largest_note != 0) {
-    const int rank = static_cast<int>(std::min<std::uint64_t>(largest_note, context.size())) - 1;
+Task Combining::run(CollectiveContext& context, std::uint64_t largest_aux) {
+  if (largest_aux != 0) {
+    const int rank = static_cast<int>(std::min<std::uint64_t>(largest_aux, context.size())) - 1;
     throw Mismatch(out_of_memory_text(Collective::combine, {rank}), {context.member(rank)});
   }
   if (format_.hidden() == 0 || routing_->tokens() == 0) co_return;
@@ -42,13 +42,13 @@ Task Combining::run(CollectiveContext& context, std::uint64_t largest_note) {
   // At worst all choices are of this rank, and each is prepared and then copied for a link. Only
   // the pages that are used take memory.
   std::byte* const staging =
-      context.staging(window * routing_->columns() * (2 * ranks + 1) * format_.bytes());
+      context.scratch(window * routing_->columns() * (2 * ranks + 1) * format_.bytes());
   outgoing_.resize(ranks);
   incoming_.resize(ranks);
   // Nothing may fail after the last step, and add_up() comes after it.
   terms_.reserve(routing_->columns());
   term_weights_.reserve(routing_->columns());
-  if (format_.packed()) unpacked_.resize(routing_->columns() * format_.plain_bytes());
+  if (format_.encoded()) decoded_.resize(routing_->columns() * format_.plain_bytes());
   if (!given_.result.contiguous()) contiguous_.resize(format_.plain_bytes());
   for (std::size_t first = 0, last = 0; first < tokens; first = last) {
     last = std::min(first + window, tokens);
@@ -113,8 +113,8 @@ void Combining::add_up(int rank, std::size_t first, std::size_t last) {
       const std::size_t index = row_counts_[holder]++;
       const std::byte* row =
           holder == rank ? outgoing_[rank][index] : incoming_[holder].at(index * format_.bytes());
-      if (format_.packed()) format_.unpack(row, &unpacked_[column * row_bytes]);
-      terms_.push_back(format_.packed() ? &unpacked_[column * row_bytes] : row);
+      if (format_.encoded()) format_.decode(row, &decoded_[column * row_bytes]);
+      terms_.push_back(format_.encoded() ? &decoded_[column * row_bytes] : row);
       term_weights_.push_back(weights_[token * choices.size() + column]);
     }
     sum_({terms_.data(), term_weights_.data(), static_cast<int>(terms_.size()), format_.hidden(),

@@ -28,8 +28,8 @@ class Combining final : public CustomCollective {
 
   std::uint64_t digest() const override;
   std::map<std::string, std::string> fields() const override;
-  std::uint64_t note() const override;
-  Task run(CollectiveContext& context, std::uint64_t largest_note) override;
+  std::uint64_t aux() const override;
+  Task run(CollectiveContext& context, std::uint64_t largest_aux) override;
 
  private:
   /// Where the tokens from `first` must end to pass in one step, or `last` if not even one does.
@@ -49,7 +49,7 @@ class Combining final : public CustomCollective {
   std::vector<std::size_t> row_counts_;  ///< By rank.
   std::vector<const std::byte*> terms_;
   std::vector<float> term_weights_;
-  Bytes unpacked_;
+  Bytes decoded_;
   Bytes contiguous_;
 };
 

@@ -23,9 +23,10 @@ std::size_t staged_rows_per_token(const CollectiveContext& context) {
   return context.size() + context.topology().hosts();
 }
 
-void separate_scales(const std::byte* packed, std::size_t hidden, std::byte* codes, float* scales) {
+void separate_scales(const std::byte* encoded, std::size_t hidden, std::byte* codes,
+                     float* scales) {
   for (std::size_t done = 0; done < hidden; done += WireCodec::kBlock) {
-    const std::byte* block = packed + WireCodec::bytes(done);
+    const std::byte* block = encoded + WireCodec::bytes(done);
     std::memcpy(scales++, block, sizeof(float));
     std::memcpy(codes + done, block + sizeof(float), std::min(WireCodec::kBlock, hidden - done));
   }
@@ -72,7 +73,7 @@ Task Dispatching::find_routing(CollectiveContext& context, std::size_t most_toke
   failure = failure_of([&] { mine.read(*delivery_->placement, rank_); });
   std::vector<std::int32_t> table;
   allocate([&] { table.assign(part * context.size(), Choices::kSkipped); });
-  if (large_) co_await share_failures(context, failure);
+  if (large_) co_await exchange_failures(context, failure);
   if (large_ && failure) co_return;
 
   // A rank that has failed says so with a serial number of zero.
@@ -83,12 +84,12 @@ Task Dispatching::find_routing(CollectiveContext& context, std::size_t most_toke
   for (int rank = 0; rank < context.size(); ++rank) {
     parts[rank] = Region(reinterpret_cast<std::byte*>(&table[rank * part]), part_bytes);
   }
-  co_await spread_pieces(context, parts, context.topology().hosts(), nullptr);
+  co_await all_gatherv(context, parts, context.topology().hosts(), nullptr);
   context.net().need_all_moved();
   co_await context.net().arrival();
   for (std::size_t start = 0; start < table.size(); start += part) {
     if (table[start] != 0 || table[start + 1] != 0) continue;
-    co_await share_failures(context, failure);
+    co_await exchange_failures(context, failure);
     co_return;
   }
   allocate([&] {
@@ -108,7 +109,7 @@ void Dispatching::allocate_for_rows(CollectiveContext& context) {
   const std::shared_ptr<std::byte> memory = allocate_rows(bytes);
   const std::size_t rows_per_token = staged_rows_per_token(context);
   window_ = std::min(format_.window(rows_per_token), delivery_->routing->tokens());
-  staging_ = context.staging(window_ * rows_per_token * format_.bytes());
+  staging_ = context.scratch(window_ * rows_per_token * format_.bytes());
   rows_.resize(window_ * context.size());
   outgoing_.resize(context.size());
   incoming_.resize(context.size());
@@ -131,7 +132,7 @@ Task Dispatching::run(CollectiveContext& context, std::uint64_t most_tokens) {
            delivery_->routing->most_rows() + staged_rows_per_token(context) >=
                kLargeRowsBytes / format_.plain_bytes();
   allocate([&] { allocate_for_rows(context); });
-  if (large_) co_await share_failures(context, delivery_->failure);
+  if (large_) co_await exchange_failures(context, delivery_->failure);
   if (delivery_->failure) {
     delivery_->rows.reset();
     delivery_->scales = std::vector<float>();
@@ -187,29 +188,29 @@ void Dispatching::make_room(int source, Test&& test) {
 void Dispatching::plan_between_hosts(const Topology& topology) {
   for (int host = 0; host < topology.hosts(); ++host) {
     if (host == topology.own_host()) continue;
-    std::vector<const std::byte*>& rows = outgoing_[topology.carrier(host, rank_)];
+    std::vector<const std::byte*>& rows = outgoing_[topology.proxy(host, rank_)];
     rows.clear();
     list_rows(
         rank_, [&](int rank) { return topology.host_of(rank) == host; }, rows);
   }
-  for (const int source : topology.carried()[topology.own_place()]) {
+  for (const int source : topology.proxied()[topology.local_rank()]) {
     if (source == rank_) continue;
     std::byte* const start = room_;
-    make_room(source, [&](int rank) { return topology.is_neighbour(rank); });
+    make_room(source, [&](int rank) { return topology.is_local(rank); });
     incoming_[source] = Region(start, room_ - start);
   }
 }
 
 void Dispatching::plan_on_host(const Topology& topology) {
-  for (const int neighbour : topology.neighbours()) {
+  for (const int neighbour : topology.host_ranks()) {
     if (neighbour == rank_) continue;
     outgoing_[neighbour].clear();
-    for (const int source : topology.carried()[topology.own_place()]) {
+    for (const int source : topology.proxied()[topology.local_rank()]) {
       list_rows(
           source, [&](int rank) { return rank == neighbour; }, outgoing_[neighbour]);
     }
     std::byte* const start = room_;
-    for (const int source : topology.carried()[topology.place_of(neighbour)]) {
+    for (const int source : topology.proxied()[topology.local_rank_of(neighbour)]) {
       make_room(source, [&](int rank) { return rank == rank_; });
     }
     incoming_[neighbour] = Region(start, room_ - start);
@@ -224,7 +225,7 @@ void Dispatching::deliver(int source) {
       separate_scales(row_of(source, token), hidden, rows + row * hidden,
                       &delivery_->scales[row * delivery_->blocks_per_row()]);
     } else {
-      format_.unpack(row_of(source, token), rows + row * format_.plain_bytes());
+      format_.decode(row_of(source, token), rows + row * format_.plain_bytes());
     }
   }
 }

@@ -30,7 +30,7 @@ struct Delivery {
 };
 
 /// All ranks swap their choices, unless the delivery has its routing already. A token then goes
-/// once to a carrier on each host that wants it, and from there once to each rank that does.
+/// once to a proxy on each host that wants it, and from there once to each rank that does.
 class Dispatching final : public CustomCollective {
  public:
   Dispatching(Array tokens, RowFormat format, std::shared_ptr<Delivery> delivery)
@@ -38,7 +38,7 @@ class Dispatching final : public CustomCollective {
 
   std::uint64_t digest() const override;
   std::map<std::string, std::string> fields() const override;
-  std::uint64_t note() const override { return delivery_->choices->tokens; }
+  std::uint64_t aux() const override { return delivery_->choices->tokens; }
   Task run(CollectiveContext& context, std::uint64_t most_tokens) override;
 
  private:

@@ -54,7 +54,7 @@ std::string out_of_memory_text(Collective collective, const std::vector<int>& ra
                 " ran out of memory. The communicator still works");
 }
 
-Task share_failures(CollectiveContext& context, std::exception_ptr& failure) {
+Task exchange_failures(CollectiveContext& context, std::exception_ptr& failure) {
   constexpr std::size_t kLongestComplaint = 200;
   const Slots& slots = context.slots();
   const std::string_view complaint =
@@ -65,15 +65,15 @@ Task share_failures(CollectiveContext& context, std::exception_ptr& failure) {
   co_await context.step_with(failure ? 1 : 0, complaint.size());
 
   Bytes of_host;
-  for (int place = 0; place < slots.size(); ++place) {
-    if (slots.stamp(place)[0] == 0) continue;
-    const std::size_t length = std::min<std::size_t>(slots.stamp(place)[1], kLongestComplaint);
-    put(of_host, context.topology().neighbours()[place]);
-    put_list(of_host, ByteSpan(slots.inbox(place, length), length));
+  for (int local = 0; local < slots.size(); ++local) {
+    if (slots.stamp(local)[0] == 0) continue;
+    const std::size_t length = std::min<std::size_t>(slots.stamp(local)[1], kLongestComplaint);
+    put(of_host, context.topology().host_ranks()[local]);
+    put_list(of_host, ByteSpan(slots.inbox(local, length), length));
   }
   const ByteSpan here(of_host);
   HostBlobs blobs;
-  if (context.spans_hosts()) co_await gather_from_hosts(context, here, blobs);
+  if (context.spans_hosts()) co_await all_gather_by_host(context, here, blobs);
   if (!complaint.empty()) co_return;
   failure = context.spans_hosts() ? common_error(context, blobs.by_host)
                                   : common_error(context, {&here, 1});

@@ -29,6 +29,6 @@ std::string out_of_memory_text(Collective collective, const std::vector<int>& ra
 
 /// Takes what failure_of() gave on this rank, and leaves the error that it must raise for all
 /// ranks' failures, if there are any. It takes a step, and across hosts a gathering.
-Task share_failures(CollectiveContext& context, std::exception_ptr& failure);
+Task exchange_failures(CollectiveContext& context, std::exception_ptr& failure);
 
 }  // namespace closeranks::internal

@@ -48,8 +48,8 @@ std::map<std::string, std::string> RowFormat::fields() const {
 
 const std::byte* RowFormat::prepare(const Region& matrix, std::size_t row, std::byte*& room) {
   const std::size_t offset = row * plain_bytes();
-  if (!packed() && matrix.contiguous()) return matrix.at(offset);
-  if (!packed()) {
+  if (!encoded() && matrix.contiguous()) return matrix.at(offset);
+  if (!encoded()) {
     matrix.read(offset, plain_bytes(), room);
   } else if (matrix.contiguous()) {
     codec_->encode(dtype_, matrix.at(offset), hidden_, room);
@@ -61,7 +61,7 @@ const std::byte* RowFormat::prepare(const Region& matrix, std::size_t row, std::
   return std::exchange(room, room + bytes());
 }
 
-void RowFormat::unpack(const std::byte* row, std::byte* plain) const {
+void RowFormat::decode(const std::byte* row, std::byte* plain) const {
   codec_ ? codec_->decode(row, hidden_, dtype_, plain) : copy_bytes(plain, row, plain_bytes());
 }
 
@@ -73,7 +73,7 @@ Task pass_rows_on_host(CollectiveContext& context, std::size_t row_bytes, const 
                        std::vector<Region>& incoming, bool lend) {
   Slots& slots = context.slots();
   if (slots.size() == 1) co_return;
-  const std::vector<int>& neighbours = context.topology().neighbours();
+  const std::vector<int>& neighbours = context.topology().host_ranks();
   const std::size_t lane = lane_bytes(slots);
   std::size_t longest = 0;
   for (const int rank : neighbours) {
@@ -81,20 +81,20 @@ Task pass_rows_on_host(CollectiveContext& context, std::size_t row_bytes, const 
   }
   std::size_t offset = 0;
   do {
-    for (int place = 0; place < slots.size(); ++place) {
-      if (place == slots.rank()) continue;
-      read_rows(outgoing[neighbours[place]], row_bytes, offset, lane,
-                slots.outbox(slots.capacity()) + lane_of(slots.rank(), place) * lane);
+    for (int local = 0; local < slots.size(); ++local) {
+      if (local == slots.rank()) continue;
+      read_rows(outgoing[neighbours[local]], row_bytes, offset, lane,
+                slots.outbox(slots.capacity()) + lane_of(slots.rank(), local) * lane);
     }
     co_await context.step_with(longest);
-    for (int place = 0; place < slots.size(); ++place) {
-      longest = std::max<std::size_t>(longest, slots.stamp(place)[0]);
+    for (int local = 0; local < slots.size(); ++local) {
+      longest = std::max<std::size_t>(longest, slots.stamp(local)[0]);
     }
-    for (int place = 0; place < slots.size(); ++place) {
-      if (place == slots.rank()) continue;
-      Region& piece = incoming[neighbours[place]];
+    for (int local = 0; local < slots.size(); ++local) {
+      if (local == slots.rank()) continue;
+      Region& piece = incoming[neighbours[local]];
       const std::byte* from =
-          slots.inbox(place, slots.capacity()) + lane_of(place, slots.rank()) * lane;
+          slots.inbox(local, slots.capacity()) + lane_of(local, slots.rank()) * lane;
       if (lend && longest <= lane) {
         piece = Region(const_cast<std::byte*>(from), piece.bytes());
       } else {
@@ -111,7 +111,7 @@ void start_rows_between_hosts(CollectiveContext& context, std::size_t row_bytes,
   NetTransfers& net = context.net();
   for (int turn = 1; turn < context.size(); ++turn) {
     const int other = (context.rank() + turn) % context.size();
-    if (context.topology().is_neighbour(other)) continue;
+    if (context.topology().is_local(other)) continue;
     if (incoming[other].bytes() != 0) net.expect(other, incoming[other]);
     const Region piece(room, outgoing[other].size() * row_bytes);
     if (piece.bytes() == 0) continue;

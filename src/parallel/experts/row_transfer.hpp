@@ -14,7 +14,7 @@
 // does not grow with the batch.
 namespace closeranks::internal {
 
-/// The rows of a matrix as they travel: as they are, or packed.
+/// The rows of a matrix as they travel: as they are, or encoded.
 class RowFormat {
  public:
   /// Throws std::invalid_argument for a bad `wire`.
@@ -22,9 +22,9 @@ class RowFormat {
 
   DType dtype() const { return dtype_; }
   std::size_t hidden() const { return hidden_; }
-  bool packed() const { return codec_.has_value(); }
+  bool encoded() const { return codec_.has_value(); }
   std::size_t plain_bytes() const { return hidden_ * item_size(dtype_); }
-  std::size_t bytes() const { return packed() ? WireCodec::bytes(hidden_) : plain_bytes(); }
+  std::size_t bytes() const { return encoded() ? WireCodec::bytes(hidden_) : plain_bytes(); }
   /// How many tokens make a window, if each has up to `rows_per_token` in staging.
   std::size_t window(std::size_t rows_per_token) const;
 
@@ -34,7 +34,7 @@ class RowFormat {
   /// Where the row is in its travelling form: in `matrix` itself, or at `room`, which then moves
   /// on.
   const std::byte* prepare(const Region& matrix, std::size_t row, std::byte*& room);
-  void unpack(const std::byte* row, std::byte* plain) const;
+  void decode(const std::byte* row, std::byte* plain) const;
 
  private:
   DType dtype_;

@@ -27,22 +27,22 @@ class P2pTransport {
 
   std::byte* reserve(int peer, std::size_t bytes) {
     return remote(peer) ? extend(outgoing_, bytes)
-                        : rings_.reserve(topology_.place_of(peer), bytes);
+                        : rings_.reserve(topology_.local_rank_of(peer), bytes);
   }
 
   void commit(int peer) {
-    if (!remote(peer)) return rings_.commit(topology_.place_of(peer));
+    if (!remote(peer)) return rings_.commit(topology_.local_rank_of(peer));
     channel(peer).send_message(std::exchange(outgoing_, {}));
   }
 
   /// A frame that this returns must be popped before the next call.
   ByteSpan peek(int peer) {
-    if (!remote(peer)) return rings_.peek(topology_.place_of(peer));
+    if (!remote(peer)) return rings_.peek(topology_.local_rank_of(peer));
     return incoming_ = channel(peer).take_message().value_or(Bytes());
   }
 
   void pop(int peer) {
-    if (!remote(peer)) rings_.pop(topology_.place_of(peer));
+    if (!remote(peer)) rings_.pop(topology_.local_rank_of(peer));
   }
 
   void arm_rings(Sleepers kind) { rings_.arm(kind); }

@@ -1,4 +1,4 @@
-#include "collectives/staging.hpp"
+#include "collectives/temporary_outputs.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -104,8 +104,8 @@ bool outputs_may_alias(const Call& call) {
   return !aliased_outputs(accesses).empty();
 }
 
-std::shared_ptr<Staging> Staging::for_aliases(std::vector<ValidatedCall>& calls, int rank,
-                                              int size) {
+std::shared_ptr<TemporaryOutputs> TemporaryOutputs::for_aliases(std::vector<ValidatedCall>& calls,
+                                                                int rank, int size) {
   std::vector<Access> accesses;
   accesses.reserve(2 * calls.size());
   for (const ValidatedCall& each : calls) {
@@ -116,7 +116,7 @@ std::shared_ptr<Staging> Staging::for_aliases(std::vector<ValidatedCall>& calls,
   const std::vector<const Array*> aliased = aliased_outputs(accesses);
   if (aliased.empty()) return nullptr;
 
-  auto staging = std::make_shared<Staging>();
+  auto staging = std::make_shared<TemporaryOutputs>();
   const bool by_rank = calls.front().call.collective == Collective::all_gather;
   const auto safe = [&](const Array& output, int first_rank, int ranks) {
     if (!std::ranges::binary_search(aliased, &output)) return output;
@@ -137,8 +137,9 @@ std::shared_ptr<Staging> Staging::for_aliases(std::vector<ValidatedCall>& calls,
   return staging;
 }
 
-std::shared_ptr<Staging> Staging::for_reducing_together(std::vector<ValidatedCall>& calls) {
-  auto staging = std::make_shared<Staging>();
+std::shared_ptr<TemporaryOutputs> TemporaryOutputs::for_reducing_together(
+    std::vector<ValidatedCall>& calls) {
+  auto staging = std::make_shared<TemporaryOutputs>();
   staging->kernel_ = calls.front().kernel;
   for (ValidatedCall& each : calls) {
     each.call.output = staging->redirect(each.call.output.whole());
@@ -147,7 +148,7 @@ std::shared_ptr<Staging> Staging::for_reducing_together(std::vector<ValidatedCal
   return staging;
 }
 
-Array Staging::redirect(const Array& output, int first_round, int rounds) {
+Array TemporaryOutputs::redirect(const Array& output, int first_round, int rounds) {
   std::vector<Array::Axis> axes(output.axes().begin(), output.axes().end());
   auto bytes = static_cast<std::int64_t>(output.item_size());
   for (std::size_t index = axes.size(); index-- > 0;) {
@@ -164,7 +165,7 @@ Array Staging::redirect(const Array& output, int first_round, int rounds) {
   return output.flat() ? result.flattened() : result;
 }
 
-void Staging::write_outputs() {
+void TemporaryOutputs::write_outputs() {
   if (kernel_ != nullptr) {
     kernel_({sources_.data(), static_cast<int>(sources_.size()), outputs_.front().count(),
              results_.front().data(), nullptr, nullptr});

@@ -12,15 +12,15 @@ namespace closeranks::internal {
 /// batch has succeeded. So every call reads its input as it was before the batch, and whether
 /// arrays share memory is no concern of the other ranks. Outputs are written in Gloo's order: as
 /// listed, but in an all_gather rank by rank.
-class Staging {
+class TemporaryOutputs {
  public:
   /// Redirects the outputs that may overlap another output or another call's input. Null if none
   /// do.
-  static std::shared_ptr<Staging> for_aliases(std::vector<ValidatedCall>& calls, int rank,
-                                              int size);
+  static std::shared_ptr<TemporaryOutputs> for_aliases(std::vector<ValidatedCall>& calls, int rank,
+                                                       int size);
   /// Redirects the outputs of all_reduce calls of one dtype and count. Each output gets the
   /// reduction of all the results.
-  static std::shared_ptr<Staging> for_reducing_together(std::vector<ValidatedCall>& calls);
+  static std::shared_ptr<TemporaryOutputs> for_reducing_together(std::vector<ValidatedCall>& calls);
 
   void write_outputs();
 

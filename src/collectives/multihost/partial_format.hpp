@@ -7,8 +7,8 @@
 
 namespace closeranks::internal {
 
-/// What reduce_to_owners() sends for a run of elements, and how the owner finishes them.
-class PartialForm {
+/// What reduce_scatterv() sends for a run of elements, and how the owner finishes them.
+class PartialFormat {
  public:
   /// Runs start at multiples of this many elements.
   static constexpr std::size_t kGrain = 128;
@@ -37,7 +37,7 @@ class PartialForm {
                       const Region& result) = 0;
 
  protected:
-  ~PartialForm() = default;
+  ~PartialFormat() = default;
 };
 
 }  // namespace closeranks::internal
