@@ -152,7 +152,7 @@ def check_restarted_and_new_actors_rejoin():
     first, second = start_on("head", max_restarts=1), start_on("other")
     extra = start_on("head")
     cr.ray.join([first, second], elastic=True)
-    # Rank 0 starts the lobby here, which therefore dies with it.
+    # Rank 0 starts the join mailbox here, which therefore dies with it.
     ray.get([run(each, lambda: cr.ray.communicator().grow().size) for each in (first, second)])
     assert replace(first, [second], lambda: cr.ray.rejoin(timeout=25)) == [[1, 2]] * 2
     assert [total[-1] for total in totals([second, first])] == [3, 3]

@@ -268,14 +268,14 @@ def test_arrays_are_let_go_once_their_calls_have_ended():
     run_joined(2, body)
 
 
-def test_close_lets_go_of_the_lobby():
+def test_close_lets_go_of_the_mailbox():
     def body(comm):
-        def lobby():
+        def mailbox():
             return []
 
-        reference = weakref.ref(lobby)
-        cr._native.set_lobby(comm, lobby)
-        del lobby
+        reference = weakref.ref(mailbox)
+        cr._native.set_join_mailbox(comm, mailbox)
+        del mailbox
         successor = comm.shrink()
         comm.close()
         assert reference() is not None

@@ -275,7 +275,7 @@ def test_a_newcomer_that_gives_up_as_it_is_invited_can_be_left_behind():
         ready.wait()
         for card_is_in in knocked:
             assert card_is_in.wait(LIMIT)
-        cr._native.set_lobby(comm, lambda: list(cards))
+        cr._native.set_join_mailbox(comm, lambda: list(cards))
         grown = comm.grow(1)
         assert grown.members == [0, 1, 2]
         members = grown.shrink().members
@@ -290,7 +290,7 @@ def test_a_newcomer_that_gives_up_as_it_is_invited_can_be_left_behind():
             if index == 1:
                 gone_on.wait(LIMIT)
 
-        cr._native.own_card()  # Keeps it reachable after it gives up, so that it is still invited.
+        cr._native.own_peer_info()  # Keeps it reachable after its timeout, for the join grant.
         ready.wait()
         with pytest.raises(cr.Timeout):
             cr._native.join_as_newcomer(knock, 1.5)

@@ -439,10 +439,10 @@ def test_close_ends_a_shrink_that_waits():
 
 def test_ranks_cannot_meet_twice_under_one_name():
     def body(comm):
-        own = np.frombuffer(cr._native.own_card(), np.uint8)
+        own = np.frombuffer(cr._native.own_peer_info(), np.uint8)
         cards = [row.tobytes() for row in comm.all_gather(own[None])]
-        check_sum(cr._native.join_by_cards(cards, [0, 1], 7, 20))
+        check_sum(cr._native.join_by_peer_infos(cards, [0, 1], 7, 20))
         with pytest.raises(ValueError, match="use a fresh one"):
-            cr._native.join_by_cards(cards, [0, 1], 7, 20)
+            cr._native.join_by_peer_infos(cards, [0, 1], 7, 20)
 
     run_joined(2, body)

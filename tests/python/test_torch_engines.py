@@ -1,4 +1,4 @@
-"""torch tensors on a device. On "cpu" they only count as such, and Gloo is the engine."""
+"""torch tensors on a device. On "cpu" they only count as such, and Gloo is the backend."""
 
 import gc
 import os
@@ -18,7 +18,7 @@ import cases
 import closeranks as cr
 import device_cases
 from closeranks import _devices, _native
-from closeranks._devices import lane, torch_engine, watch, workers
+from closeranks._devices import context, torch_backend, watchdog, workers
 from closeranks._devices.torch_operands import TorchOperands
 from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices, torch_converters
 from layouts import Torch
@@ -54,16 +54,16 @@ def assert_sum(result, members):
     assert torch.equal(result.cpu(), sum(own(member, "cpu") for member in members))
 
 
-def instead_of_engine_call(name, action):
-    """Once, this rank does something else where it would enter the engine."""
-    real = getattr(torch_engine.TorchEngine, name)
+def instead_of_backend_call(name, action):
+    """Once, this rank does something else where it would enter the backend."""
+    real = getattr(torch_backend.TorchBackend, name)
 
     def replacement(*arguments):
-        setattr(torch_engine.TorchEngine, name, real)
+        setattr(torch_backend.TorchBackend, name, real)
         action()
         return real(*arguments)
 
-    setattr(torch_engine.TorchEngine, name, replacement)
+    setattr(torch_backend.TorchBackend, name, replacement)
 
 
 def die():
@@ -160,7 +160,7 @@ def test_outputs_and_work(platform):
 
 
 @on_each_platform
-def test_calls_are_checked_before_the_engine_sees_them(platform):
+def test_calls_are_checked_before_the_backend_sees_them(platform):
     def body(comm, device):
         x, odd = own(comm.rank, device), comm.rank == 1
         disagreements = {
@@ -196,7 +196,7 @@ def test_calls_are_checked_before_the_engine_sees_them(platform):
             (TypeError, "x must be", lambda: comm.broadcast(None, 1, out=x)),
             (ValueError, "not in CPU memory", lambda: comm.reduce(x)),
         ]
-        for _ in ("before the engine is connected", "and after"):
+        for _ in ("before the backend is connected", "and after"):
             for field, call in disagreements.items():
                 with pytest.raises(cr.Mismatch, match=field):
                     call()
@@ -212,8 +212,8 @@ def test_calls_are_checked_before_the_engine_sees_them(platform):
 
 
 @on_each_platform
-@pytest.mark.parametrize("obstacle", ["share a device", "no backend"])
-def test_all_ranks_stage_where_no_engine_fits(platform, obstacle):
+@pytest.mark.parametrize("reason", ["share a device", "no backend"])
+def test_all_ranks_stage_where_no_backend_fits(platform, reason):
     listed = [
         case
         for case in cases.random_cases(2, 80, kind=Torch, most_bytes=2**10)
@@ -223,23 +223,23 @@ def test_all_ranks_stage_where_no_engine_fits(platform, obstacle):
     listed += device_cases.reductions(2, [("float32", "sum"), ("int16", "xor"), ("int32", "avg")])
 
     def body(comm, device):
-        if obstacle == "no backend" and comm.rank == 1:
+        if reason == "no backend" and comm.rank == 1:
             del dist.Backend.default_device_backend_map[platform]
-        elif obstacle == "share a device" and platform == "cpu":
-            torch_engine.device_identity = lambda *_: "the only one"
-        elif obstacle == "share a device":
+        elif reason == "share a device" and platform == "cpu":
+            torch_backend.device_identity = lambda *_: "the only one"
+        elif reason == "share a device":
             device = torch.device("cuda", 0)
-        instead_of_engine_call("connect", die)
+        instead_of_backend_call("connect", die)
         with staging_notices() as notices:
             device_cases.check(comm, listed, *torch_converters(device))
         assert len(notices) == 1
-        assert obstacle in notices[0]
+        assert reason in notices[0]
 
     run_on(platform, 2, body)
 
 
 @on_each_platform
-def test_calls_that_the_engine_lacks_are_staged(platform):
+def test_calls_that_the_backend_lacks_are_staged(platform):
     need_a_device_each(platform, 2)
     pairs = [("int16", "sum"), ("int32", "avg"), ("int16", "sum"), ("float32", "sum")]
 
@@ -275,13 +275,13 @@ def test_survivors_of_a_kill_shrink_and_go_on(platform, victim, moment, async_op
         if moment != "connect":
             assert_sum(comm.all_reduce(x), range(3))
         if member == victim:
-            instead_of_engine_call(moment, die)
+            instead_of_backend_call(moment, die)
         # Without `elastic`, a rank that is slow to leave one call may fail in it for the next.
         comm.barrier()
         with pytest.raises(cr.RankFailure) as failure:
             work = comm.all_reduce(x, out=x, async_op=async_op)
             if async_op:
-                eventually(work.done)  # Nobody needs to wait for the engine to be aborted.
+                eventually(work.done)  # Nobody needs to wait for the backend to be aborted.
                 work.wait()
         assert failure.value.members == [victim]
         assert_sum(x, [member])
@@ -291,7 +291,7 @@ def test_survivors_of_a_kill_shrink_and_go_on(platform, victim, moment, async_op
     run_on(platform, 3, body, may_die=[victim], env=settings)
 
 
-def test_grow_finishes_pending_calls_and_the_newcomer_joins_the_next_engine():
+def test_grow_finishes_pending_calls_and_the_newcomer_joins_the_next_backend():
     def all_three(comm):
         _devices.treat_cpu_as_device()
         with staging_notices() as notices:
@@ -302,7 +302,9 @@ def test_grow_finishes_pending_calls_and_the_newcomer_joins_the_next_engine():
         _devices.treat_cpu_as_device()
         x = own(comm.rank, "cpu")
         assert_sum(comm.all_reduce(x), [0, 1])
-        instead_of_engine_call("all_reduce", lambda: eventually(lambda: _native.latest(comm).epoch))
+        instead_of_backend_call(
+            "all_reduce", lambda: eventually(lambda: _native.latest(comm).epoch)
+        )
         work = comm.all_reduce(x, async_op=True)
         grown = comm.grow(1)
         assert work.done()
@@ -322,7 +324,7 @@ def test_ctrl_c_lets_the_write_of_the_output_end():
             deliver(operands, result)
 
         TorchOperands.deliver = deliver_after_ctrl_c
-        lane._SECONDS_TO_RELEASE = FOREVER
+        context._SECONDS_TO_RELEASE = FOREVER
         out = torch.zeros(1000)
         with pytest.raises(KeyboardInterrupt):
             comm.all_reduce(own(1, device), out=out)
@@ -333,10 +335,10 @@ def test_ctrl_c_lets_the_write_of_the_output_end():
 
 @on_each_platform
 @pytest.mark.parametrize("trouble", ["error", "frozen", "interrupt", "timeout"])
-def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
+def test_trouble_in_the_backend_reaches_all_ranks(platform, trouble):
     need_a_device_each(platform, 2)
 
-    sound = torch_engine.TorchEngine.all_reduce
+    sound = torch_backend.TorchBackend.all_reduce
 
     def fail():
         raise MemoryError("out of device memory")
@@ -357,9 +359,9 @@ def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
         assert_sum(comm.all_reduce(x), [0, 1])
         processes = comm.all_gather(np.array([os.getpid()]))
         if comm.rank == 1:
-            instead_of_engine_call("all_reduce", action)
+            instead_of_backend_call("all_reduce", action)
         if trouble == "error" and comm.rank == 1:
-            watch._SECONDS_TO_FIND_CULPRIT = 0.05  # It would find nobody else.
+            watchdog._SECONDS_TO_FIND_CULPRIT = 0.05  # It would find nobody else.
         comm.barrier()
         if trouble == "timeout" and comm.rank == 0:
             _native.set_timeout(comm, 0.3)
@@ -373,7 +375,7 @@ def test_trouble_in_the_engine_reaches_all_ranks(platform, trouble):
             comm.barrier()
         if trouble == "frozen":
             os.kill(processes[1], signal.SIGKILL)
-        torch_engine.TorchEngine.all_reduce = sound
+        torch_backend.TorchBackend.all_reduce = sound
         _native.set_timeout(comm, FOREVER)
         comm = comm.shrink()
         assert_sum(comm.all_reduce(x), comm.members)
@@ -402,7 +404,7 @@ def test_time_in_which_the_rank_is_stopped_does_not_count(async_op):
             time.sleep(0.1)  # The waiter looks at the clock before the call ends.
 
         x = alone.all_reduce(own(0, device))
-        instead_of_engine_call("all_reduce", stop_in_the_wait)
+        instead_of_backend_call("all_reduce", stop_in_the_wait)
         _native.set_timeout(alone, 2)
         result = alone.all_reduce(x, async_op=async_op)
         assert_sum(result.wait(2) if async_op else result, [0])
@@ -410,7 +412,7 @@ def test_time_in_which_the_rank_is_stopped_does_not_count(async_op):
     run_on("cpu", 2, body)
 
 
-def test_a_handlers_exception_comes_through_while_the_engine_connects():
+def test_a_handlers_exception_comes_through_while_the_backend_connects():
     def body(comm, device):
         def signal_and_stall():
             assert os.environ["FOR_THE_BACKEND"] == "ours"
@@ -418,10 +420,10 @@ def test_a_handlers_exception_comes_through_while_the_engine_connects():
             threading.Event().wait()
 
         os.environ["FOR_THE_BACKEND"] = "the program's"
-        torch_engine._SURVIVING_ERRORS["gloo"] = {"FOR_THE_BACKEND": "ours"}
+        torch_backend._SURVIVING_ERRORS["gloo"] = {"FOR_THE_BACKEND": "ours"}
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
         if comm.rank == 0:
-            instead_of_engine_call("_make_group", signal_and_stall)
+            instead_of_backend_call("_make_group", signal_and_stall)
         raised, text = [(SystemExit, "7"), (cr.Error, "rank 0 was interrupted")][comm.rank]
         with pytest.raises(raised, match=text):
             comm.all_reduce(own(comm.rank, device))
@@ -435,7 +437,7 @@ def test_a_rank_without_threads_fails_the_call_and_can_retry():
         start, x = workers.Worker.start, own(comm.rank, device)
 
         def start_all_but_the_last(worker):
-            if comm.rank == 1 and worker.name.endswith("rescuer"):
+            if comm.rank == 1 and worker.name.endswith("abort"):
                 raise RuntimeError("can't start new thread")
             start(worker)
 
@@ -454,7 +456,7 @@ def test_a_rank_without_threads_fails_the_call_and_can_retry():
 
 
 @pytest.mark.parametrize("ending", ["close", "shrink", "drop"])
-def test_the_engine_and_its_threads_are_released(ending):
+def test_the_backend_and_its_threads_are_released(ending):
     def held():
         return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
@@ -505,14 +507,14 @@ def test_the_name_of_hccls_communicator():
         return backend
 
     def body(comm, device):
-        with pytest.raises(cr.Error, match="the engine is gloo"):
+        with pytest.raises(cr.Error, match="the backend is gloo"):
             comm.split(0).hccl_comm_name(device)
         with pytest.raises(RuntimeError, match="npu"):
             comm.hccl_comm_name()
         dist.Backend.register_backend("hccl", create, extended_api=True, devices=["cpu"])
         dist.Backend.default_device_backend_map["cpu"] = "hccl"
         with (
-            mock.patch.object(torch_engine, "device_identity", return_value="the only one"),
+            mock.patch.object(torch_backend, "device_identity", return_value="the only one"),
             pytest.raises(cr.Error, match=r"no HCCL communicator, because .* share a device"),
         ):
             comm.split(0).hccl_comm_name(device)

@@ -12,7 +12,7 @@ import pytest
 import closeranks as cr
 import device_cases
 from closeranks import _devices
-from closeranks._devices import jax_engine
+from closeranks._devices import jax_backend
 from device_cases import BFLOAT16, staging_notices
 from oracle import assert_same_bits
 from ranks import job_environment, run_joined
@@ -42,7 +42,7 @@ def own(member):
 
 def check_staging_on_a_shared_device(comm, x, expected):
     """Counted as GPUs are, the ranks' CPU devices are one and the same."""
-    with mock.patch.object(jax_engine, "_UNSHARED_PLATFORMS", ()), staging_notices() as notices:
+    with mock.patch.object(jax_backend, "_UNSHARED_PLATFORMS", ()), staging_notices() as notices:
         assert_same_bits(to_host(comm.all_reduce(x), None), expected)
     assert ["share a device" in notice for notice in notices] == [True]
 
@@ -85,7 +85,7 @@ def on_xla(comm, platform, port):
 
     world.barrier()
     if member == 2:
-        jax_engine.JaxEngine.all_reduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        jax_backend.JaxBackend.all_reduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(cr.RankFailure) as failure:
         comm.all_reduce(x)
     assert failure.value.members == [2]
@@ -104,7 +104,7 @@ def without_jax_distributed(comm, platform):
     if platform == "cpu":
         with staging_notices() as notices:
             assert_same_bits(to_host(comm.all_reduce(x), None), own(0) + own(1))
-        assert notices == [], "an array on the CPU needs no engine"
+        assert notices == [], "an array on the CPU needs no backend"
         _devices.treat_cpu_as_device()
     with staging_notices() as notices:
         assert_same_bits(to_host(comm.all_reduce(x), None), own(0) + own(1))

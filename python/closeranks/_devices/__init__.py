@@ -1,12 +1,14 @@
 """Collectives on arrays that live on an accelerator. The native methods hand those calls over."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from closeranks import _native
-from closeranks._devices.engine import Operands
-from closeranks._devices.lane import DeviceWork, Lane
+from closeranks._devices.backend import Operands
+from closeranks._devices.context import DeviceContext, DeviceWork
 from closeranks._errors import Error
 from closeranks._native import Collective, Communicator, DeviceCall
 
@@ -16,7 +18,7 @@ _explained: set[str] = set()
 
 
 def treat_cpu_as_device() -> None:
-    """For tests: from now on this process sends torch's and JAX's CPU arrays to the engines."""
+    """For tests: from now on torch's and JAX's CPU arrays go to the device backends."""
     _host_kinds.discard("cpu")
     _native.borrow_cpu_memory(False)
 
@@ -27,7 +29,7 @@ def _operands_type(array: object) -> type[Operands] | None:
     if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
         from closeranks._devices.torch_operands import TorchOperands as kind
     elif isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
-        from closeranks._devices.jax_engine import JaxOperands as kind
+        from closeranks._devices.jax_backend import JaxOperands as kind
     else:
         return None
     platform = kind.platform_of(array)
@@ -47,15 +49,26 @@ def _prepare(
     if kind is None:
         raise TypeError(f"out is on a device, so x must be there too, but is {type(x).__name__}")
     operands = kind(x, out)
-    outlines = operands.outline(x), None if out is None else operands.outline(out)
-    call = DeviceCall(comm, collective, operands.kind, *outlines, options)
+    metas = operands.meta(x), None if out is None else operands.meta(out)
+    call = DeviceCall(comm, collective, operands.kind, *metas, options)
     operands.provide_output(call.output_shape)
     return call, operands
 
 
-def _lane_of(comm: Communicator) -> Lane | None:
-    lane: Lane | None = _native.device_lane(comm)
-    return lane if lane is not None and lane.epoch == comm.epoch else None
+@contextlib.contextmanager
+def _rejected_on_error(
+    comm: Communicator, collective: Collective, async_op: bool
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _native.reject_call(comm, collective, str(error), async_op)
+        raise
+
+
+def _context_of(comm: Communicator) -> DeviceContext | None:
+    context: DeviceContext | None = _native.device_context(comm)
+    return context if context is not None and context.epoch == comm.epoch else None
 
 
 def run(
@@ -66,27 +79,28 @@ def run(
     options: dict[str, Any],
     async_op: bool,
 ) -> Any:
-    opened = _lane_of(comm)
-    try:
+    opened = _context_of(comm)
+    with _rejected_on_error(comm, collective, async_op):
         call, operands = _prepare(comm, collective, x, out, options)
-        lane = opened or Lane(comm.epoch)  # Before the check, in case it gets no threads.
-        route = lane.routes.get(operands.kind)
-        if route is not None:
-            route.require_own_device(operands)
-    except Exception as error:
-        _native.reject_call(comm, collective, str(error), async_op)
-        raise
-    in_background = async_op and route is not None and operands.may_overlap
+        context = opened or DeviceContext(
+            comm.epoch
+        )  # Before the check, in case it gets no threads.
+        choice = context.choices.get(operands.kind)
+        if choice is not None:
+            choice.require_own_device(operands)
+    in_background = async_op and choice is not None and operands.may_overlap
     try:
         check = call.check(comm, in_background)
         if not opened:
-            lane.open(comm)
-        route = route or lane.find_route(comm, operands)
-        obstacle = route.obstacle_to(call)
-        work = lane.start(comm, call, operands, None if obstacle else route.engine, check)
+            context.open(comm)
+        choice = choice or context.choose_backend(comm, operands)
+        fallback_reason = choice.fallback_reason_for(call)
+        work = context.start(
+            comm, call, operands, None if fallback_reason else choice.backend, check
+        )
     except Error as error:
-        if not opened and _lane_of(comm) is None:
-            lane.abandon()
+        if not opened and _context_of(comm) is None:
+            context.abandon()
         if not async_op:
             raise
         return DeviceWork.failed(comm, operands, error)
@@ -95,11 +109,11 @@ def run(
         _native.report_own_fault(comm, "was interrupted")
         raise
     # Only now, since a warning can be an error, and the other ranks count on this one.
-    if obstacle and obstacle not in _explained:
-        _explained.add(obstacle)
+    if fallback_reason and fallback_reason not in _explained:
+        _explained.add(fallback_reason)
         warnings.warn(
             f"closeranks is staging {operands.kind} arrays through host memory, which is slow, "
-            f"because {obstacle}",
+            f"because {fallback_reason}",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -109,19 +123,16 @@ def run(
 def hccl_comm_name(comm: Communicator, device: Any) -> str:
     import torch
 
-    from closeranks._devices.torch_engine import TorchEngine
+    from closeranks._devices.torch_backend import TorchBackend
 
-    try:
+    with _rejected_on_error(comm, Collective.all_reduce, False):
         nothing = torch.empty(0, device=device)
         if not on_device(nothing, None):
             raise ValueError(f"HCCL does not run on the device {device!r}")
-    except Exception as error:
-        _native.reject_call(comm, Collective.all_reduce, str(error), False)
-        raise
     comm.all_reduce(nothing)
-    route = _native.device_lane(comm).routes[nothing.device.type]
-    assert isinstance(route.engine, TorchEngine)
-    if route.obstacle or route.engine.name != "hccl":
-        reason = route.obstacle or f"the engine is {route.engine.name}"
+    choice = _native.device_context(comm).choices[nothing.device.type]
+    assert isinstance(choice.backend, TorchBackend)
+    if choice.fallback_reason or choice.backend.name != "hccl":
+        reason = choice.fallback_reason or f"the backend is {choice.backend.name}"
         raise Error(f"these ranks have no HCCL communicator, because {reason}")
-    return route.engine.hccl_comm_name()
+    return choice.backend.hccl_comm_name()

@@ -1,6 +1,6 @@
-"""Our collectives, with their dims and splits, in terms of an engine's flat ones.
+"""Our collectives, with their dims and splits, in terms of a backend's flat ones.
 
-Each has a local step before and after the engine's call. Only the local steps differ in shape from
+Each has a local step before and after the backend's call. Only the local steps differ in shape from
 rank to rank, as XLA requires.
 """
 
@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from closeranks._devices import wire
-from closeranks._devices.engine import Engine
+from closeranks._devices.backend import DeviceBackend
 from closeranks._native import DeviceCall
 
 
@@ -35,7 +35,7 @@ class _Layout(NamedTuple):
         return [extent * row for extent in extents]
 
 
-def run(engine: Engine, call: DeviceCall, x: Any) -> Any:
+def run(backend: DeviceBackend, call: DeviceCall, x: Any) -> Any:
     """The result of a call that has been checked. It shares no memory with `x`."""
     layout = _Layout(
         tuple(call.input_shape),
@@ -45,7 +45,7 @@ def run(engine: Engine, call: DeviceCall, x: Any) -> Any:
         tuple(call.received),
         call.dtype,
         call.op,
-        engine.size,
+        backend.size,
     )
     if call.name in ("all_reduce", "reduce_scatter"):
         algorithm, anything = _reduce, math.prod(call.input_shape)
@@ -54,92 +54,94 @@ def run(engine: Engine, call: DeviceCall, x: Any) -> Any:
         anything = call.largest_piece
     if not anything:
         return x.reshape(layout.output_shape)  # Both are empty, on every rank.
-    return algorithm(engine, call, layout, x)
+    return algorithm(backend, call, layout, x)
 
 
-def _reduce(engine: Engine, call: DeviceCall, layout: _Layout, x: Any) -> Any:
+def _reduce(backend: DeviceBackend, call: DeviceCall, layout: _Layout, x: Any) -> Any:
     op = "sum" if call.op in ("avg", "premul_sum") else call.op
     if layout.sent:
         layout = layout._replace(room=max(layout.counts(layout.sent)))
-    terms = engine.compiled(_terms)(engine, layout, x, call.factor)
-    total = engine.reduce_scatter(terms, op) if layout.sent else engine.all_reduce(terms, op)
-    return engine.compiled(_reduced)(engine, layout, total)
+    terms = backend.compiled(_terms)(backend, layout, x, call.factor)
+    total = backend.reduce_scatter(terms, op) if layout.sent else backend.all_reduce(terms, op)
+    return backend.compiled(_reduced)(backend, layout, total)
 
 
-def _terms(engine: Engine, layout: _Layout, x: Any, factor: float) -> Any:
+def _terms(backend: DeviceBackend, layout: _Layout, x: Any, factor: float) -> Any:
     if layout.op in ("avg", "premul_sum") and layout.dtype == "float16":
-        x = engine.cast(x, "float32")  # What is on the way may exceed float16's small range.
+        x = backend.cast(x, "float32")  # What is on the way may exceed float16's small range.
     if layout.op == "premul_sum":
         x = x * factor
-    return _cut(engine, layout, x) if layout.sent else x.reshape(-1)
+    return _cut(backend, layout, x) if layout.sent else x.reshape(-1)
 
 
-def _reduced(engine: Engine, layout: _Layout, total: Any) -> Any:
-    total = engine.cast(total / layout.size if layout.op == "avg" else total, layout.dtype)
+def _reduced(backend: DeviceBackend, layout: _Layout, total: Any) -> Any:
+    total = backend.cast(total / layout.size if layout.op == "avg" else total, layout.dtype)
     if not layout.sent:
         return total.reshape(layout.output_shape)
-    return _restore_dim(engine, layout, total[: math.prod(layout.output_shape)])
+    return _restore_dim(backend, layout, total[: math.prod(layout.output_shape)])
 
 
-def _exchange(engine: Engine, call: DeviceCall, layout: _Layout, x: Any) -> Any:
+def _exchange(backend: DeviceBackend, call: DeviceCall, layout: _Layout, x: Any) -> Any:
     sent, received = layout.counts(layout.sent), layout.counts(layout.received)
-    if not engine.takes_splits:
+    if not backend.takes_splits:
         layout, sent, received = layout._replace(room=call.largest_piece), [], []
-    arrived = engine.all_to_all(engine.compiled(_cut)(engine, layout, x), sent, received)
-    return engine.compiled(_join_exchanged)(engine, layout, arrived)
+    arrived = backend.all_to_all(backend.compiled(_cut)(backend, layout, x), sent, received)
+    return backend.compiled(_join_exchanged)(backend, layout, arrived)
 
 
-def _cut(engine: Engine, layout: _Layout, x: Any) -> Any:
+def _cut(backend: DeviceBackend, layout: _Layout, x: Any) -> Any:
     """The pieces one after another, each with `dim` as its outermost."""
-    flat = engine.library.moveaxis(x.reshape(layout.input_shape), layout.dim, 0).reshape(-1)
+    flat = backend.library.moveaxis(x.reshape(layout.input_shape), layout.dim, 0).reshape(-1)
     counts = layout.counts(layout.sent)
     if not layout.room or set(counts) == {layout.room}:
         return flat
     starts = [sum(counts[:rank]) for rank in range(layout.size)]
     pieces = [flat[start : start + count] for start, count in zip(starts, counts, strict=True)]
-    return engine.library.concatenate([engine.padded(piece, layout.room) for piece in pieces])
+    return backend.library.concatenate([backend.padded(piece, layout.room) for piece in pieces])
 
 
-def _join_exchanged(engine: Engine, layout: _Layout, arrived: Any) -> Any:
+def _join_exchanged(backend: DeviceBackend, layout: _Layout, arrived: Any) -> Any:
     counts = layout.counts(layout.received)
     if layout.room and set(counts) != {layout.room}:
         rows = arrived.reshape(layout.size, layout.room)
-        arrived = engine.library.concatenate([rows[rank, :n] for rank, n in enumerate(counts)])
-    return _restore_dim(engine, layout, arrived)
+        arrived = backend.library.concatenate([rows[rank, :n] for rank, n in enumerate(counts)])
+    return _restore_dim(backend, layout, arrived)
 
 
-def _restore_dim(engine: Engine, layout: _Layout, flat: Any) -> Any:
+def _restore_dim(backend: DeviceBackend, layout: _Layout, flat: Any) -> Any:
     moved = flat.reshape(layout.output_shape[layout.dim], *layout.others)
-    return engine.library.moveaxis(moved, 0, layout.dim)
+    return backend.library.moveaxis(moved, 0, layout.dim)
 
 
-def _share(engine: Engine, call: DeviceCall, layout: _Layout, x: Any) -> Any:
+def _share(backend: DeviceBackend, call: DeviceCall, layout: _Layout, x: Any) -> Any:
     """all_gather and broadcast. A piece keeps its own order, which 8-bit blocks follow."""
-    codec = None if call.wire == "none" else wire.codec(engine, call.wire)
+    codec = None if call.wire == "none" else wire.codec(backend, call.wire)
     room = call.largest_piece
     layout = layout._replace(room=room if codec is None else room + -room % wire.BLOCK)
-    piece = engine.compiled(_own_piece)(engine, layout, x, codec)
-    pieces = engine.all_gather(piece) if layout.received else engine.broadcast(piece, call.root)
-    return engine.compiled(_join_shared)(engine, layout, pieces, codec)
+    piece = backend.compiled(_own_piece)(backend, layout, x, codec)
+    pieces = backend.all_gather(piece) if layout.received else backend.broadcast(piece, call.root)
+    return backend.compiled(_join_shared)(backend, layout, pieces, codec)
 
 
-def _own_piece(engine: Engine, layout: _Layout, x: Any, codec: wire.Codec | None) -> Any:
-    flat = engine.padded(x.reshape(-1), layout.room)
-    return flat if codec is None else wire.encode(engine, codec, flat)
+def _own_piece(backend: DeviceBackend, layout: _Layout, x: Any, codec: wire.Codec | None) -> Any:
+    flat = backend.padded(x.reshape(-1), layout.room)
+    return flat if codec is None else wire.encode(backend, codec, flat)
 
 
-def _join_shared(engine: Engine, layout: _Layout, pieces: Any, codec: wire.Codec | None) -> Any:
+def _join_shared(
+    backend: DeviceBackend, layout: _Layout, pieces: Any, codec: wire.Codec | None
+) -> Any:
     if codec is not None:
-        pieces = engine.cast(wire.decode(engine, codec, pieces), layout.dtype)
+        pieces = backend.cast(wire.decode(backend, codec, pieces), layout.dtype)
     if not layout.received:
         return pieces[: math.prod(layout.output_shape)].reshape(layout.output_shape)
     rows, counts = pieces.reshape(layout.size, layout.room), layout.counts(layout.received)
     if len(set(counts)) == 1:
         stacked = rows[:, : counts[0]].reshape(layout.size, *layout.input_shape)
-        return engine.library.moveaxis(stacked, 0, layout.dim).reshape(layout.output_shape)
+        return backend.library.moveaxis(stacked, 0, layout.dim).reshape(layout.output_shape)
     before, after = layout.others[: layout.dim], layout.others[layout.dim :]
     shaped = [
         rows[rank, : counts[rank]].reshape(*before, extent, *after)
         for rank, extent in enumerate(layout.received)
     ]
-    return engine.library.concatenate(shaped, layout.dim)
+    return backend.library.concatenate(shaped, layout.dim)

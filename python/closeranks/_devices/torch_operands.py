@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from closeranks._devices.engine import Engine, Operands, Result
-from closeranks._devices.torch_engine import TorchEngine, as_bytes
-from closeranks._devices.torch_xla_engine import TorchXlaEngine, run_recorded_operations
+from closeranks._devices.backend import DeviceBackend, Operands, Result
+from closeranks._devices.torch_backend import TorchBackend, as_bytes
+from closeranks._devices.torch_xla_backend import TorchXlaBackend, run_recorded_operations
 from closeranks._native import Communicator
 
 _side_streams = threading.local()
@@ -41,7 +41,7 @@ class TorchOperands(Operands):
         return str(array.device.type) if plain and dense else None
 
     @staticmethod
-    def outline(array: Any) -> tuple[tuple[int, ...], str, int]:
+    def meta(array: Any) -> tuple[tuple[int, ...], str, int]:
         return tuple(array.shape), str(array.dtype).removeprefix("torch."), array.element_size()
 
     def provide_output(self, shape: list[int]) -> None:
@@ -51,8 +51,8 @@ class TorchOperands(Operands):
             self._ready = self._module.Event()
             self._ready.record(self._module.current_stream(self.device))
 
-    def make_engine(self, comm: Communicator) -> Engine:
-        return (TorchXlaEngine if self._lazy else TorchEngine)(comm, self.device)
+    def make_backend(self, comm: Communicator) -> DeviceBackend:
+        return (TorchXlaBackend if self._lazy else TorchBackend)(comm, self.device)
 
     def compute(self, function: Callable[[Any], Result]) -> Result:
         with self._on_device():

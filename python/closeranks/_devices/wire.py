@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from closeranks import _codecs
-from closeranks._devices.engine import Engine
+from closeranks._devices.backend import DeviceBackend
 
 BLOCK = 128
 _SCALE_BYTES = 4
@@ -31,11 +31,11 @@ class Codec(NamedTuple):
     values: Any
 
 
-def codec(engine: Engine, format: str) -> Codec:
-    if format not in engine.codecs:
-        tables = (None if table is None else engine.constant(table) for table in _tables(format))
-        engine.codecs[format] = Codec(*tables)
-    made: Codec = engine.codecs[format]
+def codec(backend: DeviceBackend, format: str) -> Codec:
+    if format not in backend.codecs:
+        tables = (None if table is None else backend.constant(table) for table in _tables(format))
+        backend.codecs[format] = Codec(*tables)
+    made: Codec = backend.codecs[format]
     return made
 
 
@@ -67,9 +67,9 @@ def _tables(format: str) -> Codec:
     )
 
 
-def _scales(engine: Engine, codec: Codec, amax: Any) -> Any:
-    library = engine.library
-    scales = engine.divide(amax, codec.target)
+def _scales(backend: DeviceBackend, codec: Codec, amax: Any) -> Any:
+    library = backend.library
+    scales = backend.divide(amax, codec.target)
     # A subnormal scale that was rounded down would push amax out of range. Every target is the
     # difference of two powers of two, so this compares scales * target with amax exactly.
     power = codec.power_above_target
@@ -79,15 +79,15 @@ def _scales(engine: Engine, codec: Codec, amax: Any) -> Any:
     return library.where(scales == 0, 1.0, scales)
 
 
-def encode(engine: Engine, codec: Codec, flat: Any) -> Any:
+def encode(backend: DeviceBackend, codec: Codec, flat: Any) -> Any:
     """The bytes of whole blocks: for each its float32 scale, and then its codes."""
-    library = engine.library
-    blocks = engine.cast(flat, "float32").reshape(-1, BLOCK)
+    library = backend.library
+    blocks = backend.cast(flat, "float32").reshape(-1, BLOCK)
     finite = library.isfinite(blocks)
     magnitudes = library.abs(blocks)
     amax = library.amax(library.where(finite, magnitudes, 0.0), axis=1, keepdims=True)
-    scales = _scales(engine, codec, amax)
-    scaled = library.where(library.isnan(blocks), 0.0, engine.divide(magnitudes, scales))
+    scales = _scales(backend, codec, amax)
+    scaled = library.where(library.isnan(blocks), 0.0, backend.divide(magnitudes, scales))
     reached = library.searchsorted(codec.thresholds, scaled, side="right")
     negatives_from = codec.thresholds.shape[0] + 1
     codes = codec.codes[library.where(library.signbit(blocks), reached + negatives_from, reached)]
@@ -98,12 +98,12 @@ def encode(engine: Engine, codec: Codec, flat: Any) -> Any:
     return library.concatenate([scales.view(library.uint8), codes], 1).reshape(-1)
 
 
-def decode(engine: Engine, codec: Codec, packed: Any) -> Any:
+def decode(backend: DeviceBackend, codec: Codec, packed: Any) -> Any:
     """In float32."""
-    library = engine.library
+    library = backend.library
     blocks = packed.reshape(-1, _SCALE_BYTES + BLOCK)
     scales = blocks[:, :_SCALE_BYTES].view(library.float32)
-    unscaled = codec.values[engine.cast(blocks[:, _SCALE_BYTES:], "int32")]
+    unscaled = codec.values[backend.cast(blocks[:, _SCALE_BYTES:], "int32")]
     values = unscaled * scales
     kept_finite = library.clip(values, -_LARGEST_FLOAT, _LARGEST_FLOAT)
     return library.where(library.isfinite(unscaled), kept_finite, values).reshape(-1)

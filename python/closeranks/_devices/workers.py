@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
+from closeranks._devices.backend import DeviceBackend, Result
 from closeranks._devices.deadline import Deadline
-from closeranks._devices.engine import Engine, Result
 
 
 class Worker(threading.Thread):
@@ -24,8 +24,8 @@ class Worker(threading.Thread):
         self._tasks.put((future, function))
         return future
 
-    def dismiss(self) -> None:
-        """It ends after what has been submitted."""
+    def shut_down(self) -> None:
+        """The thread ends after what has been submitted."""
         self._tasks.put(None)
 
     def ends_within(self, seconds: float) -> bool:
@@ -45,33 +45,33 @@ class Worker(threading.Thread):
             future.set_exception(error)
 
 
-class Crew:
-    """The threads of one communicator, and the engines that they must release."""
+class Workers:
+    """The threads of one communicator, and the backends that they must release."""
 
     def __init__(self) -> None:
         self._workers: list[Worker] = []
-        self.engines: list[Engine] = []
+        self.backends: list[DeviceBackend] = []
         try:
-            self.conductor = self._hire("conductor")  # Sees asynchronous calls through.
-            self.mover = self._hire("mover")  # Calls the framework, and may get stuck there.
-            self._rescuer = self._hire("rescuer")  # Aborts engines, which may get stuck too.
+            self.async_calls = self._start("async")  # Runs asynchronous calls, in order.
+            self.compute = self._start("compute")  # Calls the framework, and may get stuck there.
+            self._abort = self._start("abort")  # Aborts backends, which may get stuck too.
         except BaseException:
-            self.dismiss()
+            self.shut_down()
             raise
 
-    def _hire(self, name: str) -> Worker:
+    def _start(self, name: str) -> Worker:
         self._workers.append(Worker(name))
         return self._workers[-1]
 
-    def abort_engines(self) -> None:
-        engines, self.engines = self.engines, []
-        for engine in engines:
-            self._rescuer.submit(engine.abort)
+    def abort_backends(self) -> None:
+        backends, self.backends = self.backends, []
+        for backend in backends:
+            self._abort.submit(backend.abort)
 
-    def dismiss(self) -> None:
-        self.abort_engines()
+    def shut_down(self) -> None:
+        self.abort_backends()
         for worker in self._workers:
-            worker.dismiss()
+            worker.shut_down()
 
     def join(self, seconds: float) -> None:
         _join(self._workers, seconds)

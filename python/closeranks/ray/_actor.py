@@ -8,7 +8,7 @@ from ray.actor import ActorHandle
 
 from closeranks import _bootstrap, _native
 from closeranks._errors import Error
-from closeranks.ray._lobby import Founding, Visit, take_knocks
+from closeranks.ray._join_mailbox import Founding, JoinClient, take_join_requests
 from closeranks.ray._store import Meeting
 
 _communicators: dict[str, _native.Communicator] = {}
@@ -45,10 +45,10 @@ def rejoin(
         founder_id = id_of(founder)
     else:
         raise TypeError("founder must be a Ray actor handle, as returned by Class.remote()")
-    visit = Visit(name, founder_id)
-    comm = _native.join_as_newcomer(visit.knock, timeout)
+    client = JoinClient(name, founder_id)
+    comm = _native.join_as_newcomer(client.send_request, timeout)
     _prepare_accelerators(comm)
-    _native.set_lobby(comm, visit.take_knocks)
+    _native.set_join_mailbox(comm, client.take_join_requests)
     _communicators[name] = comm
     return comm
 
@@ -79,6 +79,6 @@ def join_here(
     except Error as error:
         return error
     _prepare_accelerators(comm)
-    _native.set_lobby(comm, functools.partial(take_knocks, founding))
+    _native.set_join_mailbox(comm, functools.partial(take_join_requests, founding))
     _communicators[founding.name] = comm
     return None

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from closeranks._errors import Error, RankFailure, Timeout
 from closeranks.ray._actor import id_of, join_here
-from closeranks.ray._lobby import Founding
+from closeranks.ray._join_mailbox import Founding
 from closeranks.ray._store import ask, start_store
 
 # The ranks know best who is at fault, so the driver's deadline comes after theirs.

@@ -50,7 +50,7 @@ def join_within(
     A child breaks when its parent is interrupted.
     """
     leader, *others = ranks
-    card = _native.own_card().hex().encode()
+    card = _native.own_peer_info().hex().encode()
     if parent.rank == leader:
         cards = [card, *(_receive(parent, rank, timeout) for rank in others)]
         roll = b" ".join([str(secrets.randbits(63)).encode(), *cards])
@@ -63,7 +63,7 @@ def join_within(
     members = [parent.members[rank] for rank in ranks]
     cards = [bytes.fromhex(text) for text in texts]
     family = parent if as_child else None
-    return _native.join_by_cards(cards, members, int(name), timeout, elastic, family)
+    return _native.join_by_peer_infos(cards, members, int(name), timeout, elastic, family)
 
 
 class _NoStore(Store):

@@ -72,7 +72,7 @@ def grow(group: "Group", count: int, timeout: float | timedelta | None) -> int:
 
 
 def reconfigure_handle(group: "Group") -> str:
-    return f"{group._backend.member}:{_native.own_card().hex()}"
+    return f"{group._backend.member}:{_native.own_peer_info().hex()}"
 
 
 def reconfigure(group: "Group", options: Any) -> None:
@@ -90,7 +90,7 @@ def reconfigure(group: "Group", options: Any) -> None:
         members = list(range(len(members)))
 
     timeout = options.timeout or backend.timeout
-    new = _native.join_by_cards(cards, members, options.uuid % 2**64, timeout)
+    new = _native.join_by_peer_infos(cards, members, options.uuid % 2**64, timeout)
     _native.set_timeout(new, backend.timeout)
     _release_subgroups(group)
     backend.abort()

@@ -260,7 +260,7 @@ nb::object split(PyCommunicator& self, handle color, handle key) {
 /// Lets go of the Python objects that a closed communicator and its calls have held.
 void release_objects(const PyCommunicator& self) {
   const auto& latest = self.history->latest;
-  if (!latest || latest == self.impl) std::exchange(self.history->lobby, {});
+  if (!latest || latest == self.impl) std::exchange(self.history->join_mailbox, {});
   release_ended_refs();
 }
 

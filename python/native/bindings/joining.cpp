@@ -93,10 +93,10 @@ void bind_joining(nb::module_& module) {
   module.def("join_job", join_job, timeout, elastic);
   module.def("join_through", join_through, nb::arg("store"), nb::arg("rank"), nb::arg("members"),
              timeout, elastic, parent);
-  module.def("join_by_cards", join_by_peer_infos, nb::arg("cards"), nb::arg("members"),
+  module.def("join_by_peer_infos", join_by_peer_infos, nb::arg("peer_infos"), nb::arg("members"),
              nb::arg("name"), timeout, elastic, parent);
-  module.def("join_as_newcomer", join_as_newcomer, nb::arg("knock"), timeout);
-  module.def("own_card", [] {
+  module.def("join_as_newcomer", join_as_newcomer, nb::arg("send_request"), timeout);
+  module.def("own_peer_info", [] {
     const std::string info = internal::own_peer_info_text();
     return nb::bytes(info.data(), info.size());
   });

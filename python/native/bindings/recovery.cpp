@@ -30,12 +30,12 @@ nb::object shrink(PyCommunicator& self, handle exclude) {
   return successor_of(self, without_gil([&] { return internal::shrink(*self.impl, ids); }));
 }
 
-internal::TakeJoinRequests ask_in_python(handle lobby) {
-  if (!lobby) return {};
-  return [lobby] {
+internal::TakeJoinRequests ask_in_python(handle join_mailbox) {
+  if (!join_mailbox) return {};
+  return [join_mailbox] {
     const nb::gil_scoped_acquire gil;
     std::vector<std::string> infos;
-    for (const nb::bytes& info : nb::cast<std::vector<nb::bytes>>(lobby())) {
+    for (const nb::bytes& info : nb::cast<std::vector<nb::bytes>>(join_mailbox())) {
       infos.emplace_back(info.c_str(), info.size());
     }
     return infos;
@@ -51,9 +51,9 @@ nb::object grow(nb::handle_t<PyCommunicator> object, handle count, handle timeou
     wanted = to_int(count, "count");
     limit = to_timeout(timeout);
   });
-  const nb::object lobby = self.history->lobby;
-  auto grown =
-      without_gil([&] { return internal::grow(*self.impl, wanted, limit, ask_in_python(lobby)); });
+  const nb::object join_mailbox = self.history->join_mailbox;
+  auto grown = without_gil(
+      [&] { return internal::grow(*self.impl, wanted, limit, ask_in_python(join_mailbox)); });
   return grown ? successor_of(self, std::move(grown)) : nb::borrow(object);
 }
 
@@ -101,8 +101,9 @@ void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type) {
       .def("elastic_info", elastic_info, nb::arg("num_experts").none() = 0,
            nb::arg("shared_expert_ranks").none() = 0, nb::kw_only(), exclude,
            "Return Ascend's elastic table for the members, less the ids in `exclude`.");
-  module.def("set_lobby",
-             [](Self& self, nb::callable lobby) { self.history->lobby = std::move(lobby); });
+  module.def("set_join_mailbox", [](Self& self, nb::callable join_mailbox) {
+    self.history->join_mailbox = std::move(join_mailbox);
+  });
   module.def("latest", [](nb::handle_t<Self> object) {
     const auto& self = nb::cast<const Self&>(object);
     const auto& latest = self.history->latest;

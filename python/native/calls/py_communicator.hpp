@@ -15,8 +15,8 @@ namespace nb = nanobind;
 struct PyCommunicator {
   /// What all epochs of a communicator share.
   struct CommHistory {
-    nb::object lobby;
-    nb::object device_lane;  ///< Set by closeranks._devices, for one epoch at a time.
+    nb::object join_mailbox;
+    nb::object device_context;  ///< Set by closeranks._devices, for one epoch at a time.
     std::shared_ptr<internal::CommunicatorImpl> latest;
   };
 

@@ -22,7 +22,7 @@ namespace {
 
 using Extents = std::vector<std::int64_t>;
 /// An array's shape, the name of its dtype, and the bytes of an element.
-using Outline = std::tuple<Extents, std::string, std::size_t>;
+using TensorMeta = std::tuple<Extents, std::string, std::size_t>;
 
 /// Makes a call stop after its check, which also compares the kinds of device.
 class OnlyCheck final : public internal::CustomCollective {
@@ -45,8 +45,8 @@ class OnlyCheck final : public internal::CustomCollective {
   std::uint64_t largest_piece_ = 0;
 };
 
-Array row_major(void* data, const Outline& outline) {
-  const auto& [shape, dtype_name, item_size] = outline;
+Array row_major(void* data, const TensorMeta& meta) {
+  const auto& [shape, dtype_name, item_size] = meta;
   std::vector<Array::Axis> axes(shape.size());
   auto stride = static_cast<std::int64_t>(item_size);
   for (std::size_t dim = shape.size(); dim-- > 0; stride *= shape[dim]) {
@@ -61,7 +61,7 @@ class DeviceCall {
  public:
   /// Throws for whatever would make the same call on host memory throw.
   DeviceCall(const PyCommunicator& communicator, internal::Collective collective,
-             std::string device, Outline x, const std::optional<Outline>& out,
+             std::string device, TensorMeta x, const std::optional<TensorMeta>& out,
              const nb::dict& options)
       : collective(collective),
         input(std::move(x)),
@@ -97,8 +97,8 @@ class DeviceCall {
   std::uint64_t largest_piece() const { return check_->largest_piece() / std::get<2>(input); }
 
   internal::Collective collective;
-  Outline input;
-  Outline output;
+  TensorMeta input;
+  TensorMeta output;
   Reduction reduction;
   Wire wire = Wire::none;
   int root = 0;
@@ -133,7 +133,7 @@ class DeviceCall {
         received.empty() ? sent[rank] : std::reduce(received.begin(), received.end());
   }
 
-  void take_output(const Outline& out) {
+  void take_output(const TensorMeta& out) {
     const Extents& shape = std::get<0>(out);
     const Extents& wanted = std::get<0>(output);
     const bool as_scalar = shape.empty() && wanted == Extents{1} && !sent.empty();
@@ -150,8 +150,8 @@ class DeviceCall {
     return reinterpret_cast<void*>((index + 1) << 60);  // NOLINT(performance-no-int-to-ptr)
   }
 
-  static void* bytes_of(const Array& bytes, const Outline& outline) {
-    const Array wanted = row_major(nowhere(0), outline);
+  static void* bytes_of(const Array& bytes, const TensorMeta& meta) {
+    const Array wanted = row_major(nowhere(0), meta);
     if (!bytes.contiguous() || bytes.count() != wanted.count() * wanted.item_size()) {
       throw std::invalid_argument("the host copy does not have the array's size");
     }
@@ -182,8 +182,8 @@ class DeviceCall {
 void bind_device_call(nb::module_& module) {
   using Self = DeviceCall;
   nb::class_<Self>(module, "DeviceCall")
-      .def(nb::init<const PyCommunicator&, internal::Collective, std::string, Outline,
-                    const std::optional<Outline>&, const nb::dict&>(),
+      .def(nb::init<const PyCommunicator&, internal::Collective, std::string, TensorMeta,
+                    const std::optional<TensorMeta>&, const nb::dict&>(),
            nb::arg("communicator"), nb::arg("collective"), nb::arg("device"), nb::arg("x"),
            nb::arg("out").none(), nb::arg("options"))
       .def("check", &Self::check)

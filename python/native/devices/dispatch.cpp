@@ -35,7 +35,7 @@ bool share_faults(PyCommunicator& outer, PyCommunicator& inner, const std::strin
   return inside.broken();
 }
 
-void report_engine_timeout(PyCommunicator& self, const std::string& during) {
+void report_backend_timeout(PyCommunicator& self, const std::string& during) {
   internal::ErrorState& error_state = self.impl->error_state();
   const std::string message = internal::concat(
       during, " timed out after ", error_state.timeout().count(), " s on ",
@@ -65,14 +65,14 @@ nb::object run_on_device(PyCommunicator& self, internal::Collective collective, 
 }
 
 void release_devices(const PyCommunicator& self, bool failing) {
-  const nb::object lane = self.history->device_lane;
-  // The lane may be that of a later epoch.
-  if (!lane || self.impl->inherited() ||
-      nb::cast<std::uint64_t>(lane.attr("epoch")) != self.impl->group().id.epoch) {
+  const nb::object context = self.history->device_context;
+  // The context may be that of a later epoch.
+  if (!context || self.impl->inherited() ||
+      nb::cast<std::uint64_t>(context.attr("epoch")) != self.impl->group().id.epoch) {
     return;
   }
-  self.history->device_lane.reset();
-  lane.attr("close")(failing);
+  self.history->device_context.reset();
+  context.attr("close")(failing);
 }
 
 void bind_devices(nb::module_& module) {
@@ -87,11 +87,12 @@ void bind_devices(nb::module_& module) {
           nb::arg("device") = "npu",
           "A collective: the name of the HCCL communicator over these ranks, which Ascend's fused "
           "operators take as their group. It is valid until shrink(), grow() or close().");
-  module.def("device_lane", [](const Self& self) {
-    return self.history->device_lane ? self.history->device_lane : nb::none();
+  module.def("device_context", [](const Self& self) {
+    return self.history->device_context ? self.history->device_context : nb::none();
   });
-  module.def("set_device_lane",
-             [](Self& self, nb::object lane) { self.history->device_lane = std::move(lane); });
+  module.def("set_device_context", [](Self& self, nb::object context) {
+    self.history->device_context = std::move(context);
+  });
   module.def("borrow_cpu_memory", [](bool allowed) { borrows_host_memory = allowed; });
   module.def("reject_call", [](Self& self, internal::Collective collective, const nb::str& text,
                                bool async_op) {
@@ -101,7 +102,7 @@ void bind_devices(nb::module_& module) {
     });
   });
   module.def("share_faults", share_faults);
-  module.def("report_engine_timeout", report_engine_timeout);
+  module.def("report_backend_timeout", report_backend_timeout);
   module.def("report_own_fault", [](Self& self, const nb::str& text) {
     const std::string what = text_of(text);
     without_gil([&] { self.impl->abort(what); });

@@ -50,7 +50,7 @@ nb::object run_anywhere(PyCommunicator& self, internal::Collective collective, n
   }
 }
 
-/// Ends the pending calls on devices, by aborting them if `failing`, and releases the engines.
+/// Ends the pending calls on devices, by aborting them if `failing`, and releases the backends.
 void release_devices(const PyCommunicator& self, bool failing = false);
 
 void bind_devices(nb::module_& module);

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from closeranks._devices.torch_engine import TorchEngine
+from closeranks._devices.torch_backend import TorchBackend
 from closeranks._native import Communicator, DeviceCall
 
 _DTYPES = {"float32", "bfloat16", "int32"}
@@ -21,34 +21,34 @@ def run_recorded_operations() -> None:
     importlib.import_module("torch_xla").sync(wait=True)
 
 
-class TorchXlaEngine(TorchEngine):
+class TorchXlaBackend(TorchBackend):
     takes_splits = False
 
     def __init__(self, comm: Communicator, device: torch.device) -> None:
         super().__init__(comm, device)
         runtime = importlib.import_module("torch_xla.runtime")
         if runtime.is_spmd():
-            self.card["obstacle"] = "torch_xla is in SPMD mode"
+            self.device_info["fallback_reason"] = "torch_xla is in SPMD mode"
         elif (runtime.global_ordinal(), runtime.world_size()) != (comm.rank, comm.size):
-            self.card["obstacle"] = "the communicator's ranks are not torch_xla's"
+            self.device_info["fallback_reason"] = "the communicator's ranks are not torch_xla's"
 
     def _find_backend(self) -> str:
         # This registers it, although not as the device's default.
         importlib.import_module("torch_xla.distributed.xla_backend")
         return "xla"
 
-    def obstacle_to(self, call: DeviceCall) -> str:
+    def fallback_reason_for(self, call: DeviceCall) -> str:
         if call.wire != "none":
             return "torch_xla cannot pack 8-bit blocks"
         if call.dtype not in _DTYPES:
             return f"torch_xla's collectives do not take {call.dtype}"
-        return super().obstacle_to(call)
+        return super().fallback_reason_for(call)
 
-    def take_news(self) -> dict[str, str]:
+    def take_store_keys(self) -> dict[str, str]:
         return {}
 
     def abort(self) -> None:
-        self._group = self._backend = None
+        self._group = self._c10d_backend = None
 
     def _run(self, method: str, options: str, *tensors: Any, **settings: Any) -> None:
         # With nothing else in it, the collective's program is the same on every rank.

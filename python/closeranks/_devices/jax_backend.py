@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src.distributed import global_state
 
-from closeranks._devices.engine import (
-    Card,
-    Engine,
+from closeranks._devices.backend import (
+    DeviceBackend,
+    DeviceInfo,
     Function,
     Operands,
     Result,
+    fallback_reason_for_reduction,
     identify_device,
-    obstacle_to_reducing,
 )
 from closeranks._native import Communicator, DeviceCall
 
@@ -56,11 +56,11 @@ class JaxOperands(Operands):
         return str(next(iter(array.sharding.device_set)).platform)
 
     @staticmethod
-    def outline(array: Any) -> tuple[tuple[int, ...], str, int]:
+    def meta(array: Any) -> tuple[tuple[int, ...], str, int]:
         return array.shape, array.dtype.name, array.dtype.itemsize
 
-    def make_engine(self, comm: Communicator) -> Engine:
-        return JaxEngine(comm, self.device)
+    def make_backend(self, comm: Communicator) -> DeviceBackend:
+        return JaxBackend(comm, self.device)
 
     def compute(self, function: Callable[[Any], Result]) -> Result:
         with self._keeping_dtype():
@@ -119,7 +119,7 @@ def _program(name: str, detail: Any) -> Callable[[Any], Any]:
     return programs[name]
 
 
-class JaxEngine(Engine):
+class JaxBackend(DeviceBackend):
     name = "XLA"
     library = jnp
 
@@ -133,29 +133,33 @@ class JaxEngine(Engine):
             if device.platform in _UNSHARED_PLATFORMS
             else identify_device(comm, device.local_hardware_id, "CUDA_VISIBLE_DEVICES")
         )
-        self.card = {
+        self.device_info = {
             "device": identity,
-            "obstacle": "",
+            "fallback_reason": "",
             "id": device.id,
             "runtime": global_state.coordinator_address,
         }
         if comm.size > 1 and jax.process_count(device.platform) == 1:
-            self.card["obstacle"] = "jax.distributed is not initialised"
+            self.device_info["fallback_reason"] = "jax.distributed is not initialised"
         elif device.platform == "tpu" and jax.process_count("tpu") != comm.size:
-            self.card["obstacle"] = "the communicator has only a part of the TPU slice"
+            self.device_info["fallback_reason"] = (
+                "the communicator has only a part of the TPU slice"
+            )
 
-    def obstacle_among(self, cards: list[Card]) -> str:
-        shared = len({card["runtime"] for card in cards}) == 1
+    def fallback_reason_among(self, device_infos: list[DeviceInfo]) -> str:
+        shared = len({device_info["runtime"] for device_info in device_infos}) == 1
         return "" if shared else "the ranks have different JAX coordinators"
 
-    def obstacle_to(self, call: DeviceCall) -> str:
+    def fallback_reason_for(self, call: DeviceCall) -> str:
         if call.name not in ("all_reduce", "reduce_scatter"):
             return ""
-        return obstacle_to_reducing(call, self.name, set(_REDUCTIONS), _REDUCED_DTYPES)
+        return fallback_reason_for_reduction(call, self.name, set(_REDUCTIONS), _REDUCED_DTYPES)
 
-    def connect(self, cards: list[Card]) -> None:
+    def connect(self, device_infos: list[DeviceInfo]) -> None:
         by_id = {device.id: device for device in jax.devices(self._device.platform)}
-        self._mesh = jax.sharding.Mesh(np.array([by_id[card["id"]] for card in cards]), (_AXIS,))
+        self._mesh = jax.sharding.Mesh(
+            np.array([by_id[device_info["id"]] for device_info in device_infos]), (_AXIS,)
+        )
 
     def abort(self) -> None:
         # XLA offers no way to cancel a program.

@@ -1,4 +1,4 @@
-"""Any backend of torch.distributed as an engine, in a group that torch's own tables never see."""
+"""Any backend of torch.distributed, in a group that torch's own tables never see."""
 
 import secrets
 from datetime import timedelta
@@ -8,7 +8,12 @@ import torch
 import torch.distributed as dist
 
 from closeranks import _native
-from closeranks._devices.engine import Card, Engine, identify_device, obstacle_to_reducing
+from closeranks._devices.backend import (
+    DeviceBackend,
+    DeviceInfo,
+    fallback_reason_for_reduction,
+    identify_device,
+)
 from closeranks._native import Communicator, DeviceCall
 
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
@@ -48,7 +53,7 @@ def device_identity(comm: Communicator, device: torch.device) -> str:
     return identify_device(comm, device.index, listed_in)
 
 
-class TorchEngine(Engine):
+class TorchBackend(DeviceBackend):
     library = torch
     takes_splits = True
 
@@ -60,12 +65,18 @@ class TorchEngine(Engine):
         seconds = min(_native.timeout_of(comm), _MOST_SECONDS) + _SECONDS_AFTER_OURS
         self._timeout = timedelta(seconds=seconds)
         self._group: Any = None
-        self._backend: Any = None
+        self._c10d_backend: Any = None
         self._aborted = False
         self.name = self._find_backend()
-        self.card = {"device": device_identity(comm, device), "obstacle": "", "backend": self.name}
+        self.device_info = {
+            "device": device_identity(comm, device),
+            "fallback_reason": "",
+            "backend": self.name,
+        }
         if not self.name:
-            self.card["obstacle"] = f"torch.distributed has no backend for {device.type}"
+            self.device_info["fallback_reason"] = (
+                f"torch.distributed has no backend for {device.type}"
+            )
             return
         # Each rank has a store of its own, which is told what the others have set.
         self._store = torch._C._distributed_c10d.HashStore()
@@ -79,21 +90,21 @@ class TorchEngine(Engine):
         serves = self._device.type in dist.Backend.backend_capability.get(name, ())
         return name if serves and name != "fake" and dist.is_backend_available(name) else ""
 
-    def obstacle_among(self, cards: list[Card]) -> str:
-        names = sorted({card["backend"] for card in cards})
+    def fallback_reason_among(self, device_infos: list[DeviceInfo]) -> str:
+        names = sorted({device_info["backend"] for device_info in device_infos})
         return f"the ranks have different backends: {', '.join(names)}" if len(names) > 1 else ""
 
-    def obstacle_to(self, call: DeviceCall) -> str:
+    def fallback_reason_for(self, call: DeviceCall) -> str:
         if call.name not in ("all_reduce", "reduce_scatter"):
             return ""
         ops = set(_OPS) if self.name in _WITH_PRODUCT else set(_OPS) - {"prod"}
         dtypes = _REDUCED_DTYPES.get(self.name, _COMMON_DTYPES)
-        return obstacle_to_reducing(call, self.name, ops, dtypes)
+        return fallback_reason_for_reduction(call, self.name, ops, dtypes)
 
     def variables_to_connect(self) -> dict[str, str]:
         return _SURVIVING_ERRORS.get(self.name, {})
 
-    def connect(self, cards: list[Card]) -> None:
+    def connect(self, device_infos: list[DeviceInfo]) -> None:
         self._make_group()
         if self._aborted:
             return self.abort()
@@ -127,22 +138,22 @@ class TorchEngine(Engine):
             group._set_default_backend(kind)
             group._register_backend(torch.device(self._device.type), kind, backend)
         group._set_group_name(self._group_name)
-        self._backend, self._group = backend, group
+        self._c10d_backend, self._group = backend, group
 
-    def take_news(self) -> dict[str, str]:
+    def take_store_keys(self) -> dict[str, str]:
         keys = set(self._store.list_keys()) - self._known_keys
         self._known_keys |= keys
         return {key: self._store.get(key).hex() for key in keys}
 
-    def give_news(self, news: dict[str, str]) -> None:
-        for key in news.keys() - self._known_keys:
+    def add_store_keys(self, keys: dict[str, str]) -> None:
+        for key in keys.keys() - self._known_keys:
             self._known_keys.add(key)
-            self._store.set(key, bytes.fromhex(news[key]))  # type: ignore[arg-type]
+            self._store.set(key, bytes.fromhex(keys[key]))  # type: ignore[arg-type]
 
     def abort(self) -> None:
         # Gloo has no abort. It hangs up when its last reference goes.
         self._aborted = True
-        backend, self._backend, self._group = self._backend, None, None
+        backend, self._c10d_backend, self._group = self._c10d_backend, None, None
         if hasattr(backend, "abort_hccl_comm"):
             backend.abort_hccl_comm("closeranks released the group")
         elif backend is not None:
@@ -150,7 +161,7 @@ class TorchEngine(Engine):
 
     def hccl_comm_name(self) -> str:
         # torch_npu takes the device's index from this argument.
-        return str(self._backend.get_hccl_comm_name(self._device.index or 0))
+        return str(self._c10d_backend.get_hccl_comm_name(self._device.index or 0))
 
     def _run(self, method: str, options: str, *tensors: Any, **settings: Any) -> None:
         given = getattr(torch._C._distributed_c10d, options)()
@@ -170,7 +181,7 @@ class TorchEngine(Engine):
 
     def verify(self) -> None:
         # After NCCL's watchdog has aborted it, a call ends as if it had succeeded.
-        if self.name == "nccl" and (error := self._backend.get_error()).name != "SUCCESS":
+        if self.name == "nccl" and (error := self._c10d_backend.get_error()).name != "SUCCESS":
             raise RuntimeError(f"nccl reports {error.name}")
 
     def all_reduce(self, x: Any, op: str) -> Any:
@@ -207,7 +218,7 @@ class TorchEngine(Engine):
 
     def all_to_all(self, x: Any, sent: list[int], received: list[int]) -> Any:
         arrived = x.new_empty(sum(received) if received else x.numel())
-        splits = ([count * x.element_size() for count in side] for side in (received, sent))
+        splits = ([count * x.element_size() for count in counts] for counts in (received, sent))
         carriers = self._carrier(arrived), self._carrier(x)
         self._run("all_to_all_single", "AllToAllOptions", *carriers, *splits)
         return arrived

@@ -1,4 +1,4 @@
-"""What a framework supplies: one call's arrays, and the engine that moves them."""
+"""What a framework supplies: one call's arrays, and the backend that moves them."""
 
 import abc
 import dataclasses
@@ -10,12 +10,12 @@ from closeranks._native import Communicator, DeviceCall
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
-# What a rank tells the others of its device. All have "device", which names it across the job,
-# and "obstacle", which is empty unless this rank can use no engine.
-Card = dict[str, Any]
+# What a rank tells the others of its device. Each has "device", which names it across the job,
+# and "fallback_reason", which is empty unless this rank can use no backend.
+DeviceInfo = dict[str, Any]
 
 
-class Engine(abc.ABC):
+class DeviceBackend(abc.ABC):
     """A vendor's collectives over the ranks of one communicator.
 
     They take flat arrays, leave them as they are, and return new ones. They may block for good if
@@ -23,7 +23,7 @@ class Engine(abc.ABC):
     """
 
     name: str
-    card: Card
+    device_info: DeviceInfo
     # The framework's module, for the functions that torch and jax.numpy have in common.
     library: Any
     # Whether all_to_all takes pieces of different lengths.
@@ -33,30 +33,30 @@ class Engine(abc.ABC):
         self.rank, self.size = comm.rank, comm.size
         self.codecs: dict[str, Any] = {}
 
-    def obstacle_among(self, cards: list[Card]) -> str:
-        """Why it cannot join the ranks with these cards, if so. All must find the same."""
+    def fallback_reason_among(self, device_infos: list[DeviceInfo]) -> str:
+        """Why the backend cannot connect these devices, or "". All ranks must agree."""
         return ""
 
     @abc.abstractmethod
-    def obstacle_to(self, call: DeviceCall) -> str:
-        """Why it cannot run the call, if so. It may depend only on what the ranks have compared."""
+    def fallback_reason_for(self, call: DeviceCall) -> str:
+        """Why the backend cannot run the call, or "". Only checked arguments may decide that."""
 
     def variables_to_connect(self) -> dict[str, str]:
         """What the environment must hold while connect() runs."""
         return {}
 
     @abc.abstractmethod
-    def connect(self, cards: list[Card]) -> None: ...
+    def connect(self, device_infos: list[DeviceInfo]) -> None: ...
 
-    def take_news(self) -> dict[str, str]:
-        """While connect() runs on another thread: what it wants the other ranks to know."""
+    def take_store_keys(self) -> dict[str, str]:
+        """While connect() runs on another thread: the store keys that it has set."""
         return {}
 
-    def give_news(self, news: dict[str, str]) -> None:  # noqa: B027
+    def add_store_keys(self, keys: dict[str, str]) -> None:  # noqa: B027
         pass
 
     def abort(self) -> None:  # noqa: B027
-        """Ends what is running, if it can, and frees the engine's resources."""
+        """Ends what is running, if it can, and frees the backend's resources."""
 
     def verify(self) -> None:  # noqa: B027
         """Raises unless the calls that the device has finished went well."""
@@ -78,7 +78,7 @@ class Engine(abc.ABC):
         """The lists count elements, and are empty for equal pieces."""
 
     def compiled(self, step: Function) -> Function:
-        """A local step, whose arguments are this engine, something hashable, and arrays."""
+        """A local step, whose arguments are this backend, something hashable, and arrays."""
         return step
 
     @abc.abstractmethod
@@ -117,18 +117,18 @@ class Operands(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def outline(array: Any) -> tuple[tuple[int, ...], str, int]:
-        """Its shape, the name of its dtype, and the bytes of an element."""
+    def meta(array: Any) -> tuple[tuple[int, ...], str, int]:
+        """The array's shape, the name of its dtype, and the bytes of an element."""
 
     def provide_output(self, shape: list[int]) -> None:  # noqa: B027
         pass
 
     @abc.abstractmethod
-    def make_engine(self, comm: Communicator) -> Engine: ...
+    def make_backend(self, comm: Communicator) -> DeviceBackend: ...
 
     @abc.abstractmethod
     def compute(self, function: Callable[[Any], Result]) -> Result:
-        """Applies it to the input once that is ready, and waits until the device has finished."""
+        """Applies `function` to the input, once ready, and waits until the device has finished."""
 
     @abc.abstractmethod
     def host_bytes(self) -> Any:
@@ -143,26 +143,24 @@ class Operands(abc.ABC):
 
 
 @dataclasses.dataclass
-class Route:
+class BackendChoice:
     """How the ranks have agreed to move arrays of one kind."""
 
-    engine: Engine
+    backend: DeviceBackend
     device: Any
-    # If not empty: why the engine is not used at all.
-    obstacle: str
+    # If not empty: why the backend is not used at all.
+    fallback_reason: str
 
-    def obstacle_to(self, call: DeviceCall) -> str:
-        if self.obstacle:
-            return self.obstacle
+    def fallback_reason_for(self, call: DeviceCall) -> str:
+        if self.fallback_reason:
+            return self.fallback_reason
         if call.wire != "none" and call.name not in ("all_gather", "broadcast"):
-            return f"no engine runs {call.name} in 8 bits"
-        return self.engine.obstacle_to(call)
+            return f"no device backend runs {call.name} in 8 bits"
+        return self.backend.fallback_reason_for(call)
 
     def require_own_device(self, operands: Operands) -> None:
-        if not self.obstacle and operands.device != self.device:
-            raise ValueError(
-                f"x is on {operands.device}, but this communicator's engine is on {self.device}"
-            )
+        if not self.fallback_reason and operands.device != self.device:
+            raise ValueError(f"x is on {operands.device}, but this communicator uses {self.device}")
 
 
 def identify_device(comm: Communicator, index: int, listed_in: str) -> str:
@@ -171,9 +169,11 @@ def identify_device(comm: Communicator, index: int, listed_in: str) -> str:
     return f"{comm.node} {listed.split(',')[index].strip() if listed else index}"
 
 
-def obstacle_to_reducing(call: DeviceCall, engine: str, ops: set[str], dtypes: set[str]) -> str:
+def fallback_reason_for_reduction(
+    call: DeviceCall, backend: str, ops: set[str], dtypes: set[str]
+) -> str:
     """Sums, with a multiplication before or a division after, give floats two more operators."""
     derived = call.op in ("avg", "premul_sum") and "float" in call.dtype
     if call.dtype in dtypes and (call.op in ops or derived):
         return ""
-    return f"{engine} has no {call.op!r} of {call.dtype}"
+    return f"{backend} has no {call.op!r} of {call.dtype}"

@@ -1,4 +1,4 @@
-"""Waits for an engine under the eyes of our failure detector."""
+"""Waits for a device backend, and polls our failure detector and the timeout meanwhile."""
 
 import contextlib
 import json
@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from closeranks import _native
+from closeranks._devices.backend import Result
 from closeranks._devices.deadline import Deadline, has_ended
-from closeranks._devices.engine import Result
 from closeranks._errors import Error
 from closeranks._native import Communicator
 
 _POLL_SECONDS = 0.005
-# An engine may notice a death before we do, and its error names nobody.
+# A backend may notice a death before we do, and its error names nobody.
 _SECONDS_TO_FIND_CULPRIT = 2.0
 
 
-class Watch:
+class Watchdog:
     """Encloses the rest of a call that has passed its check.
 
     The other ranks now count on this one, so any exception breaks both communicators.
@@ -35,7 +35,7 @@ class Watch:
         _native.set_timeout(inner, timeout)
         self._deadline = Deadline(timeout)
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> "Watchdog":
         return self
 
     def __exit__(
@@ -56,7 +56,7 @@ class Watch:
         """Waits a moment, and says whether it has succeeded. Raises if it will not."""
         if not has_ended(future, _POLL_SECONDS):
             if not self._deadline.left():
-                _native.report_engine_timeout(self._inner, self._during)
+                _native.report_backend_timeout(self._inner, self._during)
             self.raise_if_broken()
             return False
         if (error := future.exception()) is None:
@@ -72,8 +72,8 @@ class Watch:
             pass
         return future.result()
 
-    def finish(self, work: "_native.Work[Result]") -> Result:
-        """Waits for a call on the inner communicator, which gives its own verdict."""
+    def wait_inner(self, work: "_native.Work[Result]") -> Result:
+        """Waits for a call on the inner communicator, which fails by itself if it must."""
         while True:
             with contextlib.suppress(Error):
                 return work.wait(_POLL_SECONDS)
@@ -81,18 +81,20 @@ class Watch:
                 return work.wait()
             self._broken()
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's value, which JSON must be able to hold."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        lengths = self.finish(self._inner.all_gather(np.array([text.size]), async_op=True))
-        texts = self.finish(self._inner.all_gather(text, splits=lengths.tolist(), async_op=True))
+        lengths = self.wait_inner(self._inner.all_gather(np.array([text.size]), async_op=True))
+        texts = self.wait_inner(
+            self._inner.all_gather(text, splits=lengths.tolist(), async_op=True)
+        )
         return [json.loads(part.tobytes()) for part in np.split(texts, lengths.cumsum()[:-1])]
 
     def _broken(self, needed_by: str = "") -> bool:
         return _native.share_faults(self._comm, self._inner, needed_by)
 
     def raise_if_broken(self) -> None:
-        # No rank can have finished the call without this one, so whoever has gone is missed.
+        # No rank can have finished the call without this one, so a rank that has gone is a failure.
         if self._broken(self._during):
             self._raise_fault()
 

@@ -1,6 +1,6 @@
 """The order and the lifetime of one communicator's calls on devices.
 
-A call is checked on the user's communicator, which gives it its turn. An engine then computes the
+A call is checked on the user's communicator, which gives it its turn. A backend then computes the
 result aside, the ranks confirm that all have it, and only then is the output written. The
 confirmation comes at a moment that differs from rank to rank, so it needs a communicator of its
 own, the inner one.
@@ -18,11 +18,11 @@ import numpy as np
 
 from closeranks import _native
 from closeranks._devices import algorithms
+from closeranks._devices.backend import BackendChoice, DeviceBackend, DeviceInfo, Operands
 from closeranks._devices.deadline import has_ended
-from closeranks._devices.engine import Card, Engine, Operands, Route
 from closeranks._devices.variables import variables_set
-from closeranks._devices.watch import Watch
-from closeranks._devices.workers import Crew, join_all
+from closeranks._devices.watchdog import Watchdog
+from closeranks._devices.workers import Workers, join_all
 from closeranks._errors import Error, Timeout
 from closeranks._native import Communicator, DeviceCall
 
@@ -31,11 +31,11 @@ if TYPE_CHECKING:
 else:
     _Work = _native.Work
 
-# How long close() and the interpreter's exit wait for an engine to let go.
+# How long close() and the interpreter's exit wait for a backend to let go.
 _SECONDS_TO_RELEASE = 2.0
-# Recovery must not wait for an engine that is stuck.
+# Recovery must not wait for a backend that is stuck.
 _SECONDS_TO_RELEASE_IF_BROKEN = 0.05
-_lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
+_contexts: "weakref.WeakSet[DeviceContext]" = weakref.WeakSet()
 
 
 class DeviceWork(_Work):
@@ -78,47 +78,55 @@ def _await(comm: Communicator, ending: "Future[None]", seconds: float | None = N
         raise
 
 
-class Lane:
-    """Only pending calls refer to the user's communicator."""
+class DeviceContext:
+    """One epoch's backends and threads. Only pending calls refer to the user's communicator."""
 
     _inner: Communicator
 
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
-        self.routes: dict[str, Route] = {}
-        self._crew = Crew()
+        self.choices: dict[str, BackendChoice] = {}
+        self._workers = Workers()
         self._latest: Future[None] | None = None
-        weakref.finalize(self, self._crew.dismiss).atexit = False
+        weakref.finalize(self, self._workers.shut_down).atexit = False
 
     def open(self, comm: Communicator) -> None:
         """A collective."""
         self._inner = comm.split(0)
-        _lanes.add(self)
-        _native.set_device_lane(comm, self)
+        _contexts.add(self)
+        _native.set_device_context(comm, self)
 
-    def find_route(self, comm: Communicator, operands: Operands) -> Route:
+    def choose_backend(self, comm: Communicator, operands: Operands) -> BackendChoice:
         """A collective, for the first call with arrays of a kind."""
         self._await_latest(comm)
-        with self._watch(comm, "connecting the devices") as watch:
-            engine = operands.make_engine(comm)
-            cards = watch.share(engine.card)
-            obstacle = _obstacle_in(cards) or engine.obstacle_among(cards)
-            if not obstacle:
-                self._crew.engines.append(engine)
-                with variables_set(engine.variables_to_connect()):
-                    self._connect(watch, operands, engine, cards)
-        self.routes[operands.kind] = Route(engine, operands.device, obstacle)
-        return self.routes[operands.kind]
+        with self._watchdog(comm, "connecting the devices") as watchdog:
+            backend = operands.make_backend(comm)
+            device_infos = watchdog.all_gather_json(backend.device_info)
+            fallback_reason = _fallback_reason_in(device_infos) or backend.fallback_reason_among(
+                device_infos
+            )
+            if not fallback_reason:
+                self._workers.backends.append(backend)
+                with variables_set(backend.variables_to_connect()):
+                    self._connect(watchdog, operands, backend, device_infos)
+        self.choices[operands.kind] = BackendChoice(backend, operands.device, fallback_reason)
+        return self.choices[operands.kind]
 
-    def _connect(self, watch: Watch, operands: Operands, engine: Engine, cards: list[Card]) -> None:
-        connecting = self._crew.mover.submit(
-            lambda: operands.compute(lambda _: engine.connect(cards))
+    def _connect(
+        self,
+        watchdog: Watchdog,
+        operands: Operands,
+        backend: DeviceBackend,
+        device_infos: list[DeviceInfo],
+    ) -> None:
+        connecting = self._workers.compute.submit(
+            lambda: operands.compute(lambda _: backend.connect(device_infos))
         )
         while True:
-            connected = watch.poll(connecting)
-            reports = watch.share([connected, engine.take_news()])
-            for _, news in reports:
-                engine.give_news(news)
+            connected = watchdog.poll(connecting)
+            reports = watchdog.all_gather_json([connected, backend.take_store_keys()])
+            for _, keys in reports:
+                backend.add_store_keys(keys)
             if all(connected for connected, _ in reports):
                 return
 
@@ -127,53 +135,55 @@ class Lane:
         comm: Communicator,
         call: DeviceCall,
         operands: Operands,
-        engine: Engine | None,
+        backend: DeviceBackend | None,
         check: "_native.Work[None] | None",
     ) -> DeviceWork:
-        """Runs the call on the engine, or else through host memory.
+        """Runs the call on the backend, or else through host memory.
 
         If its check is still pending, that happens in the background.
         """
 
-        def conduct() -> None:
+        def run() -> None:
             if check is not None:
                 check.wait()
-            with self._watch(comm, call.name) as watch:
-                watch.raise_if_broken()
-                if engine is None:
-                    result = self._stage(watch, call, operands)
+            with self._watchdog(comm, call.name) as watchdog:
+                watchdog.raise_if_broken()
+                if backend is None:
+                    result = self._stage(watchdog, call, operands)
                 else:
-                    result = watch.result(self._move(engine, call, operands))
-                    watch.finish(call.check(self._inner, True))
-                delivery = self._crew.mover.submit(lambda: operands.deliver(result))
+                    result = watchdog.result(self._submit(backend, call, operands))
+                    watchdog.wait_inner(call.check(self._inner, True))
+                delivery = self._workers.compute.submit(lambda: operands.deliver(result))
                 _await(comm, delivery)
                 delivery.result()
 
         if check is not None:
-            ending = self._latest = self._crew.conductor.submit(conduct)
+            ending = self._latest = self._workers.async_calls.submit(run)
         else:
             self._await_latest(comm)
-            conduct()
+            run()
             ending = Future()
             ending.set_result(None)
         return DeviceWork(comm, operands, ending)
 
-    def _move(self, engine: Engine, call: DeviceCall, operands: Operands) -> "Future[Any]":
-        def move() -> Any:
-            result = operands.compute(lambda x: algorithms.run(engine, call, x))
-            engine.verify()
+    def _submit(
+        self, backend: DeviceBackend, call: DeviceCall, operands: Operands
+    ) -> "Future[Any]":
+        def compute() -> Any:
+            result = operands.compute(lambda x: algorithms.run(backend, call, x))
+            backend.verify()
             return result
 
-        return self._crew.mover.submit(move)
+        return self._workers.compute.submit(compute)
 
-    def _stage(self, watch: Watch, call: DeviceCall, operands: Operands) -> Any:
-        given = watch.result(self._crew.mover.submit(operands.host_bytes))
+    def _stage(self, watchdog: Watchdog, call: DeviceCall, operands: Operands) -> Any:
+        given = watchdog.result(self._workers.compute.submit(operands.host_bytes))
         result = np.empty(math.prod(call.output_shape) * call.item_size, np.uint8)
-        watch.finish(call.start_staged(self._inner, given, result))
+        watchdog.wait_inner(call.start_staged(self._inner, given, result))
         return operands.from_host_bytes(result, call.output_shape)
 
-    def _watch(self, comm: Communicator, during: str) -> Watch:
-        return Watch(comm, self._inner, during, self._crew.abort_engines)
+    def _watchdog(self, comm: Communicator, during: str) -> Watchdog:
+        return Watchdog(comm, self._inner, during, self._workers.abort_backends)
 
     def _await_latest(self, comm: Communicator) -> None:
         if self._latest is not None:
@@ -184,7 +194,7 @@ class Lane:
         """Has pending calls fail, and the threads end. It does not wait."""
         if self._latest is not None and not self._latest.done():
             _native.report_own_fault(self._inner, "left with calls pending")
-        self._crew.conductor.submit(self._crew.dismiss)
+        self._workers.async_calls.submit(self._workers.shut_down)
 
     def close(self, failing: bool) -> None:
         try:
@@ -201,28 +211,28 @@ class Lane:
             broken = _native.fault(self._inner) is not None
         finally:
             self._inner.close()
-            # The traceback of a failed call refers to this lane, and a program may keep it.
-            self.routes.clear()
+            # The traceback of a failed call refers to this context, and a program may keep it.
+            self.choices.clear()
             self._latest = None
-        self._crew.join(_SECONDS_TO_RELEASE_IF_BROKEN if broken else _SECONDS_TO_RELEASE)
+        self._workers.join(_SECONDS_TO_RELEASE_IF_BROKEN if broken else _SECONDS_TO_RELEASE)
 
 
-def _obstacle_in(cards: list[Card]) -> str:
+def _fallback_reason_in(device_infos: list[DeviceInfo]) -> str:
     owners: dict[str, int] = {}
-    for rank, card in enumerate(cards):
-        if card["obstacle"]:
-            return f"on rank {rank} {card['obstacle']}"
-        if owners.setdefault(card["device"], rank) != rank:
-            return f"ranks {owners[card['device']]} and {rank} share a device"
+    for rank, device_info in enumerate(device_infos):
+        if device_info["fallback_reason"]:
+            return f"on rank {rank} {device_info['fallback_reason']}"
+        if owners.setdefault(device_info["device"], rank) != rank:
+            return f"ranks {owners[device_info['device']]} and {rank} share a device"
     return ""
 
 
 @atexit.register
 def _stop_threads() -> None:
     """A thread that comes back from a framework while Python shuts down can abort the process."""
-    for lane in list(_lanes):
-        lane.abandon()
+    for context in list(_contexts):
+        context.abandon()
     join_all(_SECONDS_TO_RELEASE)
 
 
-os.register_at_fork(after_in_child=_lanes.clear)
+os.register_at_fork(after_in_child=_contexts.clear)
