@@ -1,4 +1,4 @@
-"""The c10d Backend: its life, from joining to shutdown."""
+"""The lifecycle of the c10d Backend: joining, changing members and shutdown."""
 
 import weakref
 from datetime import timedelta
@@ -8,7 +8,7 @@ from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
 from closeranks._errors import Evicted, RankFailure, Timeout
-from closeranks.torch import _ddp, _futures, _membership, _tables
+from closeranks.torch import _ddp, _futures, _membership, _world
 from closeranks.torch._calls import Calls
 from closeranks.torch._work import Work
 
@@ -24,7 +24,7 @@ class Backend(Calls):
     supports_time_estimate = _supports_time_estimate = property(lambda _: False)
 
     def __init__(self, rank: int, size: int, timeout: timedelta) -> None:
-        """It can make no call until it has adopted a communicator."""
+        """The backend can make no call before adopt()."""
         super().__init__(rank, size, timeout)
         self.member = rank
         self._options = c10d.Backend.Options(NAME, timeout)
@@ -99,7 +99,7 @@ class Backend(Calls):
         _membership.shrink(self.group(), [members[rank] for rank in ranks])
         if options is not None:
             self.set_timeout(options._timeout)
-        _tables.let_shrink_group_work_in_place()
+        _world.let_shrink_group_work_in_place()
         return self
 
     def get_reconfigure_handle(self) -> str:
@@ -123,4 +123,4 @@ class Backend(Calls):
 
 def _ddp_still_needs(group: object) -> bool:
     """Whether a model would broadcast its buffers in its next forward pass."""
-    return group is not None and any(m.will_sync_module_buffers() for m in _ddp._models_on(group))
+    return group is not None and any(m.will_sync_module_buffers() for m in _ddp.models_on(group))

@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
 from closeranks._native import Collective, run_batch, run_flat
-from closeranks.torch import _barriers, _lists
+from closeranks.torch import _barriers, _checks
 from closeranks.torch._sparse import all_reduce_sparse
 from closeranks.torch._work import Transfer, Work
 
@@ -39,7 +39,7 @@ _OPS = {
 def reduction_of(opts: Any) -> tuple[str, float | None]:
     """The op and the factor. The native call refuses, in its turn, an op that it does not know."""
     op = opts.reduceOp
-    if op == _SUM:  # It takes a fifth of the time of what follows.
+    if op == _SUM:  # Five times as fast as the lookup below.
         return "sum", None
     kind = op.op
     if name := _OPS.get(kind):
@@ -93,11 +93,11 @@ class Calls(c10d.Backend):
         )
 
     def _work(self, call: _native.Work[Any] | None, outputs: list[Any]) -> Work:
-        """A blocking call gives None."""
+        """`call` is None for a blocking call."""
         self.calls_made += 1
-        return self._noted(Work(call, outputs[:], self.communicator, self.group))
+        return self._record(Work(call, outputs[:], self.communicator, self.group))
 
-    def _noted(self, work: Work) -> Work:
+    def _record(self, work: Work) -> Work:
         if (works := vars(self.latest).get("works")) is not None:
             works.append(work)
         return work
@@ -107,12 +107,12 @@ class Calls(c10d.Backend):
         return self._work(call, _as_gloo_yields(outputs) if type(outputs) is list else [outputs])
 
     def _refuse(self, collective: Collective, opts: Any, fault: str) -> NoReturn:
-        """The call still takes its turn."""
+        """Raise here, and make the other ranks raise Mismatch in the same call."""
         _native.reject_call(self.communicator, collective, fault, opts.asyncOp)
-        raise _lists.InvalidArgument(f"{collective.name}: {fault}")
+        raise _checks.InvalidArgument(f"{collective.name}: {fault}")
 
     def _own_timeout(self, collective: Collective, opts: Any) -> timedelta | None:
-        """Also refuses a config, the other option that most collectives share."""
+        """The call's timeout, if set. Refuses `config`, which most options have as well."""
         if config := getattr(opts, "config", None):
             self._refuse(collective, opts, f"closeranks has no config, but got {list(config)}")
         return _timeout_of(opts)
@@ -128,7 +128,7 @@ class Calls(c10d.Backend):
         root: int = 0,
         splits: tuple[Any, Any] = (None, None),
     ) -> _native.Work[None] | None:
-        """Each side is a tensor, a list with one for each rank, or None."""
+        """Each operand is a tensor, a list with one for each rank, or None."""
         timeout = self._own_timeout(collective, opts)
         call = (self.communicator, collective, source, target, opts.asyncOp)
         return run_flat(*call, op, factor, root, *splits, None, timeout)
@@ -144,7 +144,7 @@ class Calls(c10d.Backend):
         root: int = 0,
         reduce_together: bool = False,
     ) -> _native.Work[None] | None:
-        """One native call for each pair of sides."""
+        """One native call for each pair of input and output."""
         if not inputs:
             self._refuse(collective, opts, "requires non-empty tensor list")
         timeout = self._own_timeout(collective, opts)
@@ -157,7 +157,7 @@ class Calls(c10d.Backend):
         kind, reduction = Collective.all_reduce, reduction_of(opts)
         if len(tensors) == 1 and not tensors[0].is_sparse:
             return self._work(self._run(kind, tensors[0], tensors[0], opts, *reduction), tensors)
-        if fault := _lists.unlike(tensors):
+        if fault := _checks.unlike(tensors):
             self._refuse(kind, opts, fault)
         if not tensors[0].is_sparse:
             call = self._run_all(kind, tensors, tensors, opts, *reduction, reduce_together=True)
@@ -177,7 +177,7 @@ class Calls(c10d.Backend):
 
     @_entry("reduce")
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        if fault := _lists.unfit_root(opts, self._size, tensors) or _lists.not_single(tensors):
+        if fault := _checks.unfit_root(opts, self._size, tensors) or _checks.not_single(tensors):
             self._refuse(Collective.reduce, opts, fault)
         rest = (*reduction_of(opts), opts.rootRank)
         call = self._run(Collective.reduce, tensors[0], tensors[0], opts, *rest)
@@ -187,7 +187,7 @@ class Calls(c10d.Backend):
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         """Each tensor gets the values of the root's rootTensor."""
         kind = Collective.broadcast
-        if fault := _lists.unfit_root(opts, self._size, tensors) or _lists.unlike(tensors):
+        if fault := _checks.unfit_root(opts, self._size, tensors) or _checks.unlike(tensors):
             self._refuse(kind, opts, fault)
         if len(tensors) == 1:
             call = self._run(kind, tensors[0], tensors[0], opts, root=opts.rootRank)
@@ -200,7 +200,7 @@ class Calls(c10d.Backend):
     @_entry("all_gather")
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         kind, count = Collective.all_gather, len(inputs)
-        if fault := _lists.unfit_for_all_gather(outputs, inputs, self._size):
+        if fault := _checks.unfit_for_all_gather(outputs, inputs, self._size):
             self._refuse(kind, opts, fault)
         if count == 1:
             call = self._run(kind, inputs[0], outputs[0], opts)
@@ -211,7 +211,7 @@ class Calls(c10d.Backend):
 
     @_entry("all_gather")
     def allgather_coalesced(self, by_rank: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        if fault := _lists.unfit_by_rank(by_rank, inputs, self._size):
+        if fault := _checks.unfit_by_rank(by_rank, inputs, self._size):
             self._refuse(Collective.all_gather, opts, fault)
         outputs = [list(column) for column in zip(*by_rank, strict=True)]
         call = self._run_all(Collective.all_gather, inputs, outputs, opts)
@@ -229,9 +229,9 @@ class Calls(c10d.Backend):
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         is_root = opts.rootRank == self._rank
         if fault := (
-            _lists.unfit_root(opts, self._size)
-            or _lists.not_single(inputs, "input tensor")
-            or _lists.unfit_pieces(outputs, "output", is_root, self._size)
+            _checks.unfit_root(opts, self._size)
+            or _checks.not_single(inputs, "input tensor")
+            or _checks.unfit_pieces(outputs, "output", is_root, self._size)
         ):
             self._refuse(Collective.gather, opts, fault)
         pieces = outputs[0] if is_root else None
@@ -247,9 +247,9 @@ class Calls(c10d.Backend):
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         is_root = opts.rootRank == self._rank
         if fault := (
-            _lists.unfit_root(opts, self._size)
-            or _lists.not_single(outputs, "output tensor")
-            or _lists.unfit_pieces(inputs, "input", is_root, self._size)
+            _checks.unfit_root(opts, self._size)
+            or _checks.not_single(outputs, "output tensor")
+            or _checks.unfit_pieces(inputs, "input", is_root, self._size)
         ):
             self._refuse(Collective.scatter, opts, fault)
         pieces = inputs[0] if is_root else None
@@ -259,7 +259,7 @@ class Calls(c10d.Backend):
     @_entry("reduce_scatter")
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         kind = Collective.reduce_scatter
-        if fault := _lists.not_single(outputs, "output") or _lists.not_single(inputs, "input"):
+        if fault := _checks.not_single(outputs, "output") or _checks.not_single(inputs, "input"):
             self._refuse(kind, opts, fault)
         call = self._run(kind, inputs[0], outputs[0], opts, *reduction_of(opts))
         return self._work(call, outputs)
@@ -303,10 +303,10 @@ class Calls(c10d.Backend):
         _barriers.monitored_barrier(self.communicator, timeout, wait_all_ranks)
 
     def _transfer(self, start: Any, tensors: Tensors, peer: int | None, tag: int) -> Work:
-        if fault := _lists.not_single(tensors):
-            raise _lists.InvalidArgument(f"{start.__name__}: {fault}")
+        if fault := _checks.not_single(tensors):
+            raise _checks.InvalidArgument(f"{start.__name__}: {fault}")
         call = start(tensors[0], peer, tag, async_op=True)
-        return self._noted(Transfer(call, tensors, self.communicator))
+        return self._record(Transfer(call, tensors, self.communicator))
 
     @_entry("send")
     def send(self, tensors: Tensors, destination: int, tag: int) -> Work:

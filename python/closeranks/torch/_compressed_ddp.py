@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from closeranks import _native
 from closeranks._native import Communicator
 from closeranks.torch import _ddp
-from closeranks.torch._blocks import BLOCK, BlockLayout
+from closeranks.torch._block_layout import BLOCK, BlockLayout
 from closeranks.torch._error_feedback import FeedbackSum
 from closeranks.torch._registry import communicator
 from closeranks.torch._sparse import all_reduce_sparse
@@ -58,7 +58,7 @@ class _Averager:
         self._wire = wire
         self._feedback = FeedbackSum(self._comm, wire) if error_feedback else None
         self._buckets: dict[int, _Bucket] = {}
-        # What this rank still owes to each parameter, wherever DDP moves it among the buckets.
+        # By parameter, since DDP may move a parameter to another bucket.
         self._residuals: dict[int, Tensor] = {}
         self._thread = ThreadPoolExecutor(1, "cr-gradients")
         self._latest: Future[Tensor] | None = None
@@ -95,7 +95,7 @@ class _Averager:
         if bucket is None or bucket.keys != [id(parameter) for parameter in parameters]:
             bucket = self._buckets[index] = _Bucket(parameters)
             if self._feedback is not None and bucket.take_residuals(self._residuals):
-                self._feedback.hand_to_owners(bucket.residual)
+                self._feedback.redistribute(bucket.residual)
         if self._feedback is None:
             dtype = torch.float32 if gradients.dtype == torch.float64 else None
             # The call cuts its input evenly, which must be between blocks.

@@ -12,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
 from closeranks._native import Collective, run_flat
-from closeranks.torch._blocks import BlockLayout
+from closeranks.torch._block_layout import BlockLayout
 from closeranks.torch._calls import reduction_of
 from closeranks.torch._registry import communicator
 
@@ -76,8 +76,8 @@ class AllGather(_Collective):
         async_op: bool = False,
     ) -> dist.Work | None:
         layout = BlockLayout(_from_fsdp("inp_split_sizes"))
-        sides = (input_tensor, output_tensor)
-        return self._run(group, Collective.all_gather, layout, *sides, async_op)
+        operands = (input_tensor, output_tensor)
+        return self._run(group, Collective.all_gather, layout, *operands, async_op)
 
 
 class ReduceScatter(_Collective):

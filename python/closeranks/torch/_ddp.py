@@ -19,23 +19,23 @@ _models: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictio
 _set_state = DistributedDataParallel.__setstate__
 
 
-def _notice(parent: torch.nn.Module, _name: str, _child: torch.nn.Module) -> None:
+def _track(parent: torch.nn.Module, _name: str, _child: torch.nn.Module) -> None:
     if isinstance(parent, DistributedDataParallel):
         _models.setdefault(parent, 0)
 
 
 @functools.wraps(_set_state)
-def _notice_copy(model: Any, state: Any) -> None:
+def _track_copy(model: Any, state: Any) -> None:
     _set_state(model, state)  # type: ignore[no-untyped-call]
     _models[model] = len(model._comm_hooks)
 
 
-# A group is not told who uses it, but every DDP adopts the module that it wraps, or is a copy.
-register_module_module_registration_hook(_notice)
-DistributedDataParallel.__setstate__ = _notice_copy  # type: ignore[method-assign]
+# A group does not know its models. A new DDP registers the module that it wraps, or is a copy.
+register_module_module_registration_hook(_track)
+DistributedDataParallel.__setstate__ = _track_copy  # type: ignore[method-assign]
 
 
-def _models_on(group: object) -> list[Any]:
+def models_on(group: object) -> list[Any]:
     return [
         model
         for model in _models
@@ -52,7 +52,7 @@ class HookState(abc.ABC):
 
 
 def release_hooks(group: object) -> None:
-    for model in _models_on(group):
+    for model in models_on(group):
         for _, state in model._comm_hooks:
             if isinstance(state, HookState):
                 state.release()
@@ -61,7 +61,7 @@ def release_hooks(group: object) -> None:
 def restart(group: object) -> None:
     """Make the group's models forget the step that they were in, and the number of ranks."""
     release_hooks(group)
-    for model in _models_on(group):
+    for model in models_on(group):
         model._update_process_group(group)
         model.require_forward_param_sync = True
         if model.static_graph:
@@ -70,7 +70,7 @@ def restart(group: object) -> None:
 
 def compare_replicas_before_next_step(group: object) -> None:
     """Without all or nothing, some survivors may have finished the step in which others failed."""
-    for model in _models_on(group):
+    for model in models_on(group):
         if _compare_replicas not in model._forward_pre_hooks.values():
             model.register_forward_pre_hook(_compare_replicas)
 
@@ -110,10 +110,10 @@ def wait_before_ddp_does(group: object, wait: Callable[[], Any]) -> None:
     """Let an error leave backward() as itself: a future would flatten it to a RuntimeError."""
     if torch._C._current_graph_task_id() == -1:
         return
-    models = _models_on(group)
+    models = models_on(group)
     if not models or any(getattr(m, "_require_manual_backward_finalization", 0) for m in models):
         return
     if torch._C._current_autograd_node() is None:
-        wait()  # These are the last moments of backward, in which a static graph first reduces.
+        wait()  # A static graph first reduces after the last node of backward.
     else:
         torch.autograd.Variable._execution_engine.queue_callback(wait)

@@ -21,8 +21,8 @@ class FeedbackSum:
     def __init__(self, comm: Communicator, wire: str) -> None:
         self._comm = comm
         self._wire = wire
-        self._neighbours = _neighbours(comm)
-        self._host = comm.split(self._neighbours[0])
+        self._local_ranks = _local_ranks(comm)
+        self._host = comm.split(self._local_ranks[0])
         self._alone = comm.split(comm.rank)
         self.communicators = (self._host, self._alone)
 
@@ -36,18 +36,18 @@ class FeedbackSum:
         if self._host.size < comm.size:
             for part in self._sum_over_host(values, pieces):
                 outgoing = values[part]
-                self._carry(outgoing, residual[part], tensor_ids[part])
+                self._add_residual(outgoing, residual[part], tensor_ids[part])
                 # A call among one rank rounds exactly as the wire does.
                 self._alone.broadcast(outgoing, out=outgoing, wire=self._wire)
                 residual[part].sub_(outgoing)
         splits, own = _lengths(pieces), pieces[comm.rank]
         total = comm.reduce_scatter(values, splits=splits, wire=self._wire)
-        self._carry(total, residual[own], tensor_ids[own])
+        self._add_residual(total, residual[own], tensor_ids[own])
         comm.all_gather(total, splits=splits, out=values, wire=self._wire)
         residual[own].sub_(values[own])
 
-    def hand_to_owners(self, residual: Tensor) -> None:
-        """For blocks that have moved, and so are rounded by other ranks now. A collective."""
+    def redistribute(self, residual: Tensor) -> None:
+        """Send the residuals of moved blocks to the ranks that round them now. A collective."""
         pieces = _cut(len(residual), self._comm.size)
         total = self._comm.reduce_scatter(residual, splits=_lengths(pieces))
         residual.zero_()[pieces[self._comm.rank]] = total
@@ -62,13 +62,13 @@ class FeedbackSum:
         parts: list[slice] = []
         for owner, piece in enumerate(pieces):
             start, stop = max(piece.start, share.start), min(piece.stop, share.stop)
-            if start < stop and owner not in self._neighbours:
+            if start < stop and owner not in self._local_ranks:
                 if parts and parts[-1].stop == start:
                     start = parts.pop().start
                 parts.append(slice(start, stop))
         return parts
 
-    def _carry(self, values: Tensor, residual: Tensor, tensor_ids: Tensor) -> None:
+    def _add_residual(self, values: Tensor, residual: Tensor, tensor_ids: Tensor) -> None:
         """Add the residual to values that are about to be rounded, and copy the result back to it.
 
         The program may have clipped or skipped a spike, so a block's residual is dropped if it is
@@ -87,7 +87,7 @@ class FeedbackSum:
         residual[idle] = waiting
 
 
-def _neighbours(comm: Communicator) -> list[int]:
+def _local_ranks(comm: Communicator) -> list[int]:
     """The ranks that share memory with this one, whose values reach it unrounded."""
     labels = hosts(comm)
     return [rank for rank, label in enumerate(labels) if label == labels[comm.rank]]

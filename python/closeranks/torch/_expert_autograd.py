@@ -16,7 +16,7 @@ R = TypeVar("R")
 
 
 def _refuse(experts: object, collective: Collective, error: TypeError) -> NoReturn:
-    """A bad call takes its turn, so that the other ranks raise too."""
+    """Make the other ranks raise too if the arguments of a call are bad."""
     if isinstance(experts, Experts):
         _native.refuse(experts, collective, str(error))
     raise error
@@ -170,7 +170,7 @@ class _Combined(torch.autograd.Function):
         factors = _native.dispatch_again(experts, factors, routed).gather(1, columns)
         by_row = _native.dispatch_again(experts, gradient, routed).float()
 
-        # Each row's product goes home in the column of its choice, where all other rows have 0.
+        # Each row's product returns in the column of its choice, where all other rows have 0.
         products = by_row.new_zeros(len(columns), top_k + 1)
         products.scatter_(1, columns, (by_row * outputs).sum(1, keepdim=True))
         products = _native.combine_as_weighted(experts, products, routed, torch.ones_like(applied))

@@ -26,7 +26,7 @@ def attach(group: "Group") -> Any:
         return attach_hook(group)
     backend, ranks = group._backend, list(range(group.size()))
     if dist.is_initialized() and backend.joined and group not in _membership.across_jobs:
-        job = _membership._job_members()
+        job = _membership.job_members()
         ranks = [job.index(member) for member in backend.communicator.members]
     # torch has a record for each backend's name, and the default is Gloo's.
     backend.getBackendName = lambda: "gloo"  # type: ignore[method-assign]

@@ -1,4 +1,4 @@
-"""The ProcessGroup: torch's own, but it skips the dispatcher when nothing is watching.
+"""The ProcessGroup: torch's own, but it skips the dispatcher unless a hook or mode needs it.
 
 The dispatcher and its hooks cost ten times as much as a small collective.
 """
@@ -16,7 +16,7 @@ from closeranks._native import Collective, Communicator, group_method
 from closeranks.torch import _flight_recorder
 from closeranks.torch._backend import Backend
 from closeranks.torch._calls import profiling, reduction_of
-from closeranks.torch._meeting import join_within
+from closeranks.torch._rendezvous import join_within
 from closeranks.torch._version import TORCH_VERSION
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -47,8 +47,8 @@ _FORMS: dict[str, tuple[int, type]] = {
     "recv_anysource": (2, int),
 }
 
-# The methods whose common calls stay in native code: the collective, and whether each side is a
-# list with an entry for each call.
+# The methods whose common calls stay in native code: the collective, and whether each operand is
+# a list with an entry for each call.
 _NATIVE = {
     "allreduce": (Collective.all_reduce, True),
     "allreduce_coalesced": (Collective.all_reduce, True),
@@ -150,7 +150,7 @@ class Group(dist.ProcessGroup):
         super().__init__(store, backend.rank(), backend.size())
         self._backend = backend
         backend.group = weakref.ref(self)
-        self._meets_without_store = False
+        self._joins_without_store = False
         self._recorder: Any = None
         # With these settings there are hooks that must see every call.
         self._hooked = _flight_recorder.wanted() or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
@@ -160,7 +160,7 @@ class Group(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return self._backend.getBackendName()
 
-    # torch's own copies of these two cannot change.
+    # The base class keeps the rank and size that the group began with.
     def getRank(self) -> int:
         return self._backend._rank
 
@@ -168,7 +168,7 @@ class Group(dist.ProcessGroup):
         return self._backend._size
 
     def _set_group_desc(self, description: str) -> None:
-        """torch calls this last when it makes a group."""
+        """Attach the recorder here, in the last call that torch makes on a new group."""
         super()._set_group_desc(description)
         if _flight_recorder.wanted() and self._recorder is None:
             self._recorder = _flight_recorder.attach(self)
@@ -188,7 +188,7 @@ class Group(dist.ProcessGroup):
 
     def _join_again(self, timeout: float, elastic: bool | None) -> Communicator | None:
         """An independent communicator of the same ranks, or None if the store is to be used."""
-        if not self._meets_without_store:
+        if not self._joins_without_store:
             return None
         ranks = list(range(self.size()))
         return join_within(self._backend.communicator, ranks, timeout, elastic, as_child=False)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from closeranks import _native
 from closeranks._native import Communicator
-from closeranks.torch import _ddp, _stale, _tables
+from closeranks.torch import _ddp, _stale, _world
 
 if TYPE_CHECKING:
     from closeranks.torch._group import Group
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 across_jobs: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
-def _job_members() -> list[int]:
+def job_members() -> list[int]:
     """The id of each global rank."""
     job = dist.distributed_c10d._get_default_group()
     backend = getattr(job, "_backend", None)
@@ -29,27 +29,27 @@ def _adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> Non
     may_differ = group._backend.joined and not group._backend.communicator.elastic
     group._backend.adopt(communicator)
     is_job, name = group is dist.group.WORLD, _native.group_name(communicator)
-    _stale.retire(None if is_job else group.group_name, alone=dist.get_world_size() == 1)
+    _stale.invalidate(None if is_job else group.group_name, alone=dist.get_world_size() == 1)
     if is_job:
-        group._meets_without_store = True
-        for subgroup in _tables.subgroups():
+        group._joins_without_store = True
+        for subgroup in _world.subgroups():
             _ddp.restart(subgroup)  # Or its models' hooks might fire in a later backward.
-        _tables.renumber_job(group, name, keeps_store)
+        _world.renumber_job(group, name, keeps_store)
     elif group in across_jobs:
-        _tables.renumber_subgroup(group, name, list(range(communicator.size)))
+        _world.renumber_subgroup(group, name, list(range(communicator.size)))
     else:
-        members = _job_members()
+        members = job_members()
         ranks = [members.index(each) for each in communicator.members]
-        _tables.renumber_subgroup(group, name, ranks)
+        _world.renumber_subgroup(group, name, ranks)
     _ddp.restart(group)
     if may_differ:
         _ddp.compare_replicas_before_next_step(group)
 
 
-def _release_subgroups(group: "Group") -> None:
-    """Ranks that wait in a subgroup would never come to the default group's meeting."""
+def _abort_subgroups(group: "Group") -> None:
+    """Ranks that wait in a subgroup would never come to the default group's shrink."""
     if group is dist.group.WORLD:
-        for subgroup in _tables.subgroups():
+        for subgroup in _world.subgroups():
             subgroup.abort()
 
 
@@ -57,7 +57,7 @@ def shrink(group: "Group", exclude: Iterable[int]) -> None:
     old = group._backend.communicator
     if group is dist.group.WORLD:
         old.interrupt()
-    _release_subgroups(group)
+    _abort_subgroups(group)
     new = old.shrink(exclude)
     _adopt(group, new, keeps_store=0 in new.members)
 
@@ -81,18 +81,18 @@ def reconfigure(group: "Group", options: Any) -> None:
     peers = [_read_handle(handle) for handle in handles]
     if isinstance(handles, set):
         peers.sort()
-    members, cards = [member for member, _ in peers], [card for _, card in peers]
+    members, infos = [member for member, _ in peers], [info for _, info in peers]
     distinct = len(set(members)) == len(members)
     is_subgroup = group is not dist.group.WORLD and group not in across_jobs
-    if is_subgroup and not (distinct and set(members) <= set(_job_members())):
+    if is_subgroup and not (distinct and set(members) <= set(job_members())):
         raise ValueError("reconfigure: a subgroup can hold only ranks of the default group")
     if not distinct:  # They come from different jobs.
         members = list(range(len(members)))
 
     timeout = options.timeout or backend.timeout
-    new = _native.join_by_peer_infos(cards, members, options.uuid % 2**64, timeout)
+    new = _native.join_by_peer_infos(infos, members, options.uuid % 2**64, timeout)
     _native.set_timeout(new, backend.timeout)
-    _release_subgroups(group)
+    _abort_subgroups(group)
     backend.abort()
     backend.shutdown()
     _adopt(group, new, keeps_store=False)
@@ -100,7 +100,7 @@ def reconfigure(group: "Group", options: Any) -> None:
 
 def _read_handle(handle: str) -> tuple[int, bytes]:
     try:
-        member, card = handle.split(":")
-        return int(member), bytes.fromhex(card)
+        member, info = handle.split(":")
+        return int(member), bytes.fromhex(info)
     except ValueError:
         raise ValueError(f"reconfigure: {handle!r} is not a handle of closeranks") from None

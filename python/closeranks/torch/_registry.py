@@ -7,18 +7,18 @@ from typing import Any
 import torch.distributed as dist
 
 from closeranks import _native, _torch_store
-from closeranks.torch import _membership, _stale, _tables
+from closeranks.torch import _membership, _stale, _world
 from closeranks.torch._backend import NAME, Backend
 from closeranks.torch._group import Group
-from closeranks.torch._meeting import (
+from closeranks.torch._rendezvous import (
+    bypass_for_newcomer,
     is_newcomer,
     join_as_newcomer,
     join_within,
-    spare_newcomers_the_rendezvous,
 )
 
 # Of a group that it made itself, torch holds only the C++ half of a backend, and may wrap that.
-_guests: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
+_mixed_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
 
 
 def _shares_group_with_other_backends() -> bool:
@@ -39,7 +39,7 @@ def _join(options: Any) -> _native.Communicator:
     parent = None
     if options.global_ranks_in_group and isinstance(job, Group) and job._backend.joined:
         parent = job._backend.communicator
-        if job._meets_without_store:
+        if job._joins_without_store:
             return join_within(parent, ranks, options.timeout)
     rank = options.group_rank
     return _torch_store.join(options.store, rank, ranks, options.timeout, parent=parent)
@@ -55,16 +55,16 @@ def _create(options: Any, _backend_options: object) -> Group | Backend:
         backend.adopt(joined)
     is_job = dist.group.WORLD is None
     if is_job and joined is not None and joined.epoch > 0:
-        _stale.retire(None, alone=False)
-        _tables.name_newcomers_job(_native.group_name(joined))
+        _stale.invalidate(None, alone=False)
+        _world.name_newcomers_job(_native.group_name(joined))
     elif is_job:
         _stale.begin_job(backend.rank(), backend.size())
     if _shares_group_with_other_backends():
-        _guests[options.process_group] = backend
+        _mixed_groups[options.process_group] = backend
         return backend
     group = Group(options.store, backend)
     # The store would not tell those who wait in it that a rank has died.
-    group._meets_without_store = joined is not None and (joined.elastic or joined.epoch > 0)
+    group._joins_without_store = joined is not None and (joined.elastic or joined.epoch > 0)
     if not (is_job or options.global_ranks_in_group):
         _membership.across_jobs.add(group)
     return group
@@ -77,7 +77,7 @@ def _register_as(name: str) -> None:
 def register() -> None:
     """Make "closeranks" a backend name."""
     _register_as(NAME)
-    spare_newcomers_the_rendezvous()
+    bypass_for_newcomer()
 
 
 def replace_gloo() -> None:
@@ -94,7 +94,7 @@ def communicator(group: dist.ProcessGroup | None = None) -> _native.Communicator
         group = dist.distributed_c10d._get_default_group()
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError("this rank is not a member of the group")
-    backend = group._backend if isinstance(group, Group) else _guests.get(group)
+    backend = group._backend if isinstance(group, Group) else _mixed_groups.get(group)
     if backend is None:
         raise ValueError(
             f"the group runs on {dist.get_backend(group)!r}, not on closeranks; "

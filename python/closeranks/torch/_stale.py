@@ -1,6 +1,6 @@
 """Makes torch's objects raise once a change of members has left them with the old ranks.
 
-A group is repaired in place and is not told who uses it. So the meshes are noted as they are made.
+A group is repaired in place and does not know its users, so this tracks each new DeviceMesh.
 """
 
 import functools
@@ -27,7 +27,7 @@ _fsdp1_modules: weakref.WeakSet[Any] = weakref.WeakSet()
 _generations = itertools.count(-1, -1)
 _NO_JOB = (-1, 0)
 # This process's rank and size when its default group began. None once any group has changed.
-_first_place: tuple[int, int] | None = _NO_JOB
+_first_position: tuple[int, int] | None = _NO_JOB
 
 
 def _refuse(what: str, *_arguments: Any, **_options: Any) -> NoReturn:
@@ -66,8 +66,8 @@ def _note_new(mesh: DeviceMesh, _: None) -> None:
 @_wrap("__setstate__")
 def _note_copy(mesh: DeviceMesh, _: None) -> None:
     _meshes[id(mesh)] = mesh
-    if _first_place is None and not set(_names(mesh)) <= set(records._world.pg_names.values()):
-        _spoil(mesh, mesh._thread_id or next(_generations))
+    if _first_position is None and not set(_names(mesh)) <= set(records._world.pg_names.values()):
+        _invalidate_mesh(mesh, mesh._thread_id or next(_generations))
 
 
 @_wrap("_stable_hash")
@@ -76,8 +76,8 @@ def _key_compiled_graphs_by_group(mesh: DeviceMesh, layout: str) -> str:
     return f"{layout} {_names(mesh)} {getattr(mesh, '_coordinate_on_dim', None)}"
 
 
-def _spoil(mesh: Any, generation: int) -> None:
-    """Its coordinate stays, so that a checkpoint can take the shards that have survived."""
+def _invalidate_mesh(mesh: Any, generation: int) -> None:
+    """The mesh keeps its coordinate, so that a checkpoint can take the surviving shards."""
     mesh._dim_group_names = [_NO_GROUP] * mesh.ndim
     mesh._pg_registry = {}
     # Equality and torch.compile's guards compare this. DTensor mixes up meshes that are equal.
@@ -93,24 +93,24 @@ class _NoCoordinate(tuple[int, ...]):
 
 def begin_job(rank: int, size: int) -> None:
     """After destroy_process_group, torch gives the new groups the names of the old ones."""
-    global _first_place
-    if _first_place not in (_NO_JOB, (rank, size)):
-        retire(None, alone=size == 1)
-    _first_place = rank, size
+    global _first_position
+    if _first_position not in (_NO_JOB, (rank, size)):
+        invalidate(None, alone=size == 1)
+    _first_position = rank, size
 
 
-def retire(group_name: str | None, alone: bool) -> None:
-    """Spoil what was built on that group, or with None on any. `alone` is for a job of one."""
-    global _first_place
-    _first_place = None
+def invalidate(group_name: str | None, alone: bool) -> None:
+    """Invalidate what was built on the group, or with None on any. `alone`: the job has 1 rank."""
+    global _first_position
+    _first_position = None
     generation = next(_generations)
     for mesh in list(_meshes.values()):
         if not _is_stale(mesh) and (group_name is None or group_name in _names(mesh)):
-            _spoil(mesh, generation)
+            _invalidate_mesh(mesh, generation)
         if alone and _is_stale(mesh) and mesh.size() > 1:
             # A single rank's checkpoint is not checked for missing shards.
             mesh._coordinate_on_dim = _NoCoordinate()
-    _spoil_fsdp(group_name)
+    _invalidate_fsdp(group_name)
     _watch_sharded_optimizers()
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor.debug import _clear_sharding_prop_cache
@@ -129,7 +129,7 @@ def _note_fsdp1(parent: torch.nn.Module, name: str, _child: torch.nn.Module) -> 
 register_module_module_registration_hook(_note_fsdp1)
 
 
-def _spoil_fsdp(group_name: str | None) -> None:
+def _invalidate_fsdp(group_name: str | None) -> None:
     """FSDP holds the group itself, and does not ask its mesh again."""
     refuse = functools.partial(_refuse, "FSDP module")
     for module in _fsdp1_modules:

@@ -117,7 +117,7 @@ class Transfer(Work):
         return False
 
 
-class _Carrier(c10d.Backend):
+class _WorkReturner(c10d.Backend):
     def __init__(self, work: Work) -> None:
         super().__init__(0, 1)
         self._work = work
@@ -129,10 +129,10 @@ class _Carrier(c10d.Backend):
 def _with_python_half(work: Work) -> dist.Work:
     """A Work for torch's C++ code to keep.
 
-    Given ours, it keeps only the C++ half, whose wait never ends. It keeps the Python half too only
-    of a Work that a backend has returned.
+    torch keeps the Python half only of a Work that a backend has returned, and without that half
+    wait() never ends.
     """
-    held: dist.Work = c10d.Backend.barrier(_Carrier(work), c10d.BarrierOptions())  # type: ignore[attr-defined]
+    held: dist.Work = c10d.Backend.barrier(_WorkReturner(work), c10d.BarrierOptions())  # type: ignore[attr-defined]
     return held
 
 

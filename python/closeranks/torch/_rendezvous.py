@@ -30,7 +30,7 @@ def _receive(communicator: Communicator, source: int, timeout: float | timedelta
     except Timeout:
         if arrival.done():
             raise
-        # Or the pending receive would take the message of a later meeting.
+        # Or the pending receive would take the message for a later group.
         _native.report_own_fault(communicator, f"gave up forming a group with rank {source}")
         cause = f"forming a group timed out waiting for rank {source}"
         raise Timeout(cause, [communicator.members[source]]) from None
@@ -50,20 +50,20 @@ def join_within(
     A child breaks when its parent is interrupted.
     """
     leader, *others = ranks
-    card = _native.own_peer_info().hex().encode()
+    info = _native.own_peer_info().hex().encode()
     if parent.rank == leader:
-        cards = [card, *(_receive(parent, rank, timeout) for rank in others)]
-        roll = b" ".join([str(secrets.randbits(63)).encode(), *cards])
+        infos = [info, *(_receive(parent, rank, timeout) for rank in others)]
+        reply = b" ".join([str(secrets.randbits(63)).encode(), *infos])
         for rank in others:
-            _send(parent, roll, rank)
+            _send(parent, reply, rank)
     else:
-        _send(parent, card, leader)
-        roll = _receive(parent, leader, timeout)
-    name, *texts = roll.decode().split()
+        _send(parent, info, leader)
+        reply = _receive(parent, leader, timeout)
+    name, *texts = reply.decode().split()
     members = [parent.members[rank] for rank in ranks]
-    cards = [bytes.fromhex(text) for text in texts]
-    family = parent if as_child else None
-    return _native.join_by_peer_infos(cards, members, int(name), timeout, elastic, family)
+    infos = [bytes.fromhex(text) for text in texts]
+    tree = parent if as_child else None
+    return _native.join_by_peer_infos(infos, members, int(name), timeout, elastic, tree)
 
 
 class _NoStore(Store):
@@ -82,7 +82,7 @@ class _NoStore(Store):
 
 
 NO_STORE = _NoStore()
-# From a newcomer's rendezvous, which must tell torch its rank, to the making of its group.
+# A newcomer joins in the rendezvous, which must return its rank. Its group takes this later.
 _admitted: list[Communicator] = []
 _is_member = False
 _SCHEMES = ("env", "tcp", "file")
@@ -91,17 +91,19 @@ _own_handlers = {scheme: _handlers[scheme] for scheme in _SCHEMES}
 
 
 def is_newcomer() -> bool:
-    """Until it is admitted. Its later groups and stores are like those of any other rank."""
+    """Whether this process has yet to be admitted to a running job."""
     return _native.join_requested() and not _is_member
 
 
-def _knock(_url: str, timeout: timedelta | None = None) -> Iterator[tuple[Store, int, int]]:
+def _newcomer_rendezvous(
+    _url: str, timeout: timedelta | None = None
+) -> Iterator[tuple[Store, int, int]]:
     _admitted.append(joined := _native.join_job(timeout))
     yield NO_STORE, joined.rank, joined.size
 
 
 def join_as_newcomer(timeout: timedelta) -> Communicator:
-    """A program that brings its own store has had no rendezvous."""
+    """Join now if torch skipped the rendezvous, as it does when the program passes a store."""
     global _is_member
     joined = _admitted.pop() if _admitted else _native.join_job(timeout)
     _is_member = True
@@ -109,7 +111,7 @@ def join_as_newcomer(timeout: timedelta) -> Communicator:
     return joined
 
 
-def spare_newcomers_the_rendezvous() -> None:
-    """A running job's rendezvous is over, and its host may be dead."""
+def bypass_for_newcomer() -> None:
+    """Replace torch's rendezvous: a running job's is over, and its host may be dead."""
     if is_newcomer():
-        _handlers.update(dict.fromkeys(_SCHEMES, _knock))
+        _handlers.update(dict.fromkeys(_SCHEMES, _newcomer_rendezvous))

@@ -1,4 +1,4 @@
-"""Keeps torch's own records true when the members of a group change."""
+"""Updates distributed_c10d._world, torch's record of all groups, when their members change."""
 
 import functools
 import hashlib
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 from torch.distributed import distributed_c10d as records
 
-from closeranks.torch._meeting import NO_STORE
+from closeranks.torch._rendezvous import NO_STORE
 
 _world = records._world
 
@@ -26,7 +26,7 @@ def renumber_job(job: dist.ProcessGroup, name: str, keeps_store: bool) -> None:
     _world.pg_group_ranks[job] = {rank: rank for rank in range(job.size())}
     records._update_default_pg(job)
     _rename(job, name)
-    # Subgroups are named by this count. It must be the same on all ranks, and never come round.
+    # Subgroups are named by this count. All ranks must agree on it, and no value may repeat.
     _world.group_count = int(hashlib.sha256(name.encode()).hexdigest()[:15], 16)
     if not keeps_store:
         _world.pg_map[job] = (_world.pg_map[job][0], NO_STORE)
@@ -63,7 +63,7 @@ def let_shrink_group_work_in_place() -> None:
     """Have shrink_group return the group as it is, if its backend has shrunk in place.
 
     torch would reconnect to a store that may be dead, list the wrong ranks, and wrap the backend
-    in a plain group that DDP takes for Gloo's. It offers no way to step in but this.
+    in a plain group that DDP takes for Gloo's. torch has no hook for this.
     """
     rebuild = records._finalize_shrunk_group
 

@@ -11,7 +11,7 @@ Tensors = list[Tensor]
 
 
 class InvalidArgument(ValueError, RuntimeError):
-    """Ours is a ValueError, and programs that were written for Gloo catch a RuntimeError."""
+    """closeranks raises ValueError, but programs written for Gloo catch a RuntimeError."""
 
 
 def unlike(tensors: Tensors) -> str | None:
