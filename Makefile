@@ -169,18 +169,20 @@ test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.r
 	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" $(PYTEST) $(PYTEST_ARGS)
 
 test-oldest: $(OLDEST)/.closeranks
-	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" $(PYTEST) tests/python/test_torch_*.py $(PYTEST_ARGS)
+	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" $(PYTEST) tests/python/torch_adapter $(PYTEST_ARGS)
+
+CHAOS_PYTHON := PYTHONPATH=tests/python/support:scripts $(NEWEST)/bin/python
 
 chaos: $(NEWEST)/.closeranks
 	@scripts/require iproute2 nftables
-	$(NEWEST)/bin/python tests/python/chaos.py $(CHAOS_ARGS)
+	$(CHAOS_PYTHON) tests/chaos/chaos.py $(CHAOS_ARGS)
 
 chaos-experts: $(NEWEST)/.closeranks
-	$(NEWEST)/bin/python tests/python/chaos_experts.py $(CHAOS_ARGS)
+	$(CHAOS_PYTHON) tests/chaos/chaos_experts.py $(CHAOS_ARGS)
 
 soak: $(NEWEST)/.closeranks
 	@scripts/require iproute2
-	$(NEWEST)/bin/python tests/python/soak.py $(SOAK_ARGS)
+	$(CHAOS_PYTHON) tests/chaos/soak.py $(SOAK_ARGS)
 
 # Style
 

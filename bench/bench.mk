@@ -66,7 +66,7 @@ bench-experts: $(NEWEST)/.closeranks build/venv/openmpi/.ready
 
 bench-shaped bench-wire bench-scale: bench-%: $(NEWEST)/.closeranks
 	@scripts/require iproute2
-	PYTHONPATH=tests/python $(NEWEST)/bin/python bench/$*.py $(BENCH_ARGS)
+	PYTHONPATH=scripts $(NEWEST)/bin/python bench/$*.py $(BENCH_ARGS)
 
 build/venv/openmpi/.ready: requirements/openmpi.txt | $(UV)
 	$(call install,openmpi,Open MPI (7 MB))

@@ -85,7 +85,7 @@ def test_collectives_on_two_nodes_match_numpy(launcher):
 @needs_jax
 def test_the_example_trains_to_the_same_loss_as_on_gloo(launcher):
     def train(command, **env):
-        example = HERE.parents[1] / "examples" / "jax_mlp.py"
+        example = HERE.parents[2] / "examples" / "jax_mlp.py"
         job = launcher.start(
             host.command(command, "-n", 2, "--jax", example, "--steps=60"), env=env
         )

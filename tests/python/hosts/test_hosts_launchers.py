@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from clusters import missing, new_cluster
 from launching import CLOSERANKS
 
-REPOSITORY = Path(__file__).parents[2]
+REPOSITORY = Path(__file__).parents[3]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 REPORT = """
 import os, numpy as np, closeranks as cr

@@ -88,6 +88,6 @@ def test_a_name_in_lower_case_warns_and_lists_the_documented_settings():
     program = "import closeranks as cr; assert not cr.init().elastic"
     (output,) = run_program(1, program, env={"closeranks_elastic": "1"})
     assert "unknown setting closeranks_elastic" in output
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/settings.md").read_text()
     documented = re.findall(r"^\| `CLOSERANKS_(\w+)`", page, re.MULTILINE)
     assert sorted(documented) == re.findall(r"CLOSERANKS_(\w+)", output) == NAMES.split()

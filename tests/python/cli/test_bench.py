@@ -163,7 +163,7 @@ def test_the_command_line_imports_neither_numpy_nor_torch():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-SUITE = Path(__file__).parents[2] / "bench" / "suite.py"
+SUITE = Path(__file__).parents[3] / "bench" / "suite.py"
 PAGE = "Above\n<!-- make bench: all_reduce -->\nstale\n<!-- end -->\nBelow\n"
 
 

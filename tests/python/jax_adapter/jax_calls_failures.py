@@ -15,7 +15,7 @@ import closeranks as cr
 import closeranks.jax as crj
 from ranks import FORK, interrupt_once_asleep, run_joined, run_ranks
 
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
+sys.path.append(str(Path(__file__).parents[3] / "examples"))
 import jax_elastic
 
 # XLA runs a cheap program on the caller's thread, and any other in the background.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-RUNNER = Path(__file__).parents[1] / "torch_suite" / "run_torch_suite.py"
+RUNNER = Path(__file__).parents[2] / "torch_suite" / "run_torch_suite.py"
 
 # From `run_torch_suite.py gloo`. Gloo fails four more tests, of all_to_all on uneven lists.
 PASSED_BY_GLOO = {"2.14.1": 120, "2.16.0": 120}

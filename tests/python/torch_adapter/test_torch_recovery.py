@@ -20,7 +20,7 @@ from closeranks.torch import _backend, communicator, recover
 from ranks import FORK, Died, run_ranks
 from torch_jobs import assert_job_is, die, run_elastic, run_job
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 STEPS = 5
 # Room for one parameter each, so that a step has several buckets in flight.
 SMALL_BUCKETS = {"bucket_cap_mb": 1e-5}

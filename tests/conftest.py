@@ -12,6 +12,11 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 pytest.register_assert_rewrite("cases", "format_oracle", "layouts", "oracle")
 
 
+def pytest_configure(config):
+    # The programs that tests start import the same support modules.
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, config.getini("pythonpath")))
+
+
 @pytest.fixture
 def launcher(tmp_path):
     with Launcher(tmp_path) as launcher:

@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,4 +174,4 @@ def test_exiting_straight_after_the_last_call_fails_nobody(letters, transport, t
                 print("turn", turn, end=" ", flush=True)
                 run_joined(4, last_call, timeout=20)
     """
-    run_program(1, program, timeout=200, env={"PYTHONPATH": str(Path(__file__).parent)})
+    run_program(1, program, timeout=200)

@@ -13,7 +13,7 @@ import pytest
 from closeranks._native import RankLayout
 from clusters import missing
 
-MEGATRON = Path(__file__).parents[2] / "build/megatron/megatron/core/parallel_state.py"
+MEGATRON = Path(__file__).parents[3] / "build/megatron/megatron/core/parallel_state.py"
 DENSE = ("tp", "cp", "dp", "pp")
 EXPERT = ("etp", "ep", "edp", "pp")
 

@@ -17,7 +17,7 @@ JAXLIB = importlib.util.find_spec("jaxlib")
 pytestmark = pytest.mark.skipif(JAXLIB is None, reason="needs JAX")
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+ROOT = HERE.parents[2]
 
 
 def test_our_declarations_match_the_header_of_jaxlib():
