@@ -12,6 +12,8 @@ import cases
 import closeranks as cr
 from ranks import FORK, run_joined
 
+pytestmark = pytest.mark.across_hosts("abab")
+
 LARGE = 2**19
 
 

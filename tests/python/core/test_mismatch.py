@@ -8,6 +8,8 @@ import pytest
 import closeranks as cr
 from ranks import run_joined
 
+pytestmark = pytest.mark.across_hosts("aab", "aba")
+
 SIZE = 3
 ODD_RANK = 1
 
@@ -83,12 +85,11 @@ def assert_still_works(comm):
     assert comm.all_reduce(np.array([10**comm.rank])) == 111
 
 
-@pytest.mark.parametrize("async_op", [False, True])
 @pytest.mark.parametrize("name", DISAGREEMENTS)
-def test_disagreement(name, async_op):
+def test_disagreement(name):
     odd, usual, message = DISAGREEMENTS[name]
 
-    def body(comm):
+    def disagree(comm, async_op):
         collective, shape, dtype, out_shape, arguments = odd if comm.rank == ODD_RANK else usual
         rng = np.random.default_rng(comm.rank)
         buffers = {"x": rng.integers(1, 99, shape).astype(dtype)}
@@ -105,7 +106,8 @@ def test_disagreement(name, async_op):
         assert_still_works(comm)
         return str(caught.value)
 
-    assert len(set(run_joined(SIZE, body))) == 1
+    messages = run_joined(SIZE, lambda comm: (disagree(comm, False), disagree(comm, True)))
+    assert len(set(messages)) == 1
 
 
 X = np.ones(6, np.float32)
@@ -198,6 +200,7 @@ def test_a_mismatch_in_the_queue_spares_its_neighbours():
     run_joined(SIZE, body)
 
 
+@pytest.mark.across_hosts()
 @pytest.mark.parametrize("kind", [cr.Error, cr.RankFailure, cr.Timeout, cr.Mismatch])
 def test_errors_survive_pickling(kind):
     error = pickle.loads(pickle.dumps(kind("why", [2, 5])))

@@ -14,6 +14,8 @@ from layouts import Numpy, guarded_memory, random_layout
 from oracle import assert_same_bits
 from ranks import FORK, run_joined
 
+pytestmark = pytest.mark.across_hosts("abab")
+
 LARGE = 2**17
 
 

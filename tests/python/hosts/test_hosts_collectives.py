@@ -7,10 +7,7 @@ import numpy as np
 import pytest
 
 import cases
-import test_communicators
-import test_mismatch
-import test_send_recv
-from clusters import layout, name_of_call
+from clusters import layout
 from ranks import run_joined
 
 LAYOUTS = [
@@ -98,52 +95,3 @@ def test_groups_within_and_across_hosts_work_side_by_side():
 
     with layout("aaabbb"):
         run_joined(6, body)
-
-
-@pytest.mark.parametrize("letters", ["aab", "aba"])
-def test_disagreements(letters):
-    bodies = []
-    with pytest.MonkeyPatch.context() as patch:
-        # One job runs them all, since a mismatch leaves the communicator as it was.
-        patch.setattr(test_mismatch, "run_joined", lambda _, body: bodies.append(body) or [""])
-        for index, name in enumerate(test_mismatch.DISAGREEMENTS):
-            test_mismatch.test_disagreement(name, async_op=index % 2 == 1)
-        test_mismatch.test_a_bad_argument_takes_its_turn(async_op=False)
-        test_mismatch.test_a_bad_argument_on_every_rank()
-        test_mismatch.test_a_bad_argument_to_split()
-        test_mismatch.test_a_mismatch_in_the_queue_spares_its_neighbours()
-    with layout(letters):
-        first, *others = run_joined(3, lambda comm: [body(comm) for body in bodies])
-    assert others == [first, first]
-
-
-messages, groups = test_send_recv, test_communicators
-ONE_HOST_TESTS = [
-    (messages.test_sizes_dtypes_and_strides, 3),
-    (messages.test_each_tag_keeps_its_order_whatever_the_order_of_the_receives,),
-    (messages.test_any_source, 4),
-    (messages.test_any_source, messages.LARGE),
-    (messages.test_any_source_outlives_the_death_of_one_rank,),
-    (messages.test_many_small_sends_in_both_directions_need_no_receive,),
-    (messages.test_messages_are_independent_of_the_order_of_collectives, messages.LARGE),
-    (messages.test_a_receive_that_does_not_fit_consumes_the_message, 4, "dtype"),
-    (messages.test_a_receive_that_does_not_fit_consumes_the_message, messages.LARGE, "count"),
-    (messages.test_close_finishes_sends_and_cancels_receives,),
-    (groups.test_calls_progress_without_being_polled,),
-    (groups.test_a_call_outlives_its_dropped_communicator, False),
-    (groups.test_a_long_queue_may_be_awaited_in_any_order_and_by_several_threads,),
-    (groups.test_close_finishes_pending_collectives,),
-    (groups.test_close_from_another_thread_ends_a_receive,),
-    (groups.test_split_orders_by_key_then_rank_and_keeps_the_ids,),
-    (groups.test_a_child_outlives_its_parent,),
-    (groups.test_communicators_have_orders_of_their_own,),
-    (groups.test_each_thread_drives_a_communicator_and_splits_it,),
-    (groups.test_threads_share_a_communicator_by_tag,),
-]
-
-
-@pytest.mark.parametrize("call", ONE_HOST_TESTS, ids=name_of_call)
-def test_as_on_one_host(call):
-    test, *arguments = call
-    with layout("abab"):
-        test(*arguments)

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import closeranks as cr
-import test_failures as one_host
-from clusters import layout, name_of_call, new_cluster
+from clusters import layout, new_cluster
+from failing import LARGE, ROUNDS, assert_broken, kill_in_mid_call
 from ranks import FORK, run_joined, run_program, signal_self_soon
-from test_failures import LARGE, ROUNDS, assert_broken, kill_in_mid_call
 
 
 @pytest.mark.parametrize("victim", [2, 3, 4], ids=["leader", "follower", "alone"])
@@ -65,7 +64,7 @@ def test_all_name_a_rank_that_left_between_calls(manner, leaver):
 
 @pytest.mark.parametrize("manner", ["closed", "died", "died or exited, or closed its last"])
 @pytest.mark.parametrize("name", ["send", "recv"])
-def test_a_correspondent_that_left_before_any_link_to_it_is_named(name, manner):
+def test_a_peer_that_left_before_any_link_to_it_is_named(name, manner):
     def body(comm):
         if manner == "closed":
             _still_open = comm.split(comm.rank)
@@ -119,30 +118,6 @@ def test_each_side_of_a_cut_cable_blames_the_other():
     all_done = FORK.Barrier(4)
     with layout("aabb") as hosts:
         assert run_joined(4, body, patience=1, timeout=20) == [{1}, {1}, {0}, {0}]
-
-
-ONE_HOST_TESTS = [
-    *[(one_host.test_ctrl_c_ends_the_wait_and_tells_the_peers, name) for name in one_host.WAITS],
-    (one_host.test_a_death_is_named_by_its_id_and_spares_other_groups,),
-    (one_host.test_a_death_ends_a_call_that_nobody_waits_for,),
-    (one_host.test_no_buffer_is_written_after_a_call_has_failed,),
-    (one_host.test_close_on_a_peer_is_a_rank_failure,),
-    (one_host.test_timeout_names_the_absent_correspondent, "send"),
-    (one_host.test_timeout_names_a_rank_that_froze_in_mid_call,),
-    (one_host.test_init_names_the_absent_rank, 0),
-    (one_host.test_init_names_the_absent_rank, 2),
-    (one_host.test_init_names_a_rank_that_died_while_it_waited, 0),
-    (one_host.test_init_names_a_rank_that_died_while_it_waited, 1),
-    (one_host.test_an_expired_wait_breaks_nothing,),
-    (one_host.test_ctrl_c_ends_init, 1),
-]
-
-
-@pytest.mark.parametrize("call", ONE_HOST_TESTS, ids=name_of_call)
-def test_as_on_one_host(call):
-    test, *arguments = call
-    with layout("abba"):
-        test(*arguments)
 
 
 @pytest.mark.parametrize(

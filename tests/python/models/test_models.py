@@ -5,12 +5,11 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed import _functional_collectives as functional_collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
@@ -18,10 +17,16 @@ from torch.testing import assert_close
 
 from closeranks.torch import communicator
 from ranks import run_ranks
-
-WIDTH = 10
-BATCH = 12
-STEPS = 3
+from small_model import (
+    STEPS,
+    WIDTH,
+    assert_same_state,
+    assert_trains_like_one_process,
+    make_batch,
+    make_model,
+    seeded,
+    whole,
+)
 
 
 def run_job(size, body, **options):
@@ -32,48 +37,6 @@ def run_job(size, body, **options):
         dist.destroy_process_group()
 
     run_ranks(size, join_and_run, **options)
-
-
-def seeded(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def make_block():
-    return nn.Sequential(nn.Linear(WIDTH, 16), nn.Tanh(), nn.Linear(16, WIDTH))
-
-
-def make_model(seed=0, blocks=2):
-    torch.manual_seed(seed)
-    return nn.Sequential(*(make_block() for _ in range(blocks)))
-
-
-def make_batch(step):
-    return seeded(2 * step, BATCH, WIDTH), seeded(2 * step + 1, BATCH, WIDTH)
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def assert_same_state(model, oracle):
-    for actual, expected in zip(model.parameters(), oracle.parameters(), strict=True):
-        assert_close(whole(actual.grad), expected.grad)
-        assert_close(whole(actual), expected)
-
-
-def assert_trains_like_one_process(model, part=0, parts=1, loss_scale=1.0):
-    """`model` sees one part of each batch, and the oracle all of it."""
-    oracle = make_model()
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, oracle)]
-    for step in range(STEPS):
-        inputs, targets = make_batch(step)
-        mse_loss(model(inputs.chunk(parts)[part]), targets.chunk(parts)[part]).backward()
-        (mse_loss(oracle(inputs), targets) * loss_scale).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        assert_same_state(model, oracle)
-        for optimizer in optimizers:
-            optimizer.zero_grad()
 
 
 def shard_data_parallel(model, mesh, **options):

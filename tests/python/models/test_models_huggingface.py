@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from closeranks.torch import communicator, replace_gloo
 from ranks import run_ranks
-from test_models import assert_trains_like_one_process, make_model
+from small_model import assert_trains_like_one_process, make_model
 
 ACCELERATE_SCRIPT = """
 import torch

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import closeranks as cr
+from expert_cases import expected_result, make_case, run_experts
 from oracle import assert_same_bits
 from ranks import run_joined
-from test_experts import expected_result, make_case, run_experts
 
 ELASTIC = {"CLOSERANKS_ELASTIC": "1"}
 

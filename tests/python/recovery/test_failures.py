@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import closeranks as cr
-from cases import MOVEMENTS, REDUCTIONS
+from failing import LARGE, ROUNDS, assert_broken, kill_in_mid_call
 from launching import has_died, wait_until
 from ranks import (
     FOREVER,
@@ -20,61 +20,12 @@ from ranks import (
     signal_self_soon,
 )
 
+pytestmark = pytest.mark.across_hosts("abba")
+
 SIZE = 3
-LARGE = 3 * 2**18
 
 
-def pass_round_the_ring(comm, x):
-    sending = comm.send(x, (comm.rank + 1) % comm.size, async_op=True)
-    comm.recv(np.empty_like(x), (comm.rank - 1) % comm.size)
-    sending.wait()
-
-
-def queue_several(comm, x):
-    for work in [comm.all_reduce(x, async_op=True) for _ in range(4)]:
-        work.wait()
-
-
-ROUNDS = {
-    **{name: getattr(cr.Communicator, name) for name in REDUCTIONS + MOVEMENTS},
-    "small": lambda comm, x: comm.all_reduce(x[:1]),
-    "barrier": lambda comm, x: comm.barrier(),
-    "split": lambda comm, x: comm.split(0),
-    "send and recv": pass_round_the_ring,
-    "async": queue_several,
-}
-
-
-def assert_broken(comm, kind, members):
-    x, peer = np.ones(3), (comm.rank + 1) % comm.size
-    for later_call in (
-        comm.barrier,
-        lambda: comm.all_reduce(x, async_op=True).wait(),
-        lambda: comm.send(x, peer),
-        lambda: comm.recv(x, peer),
-        lambda: comm.split(0),
-    ):
-        with pytest.raises(kind) as caught:
-            later_call()
-        assert (type(caught.value), caught.value.members) == (kind, members)
-
-
-def kill_in_mid_call(size, name, victim):
-    def body(comm):
-        x = np.ones(LARGE, np.float32)
-        if comm.rank == victim:
-            signal_self_soon(signal.SIGKILL, 0.05)
-        with pytest.raises(cr.RankFailure, match=f"rank {victim} died") as caught:
-            while True:
-                ROUNDS[name](comm, x)
-        assert caught.value.members == [victim]
-        assert_broken(comm, cr.RankFailure, [victim])
-        comm.close()
-
-    results = run_joined(size, body, may_die=[victim], timeout=20)
-    assert results[victim].exit_code == -signal.SIGKILL
-
-
+@pytest.mark.across_hosts()  # test_hosts_failures.py has its own.
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("name", ROUNDS)
 def test_sigkill_in_mid_call(name, victim):
@@ -148,6 +99,7 @@ def test_close_on_a_peer_is_a_rank_failure():
     run_joined(SIZE, body)
 
 
+@pytest.mark.across_hosts()  # test_hosts_failures.py has its own.
 @pytest.mark.parametrize("name", ["all_reduce", "broadcast", "async", "split", "own timeout"])
 def test_timeout_names_the_absent_ranks(name):
     def body(comm):
@@ -166,7 +118,7 @@ def test_timeout_names_the_absent_ranks(name):
 
 
 @pytest.mark.parametrize("name", ["send", "recv"])
-def test_timeout_names_the_absent_correspondent(name):
+def test_timeout_names_the_absent_peer(name):
     def body(comm):
         if comm.rank == 0:
             with pytest.raises(cr.Timeout, match="rank 1"):
@@ -320,6 +272,7 @@ def test_a_signal_handler_that_returns_breaks_nothing():
     run_joined(2, body, timeout=20)
 
 
+@pytest.mark.across_hosts()  # test_hosts_failures.py has its own.
 def test_exiting_straight_after_the_last_call_fails_nobody_1000_times():
     # A fresh interpreter forks far faster than one that has loaded torch.
     program = """

@@ -10,27 +10,11 @@ import pytest
 
 import closeranks as cr
 from clusters import layout
+from growing import LIMIT, run_growing
 from launching import has_died, wait_until
 from ranks import FORK, run_ranks, signal_self_soon
 
-LIMIT = 20
 STATE = np.arange(70_000) * 3 + 1
-
-
-def run_growing(founders, newcomers, founder, newcomer, *, hosts=None, **options):
-    """Calls founder(comm) in the first processes, and newcomer(index) in the rest."""
-
-    def body(rank):
-        if rank < founders:
-            neighbours = hosts[:founders].count(hosts[rank]) if hosts else founders
-            os.environ.update(WORLD_SIZE=str(founders), LOCAL_WORLD_SIZE=str(neighbours))
-            return founder(cr.init(timeout=LIMIT, elastic=True))
-        for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-            del os.environ[name]
-        os.environ["CLOSERANKS_JOIN"] = "1"
-        return newcomer(rank - founders)
-
-    return run_ranks(founders + newcomers, body, timeout=LIMIT + 10, **options)
 
 
 def work_together(comm, state=None):

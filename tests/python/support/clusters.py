@@ -30,9 +30,3 @@ def layout(letters, transport="auto"):
         ucx = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}
         with placed_on(hosts, CLOSERANKS_TRANSPORT=transport, **ucx):
             yield hosts
-
-
-def name_of_call(call):
-    """The id of a parameter that holds another test and its arguments."""
-    test, *arguments = call
-    return "-".join([test.__name__.removeprefix("test_"), *map(str, arguments)])

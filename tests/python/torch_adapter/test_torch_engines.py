@@ -21,10 +21,10 @@ from closeranks import _devices, _native
 from closeranks._devices import context, torch_backend, watchdog, workers
 from closeranks._devices.torch_operands import TorchOperands
 from device_cases import BFLOAT16, GPUS, PLATFORMS, WIRES, staging_notices, torch_converters
+from growing import LIMIT, run_growing
 from layouts import Torch
 from oracle import assert_same_bits
 from ranks import FOREVER, interrupt_once_asleep, run_joined, run_program
-from test_grow import LIMIT, run_growing
 
 on_each_platform = pytest.mark.parametrize("platform", PLATFORMS)
 
