@@ -215,7 +215,6 @@ format: $(LINTERS)/.ready
 
 include bench/bench.mk
 include bench/jax.mk
-include bench/quality.mk
 include tests/aarch64/aarch64.mk
 include tests/fuzz/fuzz.mk
 include tests/package/installs.mk
