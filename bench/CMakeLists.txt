@@ -1,8 +1,8 @@
 # mpi.cpp is not here: bench.mk compiles it once for each MPI.
-add_library(bench_loop OBJECT loop.cpp options.cpp trial.cpp)
+add_library(bench_loop OBJECT native/loop.cpp native/options.cpp native/trial.cpp)
 
 foreach(backend closeranks floor)
-  add_executable(bench_${backend} ${backend}.cpp)
+  add_executable(bench_${backend} native/${backend}.cpp)
   target_link_libraries(bench_${backend} PRIVATE bench_loop closeranks::closeranks)
 endforeach()
 
@@ -10,11 +10,11 @@ endforeach()
 target_compile_options(bench_floor PRIVATE -march=native)
 
 # bench.mk compiles recovery_ulfm.cpp too.
-add_executable(bench_recovery_closeranks recovery_closeranks.cpp recovery_loop.cpp)
-add_executable(bench_recovery_cost recovery_cost.cpp)
+add_executable(bench_recovery_closeranks native/recovery_closeranks.cpp native/recovery_loop.cpp)
+add_executable(bench_recovery_cost native/recovery_cost.cpp)
 foreach(program closeranks cost)
   target_link_libraries(bench_recovery_${program} PRIVATE bench_loop closeranks::closeranks)
 endforeach()
 
-add_executable(bench_round_trip round_trip.cpp)
+add_executable(bench_round_trip native/round_trip.cpp)
 target_link_libraries(bench_round_trip PRIVATE Threads::Threads)

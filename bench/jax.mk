@@ -3,4 +3,4 @@
 .PHONY: bench-jax
 
 bench-jax: $(NEWEST)/.closeranks
-	$(NEWEST)/bin/python bench/jax_psum.py $(BENCH_ARGS)
+	$(BENCH_PYTHON) bench/suites/jax_psum.py $(BENCH_ARGS)

@@ -163,7 +163,7 @@ def test_the_command_line_imports_neither_numpy_nor_torch():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-SUITE = Path(__file__).parents[3] / "bench" / "suite.py"
+SUITE = Path(__file__).parents[3] / "bench/suites/suite.py"
 PAGE = "Above\n<!-- make bench: all_reduce -->\nstale\n<!-- end -->\nBelow\n"
 
 
@@ -190,7 +190,11 @@ def suite(tmp_path):
             (tmp_path / path).chmod(0o755)
         (tmp_path / "page.md").write_text(page)
         flags = "--only all_reduce --sizes 8 16k --rounds 1 --round-trip 0.1 --page page.md"
-        environment = {**os.environ, "BENCH_PEERS": str(tmp_path)}
+        environment = {
+            **os.environ,
+            "BENCH_PEERS": str(tmp_path),
+            "PYTHONPATH": str(SUITE.parents[1]),
+        }
         environment.pop("BENCH_PROGRAMS", None)
         done = subprocess.run(
             [sys.executable, SUITE, *flags.split()],

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-BUILD = Path(os.environ.get("BENCH_PEERS", Path(__file__).resolve().parent.parent / "build"))
+BUILD = Path(os.environ.get("BENCH_PEERS", Path(__file__).resolve().parents[2] / "build"))
 # closeranks' own programs, which may be from another build than the peers.
 PROGRAMS = Path(os.environ.get("BENCH_PROGRAMS", BUILD / "bench" / "bench")).resolve()
 _LOOPBACK = ("-hosts", "127.0.0.1", "-localhost", "127.0.0.1")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from peers import PROGRAMS, Peer
+from harness.peers import PROGRAMS, Peer
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 BUFFERS = ("warm", "fresh")

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import deepspeed_op
-from peers import Peer, under_our_launcher
-
-from native import CannotRun, Case, Plan, Results, Times, flag_round_trips, launch
+from harness import deepspeed_op
+from harness.peers import Peer, under_our_launcher
+from harness.programs import CannotRun, Case, Plan, Results, Times, flag_round_trips, launch
 
 OURS = "closeranks, bfloat16"
 OUR_FLOAT32 = "closeranks, float32"

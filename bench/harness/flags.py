@@ -4,7 +4,7 @@ import argparse
 import statistics
 
 from closeranks.cli.bench.cases import parse_size
-from native import flag_round_trips
+from harness.programs import flag_round_trips
 
 
 def add_sizes(

@@ -5,7 +5,7 @@
 
 #include "backend.hpp"
 #include "options.hpp"
-#include "rally.hpp"
+#include "ping_pong.hpp"
 #include "shared_memory.hpp"
 
 namespace bench {
@@ -17,14 +17,14 @@ class Placement {
  public:
   Placement(Backend& backend, const Options& options)
       : backend_(backend), wanted_(options.round_trip), patience_(options.patience) {
-    if (wanted_ > 0 && backend.size() > 1) rally_ = &map_shared<Rally>(backend);
+    if (wanted_ > 0 && backend.size() > 1) ping_pong_ = &map_shared<PingPong>(backend);
   }
 
   /// Whether the placement is the wanted one, or patience has run out.
   bool acceptable() {
-    if (rally_ == nullptr) return true;
-    if (backend_.rank() == 1) rally_->answer();
-    round_trip_ = backend_.largest(backend_.rank() == 0 ? rally_->serve() : 0);
+    if (ping_pong_ == nullptr) return true;
+    if (backend_.rank() == 1) ping_pong_->answer();
+    round_trip_ = backend_.largest(backend_.rank() == 0 ? ping_pong_->serve() : 0);
     return patience_ <= 0 || (round_trip_ < wanted_ * kSpread && round_trip_ > wanted_ / kSpread);
   }
 
@@ -44,7 +44,7 @@ class Placement {
   double round_trip() const { return round_trip_; }
 
  private:
-  /// As in native.py.
+  /// As in programs.py.
   static constexpr double kSpread = 2;
   static constexpr std::chrono::milliseconds kNap{2};
 
@@ -52,7 +52,7 @@ class Placement {
   double wanted_;
   double patience_;
   double round_trip_ = 0;
-  Rally* rally_ = nullptr;
+  PingPong* ping_pong_ = nullptr;
 };
 
 }  // namespace bench

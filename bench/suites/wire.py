@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from cluster_job import TIMEOUT_SECONDS, Failed, report, run_main, start_job
 from numpy.typing import NDArray
-from shaped import shape
 
 import closeranks as cr
 from closeranks.cli.bench.cases import format_size, parse_size
+from harness.cluster_job import TIMEOUT_SECONDS, Failed, report, run_main, start_job
 from namespaces import Cluster
+from shaped import shape
 
 BYTES_IN_A_TURN = 8 << 20
 MOST_CALLS_IN_A_TURN = 300

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from two_ranks import RANKS, above_zero, gloo_groups, in_job, print_table, run_as_job
 
 from closeranks.cli.bench.report import format_number
 from closeranks.torch import communicator
+from harness.two_ranks import RANKS, above_zero, gloo_groups, in_job, print_table, run_as_job
 
 ALONE = "no communication"
 WARM_UP_STEPS = 2  # DDP makes its buckets again after the first.

@@ -13,11 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from cluster_job import MASTER_PORT, TIMEOUT_SECONDS, CheckedSum, Job, report, run_main, start_job
-
 import closeranks as cr
 from closeranks.cli.bench.cases import format_size, parse_size
 from closeranks.cli.launcher.command import rank_count
+from harness.cluster_job import (
+    MASTER_PORT,
+    TIMEOUT_SECONDS,
+    CheckedSum,
+    Job,
+    report,
+    run_main,
+    start_job,
+)
 from namespaces import Cluster
 
 MIB = 1 << 20

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from two_ranks import RANKS, above_zero, gloo_groups, in_job, print_table, run_as_job
 
 from closeranks.cli.bench.report import format_number
 from closeranks.torch import communicator
+from harness.two_ranks import RANKS, above_zero, gloo_groups, in_job, print_table, run_as_job
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 PROMPT = "Alan Turing theorized that computers would one day become"
 COLLECTIVES = ("all_reduce", "all_gather")
 

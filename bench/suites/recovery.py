@@ -13,14 +13,13 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from flags import add_sizes
-from peers import BUILD, PROGRAMS, Peer, tcp_peers_for
-from tables import markdown_table
-
 from closeranks.cli.bench.cases import format_size, parse_size
 from closeranks.cli.bench.report import format_number
 from closeranks.cli.launcher.command import rank_count
-from native import CannotRun
+from harness.flags import add_sizes
+from harness.peers import BUILD, PROGRAMS, Peer, tcp_peers_for
+from harness.programs import CannotRun
+from harness.tables import markdown_table
 
 ULFM_PROGRAM = BUILD / "bench" / "bench" / "bench_recovery_ulfm"
 PATIENCE_SECONDS = 3

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "rally.hpp"
+#include "ping_pong.hpp"
 
 namespace {
 
@@ -39,15 +39,15 @@ int main() {
     std::fprintf(stderr, "error: a round trip needs two CPUs\n");
     return 1;
   }
-  bench::Rally rally;
+  bench::PingPong ping_pong;
   move_to(cpus[0]);
   for (int i = 0; i < kSamples; ++i) {
     std::this_thread::sleep_for(kNap);
     const std::jthread other([&] {
       move_to(cpus[1]);
-      rally.answer();
+      ping_pong.answer();
     });
     std::this_thread::yield();  // it starts on this CPU
-    std::printf("%.4f\n", rally.serve() * 1e6);
+    std::printf("%.4f\n", ping_pong.serve() * 1e6);
   }
 }

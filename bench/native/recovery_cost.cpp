@@ -47,7 +47,7 @@ class Comparison {
     const std::span<float> output = target_.call(0).output;
     comm.all_reduce(input_, output);
     if (largest(comm, target_.correct(0) ? 0 : 1) != 0) throw std::runtime_error("wrong result");
-    // A rank may sleep through the first meeting; all leave the second together.
+    // A rank may sleep through the first barrier; all leave the second together.
     comm.barrier();
     const auto start = Clock::now();
     for (int i = 0; i < calls_; ++i) comm.all_reduce(input_, output);

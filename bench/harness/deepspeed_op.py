@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from peers import BUILD
-
 from closeranks import Communicator
+from harness.peers import BUILD
 
 HOME = BUILD / "deepspeed"
 # What its vector_kernel_level() must be for each type. Below that, DeepSpeed itself calls Gloo.

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from peers import PROGRAMS
 from torch._C._distributed_c10d import HashStore
 from torch.distributed import _functional_collectives as functional
-from two_ranks import RANKS, above_zero, in_job, print_table, run_another_job, run_as_job
 
 from closeranks import Communicator
 from closeranks.cli.bench.report import format_number
 from closeranks.torch import communicator
+from harness.peers import PROGRAMS
+from harness.two_ranks import RANKS, above_zero, in_job, print_table, run_another_job, run_as_job
 
 PROGRAM = PROGRAMS / "bench_closeranks"
 COUNT = 2

@@ -4,10 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from comparison import Comparison
-from tables import markdown_table
-
-from native import BUFFERS
+from harness.comparison import Comparison
+from harness.programs import BUFFERS
+from harness.tables import markdown_table
 
 
 class Target(NamedTuple):

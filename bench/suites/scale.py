@@ -10,13 +10,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster_job import TIMEOUT_SECONDS, CheckedSum, Job, report, run_main, start_job
-from resources import MIB, kernel_sizes
-
 import closeranks as cr
 from closeranks.cli.bench.cases import format_size, parse_size
 from closeranks.cli.launcher.command import rank_count
+from harness.cluster_job import TIMEOUT_SECONDS, CheckedSum, Job, report, run_main, start_job
 from namespaces import Cluster
+from resources import MIB, kernel_sizes
 
 SMALL_BYTES = 8
 STAGES = ("small", "large")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
-from comparison import Comparison
 from matplotlib.figure import Figure
 
 from closeranks.cli.bench.cases import format_size
 from closeranks.cli.bench.report import format_number
+from harness.comparison import Comparison
 
 OURS, PEER, FLOOR = "#0b6bcb", "#9aa5b1", "#d9dee3"
 

@@ -6,12 +6,11 @@
 import argparse
 import sys
 
-from comparison import Comparison, footnotes
-from flags import add_sizes, add_timing, chosen_round_trip
-from peers import confine_to_cores, peers_for, tcp_peers_for
-
 from closeranks.cli.launcher.command import rank_count
-from native import BUFFERS, COLLECTIVES, Plan, measure
+from harness.comparison import Comparison, footnotes
+from harness.flags import add_sizes, add_timing, chosen_round_trip
+from harness.peers import confine_to_cores, peers_for, tcp_peers_for
+from harness.programs import BUFFERS, COLLECTIVES, Plan, measure
 
 
 def parse_arguments() -> argparse.Namespace:

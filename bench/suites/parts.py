@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tensors
-from comparison import Comparison, footnotes
-from peers import Peer, peers_for, under_our_launcher
-from tables import markdown_table
-from targets import Target, lag, lead
-
 from closeranks.cli.bench.cases import format_size
-from native import COLLECTIVES, CannotRun, Plan, Results, launch, measure
+from harness.comparison import Comparison, footnotes
+from harness.peers import Peer, peers_for, under_our_launcher
+from harness.programs import COLLECTIVES, CannotRun, Plan, Results, launch, measure
+from harness.tables import markdown_table
+from harness.targets import Target, lag, lead
 
 KIB, MIB = 1 << 10, 1 << 20
 CROWDS = (4, 8)

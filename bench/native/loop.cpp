@@ -108,7 +108,7 @@ class Measurement {
       calls_since_fill_ = 0;
     }
     calls_since_fill_ += calls;
-    // A rank may sleep through the first meeting; all leave the second together.
+    // A rank may sleep through the first barrier; all leave the second together.
     backend_.largest(0);
     backend_.largest(0);
   }

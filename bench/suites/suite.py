@@ -10,15 +10,14 @@ import sys
 import time
 from pathlib import Path
 
-from flags import add_sizes, add_timing, chosen_round_trip
-from page import Section
+from harness.flags import add_sizes, add_timing, chosen_round_trip
+from harness.page import Section
+from harness.peers import confine_to_cores
+from harness.programs import BUFFERS, CannotRun, Plan
+from harness.targets import Target, targets_table
 from parts import PARTS
-from peers import confine_to_cores
-from targets import Target, targets_table
 
-from native import BUFFERS, CannotRun, Plan
-
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "benchmarks.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "benchmarks.md"
 
 
 def parse_arguments() -> tuple[argparse.Namespace, dict[str, Section]]:
@@ -65,7 +64,7 @@ def main() -> int:
         if name in sections:
             sections[name].write(text)
             if findings.plotted:
-                import plots  # matplotlib is slow to load
+                from harness import plots  # matplotlib is slow to load
 
                 plots.draw(findings.plotted, arguments.page.with_name(f"{name}.svg"))
     print(f"## Targets\n\n{targets_table(summary)}")

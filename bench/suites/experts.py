@@ -16,11 +16,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from experts_sides import Case, OpenMpi, copying_twice, with_experts, with_torch
-from peers import peers_for
 
 import closeranks as cr
 from closeranks.cli.bench.report import format_number
+from experts_contenders import Case, OpenMpi, copying_twice, with_experts, with_torch
+from harness.peers import peers_for
 
 RANKS = 2
 CASES = [(8, 7, 8), (128, 8, 256)]  # tokens on each rank, k, experts

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-import deepspeed_op
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -21,6 +20,7 @@ import torch.distributed as dist
 import closeranks
 from closeranks.cli.bench.cases import Case
 from closeranks.cli.bench.data import Trial
+from harness import deepspeed_op
 
 DTYPES = ("bfloat16", "float32")
 BATCH_SECONDS = 2e-3

@@ -9,7 +9,7 @@
 namespace bench {
 
 /// Two flags that two CPUs pass back and forth. It starts as zeros, and may be in shared memory.
-class Rally {
+class PingPong {
  public:
   /// The seconds of one round trip. Another CPU must call answer() meanwhile.
   double serve() {

@@ -3,11 +3,10 @@
 import statistics
 from collections.abc import Iterable
 
-from tables import markdown_table
-
 from closeranks.cli.bench.cases import format_size
 from closeranks.cli.bench.report import format_number
-from native import Case, Results, Times
+from harness.programs import Case, Results, Times
+from harness.tables import markdown_table
 
 
 class Comparison:

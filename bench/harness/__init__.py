@@ -1,0 +1,1 @@
+"""What the benchmarks share: peers, timing, tables and targets."""
