@@ -32,12 +32,12 @@ def torch_contenders(all_cpus: Collection[int]) -> list[Contender]:
     own_cpus = os.sched_getaffinity(0)
     dist.init_process_group("closeranks")
     contenders = [
-        Contender("closeranks", functools.partial(_bind_torch, dist.group.WORLD), own_cpus)
+        Contender("closeranks", functools.partial(bind_torch, dist.group.WORLD), own_cpus)
     ]
     for name, cpus in (("unpinned", all_cpus), ("pinned", own_cpus)):
         os.sched_setaffinity(0, cpus)  # the group's threads inherit it
         group = dist.new_group(backend="gloo")
-        contenders.append(Contender(f"Gloo ({name})", functools.partial(_bind_torch, group), cpus))
+        contenders.append(Contender(f"Gloo ({name})", functools.partial(bind_torch, group), cpus))
     return contenders
 
 
@@ -57,7 +57,7 @@ def _bind_native(comm: Communicator, trial: Trial, root: int) -> Call:
     return calls[trial.case.collective]
 
 
-def _bind_torch(group: Any, trial: Trial, root: int) -> Call:
+def bind_torch(group: Any, trial: Trial, root: int) -> Call:
     import torch.distributed as dist
 
     x, y = trial.input, trial.output
