@@ -3,6 +3,7 @@
 #include "closeranks/errors.hpp"
 #include "collectives/check/validate.hpp"
 #include "lifecycle/create.hpp"
+#include "lifecycle/elastic_barrier.hpp"
 #include "lifecycle/elastic_table.hpp"
 #include "lifecycle/grow.hpp"
 #include "lifecycle/init.hpp"
@@ -136,7 +137,7 @@ std::vector<std::int32_t> Communicator::elastic_info(int num_experts, int shared
 
 Work Communicator::elastic_barrier(std::span<const std::int32_t> elastic_info,
                                    std::optional<Seconds> timeout, Mode mode) {
-  return impl().tables().barrier(elastic_info, timeout, mode);
+  return internal::elastic_barrier(impl(), elastic_info, timeout, mode);
 }
 
 Work Communicator::send(const Array& input, int destination, std::int64_t tag, Mode mode) {

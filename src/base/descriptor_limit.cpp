@@ -5,8 +5,9 @@
 
 #include <atomic>
 #include <cerrno>
+#include <system_error>
 
-#include "base/system.hpp"
+#include "closeranks/errors.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -50,8 +51,8 @@ unsigned descriptor_shortages() { return shortages; }
 std::function<void()> watch_descriptors() {
   return [before = shortages.load()] {
     if (shortages == before) return;
-    errno = last_shortage;
-    throw_system_error("connect to a peer");
+    throw Error("could not connect to a peer: " + std::generic_category().message(last_shortage) +
+                descriptor_advice(last_shortage));
   };
 }
 

@@ -7,7 +7,6 @@
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "platform/launcher_link.hpp"
-#include "runtime/comm_tree.hpp"
 
 namespace closeranks::internal {
 
@@ -52,7 +51,7 @@ std::exception_ptr ErrorState::error() const {
   if (membership_.evicted()) {
     // To have no quorum in a part of the job says nothing of this rank's place in the whole.
     const bool only_outnumbered =
-        !recovery.decision && !recovery.successor && !group_.tree->is_root(group_) &&
+        !recovery.decision && !recovery.successor && !group_.is_root &&
         std::ranges::count(cause.members, group_.members[group_.rank]) == 0;
     if (!only_outnumbered) return eviction();
   }

@@ -21,7 +21,7 @@ struct PeerLiveness {
   std::atomic<TimePoint> heard_at{};
 };
 
-/// Who belongs to a communicator in one epoch, and the way to each. All lists are by rank.
+/// Who belongs to a communicator in one epoch, and the route to each. All lists are by rank.
 struct Group {
   int size() const { return static_cast<int>(members.size()); }
   /// Whether the rank's process, or the link to it, has ended.
@@ -56,7 +56,10 @@ struct Group {
   std::vector<std::shared_ptr<Peer>> peers;
   Links links;
   std::vector<std::shared_ptr<PeerLiveness>> liveness;
+  /// The communicators of the same init(). CommTree::add() sets the two fields after it.
   std::shared_ptr<CommTree> tree;
+  bool is_root = false;  ///< Whether init() made the communicator, in this or an earlier epoch.
+  std::uint64_t generation = 0;  ///< The root's epoch when the communicator was made.
 };
 
 }  // namespace closeranks::internal

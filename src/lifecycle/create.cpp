@@ -7,6 +7,7 @@
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "control/oob_queue.hpp"
+#include "lifecycle/comm_tree.hpp"
 #include "lifecycle/status/status_server.hpp"
 
 namespace closeranks::internal {
@@ -15,6 +16,13 @@ namespace {
 /// The numbers are consecutive so that a GroupSet of closed communicators stays small.
 struct SplitNumbers {
   std::atomic<std::uint64_t> next{random_word()};
+};
+
+class CommunicatorShare final : public ServiceShare {
+  void release() override { services_.reset(); }
+  void await_stop() override { Services::await_stop(); }
+
+  std::optional<Services> services_{std::in_place};
 };
 
 std::vector<int> neighbours_in(const Group& group) {
@@ -39,7 +47,7 @@ Fd await_segment(const Group& group, int leader, const Waiter& waiter,
   return segment;
 }
 
-// The first call reports a neighbour that did not get it, and to all ranks.
+// A neighbour that does not get the segment is reported, to all ranks, by the first collective.
 void hand_out(const Group& group, const Fd& segment, const Waiter& waiter) {
   const auto throw_if_short = watch_descriptors();
   for (const int rank : neighbours_in(group)) {
@@ -73,7 +81,7 @@ void fail_for_all(CommunicatorImpl& impl, const char* during) {
   ControlThread::get().announce(impl.group(), impl.error_state().fault());
 }
 
-// Without a rank's lease, its death would count against the survivors.
+// A rank's death lowers the quorum only for those who have had a heartbeat from the rank.
 void await_first_heartbeats(CommunicatorImpl& impl, const Waiter& waiter, const char* during) {
   const Group& group = impl.group();
   std::vector<int> awaited;
@@ -112,7 +120,9 @@ std::shared_ptr<CommunicatorImpl> form(Group group, const Waiter& waiter, Second
   const int leader = neighbours_in(group).front();
   const bool leader_lost = group.lost(leader);
   const std::optional<Fault> announced = ControlThread::get().announced(group.id);
-  auto impl = CommunicatorImpl::make(std::move(group), std::move(segment), timeout, isa);
+  group.tree->add(group);
+  auto impl = CommunicatorImpl::make(std::move(group), std::move(segment), timeout, isa,
+                                     std::make_unique<CommunicatorShare>());
   try {
     if (failure) std::rethrow_exception(failure);
     if (parent != nullptr && parent->interrupted())

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/waiter.hpp"
+#include "lifecycle/services.hpp"
 #include "runtime/communicator_impl.hpp"
 
 // From a group to a communicator.

@@ -1,6 +1,8 @@
 #include "lifecycle/elastic_barrier.hpp"
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
@@ -35,6 +37,31 @@ Group group_of(const ElasticTable& table, const Group& whole) {
 
 }  // namespace
 
+/// A hidden communicator for each elastic table that has been used on a parent. Its name follows
+/// from the table, so its ranks need neither the others nor a parent that works.
+class BarrierSubgroups {
+ public:
+  explicit BarrierSubgroups(CommunicatorImpl& parent) : parent_(parent) {}
+
+  Work barrier(std::span<const std::int32_t> entries, std::optional<Seconds> timeout, Mode mode);
+
+ private:
+  struct Subgroup {
+    std::mutex forming;
+    std::exception_ptr error;  ///< Why it could not be formed.
+    std::shared_ptr<CommunicatorImpl> impl;
+  };
+
+  std::shared_ptr<CommunicatorImpl> find_or_form(const Group& group, Seconds timeout);
+  void oob_barrier(const Group& group, const Waiter& waiter) const;
+
+  CommunicatorImpl& parent_;
+  std::mutex mutex_;
+  std::map<GroupId, Subgroup> subgroups_;
+  std::vector<std::int32_t> latest_entries_;  ///< A program mostly keeps to one table.
+  std::shared_ptr<CommunicatorImpl> latest_;
+};
+
 Work BarrierSubgroups::barrier(std::span<const std::int32_t> entries,
                                std::optional<Seconds> timeout, Mode mode) {
   if (timeout) validate_timeout(*timeout);
@@ -66,7 +93,7 @@ std::shared_ptr<CommunicatorImpl> BarrierSubgroups::find_or_form(const Group& gr
     oob_barrier(group, Waiter(timeout));
     auto impl = form(group, Waiter(timeout), parent_.error_state().timeout(), parent_.isa(),
                      "barrier", &parent_);
-    lock.lock();
+    parent_.add_child(impl);
     return subgroup.impl = std::move(impl);
   } catch (const Error&) {
     subgroup.error = std::current_exception();
@@ -126,14 +153,12 @@ void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) con
   std::rethrow_exception(error_for(*fault, "this table works again only after shrink()"));
 }
 
-void BarrierSubgroups::close(bool failing) {
-  std::vector<std::shared_ptr<CommunicatorImpl>> impls;
-  std::unique_lock lock(mutex_);
-  for (const auto& [id, subgroup] : subgroups_) {
-    if (subgroup.impl) impls.push_back(subgroup.impl);
-  }
-  lock.unlock();
-  for (const auto& impl : impls) impl->close(failing);
+Work elastic_barrier(CommunicatorImpl& parent, std::span<const std::int32_t> entries,
+                     std::optional<Seconds> timeout, Mode mode) {
+  const auto make = [](CommunicatorImpl& owner) {
+    return std::make_shared<BarrierSubgroups>(owner);
+  };
+  return parent.barrier_subgroups(make).barrier(entries, timeout, mode);
 }
 
 }  // namespace closeranks::internal

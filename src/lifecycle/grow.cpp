@@ -11,11 +11,11 @@
 #include "base/text.hpp"
 #include "collectives/check/validate.hpp"
 #include "control/oob_queue.hpp"
+#include "lifecycle/comm_tree.hpp"
 #include "lifecycle/connect.hpp"
 #include "lifecycle/create.hpp"
 #include "lifecycle/join_grant.hpp"
 #include "lifecycle/status/status_server.hpp"
-#include "runtime/comm_tree.hpp"
 
 namespace closeranks::internal {
 namespace {

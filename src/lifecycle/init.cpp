@@ -11,6 +11,7 @@
 #include "base/hash.hpp"
 #include "base/text.hpp"
 #include "collectives/check/validate.hpp"
+#include "lifecycle/comm_tree.hpp"
 #include "lifecycle/connect.hpp"
 #include "lifecycle/create.hpp"
 #include "lifecycle/grow.hpp"
@@ -19,7 +20,6 @@
 #include "platform/launcher_link.hpp"
 #include "rendezvous/store/job_store.hpp"
 #include "rendezvous/store/store_all_gather.hpp"
-#include "runtime/comm_tree.hpp"
 
 namespace closeranks::internal {
 namespace {

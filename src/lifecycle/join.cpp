@@ -5,12 +5,13 @@
 #include "base/text.hpp"
 #include "collectives/check/validate.hpp"
 #include "control/oob_queue.hpp"
+#include "lifecycle/comm_tree.hpp"
 #include "lifecycle/connect.hpp"
 #include "lifecycle/grow.hpp"
 #include "lifecycle/join_grant.hpp"
+#include "lifecycle/services.hpp"
 #include "lifecycle/status/status_server.hpp"
 #include "platform/launcher_link.hpp"
-#include "runtime/comm_tree.hpp"
 
 namespace closeranks::internal {
 namespace {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/handles.hpp"
+#include "base/memory_reserve.hpp"
 
 namespace closeranks::internal {
 
@@ -21,6 +22,13 @@ class Services {
 
  private:
   ForkGuard fork_guard_;
+};
+
+/// For a call that makes or replaces communicators. The services last until the call ends, even if
+/// another thread closes the communicator meanwhile, and the call may draw on the memory reserve.
+struct LifecycleScope {
+  Services services;
+  ReserveScope reserve;
 };
 
 }  // namespace closeranks::internal

@@ -4,10 +4,10 @@
 
 #include "base/text.hpp"
 #include "control/oob_queue.hpp"
+#include "lifecycle/comm_tree.hpp"
 #include "lifecycle/create.hpp"
 #include "lifecycle/status/status_server.hpp"
 #include "platform/launcher_link.hpp"
-#include "runtime/comm_tree.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -87,7 +87,7 @@ std::shared_ptr<CommunicatorImpl> shrink(CommunicatorImpl& old, const std::vecto
   Group next = group.part(group.id.next(), recovery.successor->members);
   std::vector<int> lost = group.members;
   std::erase_if(lost, [&](int id) { return std::ranges::count(next.members, id) != 0; });
-  if (!lost.empty() && group.tree->is_root(group)) tell_launcher_of_eviction(lost);
+  if (!lost.empty() && group.is_root) tell_launcher_of_eviction(lost);
   auto impl = form(std::move(next), Waiter(error_state.timeout()), error_state.timeout(), old.isa(),
                    "shrink", nullptr, &old);
   old.close(true);
@@ -100,12 +100,15 @@ void interrupt(CommunicatorImpl& impl) {
   const LifecycleScope scope;
   CommTree& tree = *impl.group().tree;
   ErrorState& error_state = impl.error_state();
-  // One that broke long ago must not reach what has been repaired since.
-  const std::uint64_t generation = tree.generation_of(error_state.broken() ? &impl : nullptr);
-  const std::optional<Fault> cause =
-      error_state.broken() ? error_state.fault() : tree.first_fault();
-  if (!cause) give_up_epoch(impl, {}, "called interrupt");
-  tree.interrupt(generation, cause ? *cause : error_state.fault());
+  // A communicator that broke long ago must not reach those that have been made since.
+  if (error_state.broken()) return tree.interrupt(impl.group().generation, error_state.fault());
+  const std::uint64_t generation = tree.generation();
+  for (const auto& other : tree.made_in(generation, generation)) {
+    if (other->interrupted() || !other->error_state().broken()) continue;
+    return tree.interrupt(generation, other->error_state().fault());
+  }
+  give_up_epoch(impl, {}, "called interrupt");
+  tree.interrupt(generation, error_state.fault());
 }
 
 bool agree(CommunicatorImpl& impl, bool flag) {

@@ -8,17 +8,14 @@
 #include "closeranks/errors.hpp"
 #include "collectives/check/validate.hpp"
 #include "collectives/coalescing.hpp"
-#include "lifecycle/status/status_server.hpp"
-#include "runtime/comm_tree.hpp"
 #include "runtime/progress_thread.hpp"
+#include "runtime/registry.hpp"
 
 namespace closeranks::internal {
 
 namespace {
 
 constexpr std::chrono::seconds kTimeToEndWhileUnwinding{1};
-
-std::atomic<std::uint64_t> communicators_made{0};
 
 std::vector<std::shared_ptr<Peer>> neighbours_of(const Group& group) {
   std::vector<std::shared_ptr<Peer>> peers = group.peers;
@@ -46,10 +43,11 @@ const Sizing& CommunicatorImpl::sizing_for(const Group& group) {
 }
 
 std::shared_ptr<CommunicatorImpl> CommunicatorImpl::make(Group group, Mapping segment,
-                                                         Seconds timeout, Isa isa) {
+                                                         Seconds timeout, Isa isa,
+                                                         std::unique_ptr<ServiceShare> services) {
   // A forked child must not so much as lock what the parent's threads may have held.
   std::shared_ptr<CommunicatorImpl> impl(
-      new CommunicatorImpl(std::move(group), std::move(segment), timeout, isa),
+      new CommunicatorImpl(std::move(group), std::move(segment), timeout, isa, std::move(services)),
       [](CommunicatorImpl* dying) {
         if (!dying->inherited()) delete dying;
       });
@@ -57,14 +55,15 @@ std::shared_ptr<CommunicatorImpl> CommunicatorImpl::make(Group group, Mapping se
     Network::get().adopt(impl->group_.id, std::shared_ptr<Pollable>(impl, propagator));
   ControlThread::Client* client = impl.get();
   ControlThread::get().open(impl->group_, std::shared_ptr<ControlThread::Client>(impl, client));
-  impl->group_.tree->adopt(impl);
-  StatusServer::get().enrol(impl);
+  const std::lock_guard lock(impl->lifecycle_mutex_);
+  impl->registry_key_ = Registry::get().add(impl);
   impl->trace_membership(TraceEvent::Kind::joined);
   return impl;
 }
 
-CommunicatorImpl::CommunicatorImpl(Group group, Mapping segment, Seconds timeout, Isa isa)
-    : serial_number_(++communicators_made),
+CommunicatorImpl::CommunicatorImpl(Group group, Mapping segment, Seconds timeout, Isa isa,
+                                   std::unique_ptr<ServiceShare> services)
+    : services_(std::move(services)),
       group_(std::move(group)),
       topology_(group_.hosts, rank()),
       machines_(group_.machines, rank()),
@@ -72,8 +71,7 @@ CommunicatorImpl::CommunicatorImpl(Group group, Mapping segment, Seconds timeout
       segment_(std::move(segment), group_.id, topology_.local_rank(), neighbours_of(group_)),
       error_state_(group_, topology_, segment_, timeout),
       collectives_(group_, topology_, segment_, error_state_, isa),
-      p2p_(group_, topology_, segment_, error_state_),
-      tables_(*this) {
+      p2p_(group_, topology_, segment_, error_state_) {
   const Sizing& sizing = sizing_for(group_);
   collectives_.copy_engine().tune(sizing.stream_from, sizing.threads);
 }
@@ -85,8 +83,9 @@ CommunicatorImpl::~CommunicatorImpl() {
 }
 
 void CommunicatorImpl::leave() {
-  const std::lock_guard lock(leaving_);
-  if (!services_) return;
+  const std::lock_guard lock(lifecycle_mutex_);
+  if (left_) return;
+  Registry::get().remove(registry_key_);
   segment_.control_block.post_leaving();
   trace_membership(TraceEvent::Kind::left);
   if (FaultPropagator* propagator = error_state_.propagator()) {
@@ -94,12 +93,11 @@ void CommunicatorImpl::leave() {
     propagator->discard_data();
   }
   error_state_.membership().close();
-  group_.tree->disown(*this);
-  StatusServer::get().withdraw(*this);
   collectives_.free_memory();
   release_spare_rows();
   segment_.detach();
-  services_.reset();
+  services_->release();
+  left_ = true;
 }
 
 void CommunicatorImpl::trace_membership(TraceEvent::Kind change) const {
@@ -140,13 +138,18 @@ std::unique_lock<std::mutex> CommunicatorImpl::claim_succession() {
 }
 
 std::shared_ptr<CommunicatorImpl> CommunicatorImpl::failed_successor() {
-  const std::lock_guard lock(leaving_);
+  const std::lock_guard lock(lifecycle_mutex_);
   return failed_successor_;
 }
 
 void CommunicatorImpl::keep_failed_successor(std::shared_ptr<CommunicatorImpl> successor) {
-  const std::lock_guard lock(leaving_);
-  failed_successor_ = std::move(successor);
+  const std::lock_guard lock(lifecycle_mutex_);
+  children_.push_back(failed_successor_ = std::move(successor));
+}
+
+void CommunicatorImpl::add_child(std::shared_ptr<CommunicatorImpl> child) {
+  const std::lock_guard lock(lifecycle_mutex_);
+  children_.push_back(std::move(child));
 }
 
 void CommunicatorImpl::require_open() const {
@@ -154,9 +157,12 @@ void CommunicatorImpl::require_open() const {
   if (closed()) throw Error("the communicator is closed");
 }
 
-BarrierSubgroups& CommunicatorImpl::tables() {
+BarrierSubgroups& CommunicatorImpl::barrier_subgroups(
+    std::shared_ptr<BarrierSubgroups> (*make)(CommunicatorImpl&)) {
   require_open();
-  return tables_;
+  const std::lock_guard lock(lifecycle_mutex_);
+  if (!barrier_subgroups_) barrier_subgroups_ = make(*this);
+  return *barrier_subgroups_;
 }
 
 void CommunicatorImpl::require_own_process() const {
@@ -402,9 +408,11 @@ void CommunicatorImpl::flush_fault() {
 void CommunicatorImpl::close(bool failing) {
   if (inherited() || closed()) return;
   const ReserveScope reserve;
-  if (const auto successor = failed_successor()) successor->close(failing);
   if (failing && !(collectives_.idle() && p2p_.idle())) abort("left with an exception");
-  tables_.close(failing);
+  std::unique_lock lock(lifecycle_mutex_);
+  const auto children = children_;
+  lock.unlock();
+  for (const auto& child : children) child->close(failing);
   collectives_.close();
   attend(p2p_, [&] {
     p2p_.close();
@@ -414,7 +422,7 @@ void CommunicatorImpl::close(bool failing) {
     attend(*queue, [&] { return queue->drive_until_idle(); });
   }
   leave();
-  Services::await_stop();
+  services_->await_stop();
 }
 
 }  // namespace closeranks::internal

@@ -18,8 +18,6 @@
 #include "control/control_thread.hpp"
 #include "control/error_state.hpp"
 #include "control/group.hpp"
-#include "lifecycle/elastic_barrier.hpp"
-#include "lifecycle/services.hpp"
 #include "platform/sizing.hpp"
 #include "runtime/collective_queue.hpp"
 #include "runtime/p2p/p2p_queue.hpp"
@@ -27,19 +25,28 @@
 
 namespace closeranks::internal {
 
+class BarrierSubgroups;
+
+/// A communicator's share in the process's threads and connections.
+class ServiceShare {
+ public:
+  virtual ~ServiceShare() = default;
+  virtual void release() = 0;
+  /// After release(): waits for the services to stop, if this was the last share.
+  virtual void await_stop() = 0;
+};
+
 /// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
 class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorImpl>,
                                ControlThread::Client {
  public:
   /// `segment` is the memory of this rank's host. If it is empty, the caller must report a fault.
   static std::shared_ptr<CommunicatorImpl> make(Group group, Mapping segment, Seconds timeout,
-                                                Isa isa);
+                                                Isa isa, std::unique_ptr<ServiceShare> services);
   ~CommunicatorImpl();
 
   static const Sizing& sizing_for(const Group& group);
 
-  /// Grows with each communicator that the process makes.
-  std::uint64_t serial_number() const { return serial_number_; }
   int rank() const { return group_.rank; }
   int size() const { return group_.size(); }
   const Group& group() const { return group_; }
@@ -47,13 +54,12 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   const Topology& machines() const { return machines_; }
   Isa isa() const { return isa_; }
   ErrorState& error_state();
-  BarrierSubgroups& tables();
   std::array<ProgressQueue*, 2> queues() { return {&collectives_, &p2p_}; }
   Stats stats();
   bool closed() const { return segment_.control_block.has_left(topology_.local_rank()); }
   /// Throws unless this process may still call it.
   void require_open() const;
-  /// Whether this is a forked child's copy, which is of no use.
+  /// Whether this object is a forked child's copy, which cannot be used.
   bool inherited() const { return fork_guard_.inherited(); }
 
   Work run(Call&& call, Mode mode);
@@ -87,7 +93,7 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   void abort(const std::string& what);
   /// Has every pending request end, once the communicator is broken.
   void fail_all();
-  /// The tree has been interrupted. It does not wait.
+  /// Breaks the communicator for an interrupt() anywhere in its tree. Does not wait.
   void take_interruption(const Fault& fault);
   bool interrupted() const { return interrupted_.load(); }
   /// Only one call at a time may form the next epoch; any other throws.
@@ -96,11 +102,16 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   /// too.
   std::shared_ptr<CommunicatorImpl> failed_successor();
   void keep_failed_successor(std::shared_ptr<CommunicatorImpl> successor);
+  /// close() closes the child first.
+  void add_child(std::shared_ptr<CommunicatorImpl> child);
+  /// The state of elastic_barrier(), which make() gives on first use.
+  BarrierSubgroups& barrier_subgroups(std::shared_ptr<BarrierSubgroups> (*make)(CommunicatorImpl&));
   /// A caller that is `failing` has its pending calls aborted, since peers may never match them.
   void close(bool failing = false);
 
  private:
-  CommunicatorImpl(Group group, Mapping segment, Seconds timeout, Isa isa);
+  CommunicatorImpl(Group group, Mapping segment, Seconds timeout, Isa isa,
+                   std::unique_ptr<ServiceShare> services);
 
   void take_news(const RecoveryState& recovery) override;
   void take_fault(const Fault& fault) override { error_state_.report(fault); }
@@ -123,10 +134,13 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   void hand_over(ProgressQueue& queue);
 
   ForkGuard fork_guard_;
-  const std::uint64_t serial_number_;
-  std::mutex leaving_;                               ///< For the next two.
-  std::optional<Services> services_{std::in_place};  ///< Until it has left.
+  const std::unique_ptr<ServiceShare> services_;
+  std::mutex lifecycle_mutex_;  ///< For the next five.
+  bool left_ = false;
+  std::uint64_t registry_key_ = 0;
   std::shared_ptr<CommunicatorImpl> failed_successor_;
+  std::vector<std::shared_ptr<CommunicatorImpl>> children_;
+  std::shared_ptr<BarrierSubgroups> barrier_subgroups_;
   Group group_;
   Topology topology_;
   Topology machines_;
@@ -135,16 +149,8 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   ErrorState error_state_;
   CollectiveQueue collectives_;
   P2pQueue p2p_;
-  BarrierSubgroups tables_;
   std::atomic<bool> interrupted_{false};
   std::mutex succession_;
-};
-
-/// For a call that makes or replaces communicators. The services last until it ends, even if
-/// another thread closes the communicator meanwhile, and it may draw on the memory reserve.
-struct LifecycleScope {
-  Services services;
-  ReserveScope reserve;
 };
 
 /// For an exception that is being handled. It completes "rank N ...".

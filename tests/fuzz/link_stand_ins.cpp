@@ -1,6 +1,5 @@
 #include "control/membership_handle.hpp"
 #include "platform/launcher_link.hpp"
-#include "runtime/comm_tree.hpp"
 #include "stand_ins.hpp"
 
 namespace closeranks::internal {
@@ -18,8 +17,6 @@ Network& Network::get() { return *current_network; }
 void MembershipHandle::start_agreement(const Fault& /*cause*/) {}
 
 void MembershipHandle::abstain() {}
-
-void CommTree::on_oob_message(ProcessId /*sender*/, ByteSpan /*payload*/) {}
 
 void MembershipHandle::ping(ProcessId /*process*/) {}
 

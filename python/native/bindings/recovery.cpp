@@ -6,6 +6,7 @@
 #include "calls/py_communicator.hpp"
 #include "calls/work.hpp"
 #include "devices/dispatch.hpp"
+#include "lifecycle/elastic_barrier.hpp"
 #include "lifecycle/elastic_table.hpp"
 #include "lifecycle/grow.hpp"
 #include "lifecycle/shrink.hpp"
@@ -78,7 +79,7 @@ Work elastic_barrier(PyCommunicator& self, handle table, handle timeout, Mode mo
   follow_jitted_calls(*self.impl);
   const std::vector<int> entries = to_ints(table, "elastic_info");
   const std::optional<Seconds> limit = to_timeout(timeout);
-  return without_gil([&] { return self.impl->tables().barrier(entries, limit, mode); });
+  return without_gil([&] { return internal::elastic_barrier(*self.impl, entries, limit, mode); });
 }
 
 void bind_recovery(nb::module_& module, nb::class_<PyCommunicator>& type) {

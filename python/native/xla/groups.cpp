@@ -7,7 +7,7 @@
 #include "calls/py_communicator.hpp"
 #include "lifecycle/create.hpp"
 #include "lifecycle/shrink.hpp"
-#include "lifecycle/status/status_server.hpp"
+#include "runtime/registry.hpp"
 #include "support/gil.hpp"
 #include "xla/mpi/xla_calls.hpp"
 #include "xla/plan.hpp"
@@ -128,7 +128,7 @@ class XlaGroups final : public XlaCalls {
     // JAX goes on to wait for the other processes, which must not be waiting for this one,
     // whether in a group of XLA's or in a communicator of the program's own.
     const WithoutGil unlocked;
-    for (const auto& impl : internal::StatusServer::get().open_communicators()) {
+    for (const auto& impl : internal::Registry::get().all()) {
       try {
         impl->close(failing);
       } catch (const std::exception&) {

@@ -6,6 +6,7 @@
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "calls/py_communicator.hpp"
+#include "lifecycle/elastic_barrier.hpp"
 #include "xla/plan.hpp"
 #include "xla/signals.hpp"
 
@@ -103,7 +104,7 @@ class HandledCall {
     if (started_) {
       started_->wait();
     } else if (plan_.elastic_table) {
-      impl_->tables().barrier(*plan_.elastic_table, plan_.timeout, Mode::blocking);
+      internal::elastic_barrier(*impl_, *plan_.elastic_table, plan_.timeout, Mode::blocking);
     } else {
       impl_->run(std::move(call_), Mode::blocking);
     }

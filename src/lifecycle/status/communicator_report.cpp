@@ -4,7 +4,6 @@
 #include <set>
 #include <thread>
 
-#include "runtime/comm_tree.hpp"
 #include "runtime/recording/wording.hpp"
 
 namespace closeranks::internal {
@@ -16,9 +15,8 @@ constexpr std::chrono::milliseconds kTimeForHostsToAnswer{700};
 constexpr std::size_t kMostWaitsShown = 8;
 
 std::string title_of(const Group& group) {
-  return concat(
-      group.tree->is_root(group) ? "the job" : "the group of " + spell_ranks(group.members),
-      group.id.epoch == 0 ? "" : concat(" in epoch ", group.id.epoch));
+  return concat(group.is_root ? "the job" : "the group of " + spell_ranks(group.members),
+                group.id.epoch == 0 ? "" : concat(" in epoch ", group.id.epoch));
 }
 
 void add_members(const Group& group, RankReport& report) {
@@ -55,7 +53,7 @@ std::vector<int> look_behind(CommunicatorImpl& impl, const PendingCall& pending)
 void add_waits(CommunicatorImpl& impl, std::vector<PendingCall> calls, bool driven,
                RankReport& report) {
   const Group& group = impl.group();
-  const std::string place = group.tree->is_root(group) ? "" : " in " + title_of(group);
+  const std::string place = group.is_root ? "" : " in " + title_of(group);
   std::stable_partition(calls.begin(), calls.end(),
                         [](const PendingCall& pending) { return pending.holds_up; });
   if (calls.size() > kMostWaitsShown) {

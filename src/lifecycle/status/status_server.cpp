@@ -14,6 +14,7 @@
 #include "base/text.hpp"
 #include "lifecycle/status/communicator_report.hpp"
 #include "runtime/communicator_impl.hpp"
+#include "runtime/registry.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -72,17 +73,7 @@ void StatusServer::start() {
 void StatusServer::stop() {
   thread_.stop([this] { shutdown(listener_.get(), SHUT_RDWR); });
   listener_.reset();
-}
-
-void StatusServer::enrol(const std::shared_ptr<CommunicatorImpl>& impl) {
-  const std::lock_guard lock(mutex_);
-  if (impls_.empty()) id_ = impl->group().members[impl->rank()];
-  impls_[impl->serial_number()] = impl;
-}
-
-void StatusServer::withdraw(const CommunicatorImpl& impl) {
-  const std::lock_guard lock(mutex_);
-  impls_.erase(impl.serial_number());
+  id_ = -1;
 }
 
 void StatusServer::serve() {
@@ -96,21 +87,9 @@ void StatusServer::serve() {
   if (const Fd asker = accept_from(listener_)) hand_report_to(asker, report().encode());
 }
 
-std::vector<std::shared_ptr<CommunicatorImpl>> StatusServer::open_communicators() {
-  std::unique_lock lock(mutex_);
-  const auto known = impls_;
-  lock.unlock();
-  std::vector<std::shared_ptr<CommunicatorImpl>> impls;
-  for (const auto& [number, each] : known) {
-    auto impl = each.lock();
-    if (impl && !impl->closed()) impls.push_back(std::move(impl));
-  }
-  return impls;
-}
-
 void StatusServer::look_for_changes() {
   std::uint64_t changes = 0;
-  for (const auto& impl : open_communicators()) {
+  for (const auto& impl : Registry::get().all()) {
     for (const ProgressQueue* queue : impl->queues()) {
       changes = mix(changes, queue->log().changes());
     }
@@ -122,7 +101,9 @@ void StatusServer::look_for_changes() {
 
 RankReport StatusServer::report() {
   const TimePoint now = Clock::now();
+  const auto impls = Registry::get().all();
   std::unique_lock lock(mutex_);
+  if (!impls.empty()) id_ = impls[0]->group().members[impls[0]->rank()];
   RankReport report{id_, now - changed_at_};
   for (const Phase* phase : phases_) {
     report.waits.push_back({phase->name_, std::max(now - phase->since_, Clock::duration()),
@@ -130,7 +111,7 @@ RankReport StatusServer::report() {
                             phase->meeting_});
   }
   lock.unlock();
-  for (const auto& impl : open_communicators()) report_on(*impl, report);
+  for (const auto& impl : impls) report_on(*impl, report);
   return report;
 }
 

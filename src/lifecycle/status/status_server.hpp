@@ -2,8 +2,6 @@
 
 #include <functional>
 #include <list>
-#include <map>
-#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -13,8 +11,6 @@
 #include "runtime/recording/trace_feed.hpp"
 
 namespace closeranks::internal {
-
-class CommunicatorImpl;
 
 /// Shows in `status` and `trace`, for as long as it lives, a step that is more than one call.
 class Phase {
@@ -51,11 +47,6 @@ class StatusServer {
   void start();
   void stop();
 
-  void enrol(const std::shared_ptr<CommunicatorImpl>& impl);
-  void withdraw(const CommunicatorImpl& impl);
-  /// All of this process, oldest first.
-  std::vector<std::shared_ptr<CommunicatorImpl>> open_communicators();
-
  private:
   friend class Phase;
 
@@ -67,7 +58,6 @@ class StatusServer {
   Fd listener_;
 
   std::mutex mutex_;
-  std::map<std::uint64_t, std::weak_ptr<CommunicatorImpl>> impls_;  ///< By serial number.
   std::list<const Phase*> phases_;
   std::uint64_t phases_ended_ = 0;
   int id_ = -1;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "transport/ucx/worker.hpp"
-
 namespace closeranks::internal::ucx {
 namespace {
 
@@ -22,7 +20,7 @@ ucp_request_param_t request_for(void* transfer) {
 
 }  // namespace
 
-Channel::Channel(Worker& worker, Fd socket, std::uint64_t token)
+Channel::Channel(ChannelOwner& worker, Fd socket, std::uint64_t token)
     : worker_(worker),
       token_(token),
       outgoing_(worker.context()),
@@ -133,7 +131,7 @@ void Channel::track(Transfer& transfer, ucs_status_ptr_t request) {
 void Channel::on_finished(void* request, ucs_status_t status, void* transfer) {
   Transfer& finished = *static_cast<Transfer*>(transfer);
   finished.channel->finish(finished, status);
-  finished.channel->worker_.revisit(*finished.channel);
+  finished.channel->worker_.revisit(finished.channel->token_);
   ucp().request_free(request);
 }
 
@@ -153,7 +151,7 @@ void Channel::note_arrival(std::uint64_t position, std::size_t bytes) {
   std::uint64_t end = position + bytes;
   while (const auto next = early_.extract(end)) end = next.mapped();
   arrived_ = end;
-  worker_.revisit(*this);
+  worker_.revisit(token_);
   wake_on_news();
 }
 

@@ -24,7 +24,24 @@ struct Header {
   std::uint64_t consumed;
 };
 
-class Worker;
+/// What a channel needs of the UCX worker that all channels share. Callers hold the worker's lock.
+class ChannelOwner {
+ public:
+  virtual ucp_context_h context() const = 0;
+  virtual ucp_worker_h handle() const = 0;
+  virtual const std::string& address() const = 0;
+  /// The epoll set for the channels' wire-up sockets.
+  virtual const Fd& sockets() const = 0;
+  /// Null if UCX has no route there.
+  virtual ucp_ep_h endpoint_to(const std::string& peer_address) = 0;
+  /// Has the channel send what is due, once UCX's callbacks have returned.
+  virtual void revisit(std::uint64_t token) = 0;
+  /// UCX has work that its descriptor may not announce.
+  virtual void note_unfinished_work() = 0;
+
+ protected:
+  ~ChannelOwner() = default;
+};
 
 /// One end of a stream. A byte goes from the writer's ring to the same place in the reader's, which
 /// acknowledges it on arrival. The writer is never more than a ring ahead of the reading.
@@ -32,7 +49,7 @@ class Worker;
 /// It outlives its stream for as long as UCX holds a pointer into it.
 class Channel {
  public:
-  Channel(Worker& worker, Fd socket, std::uint64_t token);
+  Channel(ChannelOwner& worker, Fd socket, std::uint64_t token);
 
   // For the stream's user, without the worker's lock.
   std::size_t put(std::span<const iovec> parts);
@@ -78,7 +95,7 @@ class Channel {
   bool has_news() const;
   void wake_on_news();
 
-  Worker& worker_;
+  ChannelOwner& worker_;
   std::uint64_t token_;
   Ring outgoing_;
   Ring incoming_;

@@ -20,14 +20,14 @@ namespace closeranks::internal::ucx {
 /// The process's UCX worker. All channels share it, since each worker takes many megabytes of a
 /// device's buffers. Threads that poll a stream drive it; when none does, its own thread sleeps on
 /// it. Once made, it lasts as long as the process.
-class Worker {
+class Worker final : public ChannelOwner {
  public:
   Worker();
 
-  ucp_context_h context() const { return context_.get(); }
-  ucp_worker_h handle() const { return worker_.get(); }
-  const std::string& address() const { return address_; }
-  const Fd& sockets() const { return sockets_; }
+  ucp_context_h context() const override { return context_.get(); }
+  ucp_worker_h handle() const override { return worker_.get(); }
+  const std::string& address() const override { return address_; }
+  const Fd& sockets() const override { return sockets_; }
 
   /// Makes progress, unless another thread is at the worker.
   void poll();
@@ -38,12 +38,9 @@ class Worker {
   // The rest needs the lock.
   Channel& open(Fd socket);
   void release(Channel& channel);
-  /// Null if UCX has no way there.
-  ucp_ep_h endpoint_to(const std::string& peer_address);
-  /// Has the channel send what is due, once UCX's callbacks have returned.
-  void revisit(const Channel& channel) { to_revisit_.push_back(channel.token()); }
-  /// UCX has work that its descriptor may not announce.
-  void note_unfinished_work();
+  ucp_ep_h endpoint_to(const std::string& peer_address) override;
+  void revisit(std::uint64_t token) override { to_revisit_.push_back(token); }
+  void note_unfinished_work() override;
   /// A thread that polled is about to stop.
   void take_over();
 

@@ -1,10 +1,21 @@
 """The layers stay apart, and the check on them is able to fail."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parents[3] / "scripts"
+
+
+def problems_in(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    command = [sys.executable, SCRIPTS / "check-layers"]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=30)
+    assert ended.returncode == 1
+    return ended.stderr.splitlines()
 
 
 def test_an_include_against_the_layers_is_found(tmp_path):
@@ -20,13 +31,21 @@ def test_an_include_against_the_layers_is_found(tmp_path):
         "CMakeLists.txt": "foreach(layer base\n parallel)",
         "src/parallel/down.cpp": '#include <sys/mman.h>\n#include "base/text.hpp"',
     }
-    for name, text in (bad | good).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    command = [sys.executable, SCRIPTS / "check-layers"]
-    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
-    assert ended.returncode == 1
-    assert {line.partition(":")[0] for line in ended.stderr.splitlines()} == set(bad)
+    assert {line.partition(":")[0] for line in problems_in(tmp_path, bad | good)} == set(bad)
+
+
+def test_a_cycle_is_found_in_cpp_and_in_python(tmp_path):
+    files = {
+        "CMakeLists.txt": "foreach(layer base)",
+        "src/base/left.cpp": '#include "base/right.hpp"',
+        "src/base/left.hpp": "",
+        "src/base/right.hpp": '#include "base/left.hpp"',
+        "python/pack/one.py": "def late():\n    from pack import two",
+        "python/pack/two.py": "from pack.one import late\nimport pack.typed",
+        "python/pack/typed.py": "if TYPE_CHECKING:\n    import pack.two",
+    }
+    cycles = [set(re.findall(r"/(\w+)(?: |$)", line)) for line in problems_in(tmp_path, files)]
+    assert cycles == [{"left", "right"}, {"one", "two"}]
 
 
 def test_each_layer_is_its_own_unit_wherever_the_checkout_is(tmp_path):
