@@ -1,6 +1,6 @@
 #include "runtime/collective_queue.hpp"
 
-#include <algorithm>
+#include <thread>
 
 #include "base/memory_reserve.hpp"
 #include "base/text.hpp"
@@ -11,30 +11,25 @@
 
 namespace closeranks::internal {
 
-namespace {
-
-constexpr std::chrono::milliseconds kTimeToAnswerPing{500};
-
-}  // namespace
-
 CollectiveQueue::CollectiveQueue(const Group& group, const Topology& topology, Segment& segment,
                                  ErrorState& error_state, Isa isa)
     : ProgressQueue(Endpoint::get().doorbell(), group.id),
-      elastic_(group.elastic),
       control_block_(segment.control_block),
       error_state_(error_state),
       net_(group.links, group.id),
-      context_(segment.slots, net_, topology, group.members, isa, elastic_),
+      context_(segment.slots, net_, topology, group.members, isa, group.elastic),
       // A trace needs the times of every call.
       fast_path_(segment.slots, segment.control_block, context_.adaptive_copy(), isa,
-                 topology.hosts() == 1 && !log().traced()) {}
+                 topology.hosts() == 1 && !log().traced()),
+      watchdog_(error_state, control_block_, context_, net_),
+      commit_(group, error_state) {}
 
 bool CollectiveQueue::try_fast_path(const PlainCall& call, std::unique_lock<std::mutex>& turn) {
   turn = std::unique_lock(mutex_);
   if (first_ == nullptr && !closed_ && !error_state_.broken() && fast_path_.applies(call)) {
     retaking_ = !fast_path_.attempt(call);
     if (retaking_) return false;
-    commit_state_.commit();
+    commit_.commit_fast_path();
     // In a broadcast only the root's input counts, and the output is always as large.
     log_fast_path(call.collective,
                   call.collective == Collective::broadcast ? call.output : call.input);
@@ -55,9 +50,7 @@ void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::m
     }
     (first_ == nullptr ? first_ : last_->next) = &added;
     last_ = &added;
-    if (!added.deadline) continue;
-    while (!timed_.empty() && added.deadline < timed_.back()->deadline) timed_.pop_back();
-    timed_.push_back(&added);
+    watchdog_.add(added);
   }
   if (first_ != &request) return;
   current_ = first_;
@@ -81,7 +74,7 @@ void CollectiveQueue::close() {
 void CollectiveQueue::free_memory() {
   const std::lock_guard lock(mutex_);
   context_.free_memory();
-  undo_.free_memory();
+  if (Undo* undo = commit_.undo()) undo->free_memory();
 }
 
 bool CollectiveQueue::advance() {
@@ -91,18 +84,18 @@ bool CollectiveQueue::advance() {
 
 bool CollectiveQueue::advance_locked() {
   if (first_ == nullptr) return false;
-  if (commit_state_.sealed()) return settle(false);
+  if (commit_.sealed()) return settle(false);
   if (context_.running() && !context_.can_resume()) {
     if (!context_.spans_hosts() || !net_.poll()) return false;
     control_block_.post_traffic();
-    stalled_since_ = kNever;
+    watchdog_.note_progress();
     if (!context_.can_resume()) return true;
   }
-  stalled_since_ = kNever;
+  watchdog_.note_progress();
   if (must_stop()) {
     stop();
-  } else if (run_current() && prepare()) {
-    commit();
+  } else if (run_current()) {
+    prepare();
   }
   return true;
 }
@@ -121,12 +114,12 @@ bool CollectiveQueue::run_current() {
   const bool resuming = context_.running();
   const std::uint64_t call = context_.call_number() + (resuming ? 0 : 1);
   CoalescedCall* const pack = current_->validated.coalesced.get();
-  Undo* const undo = elastic_ ? &undo_ : nullptr;
+  Undo* const undo = commit_.undo();
   const ReserveScope reserve;
   try {
     if (!resuming && context_.spans_hosts()) control_block_.post_progress({call, call - 1});
     if (!resuming && pack != nullptr) {
-      if (elastic_) undo_.reserve(pack->room(context_.size()));
+      if (undo != nullptr) undo->reserve(pack->room(context_.size()));
       pack->load();
     }
     if (!(resuming ? context_.resume()
@@ -140,7 +133,7 @@ bool CollectiveQueue::run_current() {
     error_state_.report_own(
         concat("failed in ", current_->validated.call.traits().name, ": ", describe(error)));
     // On one host the others may have committed the call already.
-    if (elastic_ && resuming && !context_.spans_hosts() && !context_.last_step_due())
+    if (undo != nullptr && resuming && !context_.spans_hosts() && !context_.last_step_due())
       error_state_.membership().abstain();
     context_.end(false);
     return false;
@@ -151,22 +144,19 @@ bool CollectiveQueue::run_current() {
   return false;
 }
 
-/// True if the call may end now.
-bool CollectiveQueue::prepare() {
-  if (!elastic_ || commit_state_.in_doubt()) return true;
-  commit_state_.prepare();
-  if (context_.spans_hosts()) {
-    context_.begin_commit_barrier();
-    return false;
+void CollectiveQueue::prepare() {
+  switch (commit_.prepare(context_.spans_hosts())) {
+    case TwoPhaseCommit::Next::commit:
+      return commit();
+    case TwoPhaseCommit::Next::vote:
+      return context_.begin_commit_barrier();
+    case TwoPhaseCommit::Next::stop:
+      return stop();
   }
-  if (!error_state_.broken()) return true;
-  stop();
-  return false;
 }
 
 void CollectiveQueue::commit() {
-  commit_state_.commit();
-  undo_.forget();
+  commit_.commit();
   const std::uint64_t call = context_.call_number();
   if (context_.spans_hosts()) control_block_.post_progress({call, call});
   do {
@@ -175,38 +165,21 @@ void CollectiveQueue::commit() {
   mismatch_ = nullptr;
 }
 
-// A neighbour that has gone had not finished the call, if this rank is still waiting. A remote
-// rank may have, so it counts only if something is still needed from it.
-std::vector<int> CollectiveQueue::still_needed(std::vector<int> gone) {
-  if (gone.empty()) return gone;
-  const std::vector<int> awaited = net_.awaited();
-  std::erase_if(gone, [&](int rank) {
-    return !context_.topology().is_local(rank) && std::ranges::find(awaited, rank) == awaited.end();
-  });
-  return gone;
-}
-
 TimePoint CollectiveQueue::supervise(TimePoint now, Request* /*awaited*/) {
   const std::lock_guard lock(mutex_);
   if (first_ == nullptr) return kNever;
-  if (commit_state_.sealed()) return await_decision(now);
+  if (commit_.sealed()) {
+    const TimePoint deadline = watchdog_.decision_deadline(*first_, now);
+    return settle(now >= deadline) || now >= deadline ? kNever : deadline;
+  }
   // Bad news is read before the flags and the links. A rank that finished this call and then left
-  // had done its part, so we see that too, and its leaving fails nothing.
+  // had done its part, which then shows too, and its leaving fails nothing.
   error_state_.refresh();
   std::vector<int> gone = error_state_.all_gone();
   const bool broken = error_state_.broken();
   if (!context_.running() || context_.can_resume()) return now;
-
-  gone = still_needed(std::move(gone));
-  const char* name = first_->validated.call.traits().name;
-  if (!broken && !gone.empty()) error_state_.report_gone(gone, name);
-  if (error_state_.out_of_descriptors() && !broken)
-    error_state_.report_unlinked(net_.awaited(), name);
-  if (!broken && gone.empty()) {
-    const TimePoint deadline = check_deadlines(now);
-    if (deadline != kNever)
-      return net_.must_be_polled() ? std::min(deadline, now + kPollInterval) : deadline;
-  }
+  const TimePoint due = broken ? kNever : watchdog_.check(*first_, std::move(gone), now);
+  if (due != kNever) return due;
   stop();
   return first_ == nullptr ? kNever : now;
 }
@@ -217,50 +190,6 @@ void CollectiveQueue::arm(Sleepers kind) {
   net_.arm(kind);
 }
 
-void CollectiveQueue::note_stall(TimePoint now) {
-  if (stalled_since_ != kNever) return;
-  stalled_since_ = now;
-  stall_deadline_ = Deadline(error_state_.timeout());
-}
-
-/// Returns the next deadline, or kNever after reporting a timeout.
-TimePoint CollectiveQueue::check_deadlines(TimePoint now) {
-  // This rank may be waiting for a neighbour whose transfer is long but moving.
-  const std::uint64_t traffic = control_block_.traffic();
-  if (std::exchange(traffic_seen_, traffic) != traffic) stalled_since_ = kNever;
-  note_stall(now);
-  const CollectiveRequest* earliest = first_;
-  Deadline deadline = first_->deadline ? first_->deadline : stall_deadline_;
-  if (!timed_.empty() && timed_.front()->deadline < deadline) {
-    earliest = timed_.front();
-    deadline = earliest->deadline;
-  }
-  if (const TimePoint due = deadline.when(); now < due) return due;
-  std::vector<int> absent = context_.awaited();
-  if (absent.empty()) return now;
-  if (context_.spans_hosts()) absent = find_culprits(absent, now);
-  if (absent.empty()) return now + 5 * kPollInterval;
-  const Call& call = earliest->validated.call;
-  error_state_.report_timeout(absent, call.traits().name,
-                              call.timeout.value_or(error_state_.timeout()));
-  return kNever;
-}
-
-/// Across hosts, the ranks that this one waits for may themselves be waiting for another. Empty
-/// while it is too early to say.
-std::vector<int> CollectiveQueue::find_culprits(const std::vector<int>& awaited, TimePoint now) {
-  if (pinged_at_ == kNever || pinged_at_ < stalled_since_) {
-    pinged_at_ = now;
-    error_state_.ping(awaited);
-  }
-  const auto absent = error_state_.propagator()->find_absent(context_.call_number(), now);
-  if (!absent || !absent->empty()) return absent.value_or(std::vector<int>());
-  // All are in the call, so one has frozen. Whoever waits for that one is about to name it.
-  if (now < pinged_at_ + kTimeToAnswerPing) return {};
-  const std::vector<int> quiet = error_state_.quiet_since(pinged_at_, awaited);
-  return quiet.empty() && now > pinged_at_ + 4 * kTimeToAnswerPing ? awaited : quiet;
-}
-
 std::vector<int> CollectiveQueue::awaited_ranks(const Request& /*request*/) {
   const std::lock_guard lock(mutex_);
   return context_.awaited();
@@ -269,11 +198,11 @@ std::vector<int> CollectiveQueue::awaited_ranks(const Request& /*request*/) {
 Snapshot CollectiveQueue::snapshot() {
   const std::lock_guard lock(mutex_);
   if (first_ == nullptr) return {log().last_calls(), {}};
-  PendingCall pending{first_->entry.record, first_->entry.background, stalled_since_};
+  PendingCall pending{first_->entry.record, first_->entry.background, watchdog_.stalled_since()};
   for (const auto* request = first_->next; request != nullptr; request = request->next) {
     ++pending.more;
   }
-  pending.awaits_decision = commit_state_.sealed();
+  pending.awaits_decision = commit_.sealed();
   if (context_.running()) pending.awaited = context_.awaited();
   if (context_.running() && context_.spans_hosts()) {
     pending.call_number = context_.call_number();
@@ -281,12 +210,60 @@ Snapshot CollectiveQueue::snapshot() {
   return {log().last_calls(), {std::move(pending)}};
 }
 
+void CollectiveQueue::fail_all() {
+  constexpr std::chrono::seconds kDecisionAfterAbort{1};
+  const Deadline give_up(kDecisionAfterAbort);
+  std::unique_lock lock(mutex_);
+  seal();
+  while (!settle(true)) {
+    if (give_up.passed()) error_state_.membership().abstain();
+    lock.unlock();
+    std::this_thread::sleep_for(CollectiveWatchdog::kPollInterval);
+    lock.lock();
+  }
+}
+
+void CollectiveQueue::report_failure(const std::exception& error) {
+  error_state_.report_own(concat("failed in a collective: ", describe(error)));
+}
+
+std::optional<std::uint64_t> CollectiveQueue::try_seal() {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) seal();
+  return commit_.sealed_count();
+}
+
+void CollectiveQueue::stop() {
+  seal();
+  settle(false);
+}
+
+// The fault has been posted, so a last step that is not complete now was complete for nobody.
+void CollectiveQueue::seal() {
+  if (commit_.sealed()) return;
+  const bool has_result = commit_.undo() != nullptr && !context_.spans_hosts() &&
+                          context_.running() && context_.can_resume() && run_current();
+  context_.end(false);
+  commit_.seal(has_result);
+}
+
+/// Ends all requests, or returns false if they must wait for the commit decision.
+bool CollectiveQueue::settle(bool waited_enough) {
+  using Decision = TwoPhaseCommit::Decision;
+  if (first_ == nullptr) return true;
+  const Decision decision = commit_.decide(waited_enough);
+  if (decision == Decision::pending) return false;
+  if (decision == Decision::commit) commit();
+  while (first_ != nullptr)
+    finish_first(decision == Decision::unknown ? error_state_.eviction() : error_state_.error());
+  return true;
+}
+
 void CollectiveQueue::finish_first(std::exception_ptr error) {
   CollectiveRequest& request = *std::exchange(first_, first_->next);
   current_ = first_;
   if (!error && request.validated.temporary_outputs)
     request.validated.temporary_outputs->write_outputs();
-  if (!timed_.empty() && timed_.front() == &request) timed_.pop_front();
+  watchdog_.remove(request);
   finish(request, std::move(error));
 }
 

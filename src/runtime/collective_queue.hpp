@@ -1,33 +1,17 @@
 #pragma once
 
-#include <atomic>
-#include <list>
 #include <mutex>
 #include <optional>
 #include <vector>
 
 #include "collectives/context.hpp"
 #include "collectives/shm/fast_path.hpp"
-#include "control/error_state.hpp"
-#include "membership/commit_state.hpp"
-#include "runtime/progress_queue.hpp"
+#include "runtime/collective_watchdog.hpp"
+#include "runtime/two_phase_commit.hpp"
 
 namespace closeranks::internal {
 
-struct CollectiveRequest : Request {
-  explicit CollectiveRequest(Call&& call) : validated{std::move(call)} {}
-
-  ValidatedCall validated;
-  Deadline deadline;             ///< Set if the call has a timeout of its own.
-  bool continues_batch = false;  ///< If so, it stands or falls with the request before.
-  CollectiveRequest* next = nullptr;
-};
-
-/// Runs a communicator's collectives in the order in which they were called.
-///
-/// If the communicator is elastic, a call ends only once all ranks are sure of its result, or the
-/// survivors have given their commit decision. Across hosts that takes a vote. On one host the last
-/// step is the vote: if all have published it before any fault is posted, each will find it there.
+/// Runs a communicator's collectives, one at a time and in the order in which they were called.
 class CollectiveQueue final : public ProgressQueue {
  public:
   CollectiveQueue(const Group& group, const Topology& topology, Segment& segment,
@@ -43,9 +27,10 @@ class CollectiveQueue final : public ProgressQueue {
   CopyEngine& copy_engine() { return context_.copy_engine(); }
   /// Refuses further requests.
   void close();
-  /// Once it is closed and idle.
+  /// Only once the queue is closed and idle.
   void free_memory();
-  /// As ControlThread::Client's. The communicator must be broken.
+  /// Stops the collectives of a broken communicator, and says how many are prepared. Gives nothing
+  /// if that would have to wait for the lock.
   std::optional<std::uint64_t> try_seal();
 
   bool advance() override;
@@ -57,47 +42,31 @@ class CollectiveQueue final : public ProgressQueue {
   void report_failure(const std::exception& error) override;
 
  private:
-  static constexpr std::chrono::milliseconds kPollInterval{1};
-
   bool advance_locked();
   bool must_stop();
   bool run_current();
-  bool prepare();
-  std::vector<int> still_needed(std::vector<int> gone);
-  void note_stall(TimePoint now);
-  TimePoint check_deadlines(TimePoint now);
-  std::vector<int> find_culprits(const std::vector<int>& awaited, TimePoint now);
+  void prepare();
   void commit();
   void finish_first(std::exception_ptr error);
 
   void stop();
   void seal();
   bool settle(bool waited_enough);
-  TimePoint await_decision(TimePoint now);
 
-  const bool elastic_;
   ShmControlBlock& control_block_;
   ErrorState& error_state_;
   std::mutex mutex_;
   NetTransfers net_;
   CollectiveContext context_;
   FastPath fast_path_;
+  CollectiveWatchdog watchdog_;
+  TwoPhaseCommit commit_;
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;
-  /// The requests with a deadline that is earlier than any behind them, so the earliest is first.
-  std::list<const CollectiveRequest*> timed_;
-  TimePoint stalled_since_ = kNever;
-  Deadline stall_deadline_;  ///< Valid while stalled_since_ is.
-  TimePoint pinged_at_ = kNever;
-  std::uint64_t traffic_seen_ = 0;
   std::exception_ptr mismatch_;
-  CommitState commit_state_;
-  Undo undo_;
-  std::atomic<std::int64_t> sealed_with_{-1};
-  bool ranks_lost_ = false;  ///< Whether that is the fault for which it was sealed.
-  bool agreement_started_ = false;
-  bool retaking_ = false;
+  bool retaking_ =
+      false;  ///< Whether the fast path has published the next call's first step already.
   bool closed_ = false;
 };
 

@@ -16,7 +16,7 @@ FUZZ_UNIT_membership := $(wildcard src/membership/*.cpp)
 FUZZ_UNIT_collectives := $(wildcard src/collectives/*.cpp src/collectives/*/*.cpp)
 FUZZ_UNIT_runtime := $(patsubst %,src/%.cpp,lifecycle/peer_info lifecycle/join_grant \
 	$(addprefix control/,error_state fault_message fault_propagator group) \
-	$(addprefix runtime/,collective_commit collective_queue progress_queue)) \
+	$(addprefix runtime/,two_phase_commit collective_watchdog collective_queue progress_queue)) \
 	$(wildcard src/runtime/p2p/*.cpp src/runtime/recording/*.cpp)
 FUZZ_UNIT_membership_fuzzer := tests/fuzz/membership_fuzzer.cpp
 FUZZ_UNIT_link := $(wildcard tests/fuzz/link_*.cpp)
