@@ -214,7 +214,6 @@ format: $(LINTERS)/.ready
 	$(LINTERS)/bin/ruff format
 
 include bench/bench.mk
-include bench/jax.mk
 include tests/aarch64/aarch64.mk
 include tests/fuzz/fuzz.mk
 include tests/package/installs.mk

@@ -11,10 +11,7 @@ target_compile_options(bench_floor PRIVATE -march=native)
 
 # bench.mk compiles recovery_ulfm.cpp too.
 add_executable(bench_recovery_closeranks native/recovery_closeranks.cpp native/recovery_loop.cpp)
-add_executable(bench_recovery_cost native/recovery_cost.cpp)
-foreach(program closeranks cost)
-  target_link_libraries(bench_recovery_${program} PRIVATE bench_loop closeranks::closeranks)
-endforeach()
+target_link_libraries(bench_recovery_closeranks PRIVATE bench_loop closeranks::closeranks)
 
 add_executable(bench_round_trip native/round_trip.cpp)
 target_link_libraries(bench_round_trip PRIVATE Threads::Threads)

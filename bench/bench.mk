@@ -1,9 +1,8 @@
-#   make bench             the speed targets beside all peers; rewrites docs/benchmarks.md
-#                          (BENCH_ARGS='--only all_reduce --print-only', or --help)
+#   make bench             times beside all peers, and the speed targets (BENCH_ARGS=--help)
 #   make bench-peers       only installs and builds the peers
 #   make bench-native      C++ beside the MPIs and a bare loop, at any size (BENCH_ARGS=--help)
 #   make bench-torch       torch.distributed beside Gloo (BENCH_ARGS='--max-size 1M')
-#   make bench-overhead    what Python and torch add to a small call (BENCH_ARGS=--help)
+#   make bench-overhead    what Python and torch add to a small call
 #   make bench-decode      the share of GPT-2's decode step spent communicating (BENCH_ARGS=--help)
 #   make bench-training    DDP and FSDP2 steps beside Gloo (BENCH_ARGS=--help)
 #   make bench-resources   CPU used in a wait, and staging memory (BENCH_ARGS='-n 4')
@@ -12,15 +11,15 @@
 #   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
 #   make bench-recovery    recovery beside Open MPI's ULFM, and what elastic costs (BENCH_ARGS=--help)
 #   make bench-experts     dispatch + combine beside torch code and Open MPI (BENCH_ARGS=--help)
-#   make bench-shaped      two hosts on a 1 Gbit/s link, beside plain TCP; needs root
-#   make bench-wire        wire= beside float32 and bfloat16, shaped and not; needs root
+#   make bench-jax         a jitted psum under `closeranks run --jax`, beside Gloo (BENCH_ARGS=--help)
+#   make bench-wire        shaped links: float32, bfloat16 and wire=, beside plain TCP; needs root
 #   make bench-scale       start-up, sockets and memory from 2 to 128 ranks; needs root
 
 BENCH_BUILD := build/bench
 BENCH_PYTHON := PYTHONPATH=bench:scripts $(NEWEST)/bin/python
 BENCH_LOOP := bench/native/loop.cpp bench/native/options.cpp bench/native/trial.cpp
 
-.PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-shaped bench-scale \
+.PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-jax bench-scale \
 	bench-recovery bench-codecs bench-wire bench-experts bench-programs bench-mpis bench-peers \
 	bench-overhead bench-decode bench-training bench-growth
 
@@ -48,10 +47,17 @@ bench-native: $(NEWEST)/.closeranks bench-programs bench-mpis
 bench-torch: $(NEWEST)/.closeranks
 	$(NEWEST)/bin/closeranks bench --compare gloo --dtype float32 bfloat16 $(BENCH_ARGS)
 
-bench-overhead: bench-programs
+bench-overhead: $(NEWEST)/.closeranks bench-programs
+	$(BENCH_PYTHON) bench/suites/compare.py --sizes 8 --peers
+	$(BENCH_PYTHON) bench/suites/through_torch.py overhead $(BENCH_ARGS)
 
-bench-overhead bench-decode bench-training bench-resources bench-codecs bench-growth: bench-%: \
-		$(NEWEST)/.closeranks
+bench-decode bench-training: bench-%: $(NEWEST)/.closeranks
+	$(BENCH_PYTHON) bench/suites/through_torch.py $* $(BENCH_ARGS)
+
+bench-jax: $(NEWEST)/.closeranks
+	$(BENCH_PYTHON) bench/suites/jax_psum.py $(BENCH_ARGS)
+
+bench-resources bench-codecs bench-growth: bench-%: $(NEWEST)/.closeranks
 	$(BENCH_PYTHON) bench/suites/$*.py $(BENCH_ARGS)
 
 bench-tcp: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_openmpi
@@ -65,7 +71,7 @@ bench-recovery: $(NEWEST)/.closeranks bench-programs $(BENCH_BUILD)/bench/bench_
 bench-experts: $(NEWEST)/.closeranks build/venv/openmpi/.ready
 	$(BENCH_PYTHON) bench/suites/experts.py $(BENCH_ARGS)
 
-bench-shaped bench-wire bench-scale: bench-%: $(NEWEST)/.closeranks
+bench-wire bench-scale: bench-%: $(NEWEST)/.closeranks
 	@scripts/require iproute2
 	$(BENCH_PYTHON) bench/suites/$*.py $(BENCH_ARGS)
 

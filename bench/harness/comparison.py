@@ -25,7 +25,7 @@ class Comparison:
         }
 
     def ratios(self, rivals: Iterable[str]) -> list[float]:
-        """The fastest rival's median over ours at each size; empty if either side is missing."""
+        """The fastest rival's median over ours at each size; empty if either is missing."""
         theirs = [self.times[name] for name in rivals if name in self.times]
         if not theirs or self.ours not in self.times:
             return []
@@ -52,7 +52,7 @@ class Comparison:
         return markdown_table([row[:-1] for row in rows])
 
     def _cell(self, times: Times) -> str:
-        cell = f"{format_number(times.median)} ({format_number(times.p99)})"
+        cell = format_number(times.median) + f" ({format_number(times.p99)})" * bool(times.p99)
         return cell if times.is_at(self.round_trip) else f"{cell} †{times.round_trip:.2f}"
 
 

@@ -26,6 +26,8 @@ def load() -> Any:
 
 def start(comm: Communicator) -> dict[str, str]:
     """Readies torch.ops.deepspeed. Returns why it cannot take a type, for those that it cannot."""
+    if not (HOME / ".ready").exists():
+        return dict.fromkeys(NEEDS, "`make bench-peers` has not built it")
     module = load()
     os.environ["LOCAL_SIZE"] = str(comm.size)
     job = f"{os.getuid()}_{os.environ['MASTER_ADDR']}_{os.environ['MASTER_PORT']}"

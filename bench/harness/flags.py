@@ -1,4 +1,4 @@
-"""Command-line flags that the native benchmarks share."""
+"""Command-line flags that the benchmarks share."""
 
 import argparse
 import statistics
@@ -16,12 +16,13 @@ def add_sizes(
     )
 
 
-def add_timing(parser: argparse.ArgumentParser, rounds: int, seconds: float) -> None:
-    def positive_count(text: str) -> int:
-        if int(text) < 1:
-            raise ValueError(text)
-        return int(text)
+def positive_count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
+
+def add_timing(parser: argparse.ArgumentParser, rounds: int, seconds: float) -> None:
     def time(text: str) -> float:
         if not 0 <= float(text) <= 3600:
             raise ValueError(text)
@@ -46,7 +47,9 @@ def add_timing(parser: argparse.ArgumentParser, rounds: int, seconds: float) -> 
     )
 
 
-def chosen_round_trip(arguments: argparse.Namespace) -> float:
-    if arguments.round_trip is not None:
-        return float(arguments.round_trip)
+def usual_round_trip() -> float:
     return statistics.median_low([trip for _ in range(9) for trip in flag_round_trips()] or [0])
+
+
+def chosen_round_trip(arguments: argparse.Namespace) -> float:
+    return usual_round_trip() if arguments.round_trip is None else float(arguments.round_trip)

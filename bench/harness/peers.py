@@ -22,6 +22,7 @@ class Peer(NamedTuple):
     is_mpi: bool = False
     unfit: str = ""  # why it cannot take part
     only: Collection[str] = ()  # its collectives, if it lacks some
+    flags: Sequence[str] = ()  # for the executable
 
     def has(self, collective: str) -> bool:
         return not self.only or collective in self.only

@@ -1,6 +1,5 @@
-"""The plots of docs/benchmarks.md, as small SVG files."""
+"""The plot of all_reduce in the manual, as a small SVG file."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
@@ -13,9 +12,8 @@ from harness.comparison import Comparison
 OURS, PEER, FLOOR = "#0b6bcb", "#9aa5b1", "#d9dee3"
 
 
-def draw(comparisons: Sequence[Comparison], path: Path) -> None:
-    one = len(comparisons) == 1
-    figure = times_by_size(comparisons[0]) if one else leads_by_size(comparisons)
+def draw(comparison: Comparison, path: Path) -> None:
+    figure = times_by_size(comparison)
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "closeranks"}):
         figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -38,22 +36,4 @@ def times_by_size(comparison: Comparison) -> Figure:
         panel.tick_params(left=False)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
-    return figure
-
-
-def leads_by_size(comparisons: Sequence[Comparison]) -> Figure:
-    """A panel for each collective, with the fastest MPI's time over ours at each size."""
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
-    figure.suptitle("Speed on 2 ranks, as a multiple of the fastest MPI's at each size")
-    panels = figure.subplots(1, len(comparisons), sharey=True, squeeze=False)[0]
-    for panel, comparison in zip(panels, comparisons, strict=True):
-        ratios = comparison.ratios(comparison.mpis)
-        sizes = [format_size(size).replace(" ", "\n") for size in comparison.sizes[: len(ratios)]]
-        bars = panel.bar(sizes, ratios, color=OURS)
-        panel.bar_label(bars, fmt="%.1f", fontsize=8)
-        panel.axhline(1, color=PEER, linewidth=1, zorder=0)
-        panel.set_title(comparison.collective, fontsize=10)
-        panel.tick_params(labelsize=8)
-        panel.margins(y=0.15)
-        panel.spines[["top", "right"]].set_visible(False)
     return figure

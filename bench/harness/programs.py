@@ -34,8 +34,8 @@ class Times(NamedTuple):
     """In microseconds."""
 
     median: float
-    p99: float
-    round_trip: float  # of a flag meanwhile; 0 if it was not watched
+    p99: float = 0  # 0 if single calls were not timed
+    round_trip: float = 0  # of a flag meanwhile; 0 if it was not watched
 
     def is_at(self, round_trip: float) -> bool:
         return not self.round_trip or 1 / SPREAD < self.round_trip / round_trip < SPREAD
@@ -83,7 +83,7 @@ def launch(peer: Peer, arguments: Sequence[str], limit: float) -> str:
         if not os.path.exists(path):
             raise CannotRun(f"{os.path.basename(path)} is missing; `make bench-peers` makes it")
     with subprocess.Popen(
-        [*peer.command, *arguments],
+        [*peer.command, *peer.flags, *arguments],
         env={**os.environ, **peer.environment},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -12,12 +12,12 @@ from harness.tables import markdown_table
 class Target(NamedTuple):
     what: str
     goal: float
-    figures: dict[str, float | None]  # by kind of buffers; None if a side is missing
+    figures: dict[str, float | None]  # by kind of buffers; None if a peer is missing
     at_most: bool = False
     steady: bool = True  # whether all its times are from one placement of the CPUs
 
     @property
-    def verdict(self) -> str:
+    def outcome(self) -> str:
         figures = [figure for figure in self.figures.values() if figure is not None]
         if any(figure > self.goal if self.at_most else figure < self.goal for figure in figures):
             word = "missed"
@@ -59,5 +59,5 @@ def targets_table(targets: Sequence[Target]) -> str:
         figures = (target.figures.get(name) for name in columns)
         cells = ("-" if figure is None else f"{figure:.2f}" for figure in figures)
         goal = f"{'≤' if target.at_most else '≥'} {target.goal:g}"
-        rows.append([target.what, goal, *cells, target.verdict])
+        rows.append([target.what, goal, *cells, target.outcome])
     return markdown_table(rows)

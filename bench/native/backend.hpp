@@ -14,7 +14,7 @@ enum class Collective : std::uint8_t {
   broadcast
 };
 
-/// all_reduce and broadcast work in place: their input is their output.
+/// broadcast works in place, and by default so does all_reduce: the input is the output.
 struct Call {
   Collective collective;
   std::span<const float> input;

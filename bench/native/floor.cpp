@@ -46,8 +46,8 @@ class Floor final : public Backend {
   int size() const override { return 2; }
 
   void run(const Call& call) override {
-    if (call.collective != Collective::all_reduce) {
-      throw std::invalid_argument("the floor has only all_reduce");
+    if (call.collective != Collective::all_reduce || call.input.data() != call.output.data()) {
+      throw std::invalid_argument("the floor has only all_reduce in place");
     }
     const std::span<float> data = call.output;
     if (data.size() <= own_.lines[0].data.size()) return sum_in_line(data);

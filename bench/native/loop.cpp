@@ -46,11 +46,11 @@ struct Times {
 
 class Measurement {
  public:
-  Measurement(Backend& backend, Collective collective, std::size_t bytes)
+  Measurement(Backend& backend, Collective collective, std::size_t bytes, bool out_of_place)
       : backend_(backend),
         ranks_(backend.size()),
         bytes_(bytes),
-        trial_(collective, bytes, backend.rank(), ranks_) {}
+        trial_(collective, bytes, backend.rank(), ranks_, out_of_place) {}
 
   /// Makes one call on new data, which nothing that earlier calls left behind can match.
   void check() {
@@ -149,7 +149,7 @@ class Measurement {
 
 void report(Backend& backend, Placement& placement, const Options& options, Collective collective,
             std::size_t bytes) {
-  Measurement measurement(backend, collective, bytes);
+  Measurement measurement(backend, collective, bytes, options.out_of_place);
   measurement.check();
   for (const Buffers buffers : options.buffers) {
     const Times times = measurement.measure(buffers, options.seconds, placement);

@@ -25,7 +25,8 @@ class Mpi final : public Backend {
     const auto outputs = static_cast<int>(call.output.size());
     switch (call.collective) {
       case Collective::all_reduce:
-        MPI_Allreduce(MPI_IN_PLACE, output, outputs, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        MPI_Allreduce(input == output ? MPI_IN_PLACE : input, output, outputs, MPI_FLOAT, MPI_SUM,
+                      MPI_COMM_WORLD);
         break;
       case Collective::all_gather:
         MPI_Allgather(input, inputs, MPI_FLOAT, output, inputs, MPI_FLOAT, MPI_COMM_WORLD);

@@ -17,7 +17,7 @@ constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "all_t
 constexpr std::array kBufferNames{"warm", "fresh"};
 constexpr const char* kUsage =
     "usage: [--collective NAME]... [--buffers warm|fresh]... [--seconds PER_CASE]\n"
-    "       [--round-trip MICROSECONDS [--patience SECONDS]] BYTES...";
+    "       [--out-of-place] [--round-trip MICROSECONDS [--patience SECONDS]] BYTES...";
 // MPI counts elements in an int.
 constexpr std::size_t kMaxBytes = std::size_t{4} << 30;
 constexpr double kMaxSeconds = 3600;
@@ -46,7 +46,8 @@ Number parse_positive(std::string_view text, Number limit) {
 }  // namespace
 
 Options parse_options(int argc, char** argv) {
-  const std::array<option, 6> flags{{{"round-trip", required_argument, nullptr, 'r'},
+  const std::array<option, 7> flags{{{"out-of-place", no_argument, nullptr, 'o'},
+                                     {"round-trip", required_argument, nullptr, 'r'},
                                      {"patience", required_argument, nullptr, 'p'},
                                      {"buffers", required_argument, nullptr, 'b'},
                                      {"collective", required_argument, nullptr, 'c'},
@@ -58,6 +59,8 @@ Options parse_options(int argc, char** argv) {
       options.collectives.push_back(parse_choice<Collective>(optarg, kNames));
     } else if (flag == 'b') {
       options.buffers.push_back(parse_choice<Buffers>(optarg, kBufferNames));
+    } else if (flag == 'o') {
+      options.out_of_place = true;
     } else if (flag == 's') {
       options.seconds = parse_positive(optarg, kMaxSeconds);
     } else if (flag == 'r') {

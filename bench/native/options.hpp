@@ -16,6 +16,8 @@ struct Options {
   std::vector<Buffers> buffers;
   /// In bytes, of the larger of a rank's input and output.
   std::vector<std::size_t> sizes;
+  /// Whether all_reduce has an output apart from its input.
+  bool out_of_place = false;
   /// How long to measure each case.
   double seconds = 0.2;
   /// If above 0, the seconds of a flag's round trip at which to measure.

@@ -39,24 +39,20 @@ void die_at(double seconds) {
   }
 }
 
-/// An all-reduce out of place: from one trial's buffer into that of another with the same data.
 class Sum {
  public:
   Sum(std::size_t bytes, int rank, int ranks)
-      : source_(Collective::all_reduce, bytes, rank, ranks),
-        target_(Collective::all_reduce, bytes, rank, ranks) {
-    source_.fill(ranks);
-    target_.fill(ranks);
+      : trial_(Collective::all_reduce, bytes, rank, ranks, /*out_of_place=*/true) {
+    trial_.fill(ranks);
   }
 
   bool try_on(Survivor& survivor) const {
-    return survivor.try_sum(source_.call(0).input, target_.call(0).output);
+    return survivor.try_sum(trial_.call(0).input, trial_.call(0).output);
   }
-  bool correct() const { return target_.correct(0); }
+  bool correct() const { return trial_.correct(0); }
 
  private:
-  Trial source_;
-  Trial target_;
+  Trial trial_;
 };
 
 }  // namespace

@@ -18,10 +18,11 @@ std::size_t whole_pages(std::size_t count) {
 
 }  // namespace
 
-Trial::Trial(Collective collective, std::size_t bytes, int rank, int ranks)
+Trial::Trial(Collective collective, std::size_t bytes, int rank, int ranks, bool out_of_place)
     : collective_(collective), rank_(rank), ranks_(ranks) {
-  const bool in_place = collective == Collective::all_reduce || collective == Collective::broadcast;
-  const std::size_t pieces = in_place ? 1 : ranks;
+  const bool whole = collective == Collective::all_reduce || collective == Collective::broadcast;
+  const bool in_place = whole && (collective == Collective::broadcast || !out_of_place);
+  const std::size_t pieces = whole ? 1 : ranks;
   piece_ = std::max<std::size_t>(bytes / sizeof(float) / pieces, 1);
   const std::size_t inputs = collective == Collective::all_gather ? piece_ : piece_ * pieces;
   const std::size_t outputs = collective == Collective::reduce_scatter ? piece_ : piece_ * pieces;

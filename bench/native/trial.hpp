@@ -17,7 +17,8 @@ namespace bench {
 class Trial {
  public:
   /// A buffer that is split among the ranks shrinks to equal pieces of at least one element.
-  Trial(Collective collective, std::size_t bytes, int rank, int ranks);
+  /// `out_of_place` concerns all_reduce alone.
+  Trial(Collective collective, std::size_t bytes, int rank, int ranks, bool out_of_place);
 
   /// Writes this rank's input, and spoils an output that is apart from it.
   void fill(std::uint32_t seed);

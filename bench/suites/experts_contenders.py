@@ -1,10 +1,9 @@
-"""The sides of the experts' benchmark. Each checks its result once and returns the call to time.
+"""The experts' contenders. Each checks its result once and returns the call to time.
 
 The check has experts that scale their rows, so it sees where a row went. The timed call has none.
 """
 
 import ctypes
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import closeranks as cr
-
-Side = Callable[[], object]
+from closeranks.cli.bench.contenders import Call
 
 
 class Case(NamedTuple):
@@ -42,7 +40,7 @@ def _apply_experts(rows: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
     return (rows * _scale_of(experts.repeat_interleave(counts))[:, None]).to(rows.dtype)
 
 
-def with_experts(case: Case, comm: cr.Communicator) -> Side:
+def with_experts(case: Case, comm: cr.Communicator) -> Call:
     experts = cr.Experts(comm, case.experts)
     batch = experts.dispatch(case.x, case.ids)
     outputs = _apply_experts(batch.rows, torch.tensor(batch.local_experts), batch.counts)
@@ -55,7 +53,7 @@ def with_experts(case: Case, comm: cr.Communicator) -> Side:
     return call
 
 
-def with_torch(case: Case, group: dist.ProcessGroup | None) -> Side:
+def with_torch(case: Case, group: dist.ProcessGroup | None) -> Call:
     """It is spared the second sort, which would group the rows by expert as closeranks does."""
     ranks, weights = dist.get_world_size(), case.weights.flatten().to(case.x.dtype)
     local_experts = torch.arange(case.experts).view(ranks, -1)[dist.get_rank()]
@@ -79,7 +77,7 @@ def with_torch(case: Case, group: dist.ProcessGroup | None) -> Side:
     return call
 
 
-def copying_twice(case: Case) -> Side:
+def copying_twice(case: Case) -> Call:
     """A row for each choice, from one buffer to a second and on to a third, by memmove."""
     first = case.x.repeat(case.ids.size(1), 1)
     second, third = torch.zeros_like(first), torch.zeros_like(first)
@@ -103,7 +101,7 @@ class OpenMpi:
     def finalize(self) -> None:
         self._library.MPI_Finalize()
 
-    def there_and_back(self, case: Case, comm: cr.Communicator) -> Side:
+    def there_and_back(self, case: Case, comm: cr.Communicator) -> Call:
         """Rows that are sorted already, with counts that are known, and no sum at the end."""
         holders, order = (case.ids.flatten() * comm.size // case.experts).sort()
         sends = holders.bincount(minlength=comm.size)

@@ -135,9 +135,9 @@ def measure(rounds: int) -> None:
                 for _ in range(rounds)
             ]
             small, large = (1e3 * statistics.median(side) for side in zip(*pairs, strict=True))
-            verdict = "met" if large / small <= TARGET else "missed"
+            outcome = "met" if large / small <= TARGET else "missed"
             figures = " | ".join(f"{each:.1f}" for each in (small, large, large / small))
-            lines.append(f"| {name} | {count} | {figures} | {verdict} |")
+            lines.append(f"| {name} | {count} | {figures} | {outcome} |")
         if comm.rank == 0:
             print(*lines, sep="\n")
 

@@ -15,7 +15,7 @@ import numpy as np
 SIZES = {"16 KiB": (16 << 10, 300, 8), "4 MiB": (4 << 20, 100, 5)}
 WARM_UP_CALLS = 20
 # Gloo has threads of its own, so it also runs unpinned, and its better time counts.
-SIDES = {
+CONTENDERS = {
     "closeranks": ("mpi", []),
     "Gloo": ("gloo", []),
     "Gloo, unpinned": ("gloo", ["--no-bind"]),
@@ -54,8 +54,8 @@ def be_a_rank() -> None:
         print(json.dumps(times))
 
 
-def run_side(side: str, ranks: int) -> dict[str, float]:
-    implementation, flags = SIDES[side]
+def run_contender(contender: str, ranks: int) -> dict[str, float]:
+    implementation, flags = CONTENDERS[contender]
     launcher = [sys.executable, "-m", "closeranks", "run", "-n", str(ranks), "--jax", *flags]
     chosen = {
         "CLOSERANKS_ACCELERATOR": "none",
@@ -66,7 +66,7 @@ def run_side(side: str, ranks: int) -> dict[str, float]:
         [*launcher, __file__, "--rank"], env=os.environ | chosen, capture_output=True, text=True
     )
     if job.returncode != 0:
-        sys.exit(f"{side} failed:\n{job.stderr}")
+        sys.exit(f"{contender} failed:\n{job.stderr}")
     times: dict[str, float] = json.loads(job.stdout[job.stdout.index("{") :].splitlines()[0])
     return times
 
@@ -74,22 +74,25 @@ def run_side(side: str, ranks: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", dest="ranks", type=int, default=2, help="processes")
-    parser.add_argument("--rounds", type=int, default=3, help="jobs for each side, in turn")
+    parser.add_argument("--rounds", type=int, default=3, help="jobs for each contender, in turn")
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rank:
         return be_a_rank()
 
     rounds = [
-        {side: run_side(side, arguments.ranks) for side in SIDES} for _ in range(arguments.rounds)
+        {contender: run_contender(contender, arguments.ranks) for contender in CONTENDERS}
+        for _ in range(arguments.rounds)
     ]
     print(f"psum on {arguments.ranks} processes, medians in microseconds")
-    print(f"{'':8}{''.join(f'{side:>16}' for side in SIDES)}{'ratio':>9}  target")
+    print(f"{'':8}{''.join(f'{contender:>16}' for contender in CONTENDERS)}{'ratio':>9}  target")
     for name, (_, _, target) in SIZES.items():
-        times = [statistics.median(each[side][name] for each in rounds) for side in SIDES]
+        times = [
+            statistics.median(each[contender][name] for each in rounds) for contender in CONTENDERS
+        ]
         ratio = min(times[1:]) / times[0]
-        verdict = f"{target}x {'met' if ratio >= target else 'MISSED'}"
-        print(f"{name:8}{''.join(f'{each:16.1f}' for each in times)}{ratio:8.1f}x  {verdict}")
+        outcome = f"{target}x {'met' if ratio >= target else 'MISSED'}"
+        print(f"{name:8}{''.join(f'{each:16.1f}' for each in times)}{ratio:8.1f}x  {outcome}")
     return None
 
 

@@ -1,15 +1,15 @@
 """The parts of `make bench`. Each measures, and gives its targets, tables and plot."""
 
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import tensors
 from closeranks.cli.bench.cases import format_size
 from harness.comparison import Comparison, footnotes
 from harness.peers import Peer, peers_for, under_our_launcher
-from harness.programs import COLLECTIVES, CannotRun, Plan, Results, launch, measure
+from harness.programs import COLLECTIVES, CannotRun, Plan, Results, Times, launch, measure
 from harness.tables import markdown_table
 from harness.targets import Target, lag, lead
 
@@ -23,7 +23,7 @@ STAGING_NOISE_MIB = 0.1
 class Findings(NamedTuple):
     targets: Sequence[Target]
     tables: Sequence[str]
-    plotted: Sequence[Comparison] = ()
+    plotted: Comparison | None = None
 
 
 def _compare(results: Results, collective: str = "all_reduce") -> list[Comparison]:
@@ -46,7 +46,7 @@ def all_reduce(plan: Plan) -> Findings:
         lag("closeranks / floor from 16 KiB, highest", 1.25, each, "floor", 16 * KIB),
     ]
     tables = [*_tables(each), footnotes(results)]
-    return Findings(targets, tables, each[:1])
+    return Findings(targets, tables, each[0])
 
 
 def collectives(plan: Plan) -> Findings:
@@ -59,21 +59,26 @@ def collectives(plan: Plan) -> Findings:
         for name, each in by_name.items()
     ]
     tables = [table for name, each in by_name.items() for table in _tables(each, f"{name}, ")]
-    folded = ["<details><summary>Times</summary>", *tables, "</details>", footnotes(results)]
-    return Findings(targets, folded, [each[0] for each in by_name.values()])
+    return Findings(targets, [*tables, footnotes(results)])
 
 
 def bfloat16(plan: Plan) -> Findings:
-    results = tensors.measure_tensors(plan)
+    driver = Path(__file__).with_name("through_torch.py")
+    ours = Peer("closeranks, bfloat16", [sys.executable, str(driver)], {"OMP_NUM_THREADS": "1"})
+    results = Results([ours], plan._replace(buffers=["warm"]))
+    output = launch(ours, ["tensors", "--sizes", *map(str, plan.sizes)], 5 * plan.time_limit())
+    report = json.loads(output.splitlines()[-1])
+    for name, times in report["times"].items():
+        results.times[name] = dict(zip(results.plan.cases(), map(Times, times), strict=True))
+    results.reasons = {f"DeepSpeed, {dtype}": why for dtype, why in report["unfit"].items()}
     each = _compare(results)
+    # Its float32 kernel, which has nothing to convert, stands in on a CPU that lacks the other.
+    rival = "DeepSpeed, float32" if "bfloat16" in report["unfit"] else "DeepSpeed, bfloat16"
     own = "bfloat16 / float32 from 256 KiB, highest"
     targets = [
-        lead("DeepSpeed / closeranks, geometric mean", 1.3, each, [tensors.DEEPSPEED]),
-        lag(own, 1.3, each, tensors.OUR_FLOAT32, 256 * KIB),
+        lead(f"{rival} / closeranks, geometric mean", 1.3, each, [rival]),
+        lag(own, 1.3, each, "closeranks, float32", 256 * KIB),
     ]
-    if tensors.DEEPSPEED in results.reasons and tensors.DEEPSPEED_FLOAT32 in results.times:
-        stand_in = "stand-in: DeepSpeed's float32 / our bfloat16, geometric mean"
-        targets.insert(1, lead(stand_in, 1.3, each, [tensors.DEEPSPEED_FLOAT32]))
     return Findings(targets, [*_tables(each), footnotes(results)])
 
 
@@ -93,7 +98,7 @@ def crowded(plan: Plan) -> Findings:
     return Findings(targets, tables)
 
 
-def growth(plan: Plan) -> Findings:
+def large(plan: Plan) -> Findings:
     sizes = [max(plan.sizes), GROWTH * max(plan.sizes)]
     ours = peers_for(2)[0]
     results = measure([ours], plan._replace(sizes=sizes))
@@ -120,4 +125,4 @@ def growth(plan: Plan) -> Findings:
     return Findings(targets, [markdown_table(rows), footnotes(results)])
 
 
-PARTS = {part.__name__: part for part in (all_reduce, collectives, bfloat16, crowded, growth)}
+PARTS = {part.__name__: part for part in (all_reduce, collectives, bfloat16, crowded, large)}

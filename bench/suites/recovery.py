@@ -16,14 +16,14 @@ from collections.abc import Mapping, Sequence
 from closeranks.cli.bench.cases import format_size, parse_size
 from closeranks.cli.bench.report import format_number
 from closeranks.cli.launcher.command import rank_count
-from harness.flags import add_sizes
-from harness.peers import BUILD, PROGRAMS, Peer, tcp_peers_for
-from harness.programs import CannotRun
+from harness.comparison import Comparison
+from harness.flags import add_sizes, usual_round_trip
+from harness.peers import BUILD, PROGRAMS, Peer, peers_for, tcp_peers_for
+from harness.programs import CannotRun, Plan, measure
 from harness.tables import markdown_table
 
 ULFM_PROGRAM = BUILD / "bench" / "bench" / "bench_recovery_ulfm"
 PATIENCE_SECONDS = 3
-PLACEMENTS = ("out of place", "in place")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--size", type=parse_size, default=16 << 10, help="amid the kill (16k)")
     parser.add_argument("--rounds", type=int, default=20, help="kills for each peer (20)")
     add_sizes(parser, "for the cost, on 2 ranks")
-    parser.add_argument("--seconds", type=float, default=0.5, help="per size of the cost (0.5)")
+    parser.add_argument("--seconds", type=float, default=0.1, help="per size and turn (0.1)")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.seconds > 0 or arguments.ranks < 2:
         parser.error("--rounds and --seconds must be above 0, and -n above 1")
@@ -134,20 +134,22 @@ def compare_recovery(ranks: int, size: int, rounds: int) -> None:
 
 
 def compare_cost(sizes: Sequence[int], seconds: float) -> None:
-    launcher = [sys.executable, "-m", "closeranks", "run", "-n", "2"]
-    program = [str(PROGRAMS / "bench_recovery_cost"), "--seconds", str(seconds), *map(str, sizes)]
-    output = output_of([*launcher, *program], [{}], len(sizes) * (60 + 2 * seconds))
-    rows = [["size", *(title for each in PLACEMENTS for title in (each, "elastic", "ratio"))]]
-    for size in sizes:
-        rows.append([format_size(size)])
-        for placement in PLACEMENTS:
-            times = re.search(rf"^{placement},{size},([\d.]+),([\d.]+)$", output, re.MULTILINE)
-            if not times:
-                raise CannotRun(output)
-            plain, elastic = float(times[1]), float(times[2])
-            rows[-1] += [format_number(plain), format_number(elastic), f"{elastic / plain:.2f}"]
-    print("\n### all_reduce, float32, 2 ranks: microseconds per call\n")
-    print(markdown_table(rows))
+    program = peers_for(2)[0].command
+    peers = [
+        Peer(
+            placement + ", elastic" * elastic,
+            program,
+            {"CLOSERANKS_ELASTIC": str(elastic)},
+            flags=flags,
+        )
+        for placement, flags in (("out of place", ["--out-of-place"]), ("in place", []))
+        for elastic in (0, 1)
+    ]
+    results = measure(peers, Plan(["all_reduce"], ["warm"], sizes, 3, seconds, usual_round_trip()))
+    if results.reasons:
+        raise CannotRun(results.reasons)
+    print("\n### all_reduce, float32, 2 ranks: microseconds per call, as median (p99)\n")
+    print(Comparison(results, "all_reduce", "warm").table())
 
 
 def main() -> int:

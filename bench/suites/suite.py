@@ -1,5 +1,4 @@
-"""Measures closeranks beside its peers on two cores, says which targets it meets, and rewrites
-the tables and plots of docs/benchmarks.md.
+"""Measures closeranks beside its peers on two cores, and says which targets it meets.
 
 `make bench` installs and builds what it needs. Only a failure of closeranks itself is an error.
 """
@@ -11,32 +10,26 @@ import time
 from pathlib import Path
 
 from harness.flags import add_sizes, add_timing, chosen_round_trip
-from harness.page import Section
 from harness.peers import confine_to_cores
 from harness.programs import BUFFERS, CannotRun, Plan
 from harness.targets import Target, targets_table
 from parts import PARTS
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "benchmarks.md"
 
-
-def parse_arguments() -> tuple[argparse.Namespace, dict[str, Section]]:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
     add_sizes(parser, "of a rank's larger buffer", "8 16k 256k 4M 64M")
     add_timing(parser, rounds=3, seconds=0.03)
-    parser.add_argument("--page", type=Path, default=PAGE, help="to rewrite; plots go beside it")
-    parser.add_argument("--print-only", action="store_true", help="change no file")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="draws all_reduce there")
     arguments = parser.parse_args()
     if any(size % 8 for size in arguments.sizes):
         parser.error("--sizes must be multiples of 8 bytes")
+    if arguments.plot and "all_reduce" not in arguments.only:
+        parser.error("--plot needs all_reduce")
     if not confine_to_cores(2):
         parser.error("it needs two cores")
-    try:
-        names = [] if arguments.print_only else arguments.only
-        return arguments, {name: Section(arguments.page, name) for name in names}
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    return arguments
 
 
 def processor() -> str:
@@ -45,7 +38,7 @@ def processor() -> str:
 
 
 def main() -> int:
-    arguments, sections = parse_arguments()
+    arguments = parse_arguments()
     summary: list[Target] = []
     status = 0
     for name in arguments.only:
@@ -61,12 +54,10 @@ def main() -> int:
         text = "\n\n".join(filter(None, [targets_table(findings.targets), *findings.tables]))
         text += f" Measured on {processor()}."
         print(f"\n## {name} ({time.monotonic() - start:.0f} s)\n\n{text}\n", flush=True)
-        if name in sections:
-            sections[name].write(text)
-            if findings.plotted:
-                from harness import plots  # matplotlib is slow to load
+        if arguments.plot and findings.plotted:
+            from harness import plots  # matplotlib is slow to load
 
-                plots.draw(findings.plotted, arguments.page.with_name(f"{name}.svg"))
+            plots.draw(findings.plotted, arguments.plot)
     print(f"## Targets\n\n{targets_table(summary)}")
     return status
 

@@ -164,7 +164,6 @@ def test_the_command_line_imports_neither_numpy_nor_torch():
 
 
 SUITE = Path(__file__).parents[3] / "bench/suites/suite.py"
-PAGE = "Above\n<!-- make bench: all_reduce -->\nstale\n<!-- end -->\nBelow\n"
 
 
 def reporting(*medians, round_trip=0.1):
@@ -180,7 +179,7 @@ def suite(tmp_path):
     if not importlib.util.find_spec("matplotlib"):
         pytest.skip("needs matplotlib")
 
-    def run(page=PAGE, **programs):
+    def run(**programs):
         scripts = {f"bench/bench/bench_{name}": text for name, text in programs.items()}
         for name in programs.keys() & {"openmpi", "mpich"}:
             scripts[f"venv/{name}/bin/mpirun"] = programs[name]
@@ -188,8 +187,7 @@ def suite(tmp_path):
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).write_text(f"#!/bin/sh\n{text}\n")
             (tmp_path / path).chmod(0o755)
-        (tmp_path / "page.md").write_text(page)
-        flags = "--only all_reduce --sizes 8 16k --rounds 1 --round-trip 0.1 --page page.md"
+        flags = "--only all_reduce --sizes 8 16k --rounds 1 --round-trip 0.1 --plot plot.svg"
         environment = {
             **os.environ,
             "BENCH_PEERS": str(tmp_path),
@@ -205,44 +203,35 @@ def suite(tmp_path):
         )
         if "needs two cores" in done.stderr:
             pytest.skip("needs two cores")
-        return done, (tmp_path / "page.md").read_text()
+        return done
 
     return run
 
 
-def test_the_suite_judges_targets_and_rewrites_its_section(suite, tmp_path):
-    done, page = suite(
+def test_the_suite_judges_targets_and_draws_its_plot(suite, tmp_path):
+    done = suite(
         closeranks=reporting(1, 10, 2, 20),
         openmpi=reporting(2, 90, 1, 900),
         mpich=reporting(5, 80, 9, 640),
         floor=reporting(0.1, 8, 0.1, 10, round_trip=0.5),
     )
     assert done.returncode == 0, done.stderr
-    for text in (done.stdout, page):
-        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
-        assert ["fastest MPI / closeranks, geometric mean", "≥ 2.2", "4.00", "4.00", "met"] in rows
-        assert ["fastest MPI / closeranks, lowest", "≥ 1", "2.00", "0.50", "missed"] in rows
-        assert ["≤ 1.25", "1.25", "2.00", "missed †"] in [row[1:] for row in rows]
-        assert ["MPICH", "5.00 (10.0)", "80.0 (160)", ""] in rows
-        assert "Not measured: Open MPI UCC (only conda-forge" in text
-    assert page.startswith("Above\n") and page.endswith("<!-- end -->\nBelow\n")
-    assert "stale" not in page
-    assert "MPICH" in (tmp_path / "all_reduce.svg").read_text()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines()]
+    assert ["fastest MPI / closeranks, geometric mean", "≥ 2.2", "4.00", "4.00", "met"] in rows
+    assert ["fastest MPI / closeranks, lowest", "≥ 1", "2.00", "0.50", "missed"] in rows
+    assert ["≤ 1.25", "1.25", "2.00", "missed †"] in [row[1:] for row in rows]
+    assert ["MPICH", "5.00 (10.0)", "80.0 (160)", ""] in rows
+    assert "Not measured: Open MPI UCC (only conda-forge" in done.stdout
+    assert "MPICH" in (tmp_path / "plot.svg").read_text()
 
 
 def test_a_failing_peer_is_listed_but_our_own_failure_fails_the_suite(suite):
     wrong = "echo 'error: wrong result at 8 bytes' >&2; exit 1"
-    done, page = suite(closeranks=reporting(1, 1, 1, 1), mpich=wrong)
+    done = suite(closeranks=reporting(1, 1, 1, 1), mpich=wrong)
     assert done.returncode == 0, done.stderr
-    assert "Not measured: MPICH (exit status 1: wrong result at 8 bytes)" in page
-    assert page.count("| not measured |") == 3
+    assert "Not measured: MPICH (exit status 1: wrong result at 8 bytes)" in done.stdout
+    assert done.stdout.partition("## Targets")[2].count("| not measured |") == 3
 
-    done, page = suite(closeranks=wrong, mpich=reporting(1, 1, 1, 1))
-    assert (done.returncode, page) == (1, PAGE)
+    done = suite(closeranks=wrong, mpich=reporting(1, 1, 1, 1))
+    assert done.returncode == 1
     assert "closeranks failed in all_reduce: exit status 1: wrong result" in done.stderr
-
-
-def test_the_suite_refuses_a_page_without_its_markers(suite):
-    done, _ = suite(page="Above\n<!-- end -->\n")
-    assert done.returncode == 2
-    assert "needs <!-- make bench: all_reduce -->" in done.stderr
