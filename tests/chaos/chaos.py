@@ -1,4 +1,4 @@
-"""Hits jobs of real processes with random faults, and checks every call, verdict and epoch.
+"""Hits jobs of real processes with random faults, and checks every call, outcome and epoch.
 
 A seed fixes the calls and the choice of faults, but not where the scheduler lets them land.
 """
@@ -29,7 +29,7 @@ LAYOUTS = {
         ("abab", "ucx"),
     ],
 }
-# A death must be noticed without heartbeats, so for kills their limit is beyond our patience.
+# A death must be noticed without heartbeats, so for kills their limit is beyond the time limit.
 HEARTBEATS = {"kills": 100, "freezes": 0.5, "partitions": 0.5}
 FULL_COUNTS = {"kills": 1000, "freezes": 100, "partitions": 100}
 FAULTS_PER_JOB = {"kills": 50, "freezes": 20, "partitions": 20}
@@ -52,17 +52,17 @@ def run_job(kind, seed, count, *, elastic=True, until=()):
     with Job(seed, letters, transport, HEARTBEATS[kind], elastic) as job:
         try:
             job.start()
-            veteran = None
+            survivor = None
             for number in range(count):
                 # Sparing a rank from the start would soon spare every rank 0.
                 if number == count // (4 if kind == "freezes" else 2):
-                    veteran = job.ranks[0 if kind == "partitions" else -1]
+                    survivor = job.ranks[0 if kind == "partitions" else -1]
                 job.tally[f"{kind} on {letters} over {transport}"] += 1
-                strike(job, kind, number, veteran)
+                strike(job, kind, number, survivor)
                 if any(defect in until for defect, _ in job.defects):
                     break
-            if veteran:
-                job.check_for_leaks(veteran)
+            if survivor:
+                job.check_for_leaks(survivor)
         except Stuck:
             pass
         job.finish()

@@ -1,4 +1,4 @@
-"""Random collectives in guarded memory, and what that memory must hold after each verdict."""
+"""Random collectives in guarded memory, and what that memory must hold after each outcome."""
 
 import random
 
@@ -41,7 +41,7 @@ class Call:
     def __init__(self, rng, comm, arena, size):
         self.name = rng.choice(COLLECTIVES)
         self.in_place = rng.random() < 0.5
-        self.verdict = self.answer = None
+        self.outcome = self.answer = None
         self._comm, self._rank, self._ranks = comm, comm.rank, comm.size
         self._root = rng.randrange(comm.size)
         self._weights = [rng.getrandbits(32) | 1 for _ in range(comm.size)]
@@ -112,11 +112,11 @@ class Call:
             for piece, weight in zip(output.reshape(self._ranks, -1), self._weights, strict=True):
                 self._write(piece, weight, start)
 
-    def take_verdict(self):
+    def take_outcome(self):
         """Updates the model. True if a failed call had begun to write a pure output."""
-        if self.verdict == GOOD:
+        if self.outcome == GOOD:
             self._model_result()
-        if self.verdict != FAILED:
+        if self.outcome != FAILED:
             return False
         begun = False
         output, model = self._memory[self._output], self._model[self._output]
@@ -134,14 +134,14 @@ class Call:
 
     def defect(self):
         """What is wrong, in words that do not depend on the call; or None."""
-        if self.verdict != FAILED and (self.verdict == MISMATCH) != self.mismatched:
-            return "wrong verdict"
-        if self.name == "agree" and self.verdict == GOOD and self.answer != all(self._flags):
+        if self.outcome != FAILED and (self.outcome == MISMATCH) != self.mismatched:
+            return "wrong outcome"
+        if self.name == "agree" and self.outcome == GOOD and self.answer != all(self._flags):
             return "wrong value"
         if np.array_equal(self._memory, self._model):
             return None
         first = int(np.argmax(self._memory != self._model))
-        if self.verdict == GOOD and self._output.start <= first < self._output.stop:
+        if self.outcome == GOOD and self._output.start <= first < self._output.stop:
             return "wrong value"
         return "changed input" if self._input.start <= first < self._input.stop else "stray write"
 

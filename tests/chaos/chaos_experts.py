@@ -26,14 +26,14 @@ sys.path.append(str(EXAMPLES))
 import elastic_experts as example  # noqa: E402
 
 RANKS, PROMPTS, TOKENS = 4, 16, 4
-PATIENCE = 30
+TIME_LIMIT = 30
 PLACES = ("between calls", "in dispatch", "in combine")
 
 _LIBC = ctypes.CDLL(None)
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-class Gauges(ctypes.Structure):
+class SharedState(ctypes.Structure):
     """Shared with the parent, which sets the fuse and reads the rest, even after the death."""
 
     _fields_ = [
@@ -58,34 +58,34 @@ def kill_self_in(nanoseconds):
     assert _LIBC.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, 0, nanoseconds), None) == 0
 
 
-def watched(call, place, gauges):
+def watched(call, place, state):
     def watched_call(*arguments, **options):
-        if gauges.fuse_ns:
-            gauges.calls_to_spare -= 1
-            if gauges.calls_to_spare == -1:
-                kill_self_in(gauges.fuse_ns)
-        gauges.place = place
+        if state.fuse_ns:
+            state.calls_to_spare -= 1
+            if state.calls_to_spare == -1:
+                kill_self_in(state.fuse_ns)
+        state.place = place
         try:
             return call(*arguments, **options)
         finally:
-            gauges.place = 0
+            state.place = 0
 
     return watched_call
 
 
-def serve(model, answers, gauges, variables):
+def serve(model, answers, state, variables):
     _LIBC.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     os.environ.update(variables)
-    cr.Experts.dispatch = watched(cr.Experts.dispatch, 1, gauges)
-    cr.Experts.combine = watched(cr.Experts.combine, 2, gauges)
+    cr.Experts.dispatch = watched(cr.Experts.dispatch, 1, state)
+    cr.Experts.combine = watched(cr.Experts.combine, 2, state)
     server = example.Server(model)
     for request in itertools.count(server.member):
         if server.comm.size == RANKS:
-            gauges.whole_in = server.comm.epoch + 1
+            state.whole_in = server.comm.epoch + 1
         tokens = server.generate(example.make_prompt(request % PROMPTS), TOKENS)
         for token, expected in zip(tokens, answers[request % PROMPTS], strict=True):
-            gauges.right += token == expected
-            gauges.wrong += token != expected
+            state.right += token == expected
+            state.wrong += token != expected
         server.admit()
 
 
@@ -97,19 +97,19 @@ def run_kills(seed, count):
     tally, ranks = collections.Counter(), []
 
     def start(**variables):
-        gauges = Gauges.from_buffer(mmap.mmap(-1, ctypes.sizeof(Gauges)))
-        process = FORK.Process(target=serve, args=(model, answers, gauges, shared | variables))
+        state = SharedState.from_buffer(mmap.mmap(-1, ctypes.sizeof(SharedState)))
+        process = FORK.Process(target=serve, args=(model, answers, state, shared | variables))
         process.start()
-        ranks.append((process, gauges))
+        ranks.append((process, state))
 
-    def bury(process, gauges):
+    def reap(process, state):
         process.join()
-        ranks.remove((process, gauges))
-        tally.update({"right tokens": gauges.right, "wrong tokens": gauges.wrong})
+        ranks.remove((process, state))
+        tally.update({"right tokens": state.right, "wrong tokens": state.wrong})
 
     def await_whole_job():
-        deadline = time.monotonic() + PATIENCE
-        while len({gauges.whole_in for _, gauges in ranks}) > 1 or not ranks[0][1].whole_in:
+        deadline = time.monotonic() + TIME_LIMIT
+        while len({state.whole_in for _, state in ranks}) > 1 or not ranks[0][1].whole_in:
             assert all(process.is_alive() for process, _ in ranks), "a rank crashed"
             assert time.monotonic() < deadline, "the job did not recover"
             time.sleep(0.005)
@@ -120,20 +120,20 @@ def run_kills(seed, count):
                 start(RANK=str(rank), LOCAL_RANK=str(rank))
             await_whole_job()
             while tally["killed in dispatch"] + tally["killed in combine"] < count:
-                victim, gauges = rng.choice(ranks)
-                gauges.calls_to_spare = rng.randrange(4 * TOKENS)
-                gauges.fuse_ns = int(10 ** rng.uniform(4, 6))
-                victim.join(PATIENCE)
+                victim, state = rng.choice(ranks)
+                state.calls_to_spare = rng.randrange(4 * TOKENS)
+                state.fuse_ns = int(10 ** rng.uniform(4, 6))
+                victim.join(TIME_LIMIT)
                 assert victim.exitcode == -signal.SIGKILL, f"the victim's end: {victim.exitcode}"
-                tally[f"killed {PLACES[gauges.place]}"] += 1
-                bury(victim, gauges)
+                tally[f"killed {PLACES[state.place]}"] += 1
+                reap(victim, state)
                 start(RANK="0", LOCAL_RANK="0", CLOSERANKS_JOIN="1")
                 await_whole_job()
         finally:
             for process, _ in ranks:
                 process.kill()
             for rank in list(ranks):
-                bury(*rank)
+                reap(*rank)
     return tally
 
 

@@ -11,7 +11,7 @@ from chaos_rank import ACTIVITIES, IN_CALL, IN_GROW, IN_SHRINK
 _SECONDS_PER_BYTE = 4e-9
 
 
-def _bide(job, rng, victim):
+def _await_moment(job, rng, victim):
     """Waits for a random moment, which mostly is one when the victim is in a call."""
     time.sleep(rng.uniform(0, 0.003 + job.call_bytes() * _SECONDS_PER_BYTE))
     if rng.random() < 0.8:
@@ -20,7 +20,7 @@ def _bide(job, rng, victim):
 
 def _await_activity(rank, activity, seconds):
     deadline = time.monotonic() + seconds
-    while rank.gauges.activity != activity and time.monotonic() < deadline:
+    while rank.state.activity != activity and time.monotonic() < deadline:
         time.sleep(20e-6)
 
 
@@ -31,7 +31,7 @@ def _send(job, victims, number):
 
 
 def _count_activities(job, victims, event):
-    job.tally.update(f"{event} {ACTIVITIES[victim.gauges.activity]}" for victim in victims)
+    job.tally.update(f"{event} {ACTIVITIES[victim.state.activity]}" for victim in victims)
 
 
 def kill(job, rng, spared):
@@ -53,21 +53,21 @@ def kill(job, rng, spared):
     victims = candidates[: {"two at once": 2, "all but one": len(job.ranks) - 1}.get(kind, 1)]
     pause = rng.uniform(0, 0.002) * rng.randrange(2)
 
-    _bide(job, rng, victims[0])
+    _await_moment(job, rng, victims[0])
     _send(job, victims, signal.SIGKILL)
     if kind == "a second in shrink":
         _await_activity(candidates[1], IN_SHRINK, 0.1)
         time.sleep(pause / 4)
         _send(job, candidates[1:2], signal.SIGKILL)
         victims = candidates[:2]
-    job.bury(victims)
+    job.reap(victims)
     job.await_work(job.ranks)
     if kind == "a second in grow":
         job.start_newcomers()
         _await_admission(candidates[1])
         time.sleep(pause)
         _send(job, candidates[1:2], signal.SIGKILL)
-        job.bury(candidates[1:2])
+        job.reap(candidates[1:2])
         victims = candidates[:2]
     _count_activities(job, victims, "killed")
     job.tally[f"kill: {kind}"] += 1
@@ -77,10 +77,10 @@ def _await_admission(rank):
     """A grow() that admits somebody takes longer than one that finds nobody."""
     deadline = time.monotonic() + 0.1
     while time.monotonic() < deadline:
-        steps = rank.gauges.good_steps
+        steps = rank.state.good_steps
         _await_activity(rank, IN_GROW, 0.01)
         time.sleep(0.001)
-        if (rank.gauges.activity, rank.gauges.good_steps) == (IN_GROW, steps):
+        if (rank.state.activity, rank.state.good_steps) == (IN_GROW, steps):
             return
 
 
@@ -88,11 +88,11 @@ def freeze(job, rng, spared):
     candidates = [rank for rank in job.ranks if rank is not spared]
     victims = rng.sample(candidates, rng.choice([1, 1, (len(job.ranks) - 1) // 2]))
     kind = rng.choice(["woken early", "woken near the limit", "woken after eviction"])
-    _bide(job, rng, victims[0])
+    _await_moment(job, rng, victims[0])
     _send(job, victims, signal.SIGSTOP)
     time.sleep(0.005)
     _count_activities(job, victims, "frozen")
-    _last(job, rng, kind, victims, lambda: _send(job, victims, signal.SIGCONT))
+    _keep_silent(job, rng, kind, victims, lambda: _send(job, victims, signal.SIGCONT))
 
 
 def partition(job, rng, spared):
@@ -113,17 +113,17 @@ def partition(job, rng, spared):
         for host in (host for deaf, _ in deafness for host in deaf):
             host.run("nft delete table inet chaos")
 
-    _bide(job, rng, losers[0])
+    _await_moment(job, rng, losers[0])
     job.suspects.update(rank.id for rank in losers)
     if kind == "healed near the limit":
         # Connections recover one by one, which makes for cuts that have no two sides. One
-        # membership and one verdict must still hold.
+        # membership and one outcome must still hold.
         job.suspects.update(rank.id for rank in winners)
     for deaf, unheard in deafness:
         for host in deaf:
             _drop_all_from(host, unheard)
     _count_activities(job, losers[:1], "cut off")
-    return _last(job, rng, kind, losers, heal)
+    return _keep_silent(job, rng, kind, losers, heal)
 
 
 def _drop_all_from(host, senders):
@@ -140,7 +140,7 @@ def _drop_all_from(host, senders):
     host.run("nft -f -", rules)
 
 
-def _last(job, rng, kind, victims, end):
+def _keep_silent(job, rng, kind, victims, end):
     """Lets a silence last as `kind` says, ends it, and sees who is left."""
     others = [rank for rank in job.ranks if rank not in victims]
     job.tally[kind] += 1
@@ -164,7 +164,7 @@ def _last(job, rng, kind, victims, end):
 
 
 def _await_calm(job):
-    """Waits until no verdict is on its way: the members have gone on working for a while."""
+    """Waits until no outcome is on its way: the members have gone on working for a while."""
     while True:
         job.await_work(job.ranks)
         staying = [rank for rank in job.ranks if not rank.evicted]
@@ -176,13 +176,13 @@ def _await_calm(job):
 
 def _make_steps(job, ranks):
     """False if the members change first."""
-    epoch, steps = ranks[0].epoch, ranks[0].gauges.good_steps
+    epoch, steps = ranks[0].epoch, ranks[0].state.good_steps
 
     def changed():
-        return any(rank.evicted or rank.gauges.epoch != epoch for rank in ranks)
+        return any(rank.evicted or rank.state.epoch != epoch for rank in ranks)
 
     job.wait_until(
-        lambda: changed() or all(rank.gauges.good_steps >= steps + 2 for rank in ranks), "steps"
+        lambda: changed() or all(rank.state.good_steps >= steps + 2 for rank in ranks), "steps"
     )
     return not changed()
 

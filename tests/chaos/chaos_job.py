@@ -13,12 +13,12 @@ from pathlib import Path
 
 import closeranks as cr
 from chaos_calls import bytes_in_epoch
-from chaos_rank import ACTIVITIES, Gauges, Rank
+from chaos_rank import ACTIVITIES, Rank, SharedState
 from clusters import new_cluster
 from ranks import FORK
 
-PATIENCE = 20
-# A rank may come to keep the door for newcomers. It also keeps some spare buffers, and a few words
+TIME_LIMIT = 20
+# A rank may come to listen for join requests. It also keeps some spare buffers, and a few words
 # on each epoch and member that it has seen.
 SLACK = {"descriptors": 2, "threads": 0, "shared mappings": 0, "heap bytes": 4 << 20}
 SAMPLES = 3
@@ -32,7 +32,7 @@ class Process:
     """The parent's view of a rank."""
 
     def __init__(self, job, host, variables):
-        self.host, self.gauges = host, Gauges.shared()
+        self.host, self.state = host, SharedState.shared()
         self.id = self.epoch = self.members = self.evicted = self.last_error = None
         self.resources = []
         self.pipe, writer = FORK.Pipe(duplex=False)
@@ -40,7 +40,7 @@ class Process:
         def main():
             host.enter()
             os.environ.update(variables)
-            Rank(job.seed, len(job.places), self.gauges, writer).live()
+            Rank(job.seed, len(job.places), self.state, writer).live()
 
         self.process = FORK.Process(target=main)
         self.process.start()
@@ -48,7 +48,7 @@ class Process:
 
     def __repr__(self):
         return (
-            f"member {self.id} (pid {self.process.pid}), {ACTIVITIES[self.gauges.activity]}, in "
+            f"member {self.id} (pid {self.process.pid}), {ACTIVITIES[self.state.activity]}, in "
             f"epoch {self.epoch} of {self.members}, after {self.evicted or self.last_error}"
         )
 
@@ -64,7 +64,7 @@ class Job(contextlib.ExitStack):
         self.seed, self.heartbeat, self.elastic = seed, heartbeat, elastic
         self.tally, self.defects = collections.Counter(), []
         self.ranks, self.suspects = [], set()
-        self._members, self._verdicts, self._last_counts = {}, {}, []
+        self._members, self._outcomes, self._last_counts = {}, {}, []
         self._hits = collections.defaultdict(set)
         names = sorted(set(letters))
         self.hosts = self.enter_context(new_cluster(len(names))).hosts
@@ -112,16 +112,16 @@ class Job(contextlib.ExitStack):
         victims = list(victims)
         for victim in victims:
             victim.signal(signal.SIGKILL)
-        self.bury(victims)
+        self.reap(victims)
 
-    def bury(self, victims):
+    def reap(self, victims):
         for victim in victims:
             victim.process.join()
             self.ranks.remove(victim)
             with contextlib.suppress(EOFError), victim.pipe:
                 while True:
                     self._take(victim, *victim.pipe.recv())
-            self._last_counts.append((victim.id, victim.gauges.epoch, victim.gauges.concluded))
+            self._last_counts.append((victim.id, victim.state.epoch, victim.state.committed))
 
     def listen(self, seconds):
         """Takes reports until one has come, or for so long."""
@@ -132,11 +132,11 @@ class Job(contextlib.ExitStack):
                     self._take(pipes[pipe], *pipe.recv())
             except EOFError:
                 rank = pipes[pipe]
-                self.bury([rank])
+                self.reap([rank])
                 self._give_up("crash", f"{rank} ended with {rank.process.exitcode}")
 
     def wait_until(self, ready, what):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIME_LIMIT
         while not ready():
             if any(kind == "crash" for kind, _ in self.defects):
                 raise Stuck
@@ -147,7 +147,7 @@ class Job(contextlib.ExitStack):
                 self.tally["jobs that lost their quorum to an uneven healing"] += 1
                 raise Stuck
             if time.monotonic() > deadline:
-                self._give_up("hang", f"waited {PATIENCE} s for {what}")
+                self._give_up("hang", f"waited {TIME_LIMIT} s for {what}")
             self.listen(0.002)
 
     def await_work(self, ranks):
@@ -160,8 +160,8 @@ class Job(contextlib.ExitStack):
             expected = staying[0].epoch, sorted(rank.id for rank in staying)
             return all(
                 (rank.epoch, rank.members) == expected
-                and rank.gauges.epoch == rank.epoch
-                and rank.gauges.good_steps > 0
+                and rank.state.epoch == rank.epoch
+                and rank.state.good_steps > 0
                 for rank in staying
             )
 
@@ -199,14 +199,14 @@ class Job(contextlib.ExitStack):
     def _take_evicted(self, rank, message):
         rank.evicted = message
 
-    def _take_left(self, rank, epoch, concluded, digest):
-        if self._verdicts.setdefault(epoch, (concluded, digest)) != (concluded, digest):
-            detail = f"{concluded} calls concluded, but {self._verdicts[epoch][0]} elsewhere"
-            self._take_defect(rank, "split verdict", detail)
+    def _take_left(self, rank, epoch, committed, digest):
+        if self._outcomes.setdefault(epoch, (committed, digest)) != (committed, digest):
+            detail = f"{committed} calls committed, but {self._outcomes[epoch][0]} elsewhere"
+            self._take_defect(rank, "split outcome", detail)
 
-    def check_for_leaks(self, veteran):
+    def check_for_leaks(self, survivor):
         """Threads start on first use, and descriptors of the dead close in the background."""
-        samples = veteran.resources[1:]
+        samples = survivor.resources[1:]
         if len(samples) < 2 * SAMPLES:
             return
         self.tally["faults outlived by ranks checked for leaks"] += len(samples) - 1
@@ -214,14 +214,14 @@ class Job(contextlib.ExitStack):
             series = [sample[name] for sample in samples]
             before, after = statistics.median_high(series[:SAMPLES]), min(series[-SAMPLES:])
             if name == "descriptors" and after - before > slack:
-                after = self._await_descriptors(veteran, before + slack)
+                after = self._await_descriptors(survivor, before + slack)
             growth = after - before
             self.tally[f"growth of {name} on those ranks"] += growth
             if growth > slack:
-                self._take_defect(veteran, "leak", f"{name}: {series}")
+                self._take_defect(survivor, "leak", f"{name}: {series}")
 
     def _await_descriptors(self, rank, most):
-        """Returns how many it has. An inquest into a death may hold a socket for 3 s."""
+        """Returns how many it has. A liveness probe may hold a socket for 3 s."""
         deadline = time.monotonic() + 8
         while (count := len(os.listdir(f"/proc/{rank.process.pid}/fd"))) > most:
             if time.monotonic() > deadline:
@@ -233,11 +233,11 @@ class Job(contextlib.ExitStack):
         self.suspects.update(rank.id for rank in self.ranks)
         hits = dict(self._hits)
         self.kill(self.ranks)
-        for member, epoch, concluded in self._last_counts:
-            if member is not None and concluded > self._verdicts.get(epoch, [concluded])[0]:
-                detail = f"member {member} concluded a call that failed in epoch {epoch}"
-                self.defects.append(("split verdict", detail))
-        self.tally["calls with one verdict"] += sum(count for count, _ in self._verdicts.values())
+        for member, epoch, committed in self._last_counts:
+            if member is not None and committed > self._outcomes.get(epoch, [committed])[0]:
+                detail = f"member {member} committed a call that failed in epoch {epoch}"
+                self.defects.append(("split outcome", detail))
+        self.tally["calls with one outcome"] += sum(count for count, _ in self._outcomes.values())
         for epoch, traits in hits.items():
             self.tally.update(f"first failed call: {trait}" for trait in traits)
             self.tally[f"first failed call: {_size_class(bytes_in_epoch(self.seed, epoch))}"] += 1

@@ -21,10 +21,10 @@ _LIBC = ctypes.CDLL(None)
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-class Gauges(ctypes.Structure):
+class SharedState(ctypes.Structure):
     """Shared with the parent, which can thus read what a rank was doing when it was hit."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("activity", "epoch", "concluded", "good_steps")]
+    _fields_ = [(name, ctypes.c_int64) for name in ("activity", "epoch", "committed", "good_steps")]
 
     @classmethod
     def shared(cls):
@@ -51,8 +51,8 @@ def resources():
 
 
 class Rank:
-    def __init__(self, seed, full_size, gauges, pipe):
-        self._seed, self._full_size, self._gauges, self._pipe = seed, full_size, gauges, pipe
+    def __init__(self, seed, full_size, state, pipe):
+        self._seed, self._full_size, self._state, self._pipe = seed, full_size, state, pipe
         self._arena = Arena()
 
     def live(self):
@@ -74,8 +74,8 @@ class Rank:
         self._pipe.send(event)
 
     def _serve_epoch(self, comm):
-        self._gauges.concluded = self._gauges.good_steps = 0
-        self._gauges.epoch = comm.epoch
+        self._state.committed = self._state.good_steps = 0
+        self._state.epoch = comm.epoch
         self._digest, self._error, self._calls = 0, None, []
         full = comm.size == self._full_size
         self._tell("entered", comm.epoch, comm.members, comm.rank, resources() if full else None)
@@ -85,18 +85,18 @@ class Rank:
         while successor is comm:
             self._step(*plan_step(rng, comm, self._arena, size))
             if not self._error and not full and comm.elastic:
-                self._gauges.activity = IN_GROW
-                verdict, grown = self._attempt(comm.grow)
-                self._record(verdict)
+                self._state.activity = IN_GROW
+                outcome, grown = self._attempt(comm.grow)
+                self._record(outcome)
                 successor = grown or comm
             if self._error:
                 successor = self._shrink(comm)
-            self._gauges.activity = BETWEEN_CALLS
-        self._tell("left", comm.epoch, self._gauges.concluded, self._digest)
+            self._state.activity = BETWEEN_CALLS
+        self._tell("left", comm.epoch, self._state.committed, self._digest)
         return successor
 
     def _shrink(self, comm):
-        self._gauges.activity = IN_SHRINK
+        self._state.activity = IN_SHRINK
         try:
             return comm.shrink()
         finally:
@@ -114,29 +114,29 @@ class Rank:
                 self._tell("raised", type(error), error.members, str(error))
             return FAILED, None
 
-    def _record(self, verdict):
-        self._digest = zlib.crc32(verdict.encode(), self._digest)
-        self._gauges.concluded += verdict != FAILED
+    def _record(self, outcome):
+        self._digest = zlib.crc32(outcome.encode(), self._digest)
+        self._state.committed += outcome != FAILED
 
     def _step(self, calls, async_op):
-        self._gauges.activity = IN_CALL
+        self._state.activity = IN_CALL
         works = []
         for call in calls:
-            call.verdict, work = self._attempt(call.start, async_op)
+            call.outcome, work = self._attempt(call.start, async_op)
             works.append(work)
             if not async_op:
-                self._record(call.verdict)
+                self._record(call.outcome)
         for call, work in zip(calls, works, strict=True) if async_op else ():
             if work is not None:
-                call.verdict, _ = self._attempt(work.wait)
-            self._record(call.verdict)
-        self._gauges.activity = BETWEEN_CALLS
+                call.outcome, _ = self._attempt(work.wait)
+            self._record(call.outcome)
+        self._state.activity = BETWEEN_CALLS
 
-        begun = [call.take_verdict() for call in calls]
+        begun = [call.take_outcome() for call in calls]
         self._calls = self._check(calls)
-        failed = [call for call in calls if call.verdict == FAILED]
+        failed = [call for call in calls if call.outcome == FAILED]
         if not failed:
-            self._gauges.good_steps += 1
+            self._state.good_steps += 1
             return
         first = failed[0]
         traits = {
@@ -148,12 +148,12 @@ class Rank:
             "mismatched": first.mismatched,
             "output begun": any(begun),
         }
-        self._tell("hit", self._gauges.epoch, {trait for trait, has in traits.items() if has})
+        self._tell("hit", self._state.epoch, {trait for trait, has in traits.items() if has})
 
     def _check(self, calls):
         """Returns those that are sound."""
         defects = {call: call.defect() for call in calls}
         for call, defect in defects.items():
             if defect:
-                self._tell("defect", defect, f"{call}, verdict {call.verdict}")
+                self._tell("defect", defect, f"{call}, outcome {call.outcome}")
         return [call for call in calls if not defects[call]]

@@ -26,13 +26,13 @@ def run_soak(seconds, seed, letters, transport, warm_up=WARM_UP_KILLS):
         samples = []
         with contextlib.suppress(Stuck):
             job.start()
-            veteran = job.ranks[-1]
+            survivor = job.ranks[-1]
             for number in range(warm_up):
-                strike(job, "kills", number, veteran)
+                strike(job, "kills", number, survivor)
             end = time.monotonic() + seconds
             while not job.defects and (time.monotonic() < end or len(samples) < STRETCHES):
-                strike(job, "kills", job.tally["kills"], veteran)
-                samples.append({"epoch": veteran.epoch} | veteran.resources[-1])
+                strike(job, "kills", job.tally["kills"], survivor)
+                samples.append({"epoch": survivor.epoch} | survivor.resources[-1])
         job.finish()
     medians = medians_by_stretch(samples) if len(samples) >= STRETCHES else []
     job.defects += leaks_between(medians[0], medians[-1]) if medians else []
@@ -82,7 +82,7 @@ def main():
             print(*(f"{value:15,}" for value in row.values()))
         grown = {name: medians[-1][name] - medians[0][name] for name in medians[0]}
         print(f"The heap grew by {grown['heap bytes'] / grown['epoch']:.0f} bytes an epoch")
-    print(f"{job.tally['kills']} rounds of kills, {job.tally['calls with one verdict']} calls")
+    print(f"{job.tally['kills']} rounds of kills, {job.tally['calls with one outcome']} calls")
     for defect, detail in job.defects[:5]:
         print(f"{defect}: {detail}")
     print("Defects:", len(job.defects) or "none")

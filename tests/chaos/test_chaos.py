@@ -32,7 +32,7 @@ def test_freezes(seed):
 
 def test_a_job_that_is_not_elastic_fails_the_checks():
     jobs = (run_job("kills", seed, 1, elastic=False) for seed in range(200))
-    assert any(kinds_of_defect(job) & {"changed input", "split verdict"} for job in jobs)
+    assert any(kinds_of_defect(job) & {"changed input", "split outcome"} for job in jobs)
 
 
 def test_a_planted_leak_is_found(monkeypatch):

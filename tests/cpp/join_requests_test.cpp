@@ -18,7 +18,7 @@ namespace closeranks::testing {
 namespace {
 
 using namespace internal;
-using Cards = std::set<std::string>;
+using Infos = std::set<std::string>;
 
 /// Leaves only `variables`, "NAME=value" separated by spaces.
 void use_variables(const std::string& variables) {
@@ -34,7 +34,7 @@ void in_own_process(const std::function<void()>& body) {
   run_processes({1}, [&](int /*rank*/) { body(); });
 }
 
-Cards waiting_infos() {
+Infos waiting_infos() {
   const auto infos = take_join_requests();
   return {infos.begin(), infos.end()};
 }
@@ -53,16 +53,16 @@ bool soon(const std::function<bool()>& condition) {
   return false;
 }
 
-TEST(JoinRequests, CarriesEachCardOnceAndForgetsThoseWhoLeft) {
-  const auto directory = std::filesystem::temp_directory_path() / concat("door-", random_word());
+TEST(JoinRequests, CarriesEachInfoOnceAndForgetsThoseWhoLeft) {
+  const auto directory = std::filesystem::temp_directory_path() / concat("join-", random_word());
   for (const std::string& store : {std::string(), "file://" + directory.string()}) {
     in_own_process([&] {
       setenv("CLOSERANKS_STORE", store.c_str(), 1);
-      EXPECT_EQ(waiting_infos(), Cards());
+      EXPECT_EQ(waiting_infos(), Infos());
       std::vector<SendJoinRequest> requests;
-      Cards expected;
-      for (char letter = 0; letter < 30; ++letter) {
-        const std::string info(1200, letter);
+      Infos expected;
+      for (char filler = 0; filler < 30; ++filler) {
+        const std::string info(1200, filler);
         requests.push_back(join_request_sender());
         for (int repeat = 0; repeat < 20; ++repeat) requests.back()(info);
         expected.insert(info);
@@ -74,22 +74,22 @@ TEST(JoinRequests, CarriesEachCardOnceAndForgetsThoseWhoLeft) {
 
       const auto infos = take_join_requests();
       EXPECT_EQ(infos.size(), expected.size());
-      EXPECT_EQ(Cards(infos.begin(), infos.end()), expected);
-      EXPECT_EQ(waiting_infos(), Cards());
+      EXPECT_EQ(Infos(infos.begin(), infos.end()), expected);
+      EXPECT_EQ(waiting_infos(), Infos());
       requests[0]("again");
-      EXPECT_EQ(waiting_infos(), Cards{"again"});
+      EXPECT_EQ(waiting_infos(), Infos{"again"});
     });
   }
   EXPECT_TRUE(std::filesystem::is_empty(directory));
   std::filesystem::remove_all(directory);
 }
 
-TEST(JoinRequests, DropsDatagramsThatAreNotKnocksOfTheJob) {
+TEST(JoinRequests, DropsDatagramsThatAreNotRequestsOfTheJob) {
   in_own_process([] {
     const Fd reservation = listen_on_port(0);
     const std::uint16_t port = port_of(reservation);
     setenv("CLOSERANKS_STORE", concat("tcp://127.0.0.1:", port).c_str(), 1);
-    EXPECT_EQ(waiting_infos(), Cards());
+    EXPECT_EQ(waiting_infos(), Infos());
     const std::string key = job_address_for_newcomer().key;
     const std::string good = sign(key, JoinMessage::request, "good");
     const std::string longest =
@@ -100,9 +100,9 @@ TEST(JoinRequests, DropsDatagramsThatAreNotKnocksOfTheJob) {
           good}) {
       send_datagram(IpAddress::parse("127.0.0.1").value_or(IpAddress()), port, bytes);
     }
-    Cards infos;
+    Infos infos;
     EXPECT_TRUE(soon([&] { return !(infos = waiting_infos()).empty(); }));
-    EXPECT_EQ(infos, Cards{"good"});
+    EXPECT_EQ(infos, Infos{"good"});
   });
 }
 
@@ -118,9 +118,9 @@ TEST(JoinRequests, IsNotBlockedByAHolderThatNeverAnswers) {
     collected(*successor);
     const auto client = make_client(job);
     EXPECT_TRUE(soon([&] {
-      client->send_request("knock");
+      client->send_request("request");
       const auto signed_bytes = collected(*successor);
-      return std::count(signed_bytes.begin(), signed_bytes.end(), "knock") > 0;
+      return std::count(signed_bytes.begin(), signed_bytes.end(), "request") > 0;
     }));
   }
 }
@@ -159,7 +159,7 @@ TEST(JoinRequests, SaysWhatToSetWithoutAJob) {
     expect_error<std::invalid_argument>("set CLOSERANKS_JOB", [] { take_join_requests(); });
     expect_error<std::invalid_argument>("set CLOSERANKS_JOB", [] { join_request_sender(); });
     use_variables("CLOSERANKS_STORE=file:///dev/null/none");
-    expect_error<Error>("which CLOSERANKS_STORE names", [] { join_request_sender()("card"); });
+    expect_error<Error>("which CLOSERANKS_STORE names", [] { join_request_sender()("info"); });
   });
 }
 

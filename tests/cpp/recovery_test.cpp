@@ -86,7 +86,7 @@ TEST(Recovery, SurvivorsGoOnDownToTheLast) {
   }
 }
 
-TEST(Recovery, CallsInFlightGetOneVerdictAndFailedOnesAreUndone) {
+TEST(Recovery, CallsInFlightGetOneDecisionAndFailedOnesAreUndone) {
   constexpr std::size_t kCount = 300'000;
   for (const int finished_by_victim : {0, 1, 2}) {
     run_elastic({3, {}, {1}}, [&](Communicator& comm) {
@@ -117,9 +117,9 @@ TEST(Recovery, CallsInFlightGetOneVerdictAndFailedOnesAreUndone) {
       EXPECT_GE(good[0], finished_by_victim);
       EXPECT_LT(good[0], 5);
       comm = comm.shrink();
-      std::array<int, 2> verdicts{};
-      comm.all_gather(good, verdicts);
-      EXPECT_EQ(verdicts[0], verdicts[1]);
+      std::array<int, 2> outcomes{};
+      comm.all_gather(good, outcomes);
+      EXPECT_EQ(outcomes[0], outcomes[1]);
     });
   }
 }

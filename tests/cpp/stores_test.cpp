@@ -81,7 +81,7 @@ INSTANTIATE_TEST_SUITE_P(Stores, EachStore, ::testing::Values("unix", "tcp", "di
 
 TEST_P(EachStore, JoinsAgainAndAgain) {
   run({3}, [](int /*rank*/) {
-    for (int meeting = 0; meeting < 10; ++meeting) init({Seconds(20)}).barrier();
+    for (int round = 0; round < 10; ++round) init({Seconds(20)}).barrier();
   });
 }
 

@@ -90,25 +90,25 @@ void fuzz_join_grant(Script& script) {
   }
 }
 
-void fuzz_ucx_greeting(Script& script) {
+void fuzz_ucx_wire_up(Script& script) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   const Fd peer(ends[1]);
   const Fd watcher(epoll_create1(0), "create an epoll set");
   ucx::WireUp wire_up(Fd(ends[0]), watcher, {1, "address"});
   wire_up.advance();
-  // The peer starts with some of the greeting that it got, which has the right magic number.
+  // The peer starts with some of the hello that it got, which has the right magic number.
   std::string bytes(script.below(32), '\0');
   bytes.resize(std::max<ssize_t>(0, recv(peer.get(), bytes.data(), bytes.size(), 0)));
   const std::size_t piece = 1 + script.size();
   bytes += as_text(script.rest());
-  bool greeted = false;
+  bool wired_up = false;
   for (std::size_t at = 0; at < bytes.size() && !wire_up.peer_gone(); at += piece) {
     const std::size_t count = std::min(piece, bytes.size() - at);
     send(peer.get(), bytes.data() + at, count, MSG_NOSIGNAL);
-    if (const auto greeting = wire_up.advance()) {
-      require(!std::exchange(greeted, true) && !greeting->worker_address.empty());
-      require(bytes.substr(0, at + count).ends_with(greeting->worker_address));
+    if (const auto hello = wire_up.advance()) {
+      require(!std::exchange(wired_up, true) && !hello->worker_address.empty());
+      require(bytes.substr(0, at + count).ends_with(hello->worker_address));
     }
   }
 }
@@ -129,7 +129,7 @@ constexpr std::array<void (*)(Script&), 8> kParts{fuzz_handshake,
                                                   or_refusal<fuzz_peer_info>,
                                                   or_refusal<fuzz_net_address>,
                                                   or_refusal<fuzz_join_grant>,
-                                                  fuzz_ucx_greeting};
+                                                  fuzz_ucx_wire_up};
 
 }  // namespace
 }  // namespace closeranks::internal

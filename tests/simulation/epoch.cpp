@@ -34,7 +34,7 @@ void Epoch::prepare(int rank) {
 void Epoch::commit(std::uint64_t call) {
   stage_.tally.count(Path::call, call > most_committed_);
   most_committed_ = std::max(most_committed_, call);
-  if (++conclusions_ % size() == 0) last_worked_ = stage_.now;
+  if (++commits_ % size() == 0) last_worked_ = stage_.now;
   check_no_committed_call_failed();
 }
 
@@ -49,8 +49,8 @@ void Epoch::post_flag() {
 void Epoch::record(Round round, const Outcome& outcome) {
   std::optional<Outcome>& known = outcomes_[static_cast<std::size_t>(round)];
   if (known) {
-    demand(*known == outcome,
-           round == Round::commit ? "two verdicts in one epoch" : "two memberships for one epoch");
+    demand(*known == outcome, round == Round::commit ? "two commit decisions in one epoch"
+                                                     : "two memberships for one epoch");
     return;
   }
   known = outcome;
@@ -61,7 +61,7 @@ void Epoch::record(Round round, const Outcome& outcome) {
     } else {
       demand(members[rank].asked_to_shrink, "a member of the next epoch never asked for it");
       demand(!decision || std::ranges::binary_search(decision->members, rank),
-             "a member of the next epoch did not take the verdict");
+             "a member of the next epoch did not take the commit decision");
     }
   }
 }
@@ -74,7 +74,7 @@ void Epoch::settle(std::uint64_t succeeded) {
 
 void Epoch::check_no_committed_call_failed() const {
   demand(succeeded_.value_or(most_committed_) >= most_committed_,
-         "a survivor failed a call that another rank concluded");
+         "a survivor failed a call that another rank committed");
 }
 
 }  // namespace closeranks::internal::simulation

@@ -54,7 +54,7 @@ class Epoch {
   Stage& stage_;
   std::uint64_t entries_ = 0;
   std::uint64_t preparations_ = 0;
-  std::uint64_t conclusions_ = 0;
+  std::uint64_t commits_ = 0;
   std::uint64_t most_committed_ = 0;
   Time last_worked_ = 0;
   bool flagged_ = false;

@@ -14,15 +14,15 @@ Network::Network(Stage& stage)
   }
 }
 
-Time Network::due_time(const Parcel& payload, int receiver) const {
-  if (payload.kind == Parcel::Kind::lost_touch) return payload.arrival;
-  const Time due = std::max(payload.arrival, channel(payload.sender, receiver).held_until);
-  if (payload.kind == Parcel::Kind::message) return due;
+Time Network::due_time(const Delivery& delivery, int receiver) const {
+  if (delivery.kind == Delivery::Kind::lost_touch) return delivery.arrival;
+  const Time due = std::max(delivery.arrival, channel(delivery.sender, receiver).held_until);
+  if (delivery.kind == Delivery::Kind::message) return due;
   // Confirming a death takes a round trip to its host.
-  return std::max(due, channel(receiver, payload.sender).held_until);
+  return std::max(due, channel(receiver, delivery.sender).held_until);
 }
 
-void Network::post(int receiver, Parcel payload) {
+void Network::post(int receiver, Delivery delivery) {
   const Time due = due_time(payload, receiver);
   if (dead_[receiver] || due >= kForever) return;
   stage_.wake(receiver, due);
@@ -33,7 +33,7 @@ void Network::send(int sender, int receiver, Bytes message, Time departure) {
   Channel& path = channel(sender, receiver);
   path.last_arrival =
       std::max(path.last_arrival, departure + 1 + stage_.random.below(path.latency + 1));
-  post(receiver, {Parcel::Kind::message, sender, path.last_arrival, std::move(message)});
+  post(receiver, {Delivery::Kind::message, sender, path.last_arrival, std::move(message)});
 }
 
 void Network::hold(int sender, int receiver, Time until) {
@@ -47,7 +47,7 @@ void Network::sever(int one, int other) {
     // An end that is never told has only the silence to go by.
     if (stage_.random.one_in(4)) continue;
     const Time delay = stage_.random.below(stage_.scenario.latency + 1);
-    post(receiver, {Parcel::Kind::lost_touch, sender, stage_.now + delay});
+    post(receiver, {Delivery::Kind::lost_touch, sender, stage_.now + delay});
   }
 }
 
@@ -56,16 +56,17 @@ void Network::crash(int process, bool loses_messages, bool confirmed) {
   dead_[process] = true;
   inboxes_[process].clear();
   for (int receiver = 0; receiver < size_; ++receiver) {
-    std::vector<Parcel>& inbox = inboxes_[receiver];
-    const auto is_its_letter = [process](const Parcel& payload) {
-      return payload.sender == process && payload.kind == Parcel::Kind::message;
+    std::vector<Delivery>& inbox = inboxes_[receiver];
+    const auto is_its_message = [process](const Delivery& delivery) {
+      return delivery.sender == process && delivery.kind == Delivery::Kind::message;
     };
     auto spared =
-        loses_messages ? 0 : random.below(std::ranges::count_if(inbox, is_its_letter) + 1);
-    std::erase_if(inbox, [&](const Parcel& each) { return is_its_letter(each) && --spared < 0; });
+        loses_messages ? 0 : random.below(std::ranges::count_if(inbox, is_its_message) + 1);
+    std::erase_if(inbox,
+                  [&](const Delivery& each) { return is_its_message(each) && --spared < 0; });
     if (!confirmed) continue;
     const Time delay = random.below(stage_.scenario.confirmation + 1);
-    post(receiver, {Parcel::Kind::death, process, stage_.now + delay});
+    post(receiver, {Delivery::Kind::death, process, stage_.now + delay});
   }
 }
 

@@ -13,7 +13,7 @@ namespace closeranks::internal::simulation {
 /// only a suffix.
 class Network {
  public:
-  struct Parcel {
+  struct Delivery {
     /// The last two come from the kernel, and may overtake messages.
     enum class Kind : std::uint8_t { message, death, lost_touch };
 
@@ -37,9 +37,9 @@ class Network {
   /// Hands over what has arrived, and sets the receiver's alarm for the rest.
   template <class Take>
   void deliver(int receiver, Take&& take) {
-    std::vector<Parcel>& inbox = inboxes_[receiver];
+    std::vector<Delivery>& inbox = inboxes_[receiver];
     auto kept = inbox.begin();
-    for (Parcel& payload : inbox) {
+    for (Delivery& delivery : inbox) {
       const Time due = due_time(payload, receiver);
       if (due <= stage_.now) {
         take(payload);
@@ -62,13 +62,13 @@ class Network {
   const Channel& channel(int sender, int receiver) const {
     return channels_[receiver * size_ + sender];
   }
-  Time due_time(const Parcel& payload, int receiver) const;
-  void post(int receiver, Parcel payload);
+  Time due_time(const Delivery& delivery, int receiver) const;
+  void post(int receiver, Delivery delivery);
 
   Stage& stage_;
   int size_;
   std::vector<Channel> channels_;
-  std::vector<std::vector<Parcel>> inboxes_;
+  std::vector<std::vector<Delivery>> inboxes_;
   std::vector<bool> dead_;
 };
 

@@ -134,7 +134,7 @@ void Rank::seal() {
   }
   const std::uint64_t prepared = commit_state_.seal();
   stage_.trace("process ", process_, " seals ", group_.number, ".", epoch_number_, " as rank ",
-               rank_, ", concluded ", committed_, ", prepared ", prepared);
+               rank_, ", committed ", committed_, ", prepared ", prepared);
   move_to(Phase::stopped, soon());
   if (!group_.plan.elastic) return;
   protocol_.start_agreement(id(), "fault");

@@ -247,7 +247,7 @@ const char* name_of(Scenario::Theme theme) {
 
 const char* name_of(Fault::Kind kind) {
   constexpr std::array kNames = {"crash", "freeze", "one-way hold", "hold",
-                                 "sever", "dawdle", "resign",       "close"};
+                                 "sever", "dawdle", "abstain",      "close"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

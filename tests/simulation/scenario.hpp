@@ -43,7 +43,7 @@ struct Fault {
   bool unconfirmed = false;     ///< The host goes down with the process.
 };
 
-/// What must become of a rank that does not die, resign or close, and that nobody excludes.
+/// What must become of a rank that does not die, abstain or close, and that nobody excludes.
 enum class Fate : std::uint8_t { either, stays, evicted };
 
 struct GroupPlan {

@@ -104,7 +104,8 @@ void World::step(int index) {
   stage_.tally.count(Path::step);
 
   const TimePoint clock = process.clock(stage_.now);
-  network_.deliver(index, [&](const Network::Parcel& payload) { take(process, payload, clock); });
+  network_.deliver(index,
+                   [&](const Network::Delivery& delivery) { take(process, delivery, clock); });
   for (Rank& rank : process.ranks) rank.step(clock);
   MembershipProtocol::Progress progress = process.protocol.advance(clock);
   stage_.wake(index, process.time_of(progress.next));
@@ -135,17 +136,17 @@ void World::step(int index) {
   }
 }
 
-void World::take(Process& process, const Network::Parcel& payload, TimePoint clock) {
-  using Kind = Network::Parcel::Kind;
-  if (payload.kind == Kind::message) {
+void World::take(Process& process, const Network::Delivery& delivery, TimePoint clock) {
+  using Kind = Network::Delivery::Kind;
+  if (delivery.kind == Kind::message) {
     stage_.tally.count(Path::message);
-    return process.protocol.receive(payload.sender, payload.message, clock);
+    return process.protocol.receive(delivery.sender, delivery.message, clock);
   }
   FailureDetector& detector = process.protocol.detector();
-  if (payload.kind == Kind::lost_touch) return detector.lose_touch(payload.sender);
-  detector.learn_of_death(payload.sender, clock);
-  stage_.trace("the process with id ", process.plan.id, " learns that process ", payload.sender,
-               " died", detector.witnessed(payload.sender) ? ", as a witness" : "");
+  if (delivery.kind == Kind::lost_touch) return detector.lose_touch(delivery.sender);
+  detector.learn_of_death(delivery.sender, clock);
+  stage_.trace("the process with id ", process.plan.id, " learns that process ", delivery.sender,
+               " died", detector.witnessed(delivery.sender) ? ", as a witness" : "");
   std::ranges::for_each(process.ranks, &Rank::alert);
 }
 
@@ -156,8 +157,9 @@ void World::spread_news(int index, const MembershipProtocol::Progress& progress)
     for (const Round round : {Round::commit, Round::members}) {
       const auto& outcome = round == Round::commit ? recovery.decision : recovery.successor;
       if (!outcome) continue;
-      stage_.trace("process ", index, " has the ", round == Round::commit ? "verdict" : "members",
-                   " of ", group.communicator, ".", group.epoch, ": ranks ", outcome->members,
+      stage_.trace("process ", index, " has the ",
+                   round == Round::commit ? "commit decision" : "members", " of ",
+                   group.communicator, ".", group.epoch, ": ranks ", outcome->members,
                    ", committed ", outcome->committed);
       epoch.record(round, *outcome);
     }
@@ -198,14 +200,14 @@ unsigned World::inspect(int sender, const std::vector<MembershipProtocol::Mail>&
 
 void World::trace(int sender, ProcessId receiver, const ControlMessage& message) const {
   constexpr std::array kKinds = {"status", "poll",   "propose", "accept",
-                                 "decide", "defeat", "shun",    "departed"};
-  constexpr std::array kMemberStatuses = {" in", " shunned", " dead", " departed"};
+                                 "decide", "defeat", "suspect", "departed"};
+  constexpr std::array kMemberStatuses = {" in", " suspected", " dead", " departed"};
   const AgreementMessage& body = message.body;
   std::string view;
   for (const MemberStatus member_status : body.view)
     view += kMemberStatuses[static_cast<std::size_t>(member_status)];
   stage_.trace("  ", sender, " -> ", receiver, " on ", message.group.communicator, ".",
-               message.group.epoch, message.round == Round::commit ? " verdict: " : " members: ",
+               message.group.epoch, message.round == Round::commit ? " commit: " : " members: ",
                kKinds[static_cast<std::size_t>(body.kind)], view, " ", body.ranks,
                body.report.ready ? " ready" : "", body.report.leaving ? " leaving" : "",
                body.may_vote ? " may vote" : "", ", outcome ",

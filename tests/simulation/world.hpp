@@ -37,7 +37,7 @@ class World {
   };
 
   void step(int index);
-  void take(Process& process, const Network::Parcel& payload, TimePoint clock);
+  void take(Process& process, const Network::Delivery& delivery, TimePoint clock);
   void spread_news(int index, const MembershipProtocol::Progress& progress);
   /// Returns a bit for each AgreementMessage::Kind in the mail.
   unsigned inspect(int sender, const std::vector<MembershipProtocol::Mail>& mail);
