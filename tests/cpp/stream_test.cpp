@@ -21,7 +21,7 @@ class StreamContract : public ::testing::TestWithParam<std::string> {
     if (GetParam() == "ucx" && !kHasUcx) GTEST_SKIP() << "this build has no UCX";
   }
 
-  static Traffic open(const Listener& point, int rank, unsigned seed) {
+  static Traffic open(const TestListener& point, int rank, unsigned seed) {
     if (GetParam() == "tcp") return Traffic(internal::make_tcp_stream(point.connect(rank)), seed);
     keep_ucx_on_loopback();
     internal::start_ucx();
@@ -30,7 +30,7 @@ class StreamContract : public ::testing::TestWithParam<std::string> {
 
   /// Rank 1 may be killed.
   static void run_pair(const std::function<void(int, Traffic&)>& body, unsigned seed = 0) {
-    const Listener point;
+    const TestListener point;
     run_processes({.size = 2, .may_die = {1}}, [&](int rank) {
       Traffic traffic = open(point, rank, 2 * seed + rank);
       body(rank, traffic);
@@ -122,7 +122,7 @@ TEST_P(StreamContract, HoldsBackAWriterUntilThePeerReads) {
 }
 
 TEST_P(StreamContract, ServesSeveralThreads) {
-  const std::array<Listener, 4> points;
+  const std::array<TestListener, 4> points;
   run_processes({2}, [&](int rank) {
     std::vector<std::jthread> threads;
     threads.reserve(points.size());
@@ -137,7 +137,7 @@ TEST_P(StreamContract, ServesSeveralThreads) {
 }
 
 TEST_P(StreamContract, ConnectsAgainAfterAStreamHasClosed) {
-  const Listener point;
+  const TestListener point;
   run_processes({2}, [&](int rank) {
     for (unsigned round = 0; round < 20; ++round) {
       Traffic traffic = open(point, rank, round);
@@ -216,7 +216,7 @@ TEST_P(StreamContract, EndsQuietlyWhenThePeerIsKilled) {
 }
 
 TEST_P(StreamContract, OutlivesTheDeathOfAnotherPeer) {
-  const std::array<Listener, 2> points;
+  const std::array<TestListener, 2> points;
   run_processes({.size = 3, .may_die = {1}}, [&](int rank) {
     if (rank != 2) {
       Traffic doomed = open(points[0], rank, rank);

@@ -43,16 +43,16 @@ inline void sleep_on(internal::Stream& stream, bool wants_room) {
 }
 
 /// Where two processes that are yet to be forked will connect, over loopback.
-class Listener {
+class TestListener {
  public:
-  Listener() {
+  TestListener() {
     const internal::Fd listener = internal::listen_on_port(0);
     port_ = internal::port_of(listener);
     listener_ = dup(listener.get());  // A fork closes every Fd.
   }
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
-  ~Listener() { close(listener_); }
+  TestListener(const TestListener&) = delete;
+  TestListener& operator=(const TestListener&) = delete;
+  ~TestListener() { close(listener_); }
 
   /// Rank 0 accepts, and any other calls.
   internal::Fd connect(int rank) const {

@@ -109,7 +109,7 @@ TEST_F(Ucx, SaysWhyItCannotStart) {
 }
 
 TEST_F(Ucx, IsUndisturbedByAForkedChild) {
-  const Listener point;
+  const TestListener point;
   run(2, [&](int rank) {
     start_ucx();
     auto traffic = std::make_unique<Traffic>(make_ucx_stream(point.connect(rank)));
@@ -127,7 +127,7 @@ TEST_F(Ucx, IsUndisturbedByAForkedChild) {
 }
 
 TEST_F(Ucx, EndsAStreamWhosePeerSpeaksSomethingElse) {
-  const Listener point;
+  const TestListener point;
   run(2, [&](int rank) {
     if (rank == 1) {
       const std::unique_ptr<Stream> plain = make_tcp_stream(point.connect(rank));

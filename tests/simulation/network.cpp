@@ -23,10 +23,10 @@ Time Network::due_time(const Delivery& delivery, int receiver) const {
 }
 
 void Network::post(int receiver, Delivery delivery) {
-  const Time due = due_time(payload, receiver);
+  const Time due = due_time(delivery, receiver);
   if (dead_[receiver] || due >= kForever) return;
   stage_.wake(receiver, due);
-  inboxes_[receiver].push_back(std::move(payload));
+  inboxes_[receiver].push_back(std::move(delivery));
 }
 
 void Network::send(int sender, int receiver, Bytes message, Time departure) {

@@ -40,12 +40,12 @@ class Network {
     std::vector<Delivery>& inbox = inboxes_[receiver];
     auto kept = inbox.begin();
     for (Delivery& delivery : inbox) {
-      const Time due = due_time(payload, receiver);
+      const Time due = due_time(delivery, receiver);
       if (due <= stage_.now) {
-        take(payload);
+        take(delivery);
       } else if (due < kForever) {
         stage_.wake(receiver, due);
-        std::swap(*kept++, payload);
+        std::swap(*kept++, delivery);
       }
     }
     inbox.erase(kept, inbox.end());
