@@ -23,7 +23,7 @@ namespace {
 using Kind = RendezvousAddress::Kind;
 
 constexpr std::uint16_t kTorchDefaultPort = 29500;
-// Below both that port and those that the kernel hands out.
+// Below both torch's default and the ports that the kernel hands out.
 constexpr std::uint16_t kFirstDerivedPort = 20000;
 constexpr std::uint16_t kDerivedPorts = 9000;
 
@@ -69,6 +69,8 @@ std::uint16_t choose_port(const Launch& launch) {
   return kFirstDerivedPort + hash_text(launch.id) % kDerivedPorts;
 }
 
+std::uint16_t next_port(std::uint16_t port) { return port < UINT16_MAX ? port + 1 : port - 1; }
+
 RendezvousAddress choose_place(const Launch& launch) {
   const std::string master = without_brackets(environment_value("MASTER_ADDR").value_or(""));
   const bool master_is_here = master.empty() || names_loopback(master);
@@ -85,12 +87,11 @@ RendezvousAddress choose_place(const Launch& launch) {
         "the ranks are on more than one host and cannot find each other: set MASTER_ADDR to rank "
         "0's host, or set CLOSERANKS_STORE, on all of them");
   }
-  const bool agent = environment_value("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  return {agent ? Kind::agent : Kind::tcp, master, choose_port(launch)};
+  return {Kind::tcp, master, choose_port(launch)};
 }
 
 JobAddress job_address(Launch launch, const Settings& settings) {
-  // Only without a secret does the launch count: a newcomer may come from another.
+  // A newcomer may come from another launch, so the launch's id counts only if there is no secret.
   if (!settings.job.empty()) launch.id.clear();
   const std::string port = environment_value("MASTER_PORT").value_or("");
   const RendezvousAddress place =
@@ -119,6 +120,12 @@ Identity identity_from_environment() {
   if (!settings.store.empty()) identity.place = parse_store(settings.store);
   if (launch.size == 1) return {};
   if (settings.store.empty()) identity.place = choose_place(launch);
+  // torchrun's agent keeps MASTER_PORT for its own store. Join requests use UDP, so they stay
+  // there.
+  if (settings.store.empty() && identity.place.kind == Kind::tcp &&
+      environment_value("TORCHELASTIC_USE_AGENT_STORE") == "True") {
+    identity.place.port = next_port(identity.place.port);
+  }
 
   const std::string port = environment_value("MASTER_PORT").value_or("");
   identity.job = concat(settings.job, "/", port, "/", launch.id);
@@ -150,9 +157,9 @@ JobAddress job_address_for_newcomer() {
   try {
     launch = read_launch();
   } catch (const std::invalid_argument&) {
-    launch = {};  // Whatever is wrong with its rank, it gets a new one.
+    launch = {};  // A newcomer gets a new rank, so a bad one does not matter.
   }
-  // That its own launch is all on this host says nothing about the job.
+  // The newcomer's own launch may be on one host while the job is on several.
   if (launch.hosts == Launch::Hosts::one) launch.hosts = Launch::Hosts::unknown;
   return job_address(with_run_id(launch), read_settings());
 }

@@ -10,7 +10,6 @@ struct RendezvousAddress {
   enum class Kind : std::uint8_t {
     this_host,  ///< Rank 0 serves a Unix socket.
     tcp,        ///< Rank 0 serves host:port.
-    agent,      ///< torchrun's agent serves host:port.
     directory,
   };
 

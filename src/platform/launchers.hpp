@@ -30,7 +30,7 @@ struct LocalPlace {
   int hosts = 1;  ///< Of the job, if all have as many ranks.
 };
 
-/// As the launcher tells it before the ranks have met. Throws std::invalid_argument if it does not.
+/// From the launcher's variables. Throws std::invalid_argument if they do not give it.
 LocalPlace read_local_place();
 
 /// Throws std::invalid_argument if the variable holds anything but a whole number.

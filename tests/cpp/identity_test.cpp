@@ -26,7 +26,7 @@ internal::Identity identity_under(const std::string& variables) {
 
 std::string describe(const std::string& variables) {
   const auto [rank, size, job, place] = identity_under(variables);
-  const std::array kinds{"here", "tcp ", "agent ", "directory "};
+  const std::array kinds{"here", "tcp ", "directory "};
   return concat(rank, "/", size, " ", kinds.at(static_cast<std::size_t>(place.kind)), place.host,
                 place.port == 0 ? "" : concat(" ", place.port), place.directory);
 }
@@ -58,7 +58,8 @@ TEST(Identity, FollowsTheInnermostLauncher) {
       {kSrun + "MASTER_PORT=99 RANK=5 WORLD_SIZE=8", "5/8 tcp node07 99"},
       {kSrun + "MASTER_PORT=99 PMI_RANK=5 PMI_SIZE=8", "5/8 tcp node07 99"},
       {kSrun + "MASTER_PORT=99 MASTER_ADDR=head", "5/8 tcp head 99"},
-      {kSrun + kTorchrun, "3/4 agent head 99"},
+      {kSrun + kTorchrun, "3/4 tcp head 100"},
+      {kTorchrun + "MASTER_PORT=65535", "3/4 tcp head 65534"},
       {kSrun + kOpenMpi, "1/4 here"},
       {kSrun + kHydra + "MASTER_ADDR=head", "2/4 tcp head 29500"},
       {kSrun + kAlone + "TORCHELASTIC_RUN_ID=none", "0/1 here"},

@@ -21,7 +21,7 @@ FUZZ_UNIT_runtime := $(patsubst %,src/%.cpp,lifecycle/peer_info lifecycle/join_g
 FUZZ_UNIT_membership_fuzzer := tests/fuzz/membership_fuzzer.cpp
 FUZZ_UNIT_link := $(wildcard tests/fuzz/link_*.cpp)
 FUZZ_UNIT_store := tests/fuzz/store_fuzzer.cpp \
-	$(patsubst %,src/rendezvous/store/%.cpp,agent_protocol store_session entries)
+	$(patsubst %,src/rendezvous/store/%.cpp,store_session entries)
 
 FUZZ_FLAGS := -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all
 # GCC defines this by itself.

@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include "fuzzing.hpp"
-#include "rendezvous/store/agent_protocol.hpp"
 #include "rendezvous/store/store_session.hpp"
 
 namespace closeranks::internal {
@@ -33,17 +32,6 @@ void fuzz_store_session(bool to_server, int steps, std::string_view bytes, std::
   require(!reader.broken());
 }
 
-void fuzz_agent_replies(unsigned kinds, std::string_view bytes, std::size_t piece) {
-  AgentReplyReader reader;
-  for (std::size_t at = 0; at < bytes.size(); at += piece) {
-    reader.feed(bytes.substr(at, piece));
-    while (const auto reply = reader.next(static_cast<AgentRequest::Reply>(kinds % 4))) {
-      require(reply->size() <= kLongestValue);
-      ++kinds;
-    }
-  }
-}
-
 }  // namespace
 }  // namespace closeranks::internal
 
@@ -53,6 +41,5 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::size_t piece = 1 + data[1] * data[1];
   const std::string_view bytes(reinterpret_cast<const char*>(data) + 2, size - 2);
   closeranks::internal::fuzz_store_session(data[0] % 2 == 0, data[0] / 2 % 8, bytes, piece);
-  closeranks::internal::fuzz_agent_replies(data[0] / 16, bytes, piece);
   return 0;
 }

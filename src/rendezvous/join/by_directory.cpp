@@ -1,5 +1,5 @@
 // Join requests as files in a shared directory. One that is read before it is whole fails the check
-// of its seal, and its writer makes it again.
+// of its signature, and the newcomer writes it again.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>

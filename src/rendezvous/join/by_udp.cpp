@@ -1,6 +1,6 @@
 // Join requests between hosts: datagrams to the job's port, which is free for UDP even while a
 // store serves it for TCP. The master's host may have no member left, so members send beacons
-// there, and a newcomer also join requests wherever a beacon came from.
+// there, and a newcomer also sends its request to wherever a beacon came from.
 #include <deque>
 #include <future>
 

@@ -7,7 +7,7 @@
 
 #include "platform/identity.hpp"
 
-// The ways that a sealed join request can take, each with its two ends.
+// The transports of signed join requests, each with a client and a server.
 namespace closeranks::internal {
 
 /// A flood must not keep a member from its work.

@@ -9,7 +9,7 @@
 namespace closeranks::internal {
 namespace {
 
-Digest seal_of(const std::string& key, JoinMessage kind, std::string_view body) {
+Digest signature_of(const std::string& key, JoinMessage kind, std::string_view body) {
   return hmac_sha256(key, concat("join ", static_cast<int>(kind), " ", body));
 }
 
@@ -20,7 +20,7 @@ std::string sign(const std::string& key, JoinMessage kind, std::string_view body
     throw std::invalid_argument(
         concat("a join request of ", body.size(), " bytes is too long to send"));
   }
-  return concat(bytes_of(seal_of(key, kind, body)), body);
+  return concat(bytes_of(signature_of(key, kind, body)), body);
 }
 
 std::optional<std::string> verify(const std::string& key, JoinMessage kind,
@@ -30,7 +30,7 @@ std::optional<std::string> verify(const std::string& key, JoinMessage kind,
     return std::nullopt;
   std::memcpy(claimed.data(), signed_bytes.data(), sizeof claimed);
   const std::string_view body = signed_bytes.substr(sizeof claimed);
-  if (!same_digest(claimed, seal_of(key, kind, body))) return std::nullopt;
+  if (!same_digest(claimed, signature_of(key, kind, body))) return std::nullopt;
   return std::string(body);
 }
 

@@ -2,31 +2,20 @@
 
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
-#include "rendezvous/store/agent_board.hpp"
-#include "rendezvous/store/directory_backend.hpp"
-#include "rendezvous/store/kv_store.hpp"
+#include "rendezvous/store/directory_store.hpp"
 #include "rendezvous/store/socket_store.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 const char* const kSize = "job-size";
-const char* const kObjection = "objection";
+const char* const kSizeMismatch = "size-mismatch";
 
 std::unique_ptr<Store> open_store(const Identity& identity, const Waiter& waiter) {
-  std::unique_ptr<KvBackend> backend;
-  switch (identity.place.kind) {
-    case RendezvousAddress::Kind::this_host:
-    case RendezvousAddress::Kind::tcp:
-      return std::make_unique<SocketStore>(identity, waiter);
-    case RendezvousAddress::Kind::agent:
-      backend = std::make_unique<AgentBoard>(identity, waiter);
-      break;
-    case RendezvousAddress::Kind::directory:
-      backend = std::make_unique<DirectoryBackend>(identity.place.directory, identity.job);
-      break;
+  if (identity.place.kind == RendezvousAddress::Kind::directory) {
+    return std::make_unique<DirectoryStore>(identity, waiter);
   }
-  return std::make_unique<KvStore>(std::move(backend), identity, waiter);
+  return std::make_unique<SocketStore>(identity, waiter);
 }
 
 }  // namespace
@@ -41,7 +30,7 @@ std::optional<std::string> JobStore::get(const std::string& key) { return opened
 bool JobStore::lost() const {
   if (!store_) return false;
   const bool lost = store_->lost();
-  if (const auto objection = store_->get(kObjection)) throw Error(*objection);
+  if (const auto mismatch = store_->get(kSizeMismatch)) throw Error(*mismatch);
   return lost;
 }
 
@@ -53,18 +42,18 @@ Store& JobStore::opened() {
   return *store_;
 }
 
-// Ranks that disagree would wait in the roll call for ranks that do not exist.
+// Ranks that disagree would wait in the all-gather for ranks that do not exist.
 void JobStore::compare_sizes() {
   const std::string mine = concat(identity_.size);
   if (identity_.rank == 0) return store_->set(kSize, mine);
   const std::string theirs = await(kSize).value_or(mine);
   if (theirs == mine) return;
-  const std::string objection =
+  const std::string mismatch =
       concat("init: rank ", identity_.rank, " expects ", mine, " ranks, but rank 0 expects ",
              theirs, "; WORLD_SIZE, or -n and --nnodes, must be the same everywhere");
-  store_->set(kObjection, objection);
-  await(kObjection);
-  throw Error(objection);
+  store_->set(kSizeMismatch, mismatch);
+  await(kSizeMismatch);
+  throw Error(mismatch);
 }
 
 std::optional<std::string> JobStore::await(const std::string& key) {

@@ -10,8 +10,8 @@
 
 namespace closeranks::internal {
 
-/// The store at a job's meeting place. It opens at its first use, so that the wait for rank 0 and
-/// the roll call share one deadline.
+/// The store at a job's rendezvous address. It opens at its first use, so that the wait for rank 0
+/// and the first all-gather share one deadline.
 class JobStore final : public Store {
  public:
   JobStore(Identity identity, std::chrono::duration<double> timeout);

@@ -29,12 +29,13 @@ SocketStore::SocketStore(const Identity& identity, const Waiter& waiter)
     : waiter_(waiter), job_(identity.job), session_(StoreSession::Role::client, job_) {
   if (identity.rank == 0) {
     socket_ = serve(identity.place);
-    if (!greet(socket_, Waiter(kTimeForOwnThread))) throw Error("init: the store did not start");
+    if (!handshake(socket_, Waiter(kTimeForOwnThread)))
+      throw Error("init: the store did not start");
   } else if (identity.place.kind == RendezvousAddress::Kind::this_host) {
     socket_ = connect_on_this_host();
   } else {
     socket_ = connect_to_store(identity.place, waiter.timeout(),
-                               std::bind_front(&SocketStore::greet, this));
+                               std::bind_front(&SocketStore::handshake, this));
   }
 }
 
@@ -52,7 +53,7 @@ Fd SocketStore::serve(const RendezvousAddress& place) {
   if (!listener && tcp) {
     throw Error(concat("init: rank 0 cannot serve the store, since port ", place.port,
                        " is in use: another process is rank 0, or MASTER_PORT or CLOSERANKS_STORE "
-                       "must name a free port"));
+                       "must name a free port (under torchrun, the store takes MASTER_PORT + 1)"));
   }
   if (!listener) {
     throw Error(
@@ -73,7 +74,7 @@ Fd SocketStore::connect_on_this_host() {
   const std::string name = socket_name(job_);
   do {
     Fd socket = dial(name, SOCK_STREAM).socket;
-    if (socket && greet(socket, waiter_)) return socket;
+    if (socket && handshake(socket, waiter_)) return socket;
   } while (waiter_.pause());
   throw Timeout(concat("init timed out after ", waiter_.timeout().count(),
                        " s waiting for rank 0 on this host, with the same MASTER_PORT and "
@@ -81,7 +82,7 @@ Fd SocketStore::connect_on_this_host() {
                 {0});
 }
 
-bool SocketStore::greet(const Fd& socket, const Waiter& waiter) {
+bool SocketStore::handshake(const Fd& socket, const Waiter& waiter) {
   session_ = {StoreSession::Role::client, job_};
   hung_up_ = false;
   while (!session_.open() && !lost() && send_all(socket, session_.take_reply(), waiter) &&

@@ -25,7 +25,7 @@ class SocketStore final : public Store {
  private:
   Fd serve(const RendezvousAddress& place);
   Fd connect_on_this_host();
-  bool greet(const Fd& socket, const Waiter& waiter);
+  bool handshake(const Fd& socket, const Waiter& waiter);
   bool pull(const Fd& socket);
 
   const Waiter& waiter_;

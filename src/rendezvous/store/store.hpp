@@ -5,13 +5,13 @@
 
 namespace closeranks::internal {
 
-/// A store that can tell sets this key when the rank whose last key was `key` has gone.
+/// The key that a SocketStore sets when the rank whose last key was `key` has disconnected.
 inline std::string gone_after(const std::string& key) { return "gone/" + key; }
 
-/// A rank that gives up joining, for a cause of its own, sets this key to say so.
+/// A rank whose init fails for a cause of its own sets this key to its rank and the cause.
 inline constexpr const char* kFailureKey = "failure";
 
-/// Where the ranks of a new communicator leave word for each other. It is needed only to join.
+/// A key-value store that the ranks of a new communicator share. Only init uses it.
 class Store {
  public:
   virtual ~Store() = default;

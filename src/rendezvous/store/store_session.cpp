@@ -17,19 +17,19 @@ constexpr const char* kRefusal = "refused";
 
 Role opposite(Role role) { return role == Role::client ? Role::server : Role::client; }
 
-std::string greeting_of(Role role) {
+std::string hello_of(Role role) {
   return role == Role::client ? "closeranks store client 1" : "closeranks store server 1";
 }
 
 Digest proof_of(Role role, const std::string& job, const std::string& nonces) {
-  return hmac_sha256(job, greeting_of(role) + nonces);
+  return hmac_sha256(job, hello_of(role) + nonces);
 }
 
 }  // namespace
 
 StoreSession::StoreSession(Role role, std::string job) : role_(role), job_(std::move(job)) {
   while (nonces_.size() < kNonceBytes) nonces_ += bytes_of(random_word());
-  if (role_ == Role::client) reply_ = encode({greeting_of(role_), nonces_});
+  if (role_ == Role::client) reply_ = encode({hello_of(role_), nonces_});
 }
 
 void StoreSession::hear(std::string_view bytes, EntryLog& log) {
@@ -38,8 +38,8 @@ void StoreSession::hear(std::string_view bytes, EntryLog& log) {
     const auto entry = reader_.next();
     if (reader_.broken()) state_ = State::broken;
     if (!entry) return;
-    if (state_ == State::greeting) {
-      state_ = on_greeting(*entry);
+    if (state_ == State::hello) {
+      state_ = on_hello(*entry);
     } else if (state_ == State::proving) {
       state_ = on_proof(*entry);
     } else if (log.add(*entry)) {
@@ -50,12 +50,12 @@ void StoreSession::hear(std::string_view bytes, EntryLog& log) {
   }
 }
 
-StoreSession::State StoreSession::on_greeting(const Entry& entry) {
-  if (entry.key != greeting_of(opposite(role_)) || entry.value.size() != kNonceBytes) {
+StoreSession::State StoreSession::on_hello(const Entry& entry) {
+  if (entry.key != hello_of(opposite(role_)) || entry.value.size() != kNonceBytes) {
     return State::broken;
   }
   if (role_ == Role::server) {
-    reply_ += encode({greeting_of(role_), nonces_});
+    reply_ += encode({hello_of(role_), nonces_});
     nonces_.insert(0, entry.value);
   } else {
     nonces_ += entry.value;

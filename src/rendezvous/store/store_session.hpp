@@ -15,13 +15,13 @@ namespace closeranks::internal {
 class StoreSession {
  public:
   enum class Role : std::uint8_t { client, server };
-  enum class State : std::uint8_t { greeting, proving, open, wrong_key, broken };
+  enum class State : std::uint8_t { hello, proving, open, wrong_key, broken };
 
   StoreSession(Role role, std::string job);
 
   /// Adds to `log` the entries that follow the handshake.
   void hear(std::string_view bytes, EntryLog& log);
-  /// What the handshake has to say next.
+  /// The bytes of the handshake to send next.
   std::string take_reply() { return std::exchange(reply_, {}); }
 
   const std::string& last_key() const { return last_key_; }
@@ -30,13 +30,13 @@ class StoreSession {
   bool failed() const { return state_ == State::wrong_key || state_ == State::broken; }
 
  private:
-  State on_greeting(const Entry& entry);
+  State on_hello(const Entry& entry);
   State on_proof(const Entry& entry);
 
   Role role_;
   std::string job_;
   std::string nonces_;  ///< Ours at first, then the client's and the server's.
-  State state_ = State::greeting;
+  State state_ = State::hello;
   EntryReader reader_;
   std::string reply_;
   std::string last_key_;

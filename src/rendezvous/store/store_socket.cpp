@@ -24,7 +24,7 @@ using Span = std::chrono::duration<double>;
 
 // An address that swallows packets must leave time for the others.
 constexpr Span kTimeToConnect{3};
-constexpr Span kTimeToGreet{10};
+constexpr Span kTimeForHandshake{10};
 // The last attempt is the one that the error reports, so it must have a chance.
 constexpr Span kLeastTime{0.1};
 constexpr std::chrono::seconds kLookUpInterval{2};
@@ -48,14 +48,14 @@ Waiter at_most(Span limit, Deadline deadline) {
 
 /// Empty if it fails, with the reason in `failure`.
 Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline,
-           const StoreHandshake& greet, std::string& failure) {
+           const StoreHandshake& handshake, std::string& failure) {
   Fd socket = start_connecting(address, port);
   int error = errno;
   if (socket) {
     const bool ended = at_most(kTimeToConnect, deadline).await(socket.get(), POLLOUT);
     error = ended ? connection_error(socket) : ETIMEDOUT;
   }
-  if (error == 0 && greet(socket, at_most(kTimeToGreet, deadline))) return socket;
+  if (error == 0 && handshake(socket, at_most(kTimeForHandshake, deadline))) return socket;
   failure =
       error == 0 ? "it did not answer as the store would" : std::generic_category().message(error);
   return {};
@@ -66,12 +66,11 @@ Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline,
   std::vector<std::string> tried;
   tried.reserve(failures.size());
   for (const auto& [address, why] : failures) tried.push_back(concat(address, " (", why, ")"));
-  const bool agent = place.kind == RendezvousAddress::Kind::agent;
-  throw Timeout(concat("init timed out after ", timeout.count(), " s waiting for ",
-                       agent ? "torchrun's store" : "rank 0", " at ", place.host, ": ",
-                       tried.empty() ? "the name did not resolve" : "tried " + join(tried),
-                       "; MASTER_ADDR and MASTER_PORT, or CLOSERANKS_STORE, say where to meet"),
-                agent ? std::vector<int>() : std::vector{0});
+  throw Timeout(
+      concat("init timed out after ", timeout.count(), " s waiting for rank 0 at ", place.host,
+             ": ", tried.empty() ? "the name did not resolve" : "tried " + join(tried),
+             "; MASTER_ADDR and MASTER_PORT, or CLOSERANKS_STORE, give its address"),
+      {0});
 }
 
 }  // namespace
@@ -96,7 +95,7 @@ bool send_all(const Fd& socket, std::string_view bytes, const Waiter& waiter) {
   return true;
 }
 
-Fd connect_to_store(const RendezvousAddress& place, Span timeout, const StoreHandshake& greet) {
+Fd connect_to_store(const RendezvousAddress& place, Span timeout, const StoreHandshake& handshake) {
   const Waiter waiter(timeout, watch_descriptors());
   std::map<std::string, std::string> failures;
   std::vector<IpAddress> addresses;
@@ -109,7 +108,7 @@ Fd connect_to_store(const RendezvousAddress& place, Span timeout, const StoreHan
     }
     for (const IpAddress& address : addresses) {
       std::string& failure = failures[address.text(place.port)];
-      if (Fd socket = attempt(address, place.port, waiter.deadline(), greet, failure))
+      if (Fd socket = attempt(address, place.port, waiter.deadline(), handshake, failure))
         return socket;
     }
   } while (waiter.pause());

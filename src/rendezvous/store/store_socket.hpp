@@ -21,9 +21,9 @@ bool send_all(const Fd& socket, std::string_view bytes, const Waiter& waiter);
 /// Whether a fresh connection, given so much time, turns out to lead to the store.
 using StoreHandshake = std::function<bool(const Fd&, const Waiter&)>;
 
-/// Tries the place's addresses in turn until `greet` accepts one. Throws Timeout, which lists them
-/// with the reason why each failed.
+/// Tries the host's addresses in turn until `handshake` accepts one. Throws Timeout, which lists
+/// them with the reason why each failed.
 Fd connect_to_store(const RendezvousAddress& place, std::chrono::duration<double> timeout,
-                    const StoreHandshake& greet);
+                    const StoreHandshake& handshake);
 
 }  // namespace closeranks::internal
