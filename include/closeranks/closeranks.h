@@ -110,6 +110,14 @@ const int* closeranks_error_members(size_t* count);
 
 /// Joins all ranks of the job that the environment describes. Without one, the job is this process.
 closeranks_status closeranks_init(const closeranks_options* options, closeranks_comm** comm);
+/// A host program's all-gather, as MPI_Allgather: fills `all` with the `length` bytes of every
+/// rank's `mine`, in rank order. `length` is the same on all ranks. Returns 0 if it succeeds.
+typedef int (*closeranks_all_gather_fn)(const void* mine, void* all, size_t length, void* context);
+/// Joins `size` processes with no launcher, store or variable. Calls `all_gather` with `context` on
+/// this thread, at most twice. The timeout cannot end a callback that blocks.
+closeranks_status closeranks_init_rank(int rank, int size, closeranks_all_gather_fn all_gather,
+                                       void* context, const closeranks_options* options,
+                                       closeranks_comm** comm);
 /// Finishes this rank's pending collectives and sends, leaves, and frees the handle, even if it
 /// fails. It is not a collective. No other thread may be using `comm`, which may be NULL.
 closeranks_status closeranks_close(closeranks_comm* comm);
@@ -119,6 +127,17 @@ int closeranks_rank(const closeranks_comm* comm);
 int closeranks_size(const closeranks_comm* comm);
 /// Each rank's id for life. The array lasts as long as the handle.
 const int* closeranks_members(const closeranks_comm* comm);
+
+/// The seconds that a call may wait without progress.
+closeranks_status closeranks_get_timeout(closeranks_comm* comm, double* timeout);
+/// Affects this rank only. As in the options, 0 means 600.
+closeranks_status closeranks_set_timeout(closeranks_comm* comm, double timeout);
+/// Returns the error that has broken the communicator, as a failed call would, or CLOSERANKS_OK. It
+/// does not wait. A dead rank shows here once a call, on any rank, has needed it.
+closeranks_status closeranks_async_error(closeranks_comm* comm);
+/// Breaks the communicator on all ranks, and ends this rank's pending calls with an error: none
+/// touches its buffers afterwards. It is not a collective. Unlike ncclCommAbort, it frees nothing.
+closeranks_status closeranks_abort(closeranks_comm* comm);
 
 /// A collective. Ranks with the same color form a communicator, ordered by key and then by rank.
 /// With CLOSERANKS_NO_COLOR, `*part` becomes NULL.

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -92,6 +95,13 @@ class Communicator {
   /// Since this communicator was made. It works on a broken or closed one too.
   Stats stats() const;
 
+  /// How long a call may wait without progress. Setting it affects this rank only.
+  Seconds timeout() const;
+  void set_timeout(Seconds timeout);
+  /// The error that has broken the communicator, or null, as ncclCommGetAsyncError. It does not
+  /// wait. A dead rank shows here once a call, on any rank, has needed it.
+  std::exception_ptr async_error() const;
+
   /// With a `wire` format, floats travel in 8 bits. The result is then approximate, but the same on
   /// all ranks.
   Work all_reduce(const Array& input, const Array& output, Reduction reduction = {},
@@ -120,8 +130,9 @@ class Communicator {
   /// Ascend's elastic table for the current members, less those whose ids are in `exclude`.
   std::vector<std::int32_t> elastic_info(int num_experts = 0, int shared_expert_ranks = 0,
                                          const std::vector<int>& exclude = {}) const;
-  /// Meets only the ranks in the table, apart from all other calls, and also on a communicator that
-  /// is broken. A failure breaks only that table. The first call with a table always blocks.
+  /// A barrier of the ranks in the table. It is independent of all other calls, and works on a
+  /// broken communicator too. A failure breaks only that table. The first call with a table always
+  /// blocks.
   Work elastic_barrier(std::span<const std::int32_t> elastic_info,
                        std::optional<Seconds> timeout = {}, Mode mode = Mode::blocking);
 
@@ -145,6 +156,9 @@ class Communicator {
   /// Breaks, on all ranks, every communicator that descends from the same init() as this one. It is
   /// not a collective.
   void interrupt();
+  /// Breaks this communicator on all ranks, and ends this rank's pending calls with an error: none
+  /// touches its arrays afterwards. It is not a collective, and shrink() and close() still work.
+  void abort();
 
   /// Finishes this rank's pending collectives and sends, cancels its pending receives, and
   /// leaves. It is not a collective. The destructor does the same.
@@ -169,6 +183,14 @@ struct Options {
 /// Joins all ranks of the job that the environment describes. Without one, the job is this process.
 /// With CLOSERANKS_JOIN it waits instead until the running job admits it in grow().
 Communicator init(const Options& options = {});
+
+/// A host program's all-gather, as MPI_Allgather: fills `all` with every rank's `mine`, in rank
+/// order. `mine` has the same length on all ranks. To fail, it throws.
+using AllGather = std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)>;
+
+/// Joins `size` processes with no launcher, store or variable. Calls `all_gather` on this thread,
+/// at most twice, and passes on what it throws. The timeout cannot end a callback that blocks.
+Communicator init(int rank, int size, const AllGather& all_gather, const Options& options = {});
 
 #pragma GCC visibility pop
 

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import sys as _sys
 import typing as _typing
+from collections import abc as _abc
 
 from closeranks import _native, sharding
 from closeranks._bootstrap import bootstrap
@@ -34,7 +35,14 @@ __all__ = [
 ]
 
 
-def init(timeout: float = 600, elastic: bool | None = None) -> Communicator:
+def init(
+    timeout: float = 600,
+    elastic: bool | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    all_gather: _abc.Callable[[bytes], _abc.Iterable[bytes] | bytes] | None = None,
+) -> Communicator:
     """Join all ranks of the job, and return a new communicator over them.
 
     The job is torch.distributed's if that is initialised, else the one that the launcher's
@@ -42,7 +50,15 @@ def init(timeout: float = 600, elastic: bool | None = None) -> Communicator:
     this one included, may wait without progress. If `elastic`, each collective succeeds on all
     survivors or on none; the default is CLOSERANKS_ELASTIC. With CLOSERANKS_JOIN=1 this process is
     a newcomer, and waits until the running job admits it in `grow()`.
+
+    A program that has its own ranks passes `rank`, `size` and `all_gather`, and needs no launcher,
+    store or variable. `all_gather(data)` returns every rank's `data`, in rank order. It is called
+    at most twice, and `timeout` cannot end it.
     """
+    if rank is not None and size is not None and all_gather is not None:
+        return _native.join_by_callback(rank, size, all_gather, timeout, elastic)
+    if rank is not None or size is not None or all_gather is not None:
+        raise TypeError("init takes rank, size and all_gather together, or none of them")
     distributed = _sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         from closeranks import _torch_store

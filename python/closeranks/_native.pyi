@@ -401,6 +401,13 @@ class _Store(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
 def join_job(timeout: _Seconds, elastic: bool | None = None) -> Communicator: ...
+def join_by_callback(
+    rank: int,
+    size: int,
+    all_gather: Callable[[bytes], object],
+    timeout: _Seconds,
+    elastic: bool | None = None,
+) -> Communicator: ...
 def join_through(
     store: _Store,
     rank: int,

@@ -74,6 +74,19 @@ int Communicator::nodes() const { return impl().machines().hosts(); }
 
 Stats Communicator::stats() const { return impl().stats(); }
 
+Seconds Communicator::timeout() const { return impl().error_state().timeout(); }
+
+void Communicator::set_timeout(Seconds timeout) {
+  internal::validate_timeout(timeout);
+  impl().error_state().set_timeout(timeout);
+}
+
+std::exception_ptr Communicator::async_error() const {
+  impl().require_open();
+  const internal::ErrorState& state = impl().error_state();
+  return state.broken() ? state.error() : nullptr;
+}
+
 Work Communicator::all_reduce(const Array& input, const Array& output, Reduction reduction,
                               Mode mode, Wire wire) {
   if (wire == Wire::none)
@@ -167,10 +180,19 @@ std::optional<Communicator> Communicator::grow(int count, std::optional<Seconds>
 
 void Communicator::interrupt() { internal::interrupt(impl()); }
 
+void Communicator::abort() {
+  impl().require_open();
+  impl().abort("aborted the communicator");
+}
+
 void Communicator::close() {
   if (impl_) impl_->close();
 }
 
 Communicator init(const Options& options) { return Communicator(internal::join_job(options)); }
+
+Communicator init(int rank, int size, const AllGather& all_gather, const Options& options) {
+  return Communicator(internal::join_by_callback(rank, size, all_gather, options));
+}
 
 }  // namespace closeranks

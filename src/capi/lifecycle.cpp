@@ -4,6 +4,7 @@
 #include "capi/arguments.hpp"
 #include "capi/c_call.hpp"
 #include "capi/status.hpp"
+#include "closeranks/errors.hpp"
 
 using namespace closeranks;
 using namespace closeranks::internal;
@@ -43,6 +44,20 @@ closeranks_status closeranks_init(const closeranks_options* options, closeranks_
   });
 }
 
+closeranks_status closeranks_init_rank(int rank, int size, closeranks_all_gather_fn all_gather,
+                                       void* context, const closeranks_options* options,
+                                       closeranks_comm** comm) {
+  const auto adapter = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
+    const int status = all_gather(mine.data(), all.data(), mine.size(), context);
+    if (status != 0) throw Error(concat("init: all_gather failed, and returned ", status));
+  };
+  return status_of([&] {
+    required(all_gather, "all_gather");
+    hand_out(required(comm, "comm"),
+             [&] { return init(rank, size, adapter, to_options(read_stamped(options))); });
+  });
+}
+
 closeranks_status closeranks_close(closeranks_comm* comm) {
   const std::unique_ptr<closeranks_comm> owned(comm);
   return status_of([&] {
@@ -60,6 +75,26 @@ int closeranks_size(const closeranks_comm* comm) {
 
 const int* closeranks_members(const closeranks_comm* comm) {
   return comm == nullptr ? nullptr : comm->communicator.members().data();
+}
+
+closeranks_status closeranks_get_timeout(closeranks_comm* comm, double* timeout) {
+  return status_of([&] { required(timeout, "timeout") = communicator_of(comm).timeout().count(); });
+}
+
+closeranks_status closeranks_set_timeout(closeranks_comm* comm, double timeout) {
+  return status_of([&] {
+    communicator_of(comm).set_timeout(timeout_unless_zero(timeout).value_or(Options().timeout));
+  });
+}
+
+closeranks_status closeranks_async_error(closeranks_comm* comm) {
+  return status_of([&] {
+    if (const auto error = communicator_of(comm).async_error()) std::rethrow_exception(error);
+  });
+}
+
+closeranks_status closeranks_abort(closeranks_comm* comm) {
+  return status_of([&] { communicator_of(comm).abort(); });
 }
 
 closeranks_status closeranks_split(closeranks_comm* comm, int64_t color, int64_t key,

@@ -9,7 +9,7 @@
 #include "control/group.hpp"
 #include "lifecycle/peer_info.hpp"
 
-// From the ranks' peer infos to the ways of reaching them.
+// Connects to the ranks that PeerInfos describe, through shared memory or the network.
 namespace closeranks::internal {
 
 PeerInfo own_peer_info(const Settings& settings);
@@ -22,14 +22,14 @@ NetAddress own_net_address(const Settings& settings);
 /// Whether two processes can share memory.
 bool are_neighbours(const PeerInfo& first, const PeerInfo& second);
 
-/// Fills in the places and ways of a group that has its rank and members. `net_addresses` is
+/// Fills in the hosts, peers and links of a group that has its rank and members. `net_addresses` is
 /// called only if some rank is remote. A rank that has died is no error here.
 void locate(Group& group, const std::vector<PeerInfo>& infos,
             const std::function<std::vector<NetAddress>()>& net_addresses, const Waiter& waiter);
 void locate(Group& group, const std::vector<FullPeerInfo>& infos, const Waiter& waiter);
 
-/// The way to one process, as rank 1 of a group in which this one is rank 0. Throws
-/// closeranks::Error if there is none.
+/// Connects to one process, as rank 1 of a group in which this one is rank 0. Throws
+/// closeranks::Error if it cannot.
 Group pair_with(const FullPeerInfo& mine, const FullPeerInfo& other, const Waiter& waiter);
 
 }  // namespace closeranks::internal

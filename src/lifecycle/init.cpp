@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <set>
@@ -18,13 +18,13 @@
 #include "lifecycle/status/status_server.hpp"
 #include "platform/identity.hpp"
 #include "platform/launcher_link.hpp"
+#include "platform/launchers.hpp"
+#include "rendezvous/callback_exchange.hpp"
 #include "rendezvous/store/job_store.hpp"
-#include "rendezvous/store/store_all_gather.hpp"
+#include "rendezvous/store_exchange.hpp"
 
 namespace closeranks::internal {
 namespace {
-
-constexpr std::size_t kLongestFailure = 500;
 
 template <class Kind>
 std::vector<Kind> decode_infos(const Group& group, const std::vector<std::string>& texts) {
@@ -39,16 +39,13 @@ std::vector<Kind> decode_infos(const Group& group, const std::vector<std::string
   return infos;
 }
 
-template <class Kind>
-std::vector<Kind> exchange_infos(Store& store, int round, const Group& group, const Kind& mine,
-                                 const Waiter& waiter) {
-  if (group.size() == 1) return {mine};
-  return decode_infos<Kind>(
-      group, store_all_gather(store, round, group.rank, group.members, mine.encode(), waiter));
-}
-
 void compare_expectations(const Group& group, const std::vector<PeerInfo>& infos) {
+  std::map<ProcessId, int> ranks;
   for (int rank = 0; rank < group.size(); ++rank) {
+    if (const int first = ranks.emplace(infos[rank].address.process, rank).first->second;
+        first != rank) {
+      throw_unfit(group, rank, concat("is in the process of rank ", first, ", but needs its own"));
+    }
     if (infos[rank].size != group.members.size()) {
       throw_unfit(group, rank, concat("expects ", infos[rank].size, " ranks, not ", group.size()));
     }
@@ -71,36 +68,87 @@ std::shared_ptr<CommunicatorImpl> form_first_epoch(Group group, const Waiter& wa
   return impl;
 }
 
-/// Throws what another rank has left in the store as its reason to give up, if any has.
-void throw_if_peer_failed(Store& store, int rank, const std::vector<int>& members) {
-  const std::optional<std::string> failure = store.get(kFailureKey);
-  if (!failure) return;
-  const int culprit = std::atoi(failure->c_str());
-  if (culprit == rank || culprit < 0 || culprit >= std::ssize(members)) return;
-  throw Error("rank " + *failure, {members[culprit]});
+void report_failure(AddressExchange& exchange, const std::string& cause) {
+  try {
+    exchange.report_failure(cause);
+  } catch (const Error&) {
+    // The first failure is the one to raise.
+  }
 }
 
-/// For the exception that is being handled. Only the store reaches ranks that are not connected
-/// yet, so a failure of this rank's own goes there, and one from there outranks its symptoms here.
-void share_failure(Store& store, int rank, const std::vector<int>& members) {
+/// For the exception that is being handled. Only the exchange reaches ranks that are not connected
+/// yet, so this rank's own failure goes there, and a peer's failure from there replaces its
+/// symptom.
+void share_failure(AddressExchange& exchange) {
   try {
     throw;
   } catch (const RankFailure&) {
-    return throw_if_peer_failed(store, rank, members);
+    return exchange.throw_if_peer_failed();
   } catch (const Error& error) {
     if (!error.members().empty()) return;
   } catch (...) {
     // An interrupt, or a lack of memory.
   }
-  const std::string failure = concat(rank, " ", describe_current_failure("init"));
+  report_failure(exchange, describe_current_failure("init"));
+}
+
+/// Every init of a job comes here, whether a store or a host program's callback is the exchange.
+std::shared_ptr<CommunicatorImpl> init_over(AddressExchange& exchange, int rank,
+                                            const std::vector<int>& members, const Options& options,
+                                            CommunicatorImpl* parent) {
+  const LifecycleScope scope;
+  require_reserve();
+  const Settings settings = read_settings();
+  const Isa isa = choose_isa(settings.isa);
+  PeerInfo mine = own_peer_info(settings);
+  const Phase phase = Phase::of_init(rank, members);
+  TimePoint next_look;
+  const auto watch = [&, throw_if_short = watch_descriptors()] {
+    throw_if_short();
+    if (Clock::now() < next_look) return;
+    exchange.throw_if_peer_failed();
+    next_look = Clock::now() + kInterruptInterval;
+  };
+  Waiter waiter(options.timeout, watch);
+  // This opens a JobStore, so a failure to reach the store is not reported to the store.
+  waiter.check();
+
+  // A round is progress, so the timeout starts again: a callback may have taken longer than that.
+  const auto all_gather = [&](const std::string& text) {
+    std::vector<std::string> texts = exchange.all_gather(text, waiter);
+    waiter = Waiter(options.timeout, watch);
+    return texts;
+  };
   try {
-    store.set(kFailureKey, failure.substr(0, kLongestFailure));
-  } catch (const Error&) {
-    // The first failure is the one to report.
+    Group group{{}, rank, members, options.elastic.value_or(settings.elastic)};
+    mine.size = group.members.size();
+    mine.elastic = group.elastic ? 1 : 0;
+    const auto infos = decode_infos<PeerInfo>(group, all_gather(mine.encode()));
+    compare_expectations(group, infos);
+    group.id = {infos[0].communicator, 0};
+    const auto local = [&](const PeerInfo& other) { return are_neighbours(mine, other); };
+    if (group.size() == 1 || std::ranges::all_of(infos, local)) {
+      exchange.skip_round();
+      waiter = Waiter(options.timeout, watch);
+    }
+    const auto net_addresses = [&] {
+      return decode_infos<NetAddress>(group, all_gather(own_net_address(settings).encode()));
+    };
+    locate(group, infos, net_addresses, waiter);
+    return form_first_epoch(std::move(group), waiter, isa, parent);
+  } catch (...) {
+    share_failure(exchange);
+    throw;
   }
 }
 
-/// What has been said under a name is never unsaid, so a name serves only once.
+std::vector<int> first_ids(int count) {
+  std::vector<int> ids(count);
+  std::iota(ids.begin(), ids.end(), 0);
+  return ids;
+}
+
+/// The control thread remembers the ids of closed communicators, so a name serves only once.
 class UsedNames {
  public:
   bool claim(std::uint64_t name) {
@@ -115,8 +163,7 @@ class UsedNames {
 
 std::shared_ptr<CommunicatorImpl> init_through_job_store(const Identity& identity,
                                                          const Options& options) {
-  std::vector<int> members(identity.size);
-  std::iota(members.begin(), members.end(), 0);
+  const std::vector<int> members = first_ids(identity.size);
   JobStore store = [&] {
     const Phase phase = Phase::of_init(identity.rank, members);
     return JobStore(identity, options.timeout);
@@ -127,7 +174,7 @@ std::shared_ptr<CommunicatorImpl> init_through_job_store(const Identity& identit
 }  // namespace
 
 std::shared_ptr<CommunicatorImpl> join_job(const Options& options) {
-  static std::atomic<int> meetings{0};
+  static std::atomic<int> inits{0};
   const LifecycleScope scope;
   if (read_settings().join) {
     const bool networked =
@@ -136,13 +183,13 @@ std::shared_ptr<CommunicatorImpl> join_job(const Options& options) {
   }
   Identity identity = identity_from_environment();
   validate_timeout(options.timeout);
-  // Each meeting of a job has a store of its own: under a new name, or on the same port in turn.
+  // Each init of a job has a store of its own: under a new name, or on the same port in turn.
   const bool holds_port = identity.place.kind == RendezvousAddress::Kind::tcp;
-  if (!holds_port) identity.job += concat("/", meetings.load());
+  if (!holds_port) identity.job += concat("/", inits.load());
   auto impl = init_through_job_store(identity, options);
   // No rank goes on until rank 0 has closed the port, which torch or the next init may want.
   if (holds_port) impl->run({Collective::init}, Mode::blocking);
-  if (identity.size > 1) ++meetings;
+  if (identity.size > 1) ++inits;
   return impl;
 }
 
@@ -151,37 +198,34 @@ std::shared_ptr<CommunicatorImpl> join_through(Store& store, int rank,
                                                const Options& options, CommunicatorImpl* parent) {
   validate_timeout(options.timeout);
   validate_rank(rank, static_cast<int>(members.size()), "rank");
-  const LifecycleScope scope;
-  require_reserve();
-  const Settings settings = read_settings();
-  const Isa isa = choose_isa(settings.isa);
-  PeerInfo mine = own_peer_info(settings);
-  const Phase phase = Phase::of_init(rank, members);
-  const bool alone = members.size() == 1;
-  TimePoint next_look;
-  const Waiter waiter(options.timeout, [&, throw_if_short = watch_descriptors()] {
-    throw_if_short();
-    if (alone || Clock::now() < next_look) return;
-    throw_if_peer_failed(store, rank, members);
-    next_look = Clock::now() + kInterruptInterval;
-  });
-  // This opens a JobStore, so a failure to reach the store is not reported to the store.
-  waiter.check();
+  StoreExchange exchange(store, rank, members);
+  return init_over(exchange, rank, members, options, parent);
+}
 
+std::shared_ptr<CommunicatorImpl> join_by_callback(int rank, int size, const AllGather& all_gather,
+                                                   const Options& options) {
+  validate_timeout(options.timeout);
+  if (size < 1 || size > kMostRanksInJob) {
+    throw std::invalid_argument(concat("size is ", size, "; it must be 1 to ", kMostRanksInJob));
+  }
+  validate_rank(rank, size, "rank");
+  if (!all_gather) throw std::invalid_argument("all_gather is empty");
+  CallbackExchange exchange(all_gather, rank, size);
+  // The peers wait in their callbacks, so they must hear of a failure before the first round, and
+  // of one that blames a peer. An interrupt is not reported, because reporting may block.
+  const auto report = [&](const std::exception& error) {
+    report_failure(exchange, concat("failed in init: ", error.what()));
+  };
   try {
-    Group group{{}, rank, members, options.elastic.value_or(settings.elastic)};
-    mine.size = group.members.size();
-    mine.elastic = group.elastic ? 1 : 0;
-    const std::vector<PeerInfo> infos = exchange_infos(store, 0, group, mine, waiter);
-    compare_expectations(group, infos);
-    group.id = {infos[0].communicator, 0};
-    const auto net_addresses = [&] {
-      return exchange_infos(store, 1, group, own_net_address(settings), waiter);
-    };
-    locate(group, infos, net_addresses, waiter);
-    return form_first_epoch(std::move(group), waiter, isa, parent);
-  } catch (...) {
-    if (!alone) share_failure(store, rank, members);
+    return init_over(exchange, rank, first_ids(size), options, nullptr);
+  } catch (const std::runtime_error& error) {
+    report(error);
+    throw;
+  } catch (const std::invalid_argument& error) {
+    report(error);
+    throw;
+  } catch (const std::bad_alloc& error) {
+    report(error);
     throw;
   }
 }
@@ -217,7 +261,7 @@ std::shared_ptr<CommunicatorImpl> join_by_peer_infos(const std::vector<std::stri
   }
   if (group.rank < 0) throw std::invalid_argument("this process is not among the ranks to join");
   if (!per_process<UsedNames>().claim(group.id.communicator)) {
-    throw std::invalid_argument("these ranks have met under this uuid before; use a fresh one");
+    throw std::invalid_argument("these ranks have used this uuid before; use a fresh one");
   }
   const Phase phase = Phase::of_init(group.rank, group.members);
   const Waiter waiter(options.timeout, watch_descriptors());

@@ -12,10 +12,14 @@
 // `parent`, the new communicator joins its tree.
 namespace closeranks::internal {
 
-/// As init().
+/// As init(options).
 std::shared_ptr<CommunicatorImpl> join_job(const Options& options);
 
-/// The ranks that share `store`, which must hold nothing of an earlier meeting.
+/// As init(rank, size, all_gather, options).
+std::shared_ptr<CommunicatorImpl> join_by_callback(int rank, int size, const AllGather& all_gather,
+                                                   const Options& options);
+
+/// The ranks that share `store`, which must hold nothing of an earlier init.
 std::shared_ptr<CommunicatorImpl> join_through(Store& store, int rank,
                                                const std::vector<int>& members,
                                                const Options& options, CommunicatorImpl* parent);

@@ -9,8 +9,8 @@
 #include "base/socket/tcp.hpp"
 #include "transport/shm/endpoint.hpp"
 
-// What ranks leave in the store. Each decode() throws closeranks::Error, with a message that
-// completes "rank N ...".
+// The addresses and settings that ranks exchange. Each decode() throws closeranks::Error, with a
+// message that completes "rank N ...".
 namespace closeranks::internal {
 
 struct PeerInfo {
@@ -18,14 +18,14 @@ struct PeerInfo {
   static PeerInfo decode(const std::string& text);
 
   std::uint64_t size;
-  std::uint64_t communicator;  ///< Rank 0's names the new communicator.
+  std::uint64_t communicator;  ///< Rank 0's value is the new communicator's id.
   std::uint32_t shared_memory;
   Fabric fabric;
   std::uint64_t elastic;
   Address address;
 };
 
-/// A second peer info, which only ranks that need the network leave.
+/// Exchanged in a second round, and only if the job needs the network.
 struct NetAddress {
   std::string encode() const;
   static NetAddress decode(const std::string& text);
@@ -35,7 +35,7 @@ struct NetAddress {
   std::vector<IpAddress> addresses;
 };
 
-/// Both peer infos, for ranks that get no second chance to ask.
+/// Both parts in one message, for an exchange that has no second round.
 struct FullPeerInfo {
   std::string encode() const;
   static FullPeerInfo decode(const std::string& text);

@@ -17,7 +17,6 @@ namespace {
 
 using Hosts = Launch::Hosts;
 
-constexpr int kMostRanks = 1 << 20;
 constexpr const char* kDigits = "0123456789";
 
 std::string text_of(const char* name) { return environment_value(name).value_or(""); }
@@ -33,9 +32,9 @@ std::optional<Launch> read_ranks(const char* launcher, const char* rank_name, co
     throw std::invalid_argument(
         concat(name, " is ", value, ", but ", size_name, " is only ", *size));
   };
-  if (*size > kMostRanks) {
+  if (*size > kMostRanksInJob) {
     throw std::invalid_argument(
-        concat(size_name, " is ", *size, ", but a job takes at most ", kMostRanks));
+        concat(size_name, " is ", *size, ", but a job takes at most ", kMostRanksInJob));
   }
   if (*rank >= *size) refuse(rank_name, *rank);
   Launch launch{.rank = *rank, .size = *size, .launcher = launcher, .variable = size_name};

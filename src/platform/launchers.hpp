@@ -6,6 +6,8 @@
 
 namespace closeranks::internal {
 
+inline constexpr int kMostRanksInJob = 1 << 20;
+
 /// What a launcher's variables say about this process.
 struct Launch {
   enum class Hosts : std::uint8_t { unknown, one, several };

@@ -1,9 +1,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "base/settings.hpp"
+#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/py_communicator.hpp"
+#include "closeranks/errors.hpp"
 #include "lifecycle/grow.hpp"
 #include "lifecycle/init.hpp"
 #include "support/gil.hpp"
@@ -53,6 +57,53 @@ PyCommunicator join_job(nb::handle timeout, nb::handle elastic) {
   return {without_gil([&] { return internal::join_job(options); })};
 }
 
+/// Copies what a Python all_gather returned: an entry for each rank, or all of them end to end.
+void copy_gathered(nb::handle result, std::size_t length, std::span<std::byte> all) {
+  const std::size_t size = all.size() / length;
+  const auto copy = [](nb::handle entry, const std::string& name, std::span<std::byte> into) {
+    if (PyObject_CheckBuffer(entry.ptr()) == 0) {
+      throw TypeError(internal::concat(name, " is ", Py_TYPE(entry.ptr())->tp_name, ", not bytes"));
+    }
+    const nb::bytes bytes(entry);
+    if (bytes.size() != into.size()) {
+      throw std::invalid_argument(
+          internal::concat(name, " has ", bytes.size(), " bytes, not ", into.size()));
+    }
+    std::memcpy(into.data(), bytes.data(), into.size());
+  };
+  const char* name = "the result of all_gather";
+  if (PyObject_CheckBuffer(result.ptr()) != 0) return copy(result, name, all);
+  if (!nb::isinstance<nb::iterable>(result)) {
+    throw TypeError(
+        internal::concat(name, " is ", Py_TYPE(result.ptr())->tp_name, ", not a list of bytes"));
+  }
+  std::size_t rank = 0;
+  for (const nb::handle entry : result) {
+    if (rank == size) {
+      throw std::invalid_argument(internal::concat(name, " has more entries than size, ", size));
+    }
+    copy(entry, internal::concat("entry ", rank, " of ", name), all.subspan(rank * length, length));
+    ++rank;
+  }
+  if (rank != size) {
+    throw std::invalid_argument(internal::concat(name, " has ", rank, " of ", size, " entries"));
+  }
+}
+
+PyCommunicator join_by_callback(nb::handle rank, nb::handle size, nb::handle all_gather,
+                                nb::handle timeout, nb::handle elastic) {
+  const Options options = to_options(timeout, elastic);
+  const int own_rank = to_int(rank, "rank");
+  const int ranks = to_int(size, "size");
+  if (PyCallable_Check(all_gather.ptr()) == 0) throw TypeError("all_gather must be callable");
+  const auto with_gil = [all_gather](std::span<const std::byte> mine, std::span<std::byte> all) {
+    const nb::gil_scoped_acquire gil;
+    copy_gathered(all_gather(nb::bytes(mine.data(), mine.size())), mine.size(), all);
+  };
+  return {
+      without_gil([&] { return internal::join_by_callback(own_rank, ranks, with_gil, options); })};
+}
+
 PyCommunicator join_through(nb::handle store, int rank, const std::vector<int>& members,
                             nb::handle timeout, nb::handle elastic, const PyCommunicator* parent) {
   const Options options = to_options(timeout, elastic);
@@ -91,6 +142,8 @@ void bind_joining(nb::module_& module) {
   const auto elastic = nb::arg("elastic").none() = nb::none();
   const auto parent = nb::arg("parent").none() = nb::none();
   module.def("join_job", join_job, timeout, elastic);
+  module.def("join_by_callback", join_by_callback, nb::arg("rank"), nb::arg("size"),
+             nb::arg("all_gather"), timeout, elastic);
   module.def("join_through", join_through, nb::arg("store"), nb::arg("rank"), nb::arg("members"),
              timeout, elastic, parent);
   module.def("join_by_peer_infos", join_by_peer_infos, nb::arg("peer_infos"), nb::arg("members"),
