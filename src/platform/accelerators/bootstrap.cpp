@@ -115,9 +115,4 @@ Bootstrap plan_bootstrap(const Accelerators& accelerators, const std::vector<Int
   return plan;
 }
 
-void refuse_placement(const std::string& problem, const std::string& fix) {
-  throw std::invalid_argument(
-      concat(problem, "; ", fix, ". For a job on the CPUs, set ", kAcceleratorSetting, "=none"));
-}
-
 }  // namespace closeranks::internal

@@ -1,23 +1,16 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "platform/accelerators/discovery.hpp"
+#include "platform/accelerators/placement.hpp"
 #include "platform/accelerators/variables.hpp"
 #include "platform/interfaces.hpp"
 #include "platform/launchers.hpp"
 
 namespace closeranks::internal {
-
-/// Whose environment a bootstrap starts from, which decides what a list of visible chips means.
-enum class Origin : std::uint8_t {
-  launcher,   ///< All ranks of the host inherit it.
-  rank,       ///< A list may be this rank's own.
-  scheduler,  ///< Ray has given this rank chips of its own.
-};
 
 struct Bootstrap {
   Environment changes;
@@ -36,8 +29,5 @@ std::optional<Accelerators> choose_accelerators(const std::vector<Accelerators>&
 Bootstrap plan_bootstrap(const Accelerators& accelerators, const std::vector<Interface>& interfaces,
                          const LocalPlace& place, Origin origin, Variables variables,
                          const std::string& version);
-
-/// The error for ranks that do not fit. It also says how a job can do without the chips.
-[[noreturn]] void refuse_placement(const std::string& problem, const std::string& fix);
 
 }  // namespace closeranks::internal

@@ -1,6 +1,9 @@
 #pragma once
 
-#include "platform/accelerators/bootstrap.hpp"
+#include "platform/accelerators/discovery.hpp"
+#include "platform/accelerators/placement.hpp"
+#include "platform/accelerators/variables.hpp"
+#include "platform/launchers.hpp"
 
 namespace closeranks::internal {
 
