@@ -6,7 +6,8 @@
 
 void check(bool holds, const char* condition, const char* file, int line) {
   if (holds) return;
-  fprintf(stderr, "%s:%d: on rank %s, not %s\nThe last error: %s\n", file, line, getenv("RANK"),
+  const char* rank = getenv("RANK");
+  fprintf(stderr, "%s:%d: on rank %s, not %s\nThe last error: %s\n", file, line, rank ? rank : "?",
           condition, closeranks_error_message());
   _Exit(1);
 }

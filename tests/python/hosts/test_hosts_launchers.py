@@ -67,6 +67,19 @@ def test_torchrun_with_and_without_torchs_init(launcher, hosts):
     assert reports("alone", lines) == reports("torch", lines) == expected
 
 
+def test_torchrun_restarts_ranks_that_use_no_torch(launcher, hosts):
+    fails_once = """
+comm = cr.init(timeout=60)
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    os._exit(1)
+report("again", comm)
+"""
+    (launcher.directory / "job.py").write_text(REPORT + fails_once)
+    command = [*TORCHRUN, "--max-restarts=1"]
+    lines = finish(start_nodes(launcher, hosts, command, ["--nproc-per-node=1"] * 2, "job.py"))
+    assert reports("again", lines) == [(0, 0, 0, 3), (1, 1, 0, 3)]
+
+
 def test_closeranks_run(launcher, hosts):
     (launcher.directory / "job.py").write_text(REPORT)
     lines = finish(start_nodes(launcher, hosts, [*CLOSERANKS, "run"], ["-n2"] * 2, "job.py"))
