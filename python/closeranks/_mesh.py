@@ -1,15 +1,29 @@
 """The mesh: a rank's communicators for each kind of parallelism."""
 
+import weakref
 from typing import NoReturn
 
 from closeranks import _native
 from closeranks._native import Communicator
 
 _current: "Mesh | None" = None
+# For each group of a mesh, the name of the communicator that the mesh was made on.
+_parents: weakref.WeakKeyDictionary[Communicator, str] = weakref.WeakKeyDictionary()
 
 
 def current() -> "Mesh | None":
     return _current
+
+
+def invalidate(replaced: Communicator) -> None:
+    """Break the groups of all meshes on a communicator that has other members now."""
+    name = _native.group_name(replaced)
+    for group, parent in list(_parents.items()):
+        if parent == name:
+            _native.report_own_fault(
+                group, "has replaced the communicator of this Mesh; rebuild it"
+            )
+            invalidate(group)
 
 
 class Mesh:
@@ -35,13 +49,14 @@ class Mesh:
         ep: int = 1,
         etp: int | None = None,
         order: str = "tp-cp-ep-dp-pp",
-        **unknown: NoReturn,  # So that a rank with a wrong keyword still takes its turn.
+        **unknown: NoReturn,  # So that a wrong keyword raises on the other ranks too.
     ) -> None:
         global _current
         if not isinstance(comm, Communicator):
             raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
         self._choices = {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "etp": etp, "order": order}
         self._layout, self._communicators = _native.form_mesh(comm, self._choices | unknown)
+        _parents.update(dict.fromkeys(self._communicators, _native.group_name(comm)))
         self._rank, self._size = comm.rank, comm.size
         _current = self
 

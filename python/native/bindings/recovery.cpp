@@ -21,6 +21,7 @@ nb::object successor_of(const PyCommunicator& self,
                         std::shared_ptr<internal::CommunicatorImpl> impl) {
   self.history->latest = impl;
   release_devices(self);
+  nb::module_::import_("closeranks._mesh").attr("invalidate")(self);
   release_ended_refs();
   return nb::cast(PyCommunicator{std::move(impl), self.history});
 }

@@ -129,7 +129,11 @@ def test_a_mesh_is_rebuilt_after_a_death_and_again_after_a_newcomer():
             assert present_in(mesh["etp"]) == [0, 2, 3]
             assert mesh["tp"].elastic
             names.append(group_name(comm))
+            held = mesh["tp"]
             comm = comm.grow(1)
+            for group in (held, mesh["dp"]):
+                with pytest.raises(cr.Error, match="replaced the communicator of this Mesh"):
+                    group.all_reduce(np.ones(1))
             old, mesh = mesh, mesh.rebuild(comm, tp=2)
             with pytest.raises(cr.Error, match="closed"):
                 old["tp"].barrier()
