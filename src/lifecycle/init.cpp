@@ -231,7 +231,7 @@ std::shared_ptr<CommunicatorImpl> join_by_callback(int rank, int size, const All
 }
 
 std::string own_peer_info_text() {
-  per_process<Services>();  // For good, since others may use the peer info at any time.
+  const Services services;
   const Settings settings = read_settings();
   PeerInfo info = own_peer_info(settings);
   info.communicator = 0;  // So that the text is the same each time.

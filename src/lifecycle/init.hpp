@@ -24,7 +24,7 @@ std::shared_ptr<CommunicatorImpl> join_through(Store& store, int rank,
                                                const std::vector<int>& members,
                                                const Options& options, CommunicatorImpl* parent);
 
-/// What join_by_peer_infos() needs from this process.
+/// What join_by_peer_infos() needs from this process. Valid while the caller holds a Services.
 std::string own_peer_info_text();
 /// The ranks whose peer infos are given, in that order. `name` must be new to these processes.
 std::shared_ptr<CommunicatorImpl> join_by_peer_infos(const std::vector<std::string>& infos,

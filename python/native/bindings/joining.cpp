@@ -10,6 +10,7 @@
 #include "closeranks/errors.hpp"
 #include "lifecycle/grow.hpp"
 #include "lifecycle/init.hpp"
+#include "lifecycle/services.hpp"
 #include "support/gil.hpp"
 
 namespace closeranks::python {
@@ -149,6 +150,7 @@ void bind_joining(nb::module_& module) {
   module.def("join_by_peer_infos", join_by_peer_infos, nb::arg("peer_infos"), nb::arg("members"),
              nb::arg("name"), timeout, elastic, parent);
   module.def("join_as_newcomer", join_as_newcomer, nb::arg("send_request"), timeout);
+  nb::class_<internal::Services>(module, "Services").def(nb::init<>());
   module.def("own_peer_info", [] {
     const std::string info = internal::own_peer_info_text();
     return nb::bytes(info.data(), info.size());

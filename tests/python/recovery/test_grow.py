@@ -274,7 +274,7 @@ def test_a_newcomer_that_gives_up_as_it_is_invited_can_be_left_behind():
             if index == 1:
                 gone_on.wait(LIMIT)
 
-        cr._native.own_peer_info()  # Keeps it reachable after its timeout, for the join grant.
+        _held = cr._native.Services()  # Keeps it reachable after its timeout, for the join grant.
         ready.wait()
         with pytest.raises(cr.Timeout):
             cr._native.join_as_newcomer(knock, 1.5)
