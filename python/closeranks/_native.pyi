@@ -416,7 +416,10 @@ def join_through(
     elastic: bool | None = None,
     parent: Communicator | None = None,
 ) -> Communicator: ...
-def own_peer_info() -> bytes: ...
+
+class Services: ...  # while one is held, the process's threads and listeners keep running
+
+def own_peer_info() -> bytes: ...  # valid while the process has a communicator or a Services
 def join_by_peer_infos(
     peer_infos: list[bytes],
     members: list[int],
@@ -536,13 +539,12 @@ def run_batch(
     reduce_together: bool = False,  # whether each output gets the reduction of all the results
 ) -> Work[None] | None: ...
 def wait_for_collectives(communicator: Communicator, /) -> None: ...
-def awaits_collective(communicator: Communicator, /) -> bool: ...  # on any thread
 
 class CompletionQueue:
-    def watch(self, call: Work[Any], ticket: int, /) -> None: ...  # puts it when the call ends
-    def put(self, ticket: int, /) -> None: ...
-    def get(self, seconds: float, /) -> int | None: ...
-    def empty(self) -> bool: ...
+    # Queues the promise when the call ends, and sets promise.watched. Does nothing if that is set.
+    def watch(self, call: Work[Any], promise: object, /) -> None: ...
+    def wake(self) -> None: ...  # queues None
+    def get(self, seconds: float, /) -> Any: ...
 
 def group_method(
     name: str,

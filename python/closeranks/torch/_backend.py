@@ -8,7 +8,7 @@ from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
 from closeranks._errors import Evicted, RankFailure, Timeout
-from closeranks.torch import _ddp, _futures, _membership, _world
+from closeranks.torch import _callback_thread, _ddp, _membership, _world
 from closeranks.torch._calls import Calls
 from closeranks.torch._work import Work
 
@@ -27,6 +27,7 @@ class Backend(Calls):
         """The backend can make no call before adopt()."""
         super().__init__(rank, size, timeout)
         self.member = rank
+        self._services: _native.Services | None = None
         self._options = c10d.Backend.Options(NAME, timeout)
 
     @property
@@ -36,7 +37,7 @@ class Backend(Calls):
     def adopt(self, communicator: _native.Communicator) -> None:
         if self.joined:
             # A callback of an old call could otherwise make a call on the new communicator.
-            _futures.finish(self.communicator, patient=True)
+            _callback_thread.finish(self.communicator, patient=True)
         self.communicator = communicator
         self._rank, self._size = communicator.rank, communicator.size
         self.member = communicator.members[self._rank]
@@ -81,6 +82,10 @@ class Backend(Calls):
             _native.abort(self.communicator)
 
     def shutdown(self) -> None:
+        self._services = None
+        self.close_communicator()
+
+    def close_communicator(self) -> None:
         if not self.joined:
             return
         group = self.group()
@@ -92,7 +97,7 @@ class Backend(Calls):
             weakref.finalize(group, self.communicator.close)
         else:
             self.communicator.close()
-        _futures.finish(self.communicator)
+        _callback_thread.finish(self.communicator)
 
     def shrink(self, ranks: list[int], _flags: int = 0, options: Any = None) -> "Backend":
         members = self.communicator.members
@@ -103,7 +108,8 @@ class Backend(Calls):
         return self
 
     def get_reconfigure_handle(self) -> str:
-        return _membership.reconfigure_handle(self.group())
+        self._services = _native.Services()  # Others may connect for as long as the group lives.
+        return f"{self.member}:{_native.own_peer_info().hex()}"
 
     def reconfigure(self, opts: Any) -> Work:
         _membership.reconfigure(self.group(), opts)

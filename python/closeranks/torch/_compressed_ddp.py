@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from closeranks import _native
 from closeranks._native import Communicator
-from closeranks.torch import _ddp
+from closeranks.torch import _ddp, _futures
 from closeranks.torch._block_layout import BLOCK, BlockLayout
 from closeranks.torch._error_feedback import FeedbackSum
 from closeranks.torch._registry import communicator
@@ -37,7 +37,9 @@ class CompressingHook(_ddp.HookState):
             self._averager = _Averager(comm, self._wire, self._error_feedback)
         job = self._averager.start(bucket)
         _ddp.wait_before_ddp_does(group, functools.partial(self._averager.wait, job))
-        return _torch_future(job)
+        complete, future = _futures.chained(lambda _: job.result())
+        job.add_done_callback(lambda _: complete())
+        return future
 
     def release(self) -> None:
         averager, self._averager = self._averager, None
@@ -127,11 +129,3 @@ class _Bucket:
                 part.copy_(residuals[key])
             residuals[key] = part
         return found
-
-
-def _torch_future(job: Future[Tensor]) -> torch.futures.Future[Tensor]:
-    ended: torch.futures.Future[None] = torch.futures.Future()
-    # An error that is set on a future crashes DDP; one that a callback raises does not.
-    future = ended.then(lambda _: job.result())
-    job.add_done_callback(lambda _: ended.set_result(None))
-    return future

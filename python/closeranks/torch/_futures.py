@@ -1,247 +1,183 @@
-"""Completes the futures of a communicator's calls, and so runs their callbacks.
+"""The future of a call, and how a callback waits for the future of a later call.
 
-Callbacks need the GIL and may block, so they must not run on the native progress thread. Nor may
-they run on the program's thread, where torch would turn a Ctrl-C into the future's error.
+One worker thread runs all callbacks of a group, so that their collectives come in the same order on
+all ranks. A callback that waits for a later future would thus wait for its own thread. torch does
+not tell a future who waits for it, so this module wraps the methods of torch's Future.
 """
 
-import atexit
 import contextlib
-import itertools
-import os
+import functools
 import threading
-import time
 import weakref
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 
 from closeranks import _native
+from closeranks._errors import Error
 
-_IDLE_SECONDS = 5
-_CALLBACK_SECONDS_AT_END = 5
-# Longer than the interval at which a thread that waits for the GIL wakes up.
-_ASLEEP_SECONDS = 0.01
-# A callback that polls for a later future never looks asleep.
-_AWAKE_SECONDS = 1
 _GRACE_SECONDS = 0.5
-_WAKE_UP = -1
+
+
+class _ThreadState(threading.local):
+    promises: Container["Promise"] | None = None  # On a worker, those of its group.
+    polled: set["Promise"]  # By the callbacks that the worker is running.
+
+
+this_thread = _ThreadState()
+
+
+def _outcome(call: _native.Work[Any], outputs: list[Any], _future: object) -> list[Any]:
+    call.wait()
+    return outputs
+
+
+def chained(outcome: Callable[[Any], Any]) -> tuple[Callable[[], None], torch.futures.Future[Any]]:
+    """A function, and a future that it completes with what `outcome` returns or raises.
+
+    An error that is set on a future crashes DDP; one that a callback raises does not.
+    """
+    trigger: torch.futures.Future[None] = torch.futures.Future()
+    return functools.partial(trigger.set_result, None), _then(trigger, outcome)
+
+
+def completed(outputs: list[Any], error: Exception | None) -> torch.futures.Future[list[Any]]:
+    """The future of a call that has ended."""
+
+    def fail(_future: object) -> None:
+        raise error  # type: ignore[misc]
+
+    if error is None:  # A callback here could turn a Ctrl-C into the future's error.
+        future: torch.futures.Future[list[Any]] = torch.futures.Future()
+        future.set_result(outputs)
+    else:
+        complete, future = chained(fail)
+        complete()
+    return future
 
 
 class Promise:
-    """A call's future. It is settled once the future is done and its callbacks have run."""
+    """A pending call's future. It is settled once the future is done and its callbacks have run."""
 
-    def __init__(self, call: _native.Work[Any] | None, outputs: list[Any]) -> None:
-        def outcome(_ended: object) -> list[Any]:
-            if call is not None:
-                call.wait()
-            return outputs
+    watched = settled = False
+    orphaned = False  # No worker will settle it: the process is exiting, or is a forked child.
 
+    def __init__(self, call: _native.Work[Any], outputs: list[Any]) -> None:
         self.call = call
-        self.settled = threading.Event()
+        self.outcome = functools.partial(_outcome, call, outputs)
+        self._complete, self.future = chained(self.outcome)
         self._grace = _GRACE_SECONDS
-        self._claim = threading.Lock()
-        self._ended: torch.futures.Future[None] = torch.futures.Future()
-        # An error that is set on a future crashes DDP; one that a callback raises does not.
-        self.future = self._ended.then(outcome)
+        # Plain locks, since a Ctrl-C can leave an Event or a Condition locked.
+        self._claim, self._unsettled = threading.Lock(), threading.Lock()
+        self._unsettled.acquire()
+        _derive(self.future, [self])
+
+    def is_due(self) -> bool:
+        return self.call.done() and not self._claim.locked()
+
+    def settles_here(self) -> bool:
+        return self.orphaned or self in (this_thread.promises or ())
 
     def settle(self) -> None:
-        """The call must have ended. Only the first thread to come runs the callbacks."""
+        """Wait for the call. Then run the callbacks, unless some thread has begun to."""
+        with contextlib.suppress(Error):
+            self.call.wait()
         if self._claim.acquire(blocking=False):
-            self._ended.set_result(None)
-            self.settled.set()
-
-    def is_settled(self) -> bool:
-        """The call must have ended."""
-        # Whoever has seen the future done can be here before its thread has had the GIL again.
-        grace = 0.0
-        if self.future.done():
-            grace, self._grace = self._grace, 0.0
-        return self.wait(grace)
+            self._complete()
+            self.settled = True
+            self._unsettled.release()
 
     def wait(self, seconds: float | None) -> bool:
         """The call must have ended. False if its callbacks outlast the time."""
-        if not must_settle_here():
-            return self.settled.wait(seconds)
-        self.settle()
-        # The callbacks may be the caller, or be waiting for the caller.
-        with contextlib.suppress(RuntimeError):
-            self.future.wait()
-        return True
-
-
-class _Worker(threading.Thread):
-    """A thread that runs callbacks."""
-
-    def activity(self) -> list[str]:
-        """Its state and its counts of context switches. Empty if they cannot be read."""
-        try:
-            lines = Path(f"/proc/self/task/{self.native_id}/status").read_text().splitlines()
-        except OSError:
-            return []
-        return [line for line in lines if line.startswith("State:") or "ctxt_switches" in line]
-
-
-def must_settle_here() -> bool:
-    """Whether the caller is a callback, or the workers have stopped for the end of the process."""
-    return type(threading.current_thread()) is _Worker or _Completer.halted
-
-
-class _Completer:
-    """One worker settles the promises in the order in which their calls end.
-
-    So callbacks that make collectives make them in the same order on all ranks. But a callback may
-    be waiting for a later future. A second thread watches for that, and replaces the worker.
-    """
-
-    halted = False
-
-    def __init__(self, communicator: _native.Communicator) -> None:
-        self._communicator = weakref.ref(communicator)
-        self._ended = _native.CompletionQueue()
-        self._tickets = itertools.count()
-        self._changed = threading.Condition(threading.Lock())
-        self._promises: dict[int, Promise] = {}
-        self._worker: _Worker | None = None
-        self._watcher: threading.Thread | None = None
-        self._ticket_in_hand: int | None = None
-        self._workers_in_torch = 0
-
-    def add(self, promise: Promise) -> None:
-        assert promise.call is not None
-        with self._changed:
-            if self._worker is None:
-                self._replace_worker()
-            if self._promises and self._watcher is None:
-                self._watcher = _start(threading.Thread, self._watch)
-            ticket = next(self._tickets)
-            self._ended.watch(promise.call, ticket)
-            self._promises[ticket] = promise
-            if self._ticket_in_hand is not None:
-                self._changed.notify_all()
-
-    def finish(self, seconds: float | None) -> None:
-        """Wait for the callbacks of the calls that have ended, and let idle threads end."""
-        give_up = None if seconds is None else time.monotonic() + seconds
-        with self._changed:
-            promises = list(self._promises.values())
-        for promise in promises:
-            left = None if give_up is None else give_up - time.monotonic()
-            if promise.call is not None and promise.call.done() and not promise.wait(left):
-                return
-        with self._changed:
-            if self._worker is None or not self._all_settled():
-                return
-            threads = [self._worker, self._watcher]
-            self._ended.put(_WAKE_UP)
-        for thread in filter(None, [] if must_settle_here() else threads):
-            thread.join(_CALLBACK_SECONDS_AT_END)
-
-    def await_halt(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._workers_in_torch, _CALLBACK_SECONDS_AT_END)
-
-    def _all_settled(self) -> bool:
-        return all(promise.settled.is_set() for promise in self._promises.values())
-
-    def _replace_worker(self) -> None:
-        self._worker = _start(_Worker, self._work)
-        self._ticket_in_hand = None
-
-    def _work(self) -> None:
-        while self._settle_next():
-            pass
-
-    def _settle_next(self) -> bool:
-        """False if this thread is to end."""
-        ticket = self._ended.get(_IDLE_SECONDS)
-        with self._changed:
-            if self.halted or (ticket in (None, _WAKE_UP) and self._all_settled()):
-                self._worker = None
-                self._changed.notify_all()
-                return False
-            if ticket is None or ticket == _WAKE_UP:
-                return True
-            self._ticket_in_hand = ticket
-            self._workers_in_torch += 1
-            if len(self._promises) > 1:
-                self._changed.notify_all()
-        self._promises[ticket].settle()
-        with self._changed:
-            promise = self._promises.pop(ticket)
-        del promise  # Freeing a tensor enters torch too, and may run any code.
-        with self._changed:
-            self._workers_in_torch -= 1
-            if self.halted:
-                self._changed.notify_all()
-            if self._worker is not threading.current_thread():
-                return False
-            self._ticket_in_hand = None
+        if self.settles_here():
+            self.settle()
             return True
+        if not self.settled and self._unsettled.acquire(timeout=-1 if seconds is None else seconds):
+            self._unsettled.release()
+        return self.settled
 
-    def _watch(self) -> None:
-        while True:
-            with self._changed:
-                while self._worker and (self._ticket_in_hand is None or len(self._promises) < 2):
-                    self._changed.wait()
-                worker, ticket = self._worker, self._ticket_in_hand
-                if worker is None:
-                    self._watcher = None
-                    return
-            if self._is_stuck(worker, ticket):
-                # If no thread can be started, the next round tries again.
-                with self._changed, contextlib.suppress(RuntimeError):
-                    if self._ticket_in_hand == ticket:
-                        self._replace_worker()
-
-    def _is_stuck(self, worker: _Worker, ticket: int | None) -> bool:
-        """Watch the worker until it is done with the ticket, or seems to wait for a later one."""
-        activity: list[str] = []
-        give_up = time.monotonic() + _AWAKE_SECONDS
-        while True:
-            time.sleep(_ASLEEP_SECONDS)
-            if self._ticket_in_hand != ticket:
-                return False
-            before, activity = activity, worker.activity()
-            asleep = bool(activity) and activity == before and "sleeping" in activity[0]
-            if self._awaits_collective():
-                give_up = time.monotonic() + _AWAKE_SECONDS
-            elif not self._ended.empty() and (asleep or time.monotonic() > give_up):
-                return True
-
-    def _awaits_collective(self) -> bool:
-        """If so, the callback may just be waiting for a slow rank, and keeps its place."""
-        communicator = self._communicator()
-        return communicator is not None and _native.awaits_collective(communicator)
+    def poll(self) -> bool:
+        """Whether the callbacks have run. A callback that asks again is waiting for them."""
+        if not self.settles_here():
+            # A thread that has seen the future done can be here before the worker has the GIL back.
+            grace = 0.0
+            if _done(self.future):
+                grace, self._grace = self._grace, 0.0
+            return self.wait(grace)
+        if not (self.orphaned or self in this_thread.polled):
+            this_thread.polled.add(self)
+        elif self.is_due():
+            self.settle()
+        return self._claim.locked()
 
 
-def _start(kind: type[Any], target: Callable[[], None]) -> Any:
-    thread = kind(target=target, name="cr-futures", daemon=True)
-    thread.start()
-    return thread
+_Future: Any = torch._C.Future
+_wait, _done, _value, _then = _Future.wait, _Future.done, _Future.value, _Future.then
+_collect_all = torch._C._collect_all
+# The promises that each future depends on.
+_sources: dict[weakref.ref[Any], list[weakref.ref[Promise]]] = {}
 
 
-_completers: weakref.WeakKeyDictionary[_native.Communicator, _Completer] = (
-    weakref.WeakKeyDictionary()
-)
-os.register_at_fork(after_in_child=_completers.clear)
+def _derive(future: Any, promises: list[Promise]) -> Any:
+    if promises:
+        # A WeakKeyDictionary's callback is Python code, in which a Ctrl-C would be lost.
+        _sources[weakref.ref(future, _sources.pop)] = list(map(weakref.ref, promises))
+    return future
 
 
-def settle_later(promise: Promise, communicator: _native.Communicator) -> None:
-    completer = _completers.get(communicator)
-    (completer or _completers.setdefault(communicator, _Completer(communicator))).add(promise)
+def _pending_sources(future: Any) -> list[Promise]:
+    if type(future) is not _Future or _done(future):
+        return []
+    return [promise for ref in _sources.get(weakref.ref(future), ()) if (promise := ref())]
 
 
-def finish(communicator: _native.Communicator, patient: bool = False) -> None:
-    """Wait for the callbacks of the calls that have ended: a few seconds, unless `patient`."""
-    if completer := _completers.get(communicator):
-        completer.finish(None if patient else _CALLBACK_SECONDS_AT_END)
+def _bypassed_promise(future: Any) -> Promise | None:
+    """A callback reads a call's own future from the call, so later callbacks keep their order."""
+    for promise in _pending_sources(future):
+        if promise.future is future and (promise.orphaned or this_thread.promises is not None):
+            return promise
+    return None
 
 
-@atexit.register
-def _halt() -> None:
-    """Keep the workers out of torch, where the end of the interpreter would abort them."""
-    _Completer.halted = True
-    for completer in list(_completers.values()):
-        completer.await_halt()
+def _wraps(method: Any) -> Callable[[Callable[..., Any]], None]:
+    return lambda wrapper: setattr(_Future, method.__name__, functools.wraps(method)(wrapper))
+
+
+@_wraps(_wait)
+def _wait_in_callback(future: Any) -> Any:
+    if own := _bypassed_promise(future):
+        return own.outcome(future)
+    for promise in _pending_sources(future):
+        if promise.settles_here() and not _done(future):
+            promise.settle()
+    return _wait(future)
+
+
+@_wraps(_done)
+def _done_in_callback(future: Any) -> Any:
+    if own := _bypassed_promise(future):
+        return own.call.done()
+    for promise in _pending_sources(future):
+        if promise.settles_here():
+            promise.poll()
+    return _done(future)
+
+
+@_wraps(_value)
+def _value_in_callback(future: Any) -> Any:
+    own = _bypassed_promise(future)
+    return own.outcome(future) if own and own.call.done() else _value(future)
+
+
+@_wraps(_then)
+def _then_with_sources(future: Any, callback: Any) -> Any:
+    return _derive(_then(future, callback), _pending_sources(future))
+
+
+def _collect_all_with_sources(futures: list[Any]) -> Any:
+    sources = [promise for future in futures for promise in _pending_sources(future)]
+    return _derive(_collect_all(futures), sources)
+
+
+torch._C._collect_all = _collect_all_with_sources

@@ -77,16 +77,6 @@ def _plain(arguments: Iterable[Any]) -> bool:
     return True
 
 
-def _has_lazy_view(arguments: Iterable[Any]) -> bool:
-    """The dispatcher would pass on a copy of a negated or conjugated view, and lose the result."""
-    return any(
-        _has_lazy_view(each)
-        if type(each) is list
-        else type(each) in _PLAIN and each.is_cpu and (each.is_neg() or each.is_conj())
-        for each in arguments
-    )
-
-
 def _complete_and_call_again(binding: Any, group: "Group", args: Any, kwargs: Any) -> Any:
     """torch's binding turns a short form into the backend's form, and calls the group with that."""
     return binding(group, *args, **kwargs)
@@ -109,7 +99,7 @@ def _method(name: str) -> Callable[..., Any]:
         complete = len(args) == count and type(args[-1]) is last_type and not kwargs
         if complete:
             watched = self._hooked or profiling() or _dispatch_modes() or _graph_may_wait()
-            if always_direct or (not watched and _plain(args[:-1])) or _has_lazy_view(args):
+            if always_direct or (not watched and _plain(args[:-1])):
                 return direct(self._backend, *args)
         # Before 2.16, torch wraps a Work in one that forwards only wait and get_future.
         latest = self._backend.latest

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from closeranks import _native
+from closeranks import _mesh, _native
 from closeranks._native import Communicator
 from closeranks.torch import _ddp, _stale, _world
 
@@ -71,10 +71,6 @@ def grow(group: "Group", count: int, timeout: float | timedelta | None) -> int:
     return len(set(new.members) - known)
 
 
-def reconfigure_handle(group: "Group") -> str:
-    return f"{group._backend.member}:{_native.own_peer_info().hex()}"
-
-
 def reconfigure(group: "Group", options: Any) -> None:
     backend = group._backend
     handles = options.handles
@@ -93,8 +89,10 @@ def reconfigure(group: "Group", options: Any) -> None:
     new = _native.join_by_peer_infos(infos, members, options.uuid % 2**64, timeout)
     _native.set_timeout(new, backend.timeout)
     _abort_subgroups(group)
+    if backend.joined:
+        _mesh.invalidate(backend.communicator)
     backend.abort()
-    backend.shutdown()
+    backend.close_communicator()
     _adopt(group, new, keeps_store=False)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from closeranks import _native, _torch_store
-from closeranks.torch import _membership, _stale, _world
+from closeranks.torch import _lazy_views, _membership, _stale, _world
 from closeranks.torch._backend import NAME, Backend
 from closeranks.torch._group import Group
 from closeranks.torch._rendezvous import (
@@ -45,7 +45,12 @@ def _join(options: Any) -> _native.Communicator:
     return _torch_store.join(options.store, rank, ranks, options.timeout, parent=parent)
 
 
+def _is_ours(group: dist.ProcessGroup) -> bool:
+    return isinstance(group, Group) or group in _mixed_groups
+
+
 def _create(options: Any, _backend_options: object) -> Group | Backend:
+    _lazy_views.register(_is_ours)
     if options.enable_reconfigure:
         joined = None
         backend = Backend(options.group_rank, options.group_size, options.timeout)

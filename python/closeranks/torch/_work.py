@@ -11,13 +11,14 @@ from torch._C import _distributed_c10d as c10d
 
 from closeranks import _native
 from closeranks._errors import Error, Timeout
-from closeranks.torch import _ddp, _futures
+from closeranks.torch import _callback_thread, _ddp, _futures
 
 
 class Work(dist.Work):
     """A collective. Once it shows that it has ended, its future's callbacks have run."""
 
     _promise: _futures.Promise | None = None
+    _future: torch.futures.Future[list[Any]] | None = None
     _seen_to_end = False
 
     def __init__(
@@ -48,14 +49,15 @@ class Work(dist.Work):
 
     def _wait_for_callbacks(self, timeout: timedelta | None) -> None:
         self._seen_to_end = True
-        if self._promise and not self._promise.wait(timeout.total_seconds() if timeout else None):
+        seconds = timeout.total_seconds() if timeout else None
+        if self._promise and self._promise.watched and not self._promise.wait(seconds):
             raise Timeout(f"the callbacks of the call's future are still running after {timeout}")
 
     def is_completed(self) -> bool:
         if self._call is not None and not self._call.done():
             return False
         self._seen_to_end = True
-        return self._promise is None or self._promise.is_settled()
+        return not (self._promise and self._promise.watched) or self._promise.poll()
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -84,24 +86,25 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[Any]]:
-        if self._promise is None:
-            promise = _futures.Promise(self._call, self._outputs)
+        if self._future is None:
             if self._call is None or self._seen_to_end or self._wait_before_future(self._call):
-                promise.settle()
+                self._future = _futures.completed(self._outputs, self.exception())
             else:
                 assert self._communicator is not None
-                _futures.settle_later(promise, self._communicator)
-            self._promise = promise
-        return self._promise.future
+                # A call has one listener, so a retry after a Ctrl-C must find the same promise.
+                self._promise = self._promise or _futures.Promise(self._call, self._outputs)
+                _callback_thread.settle_later(self._promise, self._communicator)
+                self._future = self._promise.future
+        return self._future
 
     def _wait_before_future(self, call: _native.Work[Any]) -> bool:
         """True if it has waited for the call."""
         if self._group is not None:
             _ddp.wait_before_ddp_does(self._group(), call.wait)
-        if not _futures.must_settle_here():
+        if _callback_thread.is_available():
             return False
-        # A callback that starts a collective and waits for its future, as PowerSGD's does, would
-        # otherwise wait for its own thread.
+        # A callback may chain a collective to its own future, as PowerSGD's does, and the whole
+        # chain must run before the next callback.
         with contextlib.suppress(Error):
             call.wait()
         return True

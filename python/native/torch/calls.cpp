@@ -111,8 +111,6 @@ void bind_torch_calls(nb::module_& module) {
     without_gil([&] { self.impl->abort("aborted the group"); });
   });
   module.def("wait_for_collectives", wait_for_collectives);
-  module.def("awaits_collective",
-             [](PyCommunicator& self) { return self.impl->queues().front()->driven(); });
   module.def("fault", fault);
   module.def("hosts", [](const PyCommunicator& self) { return self.impl->group().hosts; });
 }

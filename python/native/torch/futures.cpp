@@ -1,12 +1,8 @@
 // Lets one Python thread wait for any number of calls, which may end in any order.
 
-#include <nanobind/stl/optional.h>
-
 #include <condition_variable>
-#include <cstdint>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <utility>
 
 #include "calls/py_communicator.hpp"
@@ -18,18 +14,20 @@ namespace {
 /// _native.pyi describes it.
 class CompletionQueue {
  public:
-  void watch(nb::handle_t<PyWork> call, std::int64_t ticket) {
+  void watch(nb::handle_t<PyWork> call, nb::handle promise) {
+    if (nb::getattr(promise, "watched").is(Py_True)) return;
     const Work& work = nb::cast<const PyWork&>(call).request();
     internal::CommunicatorImpl::mark_awaited(work);
-    auto entry = std::make_unique<Entry>(state_, ticket);
-    // A Work that is dropped early needs the request's one listener for itself.
-    entry->call = call.inc_ref();
+    auto entry = std::make_unique<Entry>(state_);
+    nb::setattr(promise, "watched", Py_True);  // Here, where no Ctrl-C can come before listen().
+    // The promise holds the Work, which would take the request's one listener if it were dropped.
+    entry->promise = promise.inc_ref();
     internal::CommunicatorImpl::listen(work, *entry.release());
   }
 
-  void put(std::int64_t ticket) { (new Entry(state_, ticket))->request_ended(); }
+  void wake() { (new Entry(state_))->request_ended(); }
 
-  std::optional<std::int64_t> get(double seconds) {
+  nb::object get(double seconds) {
     const std::unique_ptr<Entry> entry(without_gil([&]() -> Entry* {
       std::unique_lock lock(state_->mutex);
       if (!state_->filled.wait_for(lock, Seconds(seconds),
@@ -37,14 +35,7 @@ class CompletionQueue {
         return nullptr;
       return std::exchange(state_->first, state_->first->next);
     }));
-    if (!entry) return std::nullopt;
-    entry->call.dec_ref();
-    return entry->ticket;
-  }
-
-  bool empty() const {
-    const std::lock_guard lock(state_->mutex);
-    return state_->first == nullptr;
+    return entry && entry->promise ? nb::steal(entry->promise) : nb::none();
   }
 
  private:
@@ -59,8 +50,7 @@ class CompletionQueue {
 
   /// Owns itself until get() takes it, so that the end of a call needs no memory.
   struct Entry final : internal::Listener {
-    Entry(std::shared_ptr<State> queue, std::int64_t number)
-        : state(std::move(queue)), ticket(number) {}
+    explicit Entry(std::shared_ptr<State> queue) : state(std::move(queue)) {}
 
     void request_ended() noexcept override {
       const std::shared_ptr<State> queue = state;
@@ -73,8 +63,7 @@ class CompletionQueue {
     }
 
     std::shared_ptr<State> state;
-    std::int64_t ticket;
-    nb::handle call;
+    nb::handle promise;
     Entry* next = nullptr;
   };
 
@@ -90,9 +79,8 @@ void bind_torch_futures(nb::module_& module) {
   nb::class_<CompletionQueue>(module, "CompletionQueue")
       .def(nb::init<>())
       .def("watch", &CompletionQueue::watch)
-      .def("put", &CompletionQueue::put)
-      .def("get", &CompletionQueue::get)
-      .def("empty", &CompletionQueue::empty);
+      .def("wake", &CompletionQueue::wake)
+      .def("get", &CompletionQueue::get);
 }
 
 }  // namespace closeranks::python

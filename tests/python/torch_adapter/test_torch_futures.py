@@ -1,6 +1,9 @@
 """What torch promises of a Work, its future, and the future's callbacks."""
 
 import gc
+import itertools
+import signal
+import sys
 import threading
 import time
 import weakref
@@ -86,7 +89,10 @@ def test_a_callback_may_wait_for_a_later_call():
             (5, lambda work, _future: work.result()),
             (5, lambda _work, future: future.wait()),
             (5, lambda _work, future: torch.futures.wait_all([future])[0]),
-            (2, poll),
+            (5, poll),
+            (5, lambda _work, future: future.then(lambda done: done.value()).wait()),
+            (5, lambda work, future: poll(work, future.then(lambda done: done.value()))),
+            (400, lambda _work, future: future.wait()),
         ]:
             works = start_before_the_peer(rank, count)
             chain = [work.get_future() for work in works]
@@ -105,20 +111,136 @@ def test_a_callback_may_wait_for_a_later_call():
     run_job(2, body, timeout=30)
 
 
-def test_callbacks_keep_their_order_while_they_wait_for_a_slow_rank():
+def test_callbacks_keep_their_order_while_they_are_slow_on_one_rank():
     def body(rank):
         def twice(done):
             x = done.value()[0]
             for _ in range(2):
-                busy_until = time.monotonic() + 0.05 * rank
-                while time.monotonic() < busy_until:
-                    pass
-                dist.all_reduce(x)
+                time.sleep(0.04 * rank)
+                dist.all_reduce(x, group=pair)
             return x
 
-        futures = [work.get_future().then(twice) for work in start_before_the_peer(rank, 3)]
-        release_the_peer(rank)
-        assert_equal(torch.futures.wait_all(futures), [4 * each * total(2, 4) for each in range(3)])
+        def look_at_others_first(done):
+            chain[2].wait()
+            if rank == 1:
+                assert not futures[2].done()
+                threading.Timer(0.05, foreign.set_result, [None]).start()
+                foreign.wait()
+            return twice(done)
+
+        pair, gate, foreign = dist.new_group([0, 1]), dist.new_group(), torch.futures.Future()
+        if rank == 2:  # It holds the calls back until the others have added their callbacks.
+            dist.barrier(gate)
+        works = [dist.all_reduce(index * values(rank, 4), async_op=True) for index in (1, 2, 3)]
+        if rank != 2:
+            chain = [work.get_future() for work in works]
+            futures = [chain[0].then(look_at_others_first), *(f.then(twice) for f in chain[1:])]
+            dist.barrier(gate)
+            sums = torch.futures.wait_all(futures)
+            assert_equal(sums, [4 * index * total(3, 4) for index in (1, 2, 3)])
+        dist.barrier()
+
+    run_job(3, body, timeout=30)
+
+
+def test_a_callback_waits_for_a_later_future_while_the_program_is_in_a_collective():
+    def body(rank):
+        works = start_before_the_peer(rank, 2)
+        if rank == 0:
+            first, second = (work.get_future() for work in works)
+            result = second.then(lambda done: done.value()[0])
+            first.then(lambda _: dist.send(result.wait(), 1))
+            release_the_peer(rank)
+        else:
+            dist.recv(x := torch.empty(4), 0)
+            assert_equal(x, total(2, 4))
+        dist.barrier()
+
+    run_job(2, body, timeout=30)
+
+
+def test_a_callback_that_holds_up_later_ones_for_the_timeout_breaks_the_group():
+    def body(rank):
+        works = start_before_the_peer(rank, 2)
+        if rank == 0:
+            go_on = threading.Event()
+            blocked = works[0].get_future().then(lambda _: go_on.wait())
+            works[1].get_future().then(lambda _: go_on.set())
+            release_the_peer(rank)
+            dist.barrier()
+            dist.group.WORLD.set_timeout(timedelta(milliseconds=100))
+            blocked.wait()
+        else:
+            dist.barrier()
+        with pytest.raises(cr.Error, match="rank 0 has a future's callback that has held up"):
+            dist.barrier()
+
+    run_job(2, body, timeout=30)
+
+
+def test_a_ctrl_c_at_any_point_of_get_future_leaves_the_work_usable():
+    def interrupted_at(step, function):
+        steps = itertools.count()
+
+        def interrupt(frame, event, _argument):
+            # Python runs a signal's handler on entering a function, or after a call.
+            ours = "closeranks" in frame.f_code.co_filename or frame.f_code.co_name == "start"
+            if ours and event != "c_call" and next(steps) == step:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            function()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    def body(rank):
+        for step in itertools.count():
+            group = dist.new_group()  # Its first future starts the worker.
+            if rank == 1:
+                dist.recv(interrupted := torch.empty(1), 0)
+            works = [dist.all_reduce(values(rank, 4), group=group, async_op=True) for _ in "ab"]
+            if rank == 0:
+                interrupted = torch.tensor([float(interrupted_at(step, works[0].get_future))])
+                interrupted_at(step, works[1].get_future)
+                retried = works[1].get_future()
+                assert not retried.done()
+                dist.send(interrupted, 1)
+                assert_equal(retried.wait(), [total(2, 4)])
+            works[0].wait()
+            assert_equal(works[0].get_future().value(), [total(2, 4)])
+            dist.destroy_process_group(group)
+            if not interrupted:
+                break
+        assert step > 10
+
+    run_job(2, body, timeout=60)
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_callbacks():
+    def body(rank):
+        works = start_before_the_peer(rank, 2)
+        if rank == 0:
+            running, go_on = threading.Event(), threading.Event()
+            works[0].get_future().then(lambda _: (running.set(), go_on.wait()))
+            later = works[1].get_future().then(lambda done: done.value())
+            release_the_peer(rank)
+            running.wait()
+        dist.barrier()
+        if rank == 0:
+
+            def child():
+                signal.alarm(20)
+                assert works[0].wait() and works[1].wait() and works[1].is_completed()
+                assert_equal(later.value(), [total(2, 4)])
+
+            (process := FORK.Process(target=child)).start()
+            process.join()
+            go_on.set()
+            assert process.exitcode == 0
 
     run_job(2, body, timeout=30)
 

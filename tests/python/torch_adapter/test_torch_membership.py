@@ -1,9 +1,11 @@
 """torch's groups and rank tables, as ranks leave and come."""
 
+import contextlib
 import os
 import signal
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,10 +18,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 import closeranks as cr
 from closeranks.torch import communicator, grow, recover
+from launching import wait_until
 from ranks import FORK, run_ranks
 from torch_jobs import assert_equal, assert_job_is, die, run_elastic, run_job, values
 
 EITHER_KIND = pytest.mark.parametrize("run", [run_elastic, run_job], ids=["elastic", "plain"])
+
+
+def our_threads():
+    names = []
+    for path in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            names.append((path / "comm").read_text())
+    return [name for name in names if name.startswith("cr-")]
 
 
 def error_state():
@@ -254,9 +265,26 @@ def test_reconfigure_drops_reorders_and_adds_ranks(tmp_path):
         assert_job_is([2, 3, 1])
         assert_ddp_averages(rank, [1, 2, 3])
         assert_sums(rank, [1, 2, 3], dist.new_group())
+        mesh = cr.Mesh(communicator())
+        c10d._reconfigure(3, exchange_handles(tmp_path, 3, rank, [1, 2, 3])).wait()
+        with pytest.raises(cr.Error, match="replaced the communicator of this Mesh"):
+            mesh["dp"].barrier()
+        mesh.close()
         dist.destroy_process_group()
+        wait_until(lambda: not our_threads())
 
     run_ranks(4, body, may_die=[0], timeout=30)
+
+
+def test_destroy_stops_all_threads_after_groups_were_formed_without_the_store():
+    def body(rank):
+        recover()
+        assert_sums(rank, [0, 1], dist.new_group([0, 1]))
+        assert our_threads()
+        dist.destroy_process_group()
+        wait_until(lambda: not our_threads())
+
+    run_job(2, body, timeout=30)
 
 
 def test_reconfigure_joins_processes_that_each_began_alone(tmp_path):

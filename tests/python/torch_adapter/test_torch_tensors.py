@@ -1,10 +1,12 @@
 """torch tensors as arguments of a communicator."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 import cases
 import closeranks as cr
@@ -102,6 +104,30 @@ def test_lazy_views_are_as_their_values_in_every_role(transport):
         assert not comm.all_reduce(torch._efficientzerotensor(2, 3)).any()
 
     run_joined(2, body, env={"CLOSERANKS_TRANSPORT": transport, "CLOSERANKS_ELASTIC": "1"})
+
+
+def test_lazy_views_pass_the_dispatcher_and_gloo_still_gets_their_values():
+    def body(comm):
+        dist.init_process_group("cpu:closeranks,cuda:gloo")
+        mixed, alone = dist.group.WORLD, dist.new_group(backend="closeranks")
+        both = [torch.complex(values(rank, 6), values(rank + 2, 6)) for rank in range(2)]
+        x, other = both[comm.rank], 1 - comm.rank
+        for group, how in itertools.product((mixed, alone), ("conjugated", "negated", "both")):
+            with FlopCounterMode(display=False):  # With a mode, no call skips the dispatcher.
+                group.allreduce([summed := lazily(how, x)]).wait()
+                group.broadcast(copied := lazily(how, x), 1).wait()
+                group.allgather([parts := [lazily(how, x), lazily(how, x)]], [x]).wait()
+                sent = group.send([lazily(how, x)], other, 0)
+                group.recv([received := lazily(how, x)], other, 0).wait()
+                sent.wait()
+            assert_equal([summed, copied, received], [sum(both), both[1], both[other]])
+            assert_equal(parts, both)
+        gloo = dist.new_group(backend="gloo")
+        dist.all_gather(parts := list(torch.empty(2, 6)), lazily("negated", x.real), gloo)
+        assert_equal(parts, [each.real for each in both])
+        comm.barrier()
+
+    run_joined(2, body)
 
 
 def test_a_lazy_view_is_read_in_its_turn():
