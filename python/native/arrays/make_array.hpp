@@ -12,8 +12,9 @@ namespace closeranks::python {
 /// The Array whose axis `dim` is axis_at(dim).
 template <class AxisAt>
 Array make_array(void* data, bool writable, internal::ItemType type, int ndim, AxisAt&& axis_at) {
-  std::array<Array::Axis, 64> axes;
-  if (ndim < 0 || ndim > std::ssize(axes)) {
+  constexpr int kMostAxes = 64;
+  std::array<Array::Axis, kMostAxes> axes;
+  if (ndim < 0 || ndim > kMostAxes) {
     throw std::invalid_argument("an array may have at most 64 dims");
   }
   for (int dim = 0; dim < ndim; ++dim) axes[dim] = axis_at(dim);
