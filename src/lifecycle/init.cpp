@@ -86,6 +86,8 @@ void share_failure(AddressExchange& exchange) {
     return exchange.throw_if_peer_failed();
   } catch (const Error& error) {
     if (!error.members().empty()) return;
+  } catch (const std::invalid_argument& error) {
+    return report_failure(exchange, concat("failed in init: ", error.what()));
   } catch (...) {
     // An interrupt, or a lack of memory.
   }
