@@ -44,7 +44,7 @@ constexpr auto kOps = std::to_array<std::string_view>(
 static_assert(kOps.size() == static_cast<std::size_t>(Op::premul_sum) + 1);
 
 constexpr auto kWires = std::to_array<std::string_view>({"none", "e4m3", "e5m2", "hif8", "int8"});
-static_assert(kWires.size() == static_cast<std::size_t>(Wire::int8) + 1);
+static_assert(kWires.size() == static_cast<std::size_t>(kLastWire) + 1);
 
 }  // namespace
 

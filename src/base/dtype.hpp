@@ -9,6 +9,8 @@
 
 namespace closeranks::internal {
 
+inline constexpr Wire kLastWire = Wire::int8;
+
 /// Zero for DType::opaque, whose size belongs to the array.
 std::size_t item_size(DType dtype);
 

@@ -12,7 +12,7 @@ namespace {
 
 static_assert(CLOSERANKS_COMPLEX128 == static_cast<int>(DType::complex128));
 static_assert(CLOSERANKS_PREMUL_SUM == static_cast<int>(Op::premul_sum));
-static_assert(CLOSERANKS_WIRE_INT8 == static_cast<int>(Wire::int8));
+static_assert(CLOSERANKS_WIRE_INT8 == static_cast<int>(kLastWire));
 static_assert(CLOSERANKS_ANY_SOURCE == any_source);
 
 template <class Enum>
@@ -77,7 +77,7 @@ Call CCall::convert(Communicator& comm, Collective collective, const CArguments&
     Call call{collective};
     call.root = given.root;
     call.reduction = op == Op::premul_sum ? Reduction(op, options.factor) : Reduction(op);
-    call.wire = enumerator(options.wire, Wire::int8, "wire");
+    call.wire = enumerator(options.wire, kLastWire, "wire");
     const int rank = comm.rank();
     const int size = comm.size();
     call.input = side(call.input_form(rank), given.input, given, options.input_splits, size);

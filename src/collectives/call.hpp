@@ -97,7 +97,7 @@ struct Call {
   }
 };
 
-/// A call with no wire format, timeout or context, whose pieces are equal slices along the first
+/// A call with no wire format, timeout or purpose, whose pieces are equal slices along the first
 /// dim.
 struct PlainCall {
   Collective collective;

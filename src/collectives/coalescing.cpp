@@ -9,8 +9,8 @@
 
 #include "base/dtype.hpp"
 #include "base/system.hpp"
-#include "base/tuning.hpp"
 #include "collectives/temporary_outputs.hpp"
+#include "collectives/tuning.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -21,14 +21,14 @@ std::size_t pieces_in(const Call& call, int size) {
   return std::max(pieces_in(call.traits().input, size), pieces_in(call.traits().output, size));
 }
 
-/// Data that is only moved can share a pack whatever it is.
-DType packed_dtype(const Call& call) {
+/// Data that is only moved can be coalesced whatever its dtype.
+DType coalesced_dtype(const Call& call) {
   return call.traits().reduces ? first_array(call.input).dtype() : DType::uint8;
 }
 
-/// The bytes of each of its pieces, if the call belongs in a pack. This depends only on what the
-/// check compares, so ranks that agree make the same packs.
-std::optional<std::size_t> packable_bytes(const Call& call, int size) {
+/// The bytes of each of its pieces, if the call is to be coalesced. This depends only on what the
+/// check compares, so ranks that agree coalesce alike.
+std::optional<std::size_t> coalescible_bytes(const Call& call, int size) {
   const Traits& traits = call.traits();
   std::size_t least = SIZE_MAX;
   std::size_t most = 0;
@@ -38,7 +38,7 @@ std::optional<std::size_t> packable_bytes(const Call& call, int size) {
   };
   for_each_region(traits.input, call.input, size, measure);
   for_each_region(traits.output, call.output, size, measure);
-  if (least != most || most > tuning::kLargestPackedMember / pieces_in(call, size))
+  if (least != most || most > tuning::kLargestCoalescedMember / pieces_in(call, size))
     return std::nullopt;
   return most;
 }
@@ -52,25 +52,25 @@ std::string uneven_pieces_text(const std::vector<Array>& pieces) {
   return text;
 }
 
-std::vector<ValidatedCall> pack_small_ones(std::vector<ValidatedCall> calls, int rank, int size,
-                                           Isa isa) {
+std::vector<ValidatedCall> coalesce_small_calls(std::vector<ValidatedCall> calls, int rank,
+                                                int size, Isa isa) {
   std::vector<ValidatedCall> fewer;
   std::array<CoalescedCall*, static_cast<std::size_t>(DType::opaque) + 1> open{};
   std::size_t room = 0;
   for (ValidatedCall& each : calls) {
-    const std::optional<std::size_t> bytes = packable_bytes(each.call, size);
+    const std::optional<std::size_t> bytes = coalescible_bytes(each.call, size);
     if (!bytes) {
       fewer.push_back(std::move(each));
       continue;
     }
-    CoalescedCall*& pack = open[static_cast<std::size_t>(packed_dtype(each.call))];
-    if (pack == nullptr ||
-        (pack->piece_bytes() + *bytes) * pieces_in(each.call, size) > tuning::kLargestPack) {
+    CoalescedCall*& target = open[static_cast<std::size_t>(coalesced_dtype(each.call))];
+    if (target == nullptr || (target->piece_bytes() + *bytes) * pieces_in(each.call, size) >
+                                 tuning::kLargestCoalescedCall) {
       fewer.push_back({.coalesced = std::make_shared<CoalescedCall>()});
-      pack = fewer.back().coalesced.get();
+      target = fewer.back().coalesced.get();
     }
-    pack->add(std::move(each.call), *bytes);
-    room = std::max(room, pack->room(size));
+    target->add(std::move(each.call), *bytes);
+    room = std::max(room, target->room(size));
   }
   const auto memory = std::make_shared<Bytes>(room);
   for (ValidatedCall& each : fewer) {
@@ -103,7 +103,7 @@ Call CoalescedCall::combined(std::shared_ptr<Bytes> memory, int size) {
   memory_ = std::move(memory);
   size_ = size;
   const Call& first = members_.front();
-  const DType dtype = packed_dtype(first);
+  const DType dtype = coalesced_dtype(first);
   const auto side = [&](Form form, std::size_t offset) {
     const std::size_t count = pieces_in(form, size) * piece_bytes_ / item_size(dtype);
     return Array(memory_->data() + offset, count, dtype).flattened();
@@ -116,17 +116,17 @@ Call CoalescedCall::combined(std::shared_ptr<Bytes> memory, int size) {
           first.timeout};
 }
 
-/// Calls visit(region, its place). A rank's piece of the pack is its pieces of all the members.
+/// Calls visit(region, its address in `memory`). A rank's piece is its pieces of all the members.
 template <class Visit>
-void CoalescedCall::for_each_part(Form form, Pieces Call::*side, std::byte* packed,
+void CoalescedCall::for_each_part(Form form, Pieces Call::*side, std::byte* memory,
                                   Visit&& visit) const {
   for (const Call& member : members_) {
     std::size_t bytes = 0;
     for_each_region(form, member.*side, size_, [&](int rank, const Region& region) {
-      visit(region, packed + rank * piece_bytes_);
+      visit(region, memory + rank * piece_bytes_);
       bytes = region.bytes();
     });
-    packed += bytes;
+    memory += bytes;
   }
 }
 
@@ -149,7 +149,7 @@ void CoalescedCall::unload(Undo* undo) {
 std::vector<ValidatedCall> coalesce(std::vector<ValidatedCall> calls, Results results, int rank,
                                     int size, Isa isa) {
   const bool together = results == Results::reduced_together;
-  std::shared_ptr<TemporaryOutputs> staging =
+  std::shared_ptr<TemporaryOutputs> temporaries =
       together ? TemporaryOutputs::for_reducing_together(calls)
                : TemporaryOutputs::for_aliases(calls, rank, size);
   if (calls.size() > 1) {
@@ -166,12 +166,12 @@ std::vector<ValidatedCall> coalesce(std::vector<ValidatedCall> calls, Results re
     if (together) listed += ", to be reduced together";
     const Traits& traits = calls.front().call.traits();
     if (!traits.pairwise && traits.root_side == RootSide::neither)
-      calls = pack_small_ones(std::move(calls), rank, size, isa);
+      calls = coalesce_small_calls(std::move(calls), rank, size, isa);
     ValidatedCall& first = calls.front();
     first.signature = {all.digest, all.checksum, first.signature.aux};
     first.batch = std::move(listed);
   }
-  if (staging) calls.back().temporary_outputs = std::move(staging);
+  if (temporaries) calls.back().temporary_outputs = std::move(temporaries);
   return calls;
 }
 

@@ -8,12 +8,14 @@
 
 namespace closeranks::internal {
 
+class CollectiveContext;
+
 /// A collective that a higher layer defines. It owns its arguments, which it has validated.
 class CustomCollective {
  public:
   virtual ~CustomCollective() = default;
 
-  /// What all ranks must have in digest, digested and as text by name.
+  /// What all ranks must agree on, as a digest and as text by name.
   virtual std::uint64_t digest() const = 0;
   virtual std::map<std::string, std::string> fields() const = 0;
   /// A number that may differ. run() gets the largest of all ranks'.

@@ -4,10 +4,15 @@
 #include <cstddef>
 #include <exception>
 #include <utility>
+#include <vector>
 
 namespace closeranks::internal {
 
-class CollectiveContext;
+/// Memory for the frame of one coroutine at a time, which saves a call its heap allocation.
+struct FrameCache {
+  std::vector<std::max_align_t> frame;
+  bool frame_in_use = false;
+};
 
 /// An algorithm in progress: a coroutine that stops whenever it has to wait for other ranks. One
 /// task may await another.
@@ -17,9 +22,9 @@ class Task {
   using Handle = std::coroutine_handle<promise_type>;
 
   struct promise_type {
-    /// A task whose only parameter is the CollectiveContext reuses a block of that
-    /// CollectiveContext if it is free.
-    static void* operator new(std::size_t bytes, CollectiveContext& context);
+    /// A task whose only parameter is a FrameCache, as a CollectiveContext is, uses it if it is
+    /// free.
+    static void* operator new(std::size_t bytes, FrameCache& cache);
     static void* operator new(std::size_t bytes);
     static void operator delete(void* frame);
 

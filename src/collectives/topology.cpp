@@ -25,8 +25,8 @@ Topology::Topology(const std::vector<int>& labels, int rank) : rank_(rank) {
 
   // Each host starts with the next one, so that they do not all turn to the same host at once.
   proxied_.resize(host_ranks().size());
-  for (int turn = 0; turn < hosts(); ++turn) {
-    for (const int other : ranks_on((own_host() + turn) % hosts())) {
+  for (int shift = 0; shift < hosts(); ++shift) {
+    for (const int other : ranks_on((own_host() + shift) % hosts())) {
       std::vector<int>& list = proxied_[local_rank_of(proxy(own_host(), other))];
       list.push_back(other);
       most_proxied_ = std::max(most_proxied_, static_cast<int>(list.size()));

@@ -4,10 +4,11 @@
 
 namespace closeranks::internal {
 
-/// Which ranks of a communicator share memory. Here a "host" is any such set of ranks.
+/// How the ranks of a communicator are grouped into hosts. To the algorithms a host is a set of
+/// ranks that share memory, so with shared memory turned off each rank is a host of its own.
 class Topology {
  public:
-  /// The largest node of the reduction tree, round some rank, whose ranks are all on one host.
+  /// A largest subtree of the reduction tree whose ranks are all on one host.
   struct Block {
     int first;
     int count;
@@ -28,6 +29,7 @@ class Topology {
 
   int own_host() const { return host_of(rank_); }
   int local_rank() const { return local_rank_of(rank_); }
+  /// The ranks of this rank's host, itself included, by local rank.
   const std::vector<int>& host_ranks() const { return ranks_on(own_host()); }
   bool is_local(int rank) const { return host_of(rank) == own_host(); }
 
@@ -36,9 +38,9 @@ class Topology {
   const std::vector<Block>& own_blocks() const { return own_blocks_; }
 
   /// The one rank on `host` that exchanges bulk data with `rank` on behalf of that host; on the
-  /// rank's own host, itself. On equal hosts it is the rank in the same place.
+  /// rank's own host, itself. On equal hosts it has the same local rank.
   int proxy(int host, int rank) const;
-  /// For each place on this host, the ranks that it is the proxy for, itself first.
+  /// By local rank: the ranks for which that rank is the proxy, itself first.
   const std::vector<std::vector<int>>& proxied() const { return proxied_; }
   /// The length of the longest of those lists.
   int most_proxied() const { return most_proxied_; }

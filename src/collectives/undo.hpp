@@ -15,8 +15,8 @@ class Undo {
     promise(region);
     save_promised(region.bytes());
   }
-  /// The same in stages, for an algorithm that has each stage in its cache anyway: this makes room,
-  /// and the next copies the region's first `bytes`, as far as it has not yet.
+  /// save() in stages, for an algorithm that has each stage in its cache anyway. promise() makes
+  /// room, and save_promised() extends the copy to the region's first `bytes`.
   void promise(const Region& region);
   void save_promised(std::size_t bytes);
   /// Puts everything back as it was before it was first saved.

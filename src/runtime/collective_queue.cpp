@@ -19,8 +19,7 @@ CollectiveQueue::CollectiveQueue(const Group& group, const Topology& topology, S
       net_(group.links, group.id),
       context_(segment.slots, net_, topology, group.members, isa, group.elastic),
       // A trace needs the times of every call.
-      fast_path_(segment.slots, segment.control_block, context_.adaptive_copy(), isa,
-                 topology.hosts() == 1 && !log().traced()),
+      fast_path_(context_, segment.control_block, !log().traced()),
       watchdog_(error_state, control_block_, context_, net_),
       commit_(group, error_state) {}
 
@@ -64,6 +63,11 @@ void CollectiveQueue::linger(const CollectiveRequest& request) {
   while (first_ == &request && Clock::now() < until) {
     if (!advance_locked()) cpu_relax();
   }
+}
+
+Algorithm CollectiveQueue::last_algorithm() {
+  const std::lock_guard lock(mutex_);
+  return context_.algorithm();
 }
 
 void CollectiveQueue::close() {

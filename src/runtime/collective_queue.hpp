@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "collectives/context.hpp"
+#include "collectives/runner.hpp"
 #include "collectives/shm/fast_path.hpp"
 #include "runtime/collective_watchdog.hpp"
 #include "runtime/two_phase_commit.hpp"
@@ -25,6 +25,7 @@ class CollectiveQueue final : public ProgressQueue {
   void linger(const CollectiveRequest& request);
   /// Before the first call.
   CopyEngine& copy_engine() { return context_.copy_engine(); }
+  Algorithm last_algorithm();
   /// Refuses further requests.
   void close();
   /// Only once the queue is closed and idle.
@@ -57,7 +58,7 @@ class CollectiveQueue final : public ProgressQueue {
   ErrorState& error_state_;
   std::mutex mutex_;
   NetTransfers net_;
-  CollectiveContext context_;
+  CollectiveRunner context_;
   FastPath fast_path_;
   CollectiveWatchdog watchdog_;
   TwoPhaseCommit commit_;

@@ -3,7 +3,7 @@
 #include <list>
 #include <vector>
 
-#include "collectives/context.hpp"
+#include "collectives/runner.hpp"
 #include "control/error_state.hpp"
 #include "runtime/collective_request.hpp"
 
@@ -16,7 +16,7 @@ class CollectiveWatchdog {
   static constexpr std::chrono::milliseconds kPollInterval{1};
 
   CollectiveWatchdog(ErrorState& error_state, ShmControlBlock& control_block,
-                     CollectiveContext& context, NetTransfers& net)
+                     CollectiveRunner& context, NetTransfers& net)
       : error_state_(error_state), control_block_(control_block), context_(context), net_(net) {}
 
   /// For each request, in the queue's order.
@@ -41,7 +41,7 @@ class CollectiveWatchdog {
 
   ErrorState& error_state_;
   ShmControlBlock& control_block_;
-  CollectiveContext& context_;
+  CollectiveRunner& context_;
   NetTransfers& net_;
   /// The requests with a deadline that is earlier than any behind them, so the earliest is first.
   std::list<const CollectiveRequest*> timed_;

@@ -8,6 +8,7 @@
 #include "closeranks/errors.hpp"
 #include "collectives/check/validate.hpp"
 #include "collectives/coalescing.hpp"
+#include "collectives/select.hpp"
 #include "runtime/progress_thread.hpp"
 #include "runtime/registry.hpp"
 
@@ -320,10 +321,7 @@ Work CommunicatorImpl::run_plain(const PlainCall& call, Mode mode) {
 }
 
 Work CommunicatorImpl::run(Call&& call, Mode mode) {
-  if (call.runs_after_check() || call.timeout || !call.purpose.empty() || !is_plain(call.input) ||
-      !is_plain(call.output)) {
-    return run(std::move(call), mode, {});
-  }
+  if (!may_take_fast_path(call)) return run(std::move(call), mode, {});
   return run_plain(
       {call.collective, call.input.whole(), call.output.whole(), call.reduction, call.root}, mode);
 }

@@ -56,6 +56,7 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   ErrorState& error_state();
   std::array<ProgressQueue*, 2> queues() { return {&collectives_, &p2p_}; }
   Stats stats();
+  Algorithm last_algorithm() { return collectives_.last_algorithm(); }
   bool closed() const { return segment_.control_block.has_left(topology_.local_rank()); }
   /// Throws unless this process may still call it.
   void require_open() const;

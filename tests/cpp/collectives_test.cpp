@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/tuning.hpp"
+#include "collectives/tuning.hpp"
 #include "ranks.hpp"
 
 namespace closeranks::testing {

@@ -1,13 +1,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <numeric>
 #include <stdexcept>
 
 #include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/py_communicator.hpp"
 #include "calls/work.hpp"
+#include "collectives/check/shapes.hpp"
 #include "collectives/check/validate.hpp"
 #include "devices/dispatch.hpp"
 #include "lifecycle/create.hpp"
@@ -51,16 +51,12 @@ void prepare_same_shape(Call& call, CallState& call_state, handle x, handle out,
   }
 }
 
-/// The shape of `array` with the extent along `dim` changed. A 0-d array counts as 1-d.
-template <class Change>
-Shape resized(const Array& array, int dim, Change&& change) {
-  Shape shape = internal::Region(array).shape();
-  std::int64_t& extent = shape[internal::validate_dim(dim, static_cast<int>(shape.size()))];
-  extent = change(extent);
-  return shape;
+/// A 0-d input counts as 1-d.
+Shape output_shape_of(const Call& call, const internal::CommunicatorImpl& impl, int dim,
+                      const Splits& output_splits) {
+  return internal::output_shape(call.collective, internal::Region(call.input.whole()).shape(), dim,
+                                call.input.splits(), output_splits, impl.rank(), impl.size());
 }
-
-std::int64_t total(const Splits& splits) { return std::reduce(splits.begin(), splits.end()); }
 
 /// For a rank that holds only its own piece, whose dim and splits the communicator never sees.
 void validate_own_piece(const Array& piece, int dim, const Splits& splits, int rank) {
@@ -79,13 +75,7 @@ void prepare_gathering(Call& call, CallState& call_state, const internal::Commun
   const int axis = to_int(dim, "dim");
   const Splits sizes = to_splits(splits, size, "splits");
   if (!has_output) return validate_own_piece(input, axis, sizes, impl.rank());
-  const auto shape = [&] {
-    return resized(input, axis, [&](std::int64_t own) {
-      if (!sizes.empty()) return total(sizes);
-      if (own > INT64_MAX / size) throw std::invalid_argument("the result's extent overflows");
-      return own * size;
-    });
-  };
+  const auto shape = [&] { return output_shape_of(call, impl, axis, sizes); };
   call.output = Pieces(provide_output(call_state, out, x, input, shape), axis, sizes);
 }
 
@@ -95,10 +85,7 @@ void prepare_scattering(Call& call, CallState& call_state, const internal::Commu
   call.input = Pieces(input, to_int(dim, "dim"), to_splits(splits, impl.size(), "splits"));
   call.output = provide_output(call_state, out, x, input, [&] {
     internal::validate_pieces(call.input, impl.size(), "input");
-    const Splits& sizes = call.input.splits();
-    return resized(input, call.input.dim(), [&](auto whole) {
-      return sizes.empty() ? whole / impl.size() : sizes[impl.rank()];
-    });
+    return output_shape_of(call, impl, call.input.dim(), {});
   });
 }
 
@@ -194,10 +181,7 @@ nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_sp
         const Array input = call_state.refs.borrow(x, Use::read, "x");
         call.input = Pieces(input, axis, to_splits(send_splits, size, "send_splits"));
         const Splits incoming = to_splits(recv_splits, size, "recv_splits");
-        const auto shape = [&] {
-          return resized(input, axis,
-                         [&](auto own) { return incoming.empty() ? own : total(incoming); });
-        };
+        const auto shape = [&] { return output_shape_of(call, *self.impl, axis, incoming); };
         call.output = Pieces(provide_output(call_state, out, x, input, shape), axis, incoming);
       });
 }

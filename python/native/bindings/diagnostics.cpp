@@ -38,6 +38,9 @@ void bind_diagnostics(nb::module_& module) {
       .def("stats", stats_of,
            "Return what this rank has done on this communicator: the 'calls' that it has begun, "
            "their 'bytes', and the seconds that it has 'waited' for other ranks.");
+  module.def("last_algorithm", [](const PyCommunicator& self) {
+    return std::string(name_of(without_gil([&] { return self.impl->last_algorithm(); })));
+  });
   module.def("ask_jobs", ask_jobs);
   module.attr("TRACER_VARIABLE") = internal::kTracerVariable;
   nb::class_<Tracer>(module, "Tracer")

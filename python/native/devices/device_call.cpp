@@ -6,7 +6,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <numeric>
 #include <stdexcept>
 
 #include "base/dtype.hpp"
@@ -14,6 +13,7 @@
 #include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/work.hpp"
+#include "collectives/check/shapes.hpp"
 #include "collectives/check/signature.hpp"
 #include "collectives/check/validate.hpp"
 
@@ -129,8 +129,8 @@ class DeviceCall {
       }
     }
     output = input;
-    std::get<0>(output)[dim] =
-        received.empty() ? sent[rank] : std::reduce(received.begin(), received.end());
+    std::get<0>(output) =
+        internal::output_shape(collective, shape, dim, sent, received, rank, size);
   }
 
   void take_output(const TensorMeta& out) {

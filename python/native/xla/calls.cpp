@@ -4,12 +4,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <numeric>
-
 #include "base/hash.hpp"
 #include "calls/arguments.hpp"
 #include "calls/py_communicator.hpp"
 #include "calls/xla_order.hpp"
+#include "collectives/check/shapes.hpp"
 #include "collectives/check/validate.hpp"
 #include "support/gil.hpp"
 #include "xla/handler.hpp"
@@ -19,22 +18,6 @@ namespace closeranks::python {
 namespace {
 
 using Words = std::vector<std::int64_t>;
-
-Words planned_shape(const XlaPlan& plan, Words shape, int rank, int size) {
-  const internal::Traits& traits = internal::traits_of(plan.collective);
-  const bool cuts = traits.input == internal::Form::pieces;
-  const bool joins = traits.output == internal::Form::pieces;
-  if (!cuts && !joins) return shape;
-  std::int64_t& extent = shape[internal::validate_dim(plan.dim, static_cast<int>(shape.size()))];
-  if (!plan.output_splits.empty()) {
-    extent = std::reduce(plan.output_splits.begin(), plan.output_splits.end());
-  } else if (!cuts) {
-    extent *= size;
-  } else if (!joins) {
-    extent = plan.input_splits.empty() ? extent / size : plan.input_splits[rank];
-  }
-  return shape;
-}
 
 /// Checks a closeranks.jax._primitive.Call, and returns its encoded plan and its output's shape.
 std::pair<Words, Words> plan_xla_call(nb::handle call, const Words& shape, const std::string& dtype,
@@ -58,7 +41,8 @@ std::pair<Words, Words> plan_xla_call(nb::handle call, const Words& shape, const
   const auto context = nb::cast<std::string>(call.attr("context"));
   plan.context.assign(context.begin(), context.end());
 
-  const Words output = planned_shape(plan, shape, impl->rank(), size);
+  const Words output = internal::output_shape(plan.collective, shape, plan.dim, plan.input_splits,
+                                              plan.output_splits, impl->rank(), size);
   std::max_align_t never_read;
   internal::validate(plan.call(plan.view(&never_read, shape), plan.view(&never_read, output)),
                      impl->rank(), size);

@@ -1,4 +1,6 @@
-// Signatures only show that ranks disagree. To say how, each then publishes its call as text.
+// Signatures show only that ranks disagree. To say how, each rank then publishes its call as text.
+
+#include "collectives/check/mismatch.hpp"
 
 #include <algorithm>
 #include <map>
@@ -6,9 +8,8 @@
 
 #include "base/dtype.hpp"
 #include "base/text.hpp"
-#include "collectives/algorithms.hpp"
 #include "collectives/check/validate.hpp"
-#include "collectives/multihost/multihost.hpp"
+#include "collectives/multihost/leader_all_gather.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -74,7 +75,7 @@ Fields fields_of(const ValidatedCall& validated, int rank, int size) {
     fields["count"] = concat(array.count());
   }
   if (validated.coalesced) {
-    for (const char* of_the_pack : {"dtype", "count"}) fields.erase(of_the_pack);
+    for (const char* of_the_members : {"dtype", "count"}) fields.erase(of_the_members);
   }
   return fields;
 }
@@ -88,20 +89,21 @@ Fields parse(const std::string& description) {
 
 /// "dtype: ranks 0, 2 passed float32; rank 1 passed int32", or nothing if all passed the same.
 std::string compare_field(const std::vector<Fields>& calls, const std::string& name) {
-  std::vector<std::pair<std::string, std::vector<int>>> camps;
+  std::vector<std::pair<std::string, std::vector<int>>> groups;
   for (int rank = 0; rank < std::ssize(calls); ++rank) {
     if (!calls[rank].contains(name)) continue;
     const std::string& value = calls[rank].at(name);
-    auto camp = std::ranges::find(camps, value, [](const auto& entry) { return entry.first; });
-    if (camp == camps.end()) camp = camps.insert(camp, {value, {}});
-    camp->second.push_back(rank);
+    auto group = std::ranges::find(groups, value, [](const auto& entry) { return entry.first; });
+    if (group == groups.end()) group = groups.insert(group, {value, {}});
+    group->second.push_back(rank);
   }
-  if (camps.size() < 2) return "";
+  if (groups.size() < 2) return "";
   const char* verb = name == "context" ? " made " : " passed ";
   if (name == "collective") verb = " called ";
   std::vector<std::string> claims;
-  claims.reserve(camps.size());
-  for (const auto& [value, ranks] : camps) claims.push_back(concat(name_ranks(ranks), verb, value));
+  claims.reserve(groups.size());
+  for (const auto& [value, ranks] : groups)
+    claims.push_back(concat(name_ranks(ranks), verb, value));
   return concat(name, ": ", join(claims, "; "));
 }
 
@@ -148,7 +150,7 @@ Disagreement explain(const std::vector<std::string>& descriptions) {
   }
   if (!rejected.empty()) return {join(findings, "; "), rejected};
 
-  // Calls that differ in these were never meant to meet, so their arguments are beside the point.
+  // Calls that differ in these are different calls, so comparing their arguments would mislead.
   for (const char* name : {"collective", "context"}) {
     if (auto finding = compare_field(calls, name); !finding.empty()) findings.push_back(finding);
   }

@@ -18,29 +18,6 @@ std::uint64_t shape_digest(const Region& region) {
   return state;
 }
 
-void sign_pairwise(const Call& call, int rank, int size, Signature& signature) {
-  const Form input = call.input_form(rank);
-  const Form output = call.output_form(rank);
-  for_each_region(input, call.input, size, [&](int index, const Region& region) {
-    signature.checksum +=
-        transfer_term(rank, input == Form::array ? call.root : index, shape_digest(region));
-  });
-  for_each_region(output, call.output, size, [&](int index, const Region& region) {
-    signature.checksum -=
-        transfer_term(output == Form::array ? call.root : index, rank, shape_digest(region));
-  });
-  if (call.collective == Collective::all_to_all) {
-    signature.digest = mix(signature.digest, axis_of(call.input));
-  }
-}
-
-void sign_pieces(const Pieces& pieces, int size, Signature& signature) {
-  signature.digest = mix(signature.digest, axis_of(pieces));
-  for_each_region(Form::pieces, pieces, size, [&](int /*rank*/, const Region& region) {
-    signature.digest = mix(signature.digest, shape_digest(region));
-  });
-}
-
 }  // namespace
 
 void compute_signature(ValidatedCall& validated, int rank, int size, Isa isa) {
@@ -54,10 +31,21 @@ void compute_signature(ValidatedCall& validated, int rank, int size, Isa isa) {
   if (call.wire != Wire::none)
     signature.digest = mix(signature.digest, static_cast<int>(call.wire));
   if (!call.purpose.empty()) signature.digest = mix(signature.digest, hash_text(call.purpose));
-  if (traits.pairwise) {
-    sign_pairwise(call, rank, size, signature);
-  } else if (traits.input == Form::pieces || traits.output == Form::pieces) {
-    sign_pieces(traits.input == Form::pieces ? call.input : call.output, size, signature);
+  if (traits.input == Form::pieces || traits.output == Form::pieces) {
+    const auto shapes_of = [size](Form form, const Pieces& pieces) {
+      return [size, form, &pieces](const auto& visit) {
+        for_each_region(form, pieces, size, [&](int index, const Region& region) {
+          visit(index, shape_digest(region));
+        });
+      };
+    };
+    // Only the root of a gather or a scatter knows the axis.
+    const int axis = traits.root_side != RootSide::neither
+                         ? 0
+                         : axis_of(traits.input == Form::pieces ? call.input : call.output);
+    sign_pieces(signature, traits, axis, rank, call.root,
+                shapes_of(call.input_form(rank), call.input),
+                shapes_of(call.output_form(rank), call.output));
   } else {
     signature.digest = mix(signature.digest, array.count());
   }

@@ -71,7 +71,7 @@ void validate_own_sizes(const Call& call, int rank, int size) {
 }
 
 void validate_wire(const Call& call, const Array& array) {
-  if (call.wire > Wire::int8) throw std::invalid_argument("wire is not one of the 8-bit formats");
+  validate_wire_format(call.wire);
   if (call.traits().root_side == RootSide::output || call.collective == Collective::scatter) {
     throw std::invalid_argument(concat(call.traits().name, " takes no wire format"));
   }
@@ -114,6 +114,10 @@ void validate_writable(const Array& array) {
 
 void validate_rank(int rank, int size, const char* role) {
   if (rank < 0 || rank >= size) refuse(role, " is ", rank, ", but the ranks are 0 to ", size - 1);
+}
+
+void validate_wire_format(Wire wire) {
+  if (wire > kLastWire) refuse("wire is not one of the 8-bit formats");
 }
 
 void validate_timeout(std::chrono::duration<double> timeout) {

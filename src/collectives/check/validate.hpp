@@ -15,6 +15,7 @@ void validate(const Call& call, int rank, int size);
 void validate_array(const Array& array, const char* role);
 void validate_writable(const Array& array);
 void validate_rank(int rank, int size, const char* role);
+void validate_wire_format(Wire wire);
 void validate_timeout(std::chrono::duration<double> timeout);
 void validate_splits(const std::vector<std::int64_t>& splits, int size);
 /// Returns `dim` counted from the first dimension.

@@ -19,7 +19,7 @@ class EncodedPieces {
 
   EncodedPieces(const CollectiveContext& context, std::byte* memory, std::size_t bytes);
 
-  /// Gives `round` room for `values`, which are by rank, and returns that.
+  /// Returns the room that `round` gets for the codes of `values`, which are by rank.
   std::vector<Region>& lay_out(std::size_t round, std::vector<Region> values);
   std::vector<Region>& encoded(std::size_t round) { return encoded_[round % 2]; }
 
@@ -37,7 +37,7 @@ class EncodedPieces {
   Bytes contiguous_;
 };
 
-/// The dtype of a call's values, on a rank with or without an input.
+/// An array with the call's dtype, on a rank with or without an input.
 inline const Array& typical_array(const CollectiveContext& context) {
   return first_array(context.inputs().empty() ? context.call().output : context.call().input);
 }

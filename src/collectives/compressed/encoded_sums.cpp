@@ -16,19 +16,20 @@ std::byte* bytes_in(std::vector<float>& floats) {
 
 }  // namespace
 
-EncodedSums::EncodedSums(CollectiveContext& context, bool travels)
+EncodedSums::EncodedSums(CollectiveContext& context, bool encoded_result)
     : context_(context),
-      travels_(travels),
+      encoded_result_(encoded_result),
       dtype_(first_array(context.call().input).dtype()),
       item_size_(first_array(context.call().input).item_size()),
       op_(context.call().reduction.op),
       codec_(context.isa(), context.call().wire),
       adder_(context.isa(), dtype_, op_ == Op::premul_sum ? op_ : Op::sum),
-      finisher_(context.isa(), travels ? DType::float32 : dtype_, op_ == Op::avg ? op_ : Op::sum),
+      finisher_(context.isa(), encoded_result ? DType::float32 : dtype_,
+                op_ == Op::avg ? op_ : Op::sum),
       sums_(kSumsAtOnce),
       finished_(kSumsAtOnce) {}
 
-void EncodedSums::add_neighbours(std::size_t position, std::size_t count, std::byte* sums) {
+void EncodedSums::add_on_host(std::size_t position, std::size_t count, std::byte* sums) {
   const Slots& slots = context_.slots();
   parts_.clear();
   for (int local = 0; local < slots.size(); ++local) {
@@ -40,7 +41,7 @@ void EncodedSums::add_neighbours(std::size_t position, std::size_t count, std::b
 
 void EncodedSums::make(std::size_t position, const Run& run) {
   if (run.count == 0) return;
-  if (run.kept) return add_neighbours(position, run.count, run.partials + kept_bytes(run.first));
+  if (run.kept) return add_on_host(position, run.count, run.partials + kept_bytes(run.first));
   const Slots& slots = context_.slots();
   if (slots.size() == 1 && op_ != Op::premul_sum) {
     return codec_.encode(dtype_, slots.inbox(0, slots.capacity()) + position, run.count,
@@ -48,7 +49,7 @@ void EncodedSums::make(std::size_t position, const Run& run) {
   }
   for (std::size_t done = 0; done < run.count; done += kSumsAtOnce) {
     const std::size_t count = std::min(kSumsAtOnce, run.count - done);
-    add_neighbours(position + done * item_size_, count, bytes_in(sums_));
+    add_on_host(position + done * item_size_, count, bytes_in(sums_));
     codec_.encode(DType::float32, bytes_in(sums_), count,
                   run.partials + WireCodec::bytes(run.first + done));
   }
@@ -64,9 +65,9 @@ void EncodedSums::finish(std::span<const std::byte* const> by_host, std::size_t 
       if (host != own) codec_.decode_add(by_host[host] + WireCodec::bytes(done), now, sums_.data());
     }
     const Subtree whole{0, context_.size(), false, bytes_in(sums_)};
-    const bool finished_already = travels_ && op_ != Op::avg;
+    const bool finished_already = encoded_result_ && op_ != Op::avg;
     if (!finished_already) finisher_.finish({&whole, 1}, now, bytes_in(finished_));
-    if (travels_) {
+    if (encoded_result_) {
       codec_.encode(DType::float32, bytes_in(finished_already ? sums_ : finished_), now,
                     result.at(result_bytes(done)));
     } else {

@@ -13,8 +13,8 @@ namespace closeranks::internal {
 /// it goes to another host. The owner adds the hosts in fp32, its own first.
 class EncodedSums final : public PartialFormat {
  public:
-  /// The result is in the call's dtype, unless it `travels` on, encoded.
-  EncodedSums(CollectiveContext& context, bool travels);
+  /// The result is encoded, to be sent on, or else in the call's dtype.
+  EncodedSums(CollectiveContext& context, bool encoded_result);
 
   std::size_t item_size() const override { return item_size_; }
   std::size_t sent_bytes(int /*host*/, std::size_t count) const override {
@@ -22,7 +22,7 @@ class EncodedSums final : public PartialFormat {
   }
   std::size_t kept_bytes(std::size_t count) const override { return count * sizeof(float); }
   std::size_t result_bytes(std::size_t count) const override {
-    return travels_ ? WireCodec::bytes(count) : count * item_size_;
+    return encoded_result_ ? WireCodec::bytes(count) : count * item_size_;
   }
   bool same_as_input() const override { return false; }
   void make(std::size_t position, const Run& run) override;
@@ -30,10 +30,10 @@ class EncodedSums final : public PartialFormat {
               const Region& result) override;
 
  private:
-  void add_neighbours(std::size_t position, std::size_t count, std::byte* sums);
+  void add_on_host(std::size_t position, std::size_t count, std::byte* sums);
 
   CollectiveContext& context_;
-  const bool travels_;
+  const bool encoded_result_;
   const DType dtype_;
   const std::size_t item_size_;
   const Op op_;

@@ -1,27 +1,13 @@
 #include "collectives/multihost/inline_payload.hpp"
 
-#include "base/tuning.hpp"
-#include "collectives/multihost/multihost.hpp"
 #include "collectives/multihost/partials.hpp"
+#include "collectives/select.hpp"
 
 namespace closeranks::internal {
 namespace {
 
-// In a slot, an inline payload follows its length. Unless it is to be reduced, so does each of its
-// pieces.
+// In a slot, an inline payload follows its length. Unless the call reduces, so does each piece.
 using Length = std::uint64_t;
-
-std::size_t input_bytes(const CollectiveContext& context) {
-  std::size_t bytes = 0;
-  for (const Region& input : context.inputs()) bytes += input.bytes();
-  return bytes;
-}
-
-bool fits(const CollectiveContext& context, std::size_t bytes) {
-  return bytes <= tuning::kLongestInlinePayload &&
-         (context.call().traits().root_side == RootSide::input ||
-          bytes * context.size() <= tuning::kAllInlinePayloads);
-}
 
 void read_inputs(const CollectiveContext& context, std::byte* to) {
   for (const Region& input : context.inputs()) {
@@ -31,12 +17,10 @@ void read_inputs(const CollectiveContext& context, std::byte* to) {
 }
 
 bool load_reduction(CollectiveContext& context, std::byte* slot) {
-  const Length length = input_bytes(context);
+  const Length length = total_bytes(context.inputs());
   const Partials& partials = Partials::of(context);
-  if (length > tuning::kLongestInlinePayload ||
-      length / partials.item_size() * partials.total_width() > tuning::kAllInlinePayloads) {
-    return false;
-  }
+  const std::size_t of_all_hosts = length / partials.item_size() * partials.total_width();
+  if (!fits_inline(context.call(), length, of_all_hosts)) return false;
   std::memcpy(slot, &length, sizeof length);
   if (!partials.same_as_input()) read_inputs(context, slot + sizeof length);
   return true;
@@ -45,8 +29,8 @@ bool load_reduction(CollectiveContext& context, std::byte* slot) {
 void unload_reduction(CollectiveContext& context, const std::vector<ByteSpan>& by_host) {
   if (context.outputs().empty()) return;
   Partials& partials = Partials::of(context);
-  const std::size_t total = input_bytes(context) / partials.item_size();
-  const std::span starts(context.sources(), by_host.size());
+  const std::size_t total = total_bytes(context.inputs()) / partials.item_size();
+  std::vector<const std::byte*> starts(by_host.size());
   for (int host = 0; host < std::ssize(by_host); ++host) {
     starts[host] = Reader(by_host[host]).take(total * partials.width(host)).data();
   }
@@ -58,16 +42,16 @@ void unload_reduction(CollectiveContext& context, const std::vector<ByteSpan>& b
 }
 
 void unload_pieces(CollectiveContext& context, const std::vector<ByteSpan>& by_host) {
-  const bool dealt = context.call().traits().input == Form::pieces;
+  const bool per_rank = context.call().traits().input == Form::pieces;
   for (int host = 0; host < std::ssize(by_host); ++host) {
     Reader payloads(by_host[host]);
     for (const int source : context.topology().ranks_on(host)) {
       Reader pieces(payloads.take_list());
-      const Region output = piece_from(context, source);
+      const Region output = context.buffers().piece_from(source);
       if (output.bytes() == 0) continue;
-      for (int rank = 0; dealt && rank < context.rank(); ++rank) pieces.take_list();
+      for (int rank = 0; per_rank && rank < context.rank(); ++rank) pieces.take_list();
       const ByteSpan piece = Reader(pieces.take_list()).take(output.bytes());
-      if (source != context.rank() || !output.same_as(piece_for(context, source))) {
+      if (source != context.rank() || !output.same_as(context.buffers().piece_for(source))) {
         output.write(0, piece.size(), piece.data());
       }
     }
@@ -79,8 +63,8 @@ void unload_pieces(CollectiveContext& context, const std::vector<ByteSpan>& by_h
 bool load_inline_payload(CollectiveContext& context) {
   std::byte* next = context.slots().outbox(context.slots().capacity());
   if (context.call().traits().reduces) return load_reduction(context, next);
-  const Length length = input_bytes(context) + context.inputs().size() * sizeof(Length);
-  if (!fits(context, length)) return false;
+  const Length length = total_bytes(context.inputs()) + context.inputs().size() * sizeof(Length);
+  if (!fits_inline(context.call(), length, length * context.size())) return false;
   const auto put_length = [&](Length value) {
     std::memcpy(next, &value, sizeof value);
     next += sizeof value;
@@ -94,11 +78,11 @@ bool load_inline_payload(CollectiveContext& context) {
   return true;
 }
 
-void pack_inline_payloads(CollectiveContext& context, Bytes& blob) {
+void append_inline_payloads(CollectiveContext& context, Bytes& blob) {
   const Slots& slots = context.slots();
   if (context.call().traits().reduces) {
     Partials& partials = Partials::of(context);
-    const std::size_t count = input_bytes(context) / partials.item_size();
+    const std::size_t count = total_bytes(context.inputs()) / partials.item_size();
     const std::size_t width = partials.width(context.topology().own_host());
     std::byte* room = extend(blob, count * width);
     return partials.same_as_input() ? read_inputs(context, room)

@@ -1,11 +1,11 @@
-#include <algorithm>
+#include "collectives/multihost/leader_all_gather.hpp"
 
-#include "collectives/multihost/multihost.hpp"
+#include <algorithm>
 
 namespace closeranks::internal {
 namespace {
 
-Bytes pack(std::uint64_t call, std::span<const ByteSpan> blobs) {
+Bytes join_blobs(std::uint64_t call, std::span<const ByteSpan> blobs) {
   std::size_t total = sizeof call;
   for (const ByteSpan blob : blobs) total += sizeof(std::uint64_t) + blob.size();
   Bytes message;
@@ -15,7 +15,7 @@ Bytes pack(std::uint64_t call, std::span<const ByteSpan> blobs) {
   return message;
 }
 
-void unpack(Bytes message, std::uint64_t call, int count, HostBlobs& all) {
+void parse_blobs(Bytes message, std::uint64_t call, int count, HostBlobs& all) {
   Reader reader(all.storage.emplace_back(std::move(message)));
   if (reader.get<std::uint64_t>() != call) throw Error("a peer is out of step");
   while (count-- > 0) all.by_host.push_back(reader.take_list());
@@ -23,7 +23,7 @@ void unpack(Bytes message, std::uint64_t call, int count, HostBlobs& all) {
 
 // Bruck's all-gather: a leader holds the blobs of a run of hosts that starts with its own, and each
 // exchange doubles the run.
-Task gather_among_leaders(CollectiveContext& context, HostBlobs& all) {
+Task all_gather_among_leaders(CollectiveContext& context, HostBlobs& all) {
   const Topology& topology = context.topology();
   const int hosts = topology.hosts();
   const int here = topology.own_host();
@@ -32,20 +32,20 @@ Task gather_among_leaders(CollectiveContext& context, HostBlobs& all) {
     const int count = std::min(held, hosts - held);
     const int source = topology.leader_of((here + held) % hosts);
     net.send_message(topology.leader_of((here + hosts - held) % hosts),
-                     pack(context.call_number(), std::span(all.by_host).first(count)));
+                     join_blobs(context.call_number(), std::span(all.by_host).first(count)));
     net.need_message(source);
     if (held + count == hosts) net.need_everything();
     co_await net.arrival();
-    unpack(net.take_message(source), context.call_number(), count, all);
+    parse_blobs(net.take_message(source), context.call_number(), count, all);
   }
   std::rotate(all.by_host.begin(), all.by_host.end() - here, all.by_host.end());
 }
 
-Task share_with_neighbours(CollectiveContext& context, HostBlobs& all) {
+Task broadcast_on_host(CollectiveContext& context, HostBlobs& all) {
   Slots& slots = context.slots();
   const bool leads = slots.rank() == 0;
   const std::size_t room = slots.capacity();
-  Bytes message = leads ? pack(0, all.by_host) : Bytes();
+  Bytes message = leads ? join_blobs(0, all.by_host) : Bytes();
   std::size_t total = message.size();
   std::size_t offset = 0;
   do {
@@ -55,7 +55,7 @@ Task share_with_neighbours(CollectiveContext& context, HostBlobs& all) {
     if (!leads) append(message, {slots.inbox(0, room), std::min(room, total - offset)});
     offset += room;
   } while (offset < total);
-  if (!leads) unpack(std::move(message), 0, context.topology().hosts(), all);
+  if (!leads) parse_blobs(std::move(message), 0, context.topology().hosts(), all);
 }
 
 }  // namespace
@@ -63,9 +63,9 @@ Task share_with_neighbours(CollectiveContext& context, HostBlobs& all) {
 Task all_gather_by_host(CollectiveContext& context, ByteSpan own, HostBlobs& all) {
   if (context.slots().rank() == 0) {
     all.by_host.push_back(own);
-    co_await gather_among_leaders(context, all);
+    co_await all_gather_among_leaders(context, all);
   }
-  if (context.slots().size() > 1) co_await share_with_neighbours(context, all);
+  if (context.slots().size() > 1) co_await broadcast_on_host(context, all);
 }
 
 Task barrier_across_hosts(CollectiveContext& context) {

@@ -8,8 +8,8 @@
 
 namespace closeranks::internal {
 
-/// A collective's dealings with ranks on other hosts. An algorithm starts transfers, lists what it
-/// needs next, and awaits arrival(). All transfers keep moving meanwhile.
+/// A collective's sends and receives, with ranks on other hosts. An algorithm starts transfers,
+/// lists what it needs next, and awaits arrival(). All transfers keep moving meanwhile.
 class NetTransfers {
  public:
   NetTransfers(const Links& links, GroupId group)
@@ -30,9 +30,9 @@ class NetTransfers {
   void need_message(int rank);
   void need_sent(Mark mark) { needs_.push_back({Need::sent, mark}); }
   void need_received(Mark mark) { needs_.push_back({Need::received, mark}); }
-  /// That all transfers have ended, so that their memory is free.
+  /// Waits for all transfers to end, so that their memory is free.
   void need_all_moved();
-  /// That all transfers have ended, and that nothing is lost if the process then does.
+  /// As need_all_moved(), and waits until an exit of this process would lose no bytes.
   void need_everything();
 
   struct Arrival : std::suspend_always {

@@ -29,7 +29,7 @@ class PartialFormat {
     std::size_t total;
     bool kept;
   };
-  /// Reduces the run of each neighbour, which lies at `position` in its slot.
+  /// Reduces the run of each rank of this host, which lies at `position` in that rank's slot.
   virtual void make(std::size_t position, const Run& run) = 0;
 
   /// Reduces the `count` elements of each host's partials into `result`.

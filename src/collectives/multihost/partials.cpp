@@ -5,7 +5,7 @@
 namespace closeranks::internal {
 
 Partials& Partials::of(CollectiveContext& context) {
-  std::shared_ptr<Partials>& kept = context.partials();
+  auto& kept = context.kept<std::shared_ptr<Partials>>();
   const Call& call = context.call();
   if (!kept || kept->dtype_ != first_array(call.input).dtype() || kept->op_ != call.reduction.op) {
     kept = std::make_shared<Partials>(context);
@@ -62,10 +62,9 @@ void Partials::finish_from(std::span<const std::byte* const> by_host, std::size_
     const std::byte* start = by_host[block.host] + total * offsets_[parts_.size()];
     parts_.push_back({block.first, block.count, raw(block), start + first * width(block)});
   }
-  Bytes packed(output.contiguous() ? 0 : output.bytes());
-  reducer_.finish(parts_, output.bytes() / item_size_,
-                  packed.empty() ? output.at(0) : packed.data());
-  output.write(0, packed.size(), packed.data());
+  Bytes dense(output.contiguous() ? 0 : output.bytes());
+  reducer_.finish(parts_, output.bytes() / item_size_, dense.empty() ? output.at(0) : dense.data());
+  output.write(0, dense.size(), dense.data());
 }
 
 }  // namespace closeranks::internal

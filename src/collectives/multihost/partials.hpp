@@ -14,8 +14,7 @@ namespace closeranks::internal {
 /// A block of several ranks is sent as accumulators, so that nothing is rounded twice.
 class Partials final : public PartialFormat {
  public:
-  /// For the current call. The exchange keeps it for as long as the dtype and operator stay the
-  /// same.
+  /// For the running call. The context keeps it while the dtype and the operator stay the same.
   static Partials& of(CollectiveContext& context);
   explicit Partials(CollectiveContext& context);
 
@@ -35,7 +34,7 @@ class Partials final : public PartialFormat {
               const Region& result) override {
     finish_from(by_host, 0, count, result);
   }
-  /// The same for as many elements from `first` on as `output` holds.
+  /// As finish(), for as many of `total` elements, from `first` on, as `output` holds.
   void finish_from(std::span<const std::byte* const> by_host, std::size_t first, std::size_t total,
                    const Region& output);
 

@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <array>
 
-#include "collectives/algorithms.hpp"
-#include "collectives/multihost/multihost.hpp"
+#include "collectives/multihost/algorithms.hpp"
+#include "collectives/shm/lanes.hpp"
+#include "collectives/tuning.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -32,10 +33,9 @@ struct Job {
   PartialFormat& partials;
 };
 
-/// Every host must come to the same answer, so it goes by the host that needs the most room.
+/// Every host must come to the same answer, so the answer follows the host that needs the most
+/// room.
 std::size_t elements_per_chunk(const Topology& topology, const PartialFormat& partials) {
-  constexpr std::size_t kBufferBytes = 2 << 20;
-  constexpr std::size_t kLongestChunk = 512 << 10;
   constexpr std::size_t kGrain = PartialFormat::kGrain;
   std::size_t incoming = 0;
   std::size_t outgoing = 0;
@@ -44,8 +44,8 @@ std::size_t elements_per_chunk(const Topology& topology, const PartialFormat& pa
     incoming += partials.sent_bytes(host, kGrain);
     outgoing = std::max(outgoing, most_proxied * partials.sent_bytes(host, kGrain));
   }
-  return std::min((kBufferBytes / std::max(incoming, outgoing) + 1) * kGrain,
-                  kLongestChunk / partials.item_size());
+  return std::min((tuning::kChunkScratch / std::max(incoming, outgoing) + 1) * kGrain,
+                  tuning::kLargestChunk / partials.item_size());
 }
 
 void expect_partials(Job& job, Chunk& chunk) {
@@ -76,28 +76,29 @@ void send_input_as_it_is(Job& job, Chunk& chunk) {
   }
 }
 
-// In each turn, every rank of the host reduces the host's inputs for one owner: first for itself,
+// In each round, every rank of the host reduces the host's inputs for one owner: first for itself,
 // then for the remote ranks that it is the proxy for.
 Task send_host_partials(Job& job, Chunk& chunk) {
   const Topology& topology = job.context.topology();
   Slots& slots = job.context.slots();
   const std::size_t item_size = job.partials.item_size();
-  // The widest items are not packed, and at the most ranks a lane has no room for a grain of them.
+  // With the most ranks, a lane has no room for a grain of the widest items. Those are never
+  // compressed, so a smaller multiple does for them.
   const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialFormat::kGrain;
   const std::size_t lane = lane_width(slots, slots.capacity(), slots.size()) / grain * grain;
   const auto own = static_cast<std::size_t>(topology.local_rank());
   std::vector<Region> parts(slots.size());
   std::byte* outgoing = chunk.outgoing;
 
-  for (int turn = 0; turn < topology.most_proxied(); ++turn) {
+  for (int round = 0; round < topology.most_proxied(); ++round) {
     std::size_t longest = 0;
     for (std::size_t local = 0; local < parts.size(); ++local) {
       const std::vector<int>& owners = topology.proxied()[local];
-      parts[local] = turn < std::ssize(owners) ? job.part(chunk, owners[turn]) : Region();
+      parts[local] = round < std::ssize(owners) ? job.part(chunk, owners[round]) : Region();
       longest = std::max(longest, parts[local].bytes());
     }
     const std::size_t count = parts[own].bytes() / item_size;
-    std::byte* partials = turn == 0 ? chunk.incoming : outgoing;
+    std::byte* partials = round == 0 ? chunk.incoming : outgoing;
     for (std::size_t offset = 0; offset < longest; offset += lane) {
       for (std::size_t local = 0; local < parts.size(); ++local) {
         parts[local].read(offset, parts[local].clip(offset, lane),
@@ -105,10 +106,10 @@ Task send_host_partials(Job& job, Chunk& chunk) {
       }
       co_await job.context.step();
       job.partials.make(own * lane, {partials, offset / item_size,
-                                     parts[own].clip(offset, lane) / item_size, count, turn == 0});
+                                     parts[own].clip(offset, lane) / item_size, count, round == 0});
     }
-    if (turn == 0 || count == 0) continue;
-    const int owner = topology.proxied()[own][turn];
+    if (round == 0 || count == 0) continue;
+    const int owner = topology.proxied()[own][round];
     const Region made(partials, job.partials.sent_bytes(topology.own_host(), count));
     chunk.sent.push_back(job.context.net().send(owner, made));
     outgoing += made.bytes();
@@ -134,11 +135,11 @@ Task reduce_scatterv(CollectiveContext& context, PartialFormat& partials,
       partials.same_as_input()
           ? 0
           : topology.most_proxied() * partials.sent_bytes(topology.own_host(), limit);
-  std::byte* staging = context.scratch(2 * (incoming + outgoing));
+  std::byte* scratch = context.scratch(2 * (incoming + outgoing));
   std::array<Chunk, 2> chunks{};
   for (Chunk& chunk : chunks) {
-    chunk = {0, limit, staging, staging + incoming};
-    staging += incoming + outgoing;
+    chunk = {0, limit, scratch, scratch + incoming};
+    scratch += incoming + outgoing;
   }
 
   for (std::size_t index = 0; index * limit < longest + limit; ++index) {

@@ -1,8 +1,10 @@
 #include <algorithm>
 
-#include "collectives/algorithms.hpp"
+#include "collectives/shm/algorithms.hpp"
+#include "collectives/shm/lanes.hpp"
+#include "collectives/tuning.hpp"
 
-namespace closeranks::internal {
+namespace closeranks::internal::shm {
 namespace {
 
 const Region& own_of(const CollectiveContext& context, const std::vector<Region>& regions) {
@@ -37,18 +39,18 @@ void fill_outputs(CollectiveContext& context, std::size_t offset, std::size_t li
   }
 }
 
-std::size_t shared_per_step(const CollectiveContext& context) {
+std::size_t bytes_per_step(const CollectiveContext& context) {
   const std::size_t room = context.slots().capacity();
-  if (context.call().collective != Collective::broadcast) return room;
-  return std::min(room, tuning::broadcast_piece(context.outputs()[0].bytes(), context.size()));
+  if (context.algorithm() != Algorithm::shm_pipelined_broadcast) return room;
+  return std::min(room, tuning::broadcast_piece(context.outputs()[0].bytes()));
 }
 
 }  // namespace
 
-Task share_array(CollectiveContext& context) {
+Task all_gather(CollectiveContext& context) {
   Slots& slots = context.slots();
   const Call& call = context.call();
-  const std::size_t chunk = shared_per_step(context);
+  const std::size_t chunk = bytes_per_step(context);
   const bool has_readers = call.collective != Collective::gather || context.rank() != call.root;
 
   std::size_t offset = 0;
@@ -57,7 +59,7 @@ Task share_array(CollectiveContext& context) {
       const Region& input = context.inputs()[0];
       const std::size_t bytes = input.clip(offset, chunk);
       if (call.collective == Collective::broadcast && input.contiguous() && bytes != 0) {
-        context.adaptive_copy().copy(slots.outbox(bytes), input.at(offset), bytes);
+        context.copy_engine().adaptive_copy().copy(slots.outbox(bytes), input.at(offset), bytes);
       } else {
         context.copy_engine().stage(input, offset, bytes, slots.outbox(bytes));
       }
@@ -69,34 +71,20 @@ Task share_array(CollectiveContext& context) {
   } while (offset < context.largest_aux());
 }
 
-void stage_pieces(CollectiveContext& context, std::size_t offset, std::size_t limit,
-                  std::size_t lane) {
-  const std::vector<Region>& pieces = context.inputs();
-  std::byte* outbox = context.slots().outbox(lane * other_ranks(context.slots()));
-  for (int rank = 0; rank < std::ssize(pieces); ++rank) {
-    if (rank == context.rank()) continue;
-    context.copy_engine().stage(pieces[rank], offset, pieces[rank].clip(offset, limit),
-                                outbox + lane_of(context.rank(), rank) * lane);
-  }
-}
-
 // A sender narrows its lanes only if all its pieces fit one step, so offsets agree on all ranks.
-Task deal_pieces(CollectiveContext& context) {
-  Slots& slots = context.slots();
-  const std::size_t lanes = other_ranks(slots);
-  const int me = context.rank();
-  const std::size_t widest = lane_width(slots, slots.capacity(), lanes);
+Task all_to_all(CollectiveContext& context) {
+  const Slots& slots = context.slots();
+  const std::size_t widest = Lanes(slots).width();
 
   std::size_t offset = 0;
   do {
-    stage_pieces(context, offset, widest, lane_width(slots, context.aux(me), lanes));
+    Lanes(slots, context.aux(context.rank())).stage(context, context.inputs(), offset, widest);
     co_await context.step();
     fill_outputs(context, offset, widest, [&](int source, std::size_t /*bytes*/) {
-      const std::size_t lane = lane_width(slots, context.aux(source), lanes);
-      return slots.inbox(source, lane * lanes) + lane_of(source, me) * lane;
+      return Lanes(slots, context.aux(source)).from(source);
     });
     offset += widest;
   } while (offset < context.largest_aux());
 }
 
-}  // namespace closeranks::internal
+}  // namespace closeranks::internal::shm

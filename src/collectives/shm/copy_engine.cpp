@@ -5,7 +5,7 @@
 
 #include "base/copy.hpp"
 #include "base/thread_pool.hpp"
-#include "base/tuning.hpp"
+#include "collectives/tuning.hpp"
 
 namespace closeranks::internal {
 
@@ -55,7 +55,7 @@ bool CopyEngine::copy_and_deliver(const Region& input, const Region& copied,
 }
 
 void CopyEngine::reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t item_size) const {
-  // With more ranks than this, a share is too short to divide.
+  // With more ranks than this, a shard is too short to divide.
   constexpr int kMostSources = tuning::kLargestSlot / tuning::kSmallestPartForAThread;
   if (threads_ == 1 || args.source_count > kMostSources) return kernel(args);
   ThreadPool::share(threads_, args.count * item_size, [&](std::size_t start, std::size_t part) {

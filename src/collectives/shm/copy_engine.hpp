@@ -4,12 +4,13 @@
 #include <limits>
 
 #include "base/region.hpp"
+#include "collectives/shm/adaptive_copy.hpp"
 #include "numerics/reduce.hpp"
 
 namespace closeranks::internal {
 
 /// Moves the bytes of a call between its arrays and the slots, in the way that suits its size:
-/// through the caches or past them, on one thread or several.
+/// with ordinary or non-temporal stores, on one thread or several.
 class CopyEngine {
  public:
   void tune(std::size_t stream_from, int threads) {
@@ -24,6 +25,8 @@ class CopyEngine {
   /// Whether results should go through a slot, so that deliver() can stream them.
   bool streams() const { return streams_; }
 
+  /// Stages the contiguous pieces of a broadcast.
+  AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
   void stage(const Region& input, std::size_t offset, std::size_t bytes, std::byte* slot) const {
     threads_ == 1 ? input.read(offset, bytes, slot) : stage_together(input, offset, bytes, slot);
   }
@@ -50,6 +53,7 @@ class CopyEngine {
   int idle_threads_ = 1;
   int threads_ = 1;
   bool streams_ = false;
+  AdaptiveCopy adaptive_copy_;
 };
 
 }  // namespace closeranks::internal

@@ -4,7 +4,8 @@
 
 #include "base/dtype.hpp"
 #include "base/spinning.hpp"
-#include "collectives/algorithms.hpp"
+#include "collectives/select.hpp"
+#include "collectives/shm/lanes.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -15,10 +16,10 @@ const std::byte* first_byte(const Array& array) {
 
 std::size_t byte_count(const Array& array) { return array.count() * array.item_size(); }
 
-bool small_and_dense(const Array& array) {
-  return array.count() - 1 < tuning::kLargestFastPath && array.present() &&
-         array.item_size() <= tuning::kLargestFastPath && array.contiguous() &&
-         array.data() != nullptr &&
+// Both factors are bounded first, so that byte_count() cannot overflow.
+bool small_and_dense(const Array& array, std::size_t limit) {
+  return array.count() - 1 < limit && array.present() && array.item_size() <= limit &&
+         byte_count(array) <= limit && array.contiguous() && array.data() != nullptr &&
          std::ranges::all_of(array.axes(), [](const Array::Axis& axis) { return axis.extent > 0; });
 }
 
@@ -58,39 +59,40 @@ class Slice {
 
 }  // namespace
 
-FastPath::FastPath(Slots& slots, const ShmControlBlock& control_block, AdaptiveCopy& adaptive_copy,
-                   Isa isa, bool one_host)
-    : slots_(slots),
+FastPath::FastPath(CollectiveContext& context, const ShmControlBlock& control_block, bool enabled)
+    : context_(context),
+      slots_(context.slots()),
       control_block_(control_block),
-      adaptive_copy_(adaptive_copy),
-      isa_(isa),
-      one_host_(one_host),
-      one_step_limit_(tuning::one_step_limit(slots.size())),
-      sources_(slots.size()) {}
+      enabled_(enabled && !context.spans_hosts()),
+      sources_(context.slots().size()) {
+  for (std::size_t index = 0; index < limits_.size(); ++index) {
+    limits_[index] = fast_path_limit(static_cast<Collective>(index), slots_.size());
+  }
+}
 
 bool FastPath::applies(const PlainCall& call) {
-  // Where ranks take turns on a core, only the last to come finds its peers there.
-  if (!one_host_ || !(Spinning::pays() || slots_.is_last())) return false;
+  // Where ranks share a core, only the last to arrive can finish without waiting.
+  if (!enabled_ || !(Spinning::pays() || slots_.is_last())) return false;
   signature_ = {};
   piece_ = lane_ = payload_ = 0;
   if (call.collective == Collective::barrier) {
     signature_.digest = mix(digest_of(call.collective, call.output, Op::sum, 0), 0);
     return true;
   }
-  const bool listens = call.collective == Collective::broadcast && call.root != slots_.rank();
-  const Array& input = listens ? call.output : call.input;
-  if (!small_and_dense(input) || !small_and_dense(call.output) || !call.output.writable() ||
-      ItemType::of(input) != ItemType::of(call.output)) {
+  const bool receives = call.collective == Collective::broadcast && call.root != slots_.rank();
+  const std::size_t limit = limits_[static_cast<std::size_t>(call.collective)];
+  const Array& input = receives ? call.output : call.input;
+  if (!small_and_dense(input, limit) || !small_and_dense(call.output, limit) ||
+      !call.output.writable() || ItemType::of(input) != ItemType::of(call.output)) {
     return false;
   }
   signature_.digest = digest_of(call.collective, input, call.reduction.op, call.root);
   switch (call.collective) {
     case Collective::all_reduce:
-      return byte_count(input) <= one_step_limit_ && plan_whole(call, input) && find_kernel(call);
+      return plan_whole(call, input) && find_kernel(call);
     case Collective::broadcast:
-      signature_.aux = listens ? 0 : byte_count(input);
-      return call.root >= 0 && call.root < slots_.size() && plan_whole(call, input) &&
-             tuning::broadcast_piece(piece_, slots_.size()) == piece_;
+      signature_.aux = receives ? 0 : byte_count(input);
+      return call.root >= 0 && call.root < slots_.size() && plan_whole(call, input);
     case Collective::reduce_scatter:
       return plan_pieces(call) && find_kernel(call);
     case Collective::all_gather:
@@ -104,42 +106,40 @@ bool FastPath::applies(const PlainCall& call) {
 bool FastPath::plan_whole(const PlainCall& call, const Array& input) {
   piece_ = payload_ = byte_count(input);
   signature_.digest = mix(signature_.digest, input.count());
-  return piece_ <= tuning::kLargestFastPath && input.count() == call.output.count() &&
-         apart_or_at(input, call.output, 0);
+  return input.count() == call.output.count() && apart_or_at(input, call.output, 0);
 }
 
 bool FastPath::plan_pieces(const PlainCall& call) {
   const int size = slots_.size();
   const int me = slots_.rank();
-  const bool deals = call.collective != Collective::all_gather;
-  const bool collects = call.collective != Collective::reduce_scatter;
-  const Slice slice(call.input, deals ? size : 1);
-  if (slice != Slice(call.output, collects ? size : 1)) return false;
-  const std::size_t whole = byte_count(deals ? call.input : call.output);
-  if (whole > tuning::kLargestFastPath) return false;
-  signature_.aux = piece_ = static_cast<unsigned>(whole) / size;
-  lane_ = deals ? lane_width(slots_, piece_, other_ranks(slots_)) : 0;
-  payload_ = deals ? lane_ * other_ranks(slots_) : piece_;
+  const bool cuts = call.collective != Collective::all_gather;
+  const bool joins = call.collective != Collective::reduce_scatter;
+  const Slice slice(call.input, cuts ? size : 1);
+  if (slice != Slice(call.output, joins ? size : 1)) return false;
+  const std::size_t whole = byte_count(cuts ? call.input : call.output);
 
-  const std::uint64_t shape = slice.digest();
-  signature_.digest = mix(signature_.digest, 0);  // The dim.
-  for (int rank = 0; rank < size; ++rank) {
-    if (deals && collects) {
-      signature_.checksum += transfer_term(me, rank, shape) - transfer_term(rank, me, shape);
-    } else {
-      signature_.digest = mix(signature_.digest, shape);
-    }
+  signature_.aux = piece_ = static_cast<unsigned>(whole) / size;
+  payload_ = piece_;
+  if (cuts) {
+    const Lanes lanes(slots_, piece_);
+    lane_ = lanes.width();
+    payload_ = lanes.payload();
   }
+
+  const auto shapes = [size, shape = slice.digest()](const auto& visit) {
+    for (int rank = 0; rank < size; ++rank) visit(rank, shape);
+  };
+  sign_pieces(signature_, traits_of(call.collective), 0, me, 0, shapes, shapes);
   const auto own = static_cast<std::ptrdiff_t>(me * piece_);
-  return (!deals || piece_ <= lane_) &&
-         apart_or_at(call.input, call.output, (collects ? own : 0) - (deals ? own : 0));
+  return (!cuts || piece_ <= lane_) &&
+         apart_or_at(call.input, call.output, (joins ? own : 0) - (cuts ? own : 0));
 }
 
 bool FastPath::find_kernel(const PlainCall& call) {
   if (call.input.dtype() != dtype_ || call.reduction.op != op_) {
     dtype_ = call.input.dtype();
     op_ = call.reduction.op;
-    kernel_ = op_ == Op::premul_sum ? nullptr : find_reduce_kernel(isa_, dtype_, op_);
+    kernel_ = op_ == Op::premul_sum ? nullptr : find_reduce_kernel(context_.isa(), dtype_, op_);
   }
   signature_.aux = std::bit_cast<std::uint64_t>(call.reduction.factor);
   return kernel_ != nullptr;
@@ -151,12 +151,19 @@ bool FastPath::attempt(const PlainCall& call) {
   // A peer may be late by as long as it takes to copy the payload.
   const std::size_t most_polls = tuning::kPollsBeforeYielding + payload_ / kCacheLine;
   for (std::size_t polls = 0; polls < most_polls && !slots_.all_arrived(); ++polls) cpu_relax();
+  // In an all_to_all, a peer's pieces for the others may be larger, and so its lanes.
+  bool same_lanes = true;
+  const auto compare_lanes = [&](int /*rank*/, std::uint64_t aux) {
+    same_lanes &= aux == signature_.aux || aux == 0 || signature_.aux == 0;
+  };
   // After a fault, a rank that gave up before the last one came may have failed this call.
-  if (!slots_.all_arrived() || !all_agree() || control_block_.has_fault()) {
+  if (!slots_.all_arrived() || !all_agree(slots_, signature_, compare_lanes) || !same_lanes ||
+      control_block_.has_fault()) {
     slots_.rewind();
     return false;
   }
   if (piece_ != 0) deliver(call);
+  context_.set_algorithm(Algorithm::fast_path);
   return true;
 }
 
@@ -165,28 +172,15 @@ void FastPath::stage(const PlainCall& call) {
   const std::byte* input = first_byte(call.input);
   const int me = slots_.rank();
   if (call.collective == Collective::broadcast) {
-    if (call.root == me) adaptive_copy_.copy(outbox, input, piece_);
+    if (call.root == me) context_.copy_engine().adaptive_copy().copy(outbox, input, piece_);
   } else if (lane_ != 0) {
     for (int rank = 0; rank < slots_.size(); ++rank) {
-      if (rank != me) copy_bytes(outbox + lane_of(me, rank) * lane_, input + rank * piece_, piece_);
+      if (rank != me)
+        copy_bytes(outbox + Lanes::index(me, rank) * lane_, input + rank * piece_, piece_);
     }
   } else if (piece_ != 0) {
     copy_bytes(outbox, input, piece_);
   }
-}
-
-bool FastPath::all_agree() {
-  std::uint64_t differences = 0;
-  std::uint64_t checksum = signature_.checksum;
-  for (int rank = 0; rank < slots_.size(); ++rank) {
-    if (rank == slots_.rank()) continue;
-    const auto [their_digest, their_checksum, their_aux] = slots_.stamp(rank);
-    // In an all_to_all, a peer's pieces for the others may be larger, and so its lanes.
-    const bool same_lanes = their_aux == signature_.aux || their_aux == 0 || signature_.aux == 0;
-    differences |= (their_digest ^ signature_.digest) | (same_lanes ? 0 : 1);
-    checksum += their_checksum;
-  }
-  return differences == 0 && checksum == 0;
 }
 
 void FastPath::deliver(const PlainCall& call) {
@@ -194,7 +188,7 @@ void FastPath::deliver(const PlainCall& call) {
   auto* output = const_cast<std::byte*>(first_byte(call.output));
   const auto source = [&](int rank) {
     return rank == me ? first_byte(call.input) + (lane_ == 0 ? 0 : me * piece_)
-                      : slots_.inbox(rank, payload_) + lane_of(rank, me) * lane_;
+                      : slots_.inbox(rank, payload_) + Lanes::index(rank, me) * lane_;
   };
   const auto take = [&](int rank, std::byte* to) {
     if (to != source(rank)) copy_bytes(to, source(rank), piece_);

@@ -1,26 +1,22 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
-#include "collectives/call.hpp"
-#include "collectives/check/signature.hpp"
-#include "collectives/shm/adaptive_copy.hpp"
-#include "numerics/reduce.hpp"
+#include "collectives/context.hpp"
 #include "transport/shm/control_block.hpp"
-#include "transport/shm/slots.hpp"
 
 namespace closeranks::internal {
 
-/// The commonest calls, small blocking ones of contiguous arrays on one host, without a request or
-/// a task: those cost several times the exchange itself. Peers see exactly the step that the
-/// general way takes, so if they are late or disagree, the general way takes that step again.
+/// Runs small blocking calls of contiguous arrays on one host without a request or a task, which
+/// cost several times the step itself. Peers see exactly the step that the CollectiveRunner would
+/// take, so if they are late or disagree, the runner takes that step again.
 class FastPath {
  public:
-  FastPath(Slots& slots, const ShmControlBlock& control_block, AdaptiveCopy& adaptive_copy, Isa isa,
-           bool one_host);
+  FastPath(CollectiveContext& context, const ShmControlBlock& control_block, bool enabled);
 
-  /// If so, the arguments are valid.
+  /// True only for a call that validate() would accept.
   bool applies(const PlainCall& call);
 
   /// Straight after applies(), with no other call in progress. True if the call is done.
@@ -31,15 +27,13 @@ class FastPath {
   bool plan_pieces(const PlainCall& call);
   bool find_kernel(const PlainCall& call);
   void stage(const PlainCall& call);
-  bool all_agree();
   void deliver(const PlainCall& call);
 
+  CollectiveContext& context_;
   Slots& slots_;
   const ShmControlBlock& control_block_;
-  AdaptiveCopy& adaptive_copy_;
-  Isa isa_;
-  bool one_host_;
-  std::size_t one_step_limit_;
+  bool enabled_;
+  std::array<std::size_t, kTraits.size()> limits_{};  ///< fast_path_limit(), by collective.
   std::vector<const std::byte*> sources_;
   DType dtype_ = DType::opaque;
   Op op_ = Op::sum;

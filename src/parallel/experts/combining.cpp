@@ -4,6 +4,7 @@
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
+#include "collectives/shm/lanes.hpp"
 #include "parallel/experts/failures.hpp"
 
 namespace closeranks::internal {
@@ -53,7 +54,7 @@ Task Combining::run(CollectiveContext& context, std::uint64_t largest_aux) {
   for (std::size_t first = 0, last = 0; first < tokens; first = last) {
     last = std::min(first + window, tokens);
     if (!context.spans_hosts()) {
-      last = end_of_step(first, last, lane_bytes(context.slots()) / format_.bytes());
+      last = end_of_step(first, last, Lanes(context.slots()).width() / format_.bytes());
     }
     std::byte* room = staging;
     plan(context.rank(), first, last, room);

@@ -7,16 +7,12 @@
 #include "base/row_memory.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
-#include "collectives/multihost/multihost.hpp"
+#include "collectives/multihost/algorithms.hpp"
+#include "collectives/tuning.hpp"
 #include "parallel/experts/failures.hpp"
 
 namespace closeranks::internal {
 namespace {
-
-// Asking whether all ranks got their memory takes a step, which a small dispatch would feel. Below
-// these sizes a rank that runs out breaks the communicator, as in any other collective.
-constexpr std::size_t kLargeTableBytes = 128 << 10;
-constexpr std::size_t kLargeRowsBytes = 1 << 20;
 
 /// At worst a token of every rank comes here, and one of this rank's goes to every host.
 std::size_t staged_rows_per_token(const CollectiveContext& context) {
@@ -69,7 +65,7 @@ Task Dispatching::find_routing(CollectiveContext& context, std::size_t most_toke
   std::exception_ptr& failure = delivery_->failure;
   const std::size_t part = Routing::kHeader + most_tokens * mine.columns;
   const std::size_t part_bytes = part * sizeof(std::int32_t);
-  large_ = part_bytes >= kLargeTableBytes / context.size();
+  large_ = part_bytes >= tuning::kLargeRoutingTable / context.size();
   failure = failure_of([&] { mine.read(*delivery_->placement, rank_); });
   std::vector<std::int32_t> table;
   allocate([&] { table.assign(part * context.size(), Choices::kSkipped); });
@@ -109,7 +105,7 @@ void Dispatching::allocate_for_rows(CollectiveContext& context) {
   const std::shared_ptr<std::byte> memory = allocate_rows(bytes);
   const std::size_t rows_per_token = staged_rows_per_token(context);
   window_ = std::min(format_.window(rows_per_token), delivery_->routing->tokens());
-  staging_ = context.scratch(window_ * rows_per_token * format_.bytes());
+  scratch_ = context.scratch(window_ * rows_per_token * format_.bytes());
   rows_.resize(window_ * context.size());
   outgoing_.resize(context.size());
   incoming_.resize(context.size());
@@ -130,7 +126,7 @@ Task Dispatching::run(CollectiveContext& context, std::uint64_t most_tokens) {
   // Nothing may fail after the last step, so a dispatch that moves no rows takes one more too.
   large_ = large_ || !moves_rows() ||
            delivery_->routing->most_rows() + staged_rows_per_token(context) >=
-               kLargeRowsBytes / format_.plain_bytes();
+               tuning::kLargeDispatchedRows / format_.plain_bytes();
   allocate([&] { allocate_for_rows(context); });
   if (large_) co_await exchange_failures(context, delivery_->failure);
   if (delivery_->failure) {
@@ -143,7 +139,7 @@ Task Dispatching::run(CollectiveContext& context, std::uint64_t most_tokens) {
   const Routing& routing = *delivery_->routing;
   for (first_ = 0; first_ < routing.tokens(); first_ = last_) {
     last_ = std::min(first_ + window_, routing.tokens());
-    room_ = staging_;
+    room_ = scratch_;
     prepare_own();
     if (context.spans_hosts()) {
       plan_between_hosts(topology);
@@ -202,18 +198,18 @@ void Dispatching::plan_between_hosts(const Topology& topology) {
 }
 
 void Dispatching::plan_on_host(const Topology& topology) {
-  for (const int neighbour : topology.host_ranks()) {
-    if (neighbour == rank_) continue;
-    outgoing_[neighbour].clear();
+  for (const int local_peer : topology.host_ranks()) {
+    if (local_peer == rank_) continue;
+    outgoing_[local_peer].clear();
     for (const int source : topology.proxied()[topology.local_rank()]) {
       list_rows(
-          source, [&](int rank) { return rank == neighbour; }, outgoing_[neighbour]);
+          source, [&](int rank) { return rank == local_peer; }, outgoing_[local_peer]);
     }
     std::byte* const start = room_;
-    for (const int source : topology.proxied()[topology.local_rank_of(neighbour)]) {
+    for (const int source : topology.proxied()[topology.local_rank_of(local_peer)]) {
       make_room(source, [&](int rank) { return rank == rank_; });
     }
-    incoming_[neighbour] = Region(start, room_ - start);
+    incoming_[local_peer] = Region(start, room_ - start);
   }
 }
 

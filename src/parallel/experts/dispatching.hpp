@@ -29,8 +29,8 @@ struct Delivery {
   std::exception_ptr failure;  ///< Set if all ranks gave up the call.
 };
 
-/// All ranks swap their choices, unless the delivery has its routing already. A token then goes
-/// once to a proxy on each host that wants it, and from there once to each rank that does.
+/// The ranks all-gather their choices, unless the delivery has its routing already. A token then
+/// goes once to a proxy on each host that wants it, and from there once to each rank that does.
 class Dispatching final : public CustomCollective {
  public:
   Dispatching(Array tokens, RowFormat format, std::shared_ptr<Delivery> delivery)
@@ -63,14 +63,14 @@ class Dispatching final : public CustomCollective {
   const std::shared_ptr<Delivery> delivery_;
   /// Whether the ranks will ask each other if they got their memory. They all choose alike.
   bool large_ = false;
-  bool routed_ = false;  ///< Whether the ranks have swapped their choices, and none had failed.
+  bool routed_ = false;  ///< Whether the ranks have exchanged their choices, and none had failed.
 
   // The window of tokens [first_, last_) of every rank.
   int rank_ = 0;
   std::size_t window_ = 0;
   std::size_t first_ = 0;
   std::size_t last_ = 0;
-  std::byte* staging_ = nullptr;
+  std::byte* scratch_ = nullptr;
   std::byte* room_ = nullptr;
   std::vector<const std::byte*> rows_;
   RowLists outgoing_;

@@ -176,7 +176,7 @@ BatchState ExpertLayer::dispatch(const Array& tokens, const Array& expert_ids,
   delivery.choices = in_turn(*now.impl, Collective::dispatch, mode, [&] {
     auto choices =
         std::make_shared<Choices>(*now.placement, expert_ids, options.mask, options.drop_missing);
-    // With no call before it, this is its turn, and a bad id can be reported at once.
+    // With no call pending, the ids may be read now, and a bad one can be reported at once.
     if (mode == Mode::blocking || !now.impl->queues().front()->idle()) return choices;
     try {
       choices->read(*now.placement, now.impl->rank());

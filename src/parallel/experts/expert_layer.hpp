@@ -12,7 +12,7 @@
 
 namespace closeranks::internal {
 
-/// What stands behind a Batch.
+/// The implementation of a Batch.
 struct BatchState {
   /// Throws unless the dispatch has ended well.
   const Delivery& finished() const;
@@ -22,8 +22,8 @@ struct BatchState {
   std::weak_ptr<const void> owner;
 };
 
-/// What stands behind Experts, in C++ and in Python. Its methods are as theirs. A call with a bad
-/// argument takes its turn before it throws.
+/// The implementation of Experts, in C++ and in Python. A call with a bad argument still takes its
+/// place in the order of collectives, and then throws.
 class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
  public:
   ExpertLayer(std::shared_ptr<CommunicatorImpl> impl, int num_experts,
@@ -39,7 +39,7 @@ class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
 
   BatchState dispatch(const Array& tokens, const Array& expert_ids, const DispatchOptions& options,
                       Mode mode);
-  /// Sends other rows the ways that `batch` took.
+  /// Dispatches other rows with the routing of `batch`.
   BatchState dispatch_again(const Array& tokens, const BatchState& batch, Wire wire);
   Work combine(Combining::Arguments arguments, const BatchState& batch, Wire wire, Mode mode);
 

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "base/text.hpp"
-#include "collectives/multihost/multihost.hpp"
+#include "collectives/multihost/leader_all_gather.hpp"
 
 namespace closeranks::internal {
 namespace {

@@ -4,7 +4,9 @@
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
-#include "collectives/algorithms.hpp"
+#include "collectives/check/validate.hpp"
+#include "collectives/shm/lanes.hpp"
+#include "collectives/tuning.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -26,14 +28,13 @@ void read_rows(const std::vector<const std::byte*>& rows, std::size_t row_bytes,
 
 RowFormat::RowFormat(Isa isa, DType dtype, std::size_t hidden, Wire wire)
     : dtype_(dtype), hidden_(hidden), wire_(wire) {
-  if (wire > Wire::int8) throw std::invalid_argument("wire is not one of the 8-bit formats");
+  validate_wire_format(wire);
   if (wire != Wire::none) codec_.emplace(isa, wire);
 }
 
 std::size_t RowFormat::window(std::size_t rows_per_token) const {
-  constexpr std::size_t kWindowBytes = 512 << 10;
-  constexpr std::size_t kMostTokens = 4096;
-  return std::clamp<std::size_t>(kWindowBytes / (bytes() * rows_per_token + 1), 1, kMostTokens);
+  return std::clamp<std::size_t>(tuning::kWindowScratch / (bytes() * rows_per_token + 1), 1,
+                                 tuning::kMostTokensPerWindow);
 }
 
 std::uint64_t RowFormat::digest() const {
@@ -65,26 +66,22 @@ void RowFormat::decode(const std::byte* row, std::byte* plain) const {
   codec_ ? codec_->decode(row, hidden_, dtype_, plain) : copy_bytes(plain, row, plain_bytes());
 }
 
-std::size_t lane_bytes(const Slots& slots) {
-  return lane_width(slots, slots.capacity(), other_ranks(slots));
-}
-
 Task pass_rows_on_host(CollectiveContext& context, std::size_t row_bytes, const RowLists& outgoing,
                        std::vector<Region>& incoming, bool lend) {
   Slots& slots = context.slots();
   if (slots.size() == 1) co_return;
-  const std::vector<int>& neighbours = context.topology().host_ranks();
-  const std::size_t lane = lane_bytes(slots);
+  const std::vector<int>& host_ranks = context.topology().host_ranks();
+  const Lanes lanes(slots);
+  const std::size_t lane = lanes.width();
   std::size_t longest = 0;
-  for (const int rank : neighbours) {
+  for (const int rank : host_ranks) {
     if (rank != context.rank()) longest = std::max(longest, outgoing[rank].size() * row_bytes);
   }
   std::size_t offset = 0;
   do {
     for (int local = 0; local < slots.size(); ++local) {
       if (local == slots.rank()) continue;
-      read_rows(outgoing[neighbours[local]], row_bytes, offset, lane,
-                slots.outbox(slots.capacity()) + lane_of(slots.rank(), local) * lane);
+      read_rows(outgoing[host_ranks[local]], row_bytes, offset, lane, lanes.to(local));
     }
     co_await context.step_with(longest);
     for (int local = 0; local < slots.size(); ++local) {
@@ -92,9 +89,8 @@ Task pass_rows_on_host(CollectiveContext& context, std::size_t row_bytes, const 
     }
     for (int local = 0; local < slots.size(); ++local) {
       if (local == slots.rank()) continue;
-      Region& piece = incoming[neighbours[local]];
-      const std::byte* from =
-          slots.inbox(local, slots.capacity()) + lane_of(local, slots.rank()) * lane;
+      Region& piece = incoming[host_ranks[local]];
+      const std::byte* from = lanes.from(local);
       if (lend && longest <= lane) {
         piece = Region(const_cast<std::byte*>(from), piece.bytes());
       } else {
@@ -109,8 +105,8 @@ void start_rows_between_hosts(CollectiveContext& context, std::size_t row_bytes,
                               const RowLists& outgoing, const std::vector<Region>& incoming,
                               std::byte*& room) {
   NetTransfers& net = context.net();
-  for (int turn = 1; turn < context.size(); ++turn) {
-    const int other = (context.rank() + turn) % context.size();
+  for (int shift = 1; shift < context.size(); ++shift) {
+    const int other = (context.rank() + shift) % context.size();
     if (context.topology().is_local(other)) continue;
     if (incoming[other].bytes() != 0) net.expect(other, incoming[other]);
     const Region piece(room, outgoing[other].size() * row_bytes);

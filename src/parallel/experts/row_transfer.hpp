@@ -10,8 +10,8 @@
 #include "collectives/context.hpp"
 #include "numerics/wire_codec.hpp"
 
-// What dispatch and combine share. Both go through the tokens a window at a time, so their staging
-// does not grow with the batch.
+// What dispatch and combine share. Both go through the tokens a window at a time, so their scratch
+// memory does not grow with the batch.
 namespace closeranks::internal {
 
 /// The rows of a matrix as they travel: as they are, or encoded.
@@ -25,7 +25,7 @@ class RowFormat {
   bool encoded() const { return codec_.has_value(); }
   std::size_t plain_bytes() const { return hidden_ * item_size(dtype_); }
   std::size_t bytes() const { return encoded() ? WireCodec::bytes(hidden_) : plain_bytes(); }
-  /// How many tokens make a window, if each has up to `rows_per_token` in staging.
+  /// How many tokens make a window, if each has up to `rows_per_token` in scratch memory.
   std::size_t window(std::size_t rows_per_token) const;
 
   std::uint64_t digest() const;
@@ -46,9 +46,6 @@ class RowFormat {
 
 /// The rows for each rank.
 using RowLists = std::vector<std::vector<const std::byte*>>;
-
-/// How many bytes a rank can pass to each other rank of its host in one step.
-std::size_t lane_bytes(const Slots& slots);
 
 /// These two fill `incoming[r]` with the rows that rank r lists for this one: the first for the
 /// other ranks of this host, the second for remote ones, which takes `room` for what it sends.

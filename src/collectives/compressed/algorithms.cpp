@@ -1,26 +1,25 @@
 // These run the plain algorithms on encoded bytes, a round at a time. A rank decodes its own piece
 // too, so that all ranks have the same bits.
 
-#include "collectives/compressed/compressed.hpp"
+#include "collectives/compressed/algorithms.hpp"
 
 #include <algorithm>
-#include <stdexcept>
 
 #include "base/system.hpp"
 #include "collectives/compressed/encoded_pieces.hpp"
 #include "collectives/compressed/encoded_sums.hpp"
-#include "collectives/multihost/multihost.hpp"
+#include "collectives/multihost/algorithms.hpp"
+#include "collectives/tuning.hpp"
 
-namespace closeranks::internal {
+namespace closeranks::internal::compressed {
 namespace {
 
 /// How a call is cut into rounds. All ranks come to the same answer.
 struct Rounds {
   Rounds(const CollectiveContext& context, std::size_t pieces, std::size_t largest)
       : item_size(typical_array(context).item_size()) {
-    constexpr std::size_t kElementsInARound = 1 << 20;
-    constexpr std::size_t kShortestPiece = 8 << 10;
-    const std::size_t wanted = std::max(kElementsInARound / pieces, kShortestPiece);
+    const std::size_t wanted = std::max(tuning::kElementsPerCompressedRound / pieces,
+                                        tuning::kFewestElementsPerCompressedPiece);
     limit = round_up(std::clamp<std::size_t>(largest / item_size, 1, wanted), WireCodec::kBlock);
     count = (largest + limit * item_size - 1) / (limit * item_size);
     room = EncodedPieces::bytes(pieces, limit);
@@ -40,12 +39,14 @@ struct Rounds {
   std::size_t room;
 };
 
-Task all_reduce_compressed(CollectiveContext& context) {
+}  // namespace
+
+Task all_reduce(CollectiveContext& context) {
   const std::vector<Region> inputs = split_evenly(context.inputs()[0], context.size());
   const std::vector<Region> outputs = split_evenly(context.outputs()[0], context.size());
   const Rounds rounds(context, context.size(), inputs[0].bytes());
-  EncodedPieces results(context, context.encoded_scratch(rounds.room), rounds.room);
-  EncodedSums sums(context, true);
+  EncodedPieces results(context, context.scratch<EncodedPieces>(rounds.room), rounds.room);
+  EncodedSums sums(context, /*encoded_result=*/true);
   for (std::size_t round = 0; round < rounds.count; ++round) {
     const std::vector<Region>& encoded = results.lay_out(round, rounds.parts(round, outputs));
     const std::vector<Region> parts = rounds.parts(round, inputs);
@@ -60,34 +61,38 @@ Task all_reduce_compressed(CollectiveContext& context) {
   if (rounds.count != 0) results.decode_all(rounds.count - 1);
 }
 
-Task share_compressed(CollectiveContext& context, std::size_t largest) {
+Task reduce_scatter(CollectiveContext& context) {
+  EncodedSums sums(context, /*encoded_result=*/false);
+  co_await reduce_scatterv(context, sums, context.inputs(), context.outputs()[0]);
+}
+
+Task all_gather(CollectiveContext& context, int fan_out) {
   const bool from_root = context.call().collective == Collective::broadcast;
-  const std::vector<Region> outputs = all_pieces(context, piece_from);
-  const Region input = piece_for(context, context.rank());
-  const Rounds rounds(context, from_root ? 1 : context.size(), largest);
-  const int fan_out = from_root ? broadcast_fan_out(context) : context.topology().hosts();
-  EncodedPieces pieces(context, context.encoded_scratch(rounds.room), rounds.room);
+  const std::vector<Region> outputs = context.buffers().all_pieces(&Buffers::piece_from);
+  const Region input = context.buffers().piece_for(context.rank());
+  const Rounds rounds(context, from_root ? 1 : context.size(), context.largest_aux());
+  EncodedPieces pieces(context, context.scratch<EncodedPieces>(rounds.room), rounds.room);
   const auto prepare = [&](std::size_t round) {
     pieces.lay_out(round, rounds.parts(round, outputs));
     pieces.encode(round, context.rank(), rounds.part(round, input));
   };
   prepare(0);
   for (std::size_t round = 0; round < rounds.count; ++round) {
-    const OverlappedWork turn_over = [&] {
+    const OverlappedWork decode_and_encode = [&] {
       if (round != 0) pieces.decode_all(round - 1);
       prepare(round + 1);
     };
-    co_await all_gatherv(context, pieces.encoded(round), fan_out, turn_over);
+    co_await all_gatherv(context, pieces.encoded(round), fan_out, decode_and_encode);
     context.net().need_all_moved();
     co_await context.net().arrival();
   }
   if (rounds.count != 0) pieces.decode_all(rounds.count - 1);
 }
 
-Task deal_compressed(CollectiveContext& context, std::size_t largest) {
+Task all_to_all(CollectiveContext& context) {
   const int self = context.rank();
-  const Rounds rounds(context, context.size(), largest);
-  std::byte* memory = context.encoded_scratch(2 * rounds.room);
+  const Rounds rounds(context, context.size(), context.largest_aux());
+  std::byte* memory = context.scratch<EncodedPieces>(2 * rounds.room);
   EncodedPieces outgoing(context, memory, rounds.room);
   EncodedPieces incoming(context, memory + rounds.room, rounds.room);
   const auto prepare = [&](std::size_t round) {
@@ -99,34 +104,16 @@ Task deal_compressed(CollectiveContext& context, std::size_t largest) {
   };
   prepare(0);
   for (std::size_t round = 0; round < rounds.count; ++round) {
-    const OverlappedWork turn_over = [&] {
+    const OverlappedWork decode_and_encode = [&] {
       if (round != 0) incoming.decode_all(round - 1);
       prepare(round + 1);
     };
     co_await all_to_allv(context, outgoing.encoded(round), incoming.encoded(round),
-                         WireCodec::bytes(rounds.limit), turn_over);
+                         WireCodec::bytes(rounds.limit), decode_and_encode);
     context.net().need_all_moved();
     co_await context.net().arrival();
   }
   if (rounds.count != 0) incoming.decode_all(rounds.count - 1);
 }
 
-}  // namespace
-
-Task run_compressed(CollectiveContext& context, std::size_t largest) {
-  const Collective collective = context.call().collective;
-  if (collective == Collective::all_reduce) {
-    co_await all_reduce_compressed(context);
-  } else if (collective == Collective::reduce_scatter) {
-    EncodedSums sums(context, false);
-    co_await reduce_scatterv(context, sums, context.inputs(), context.outputs()[0]);
-  } else if (collective == Collective::all_to_all) {
-    co_await deal_compressed(context, largest);
-  } else if (collective == Collective::all_gather || collective == Collective::broadcast) {
-    co_await share_compressed(context, largest);
-  } else {
-    throw std::logic_error("the collective has no algorithm for a wire format");
-  }
-}
-
-}  // namespace closeranks::internal
+}  // namespace closeranks::internal::compressed
