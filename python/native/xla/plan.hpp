@@ -55,6 +55,7 @@ class XlaCommunicator {
   ~XlaCommunicator();
 
   internal::CommunicatorImpl* operator->() const { return impl_.get(); }
+  internal::CommunicatorImpl& operator*() const { return *impl_; }
 
  private:
   std::shared_ptr<internal::CommunicatorImpl> impl_;
