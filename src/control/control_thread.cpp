@@ -212,7 +212,7 @@ TimePoint ControlThread::run_once() {
 
   seal_all();
   const MembershipProtocol::Progress progress = protocol_->advance(now);
-  for (const auto& [process, message] : progress.mail) {
+  for (const auto& [process, message] : progress.outgoing) {
     unsent_[process].push_back(wrap(Content::membership, message));
   }
   if (muted_) unsent_.clear();

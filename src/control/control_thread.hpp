@@ -16,10 +16,10 @@
 
 namespace closeranks::internal {
 
-/// The thread that runs this process's MembershipProtocol, and so answers for it while the program
-/// is busy. It also carries *OOB messages*: other word between processes, which needs no working
-/// communicator. No method waits for the thread, and the thread waits for nothing that a call may
-/// hold.
+/// The thread that runs this process's MembershipProtocol, so that heartbeats and votes go out
+/// while the program is busy. The thread also carries out-of-band (OOB) messages, which need no
+/// working communicator. No method waits for the thread, and the thread takes only locks that are
+/// held briefly.
 class ControlThread {
  public:
   /// A communicator, as the thread sees it.
@@ -27,7 +27,8 @@ class ControlThread {
    public:
     virtual void take_news(const RecoveryState& recovery) = 0;
     virtual void take_fault(const Fault& fault) = 0;
-    /// Stops its collectives and says how many it has prepared, unless it would have to wait.
+    /// Stops the communicator's collectives and says how many are prepared. Gives nothing if that
+    /// would block.
     virtual std::optional<std::uint64_t> try_seal() = 0;
 
    protected:
@@ -46,8 +47,7 @@ class ControlThread {
 
   /// Before run(), and before anything is posted.
   void start();
-  /// The thread's body. Whenever it has nothing more to do, it asks may_end(), and says whether any
-  /// group is still open or agreeing.
+  /// The thread's body. After each pass, may_end() is told whether any group is open or agreeing.
   void run(const std::function<bool(bool has_groups)>& may_end);
   bool has_tasks();
   /// After run().
@@ -55,7 +55,7 @@ class ControlThread {
 
   std::chrono::duration<double> heartbeat_limit() const { return heartbeat_limit_; }
 
-  /// Gives the way to a process: a peer or a link. The first way that is given stays.
+  /// Records the route to a process: a peer or a link. The first route stays.
   std::shared_ptr<PeerLiveness> introduce(ProcessId process, std::shared_ptr<Peer> peer,
                                           std::shared_ptr<Link> link);
   /// Starts the heartbeats, and so connects.
@@ -72,7 +72,7 @@ class ControlThread {
   /// Runs `task` on the thread.
   void post_to_protocol(std::function<void(MembershipProtocol&)> task);
 
-  /// OOB messages wait for a topic's first addressee, and are dropped once that has gone.
+  /// OOB messages wait for a topic's first handler, and are dropped once the handler has gone.
   void subscribe(GroupId topic, std::weak_ptr<OobHandler> handler);
   void send(std::vector<ProcessId> receivers, GroupId topic, ByteSpan payload);
 
@@ -83,8 +83,8 @@ class ControlThread {
     std::shared_ptr<Link> link;
   };
 
-  /// A group that is open on the membership protocol. That of a new epoch opens as soon as it is
-  /// agreed on, so the others never wait for a program that has stopped calling shrink().
+  /// A group that is open in the membership protocol. A new epoch opens as soon as the members
+  /// agree on it, so the others never wait for a program that has stopped calling shrink().
   struct GroupState {
     Participants participants;
     bool elastic;
@@ -130,7 +130,7 @@ class ControlThread {
   std::set<GroupId> to_seal_;
   std::map<GroupId, Topic> topics_;
   std::map<ProcessId, std::deque<Bytes>> unsent_;
-  /// The latest ends, for a process that is introduced only after its end. Oldest first.
+  /// The processes that ended last, in case one is introduced only after its end.
   std::map<ProcessId, Mailbox::Item::Kind> ended_;
   std::deque<ProcessId> order_of_ends_;
 };

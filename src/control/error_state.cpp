@@ -49,7 +49,7 @@ std::exception_ptr ErrorState::error() const {
   Fault cause = fault();
   const RecoveryState recovery = membership_.recovery();
   if (membership_.evicted()) {
-    // To have no quorum in a part of the job says nothing of this rank's place in the whole.
+    // A lost quorum in a subgroup does not evict this rank from the job.
     const bool only_outnumbered =
         !recovery.decision && !recovery.successor && !group_.is_root &&
         std::ranges::count(cause.members, group_.members[group_.rank]) == 0;

@@ -33,7 +33,7 @@ class ErrorState {
   }
 
   bool broken() const { return segment_.control_block.has_fault(); }
-  /// These two are for when it is broken: why, and what calls raise.
+  /// Only for a broken communicator: the fault, and the error that calls raise.
   Fault fault() const { return segment_.control_block.fault(); }
   std::exception_ptr error() const;
   /// What shrink() raises once this rank is evicted, as does a call whose commit decision it cannot

@@ -17,13 +17,12 @@ struct FaultMessage {
   enum class Kind : std::uint32_t {
     fault,    ///< The sender fails every collective from `call` on.
     leaving,  ///< The sender has closed the communicator.
-    inquiry,  ///< Who on your host has not entered `call`?
-    answer,   ///< These.
+    inquiry,  ///< Asks which ranks of the receiver's host have not entered `call`.
+    answer,   ///< Lists those ranks.
   };
 
   Bytes encode() const;
-  /// Throws closeranks::Error unless `bytes` is a control message of a communicator of `size`
-  /// ranks.
+  /// Throws closeranks::Error unless `bytes` is a fault message for a communicator of `size` ranks.
   static FaultMessage decode(ByteSpan bytes, int size);
 
   Kind kind;

@@ -79,7 +79,7 @@ void FaultPropagator::read(int sender, const FaultMessage& message) {
   }
 }
 
-// The ranks of a host end each call together: if one has finished it, the others are sure to.
+// The ranks of a host end each call together, so the furthest rank speaks for all.
 std::uint64_t FaultPropagator::first_unfinished_call() const {
   std::uint64_t finished = 0;
   for (int place = 0; place < std::ssize(topology_.host_ranks()); ++place) {
@@ -157,7 +157,7 @@ std::optional<std::vector<int>> FaultPropagator::find_absent(std::uint64_t call,
   if (!inquiry_ || inquiry_->call != call || now > inquiry_->deadline + kTimeToAnswer) {
     inquire(inquiry_, call, now);
   }
-  // A rank that is behind waits for another, and its own timeout is about to say for whom.
+  // A rank that is still in an earlier call waits for another, which its own timeout will name.
   const auto& [asked, deadline, silent, late, behind] = *inquiry_;
   if (now < deadline && (!silent.empty() || (late.empty() && !behind.empty()))) return std::nullopt;
   return inquiry_->culprits();

@@ -17,9 +17,9 @@
 
 namespace closeranks::internal {
 
-/// Carries a communicator's bad news between hosts. Each rank passes a fault on over the links
-/// that it has open. Whoever waits for a rank has a link to it, so reads the fault there before
-/// that rank's exit, and blames the true culprit.
+/// Carries a communicator's faults between hosts. Each rank passes a fault on over its open links.
+/// A rank that waits for another has a link to it, so the fault arrives before that rank's exit,
+/// and the true culprit is blamed.
 class FaultPropagator final : public Pollable {
  public:
   FaultPropagator(const Group& group, const Topology& topology, ShmControlBlock& control_block);
@@ -27,24 +27,26 @@ class FaultPropagator final : public Pollable {
   const Network& network() const { return network_; }
   /// Drops what the links hold for this communicator's calls, and whatever else comes for them.
   void discard_data();
-  /// The same for its control messages too.
+  /// As discard_data(), and for the communicator's fault messages too.
   void retire();
 
-  /// Reads the control messages that have come, and sends those that are due.
+  /// Reads the fault messages that have come, and sends those that are due.
   void progress() override;
   bool has_news() const { return !box_->empty() || fault_waits_.load(); }
-  /// The same, after reading every open link. Returns a fault that has come, even one that spares
-  /// the current call.
+  /// As progress(), after reading every open link. Returns a remote fault, even one that spares the
+  /// current call.
   std::optional<Fault> catch_up();
-  /// Waits, but not for long over all calls, until what is due to the living has left this host.
+  /// Waits until the fault messages for live ranks have left this host. All calls share one short
+  /// deadline.
   void flush();
 
   /// Whether a remote rank is known to have failed this collective.
   bool failed_remotely(std::uint64_t call) const { return call >= first_failed_call_.load(); }
   bool has_left(int rank) const { return left_[rank].load(); }
 
-  /// Asks every host who has not entered `call`; call again for the answer. If nobody is
-  /// late, it is the leaders that stay silent, or else the ranks that stay in an earlier call.
+  /// Asks every host which ranks have not entered `call`; call again for the answer. If no rank is
+  /// late, the answer is the hosts' leaders that did not reply, or else the ranks in an earlier
+  /// call.
   std::optional<std::vector<int>> find_absent(std::uint64_t call, TimePoint now);
   /// The same question for `closeranks status`, kept apart so that no timeout gets a stale answer.
   void begin_survey(std::uint64_t call);

@@ -11,15 +11,15 @@
 
 namespace closeranks::internal {
 
-/// A communicator's place on its process's MembershipProtocol, for the threads that make and drive
-/// its calls. The doorbell rings when there is news.
+/// A thread-safe handle on one communicator's state in the MembershipProtocol. The doorbell rings
+/// when the state changes.
 class MembershipHandle {
  public:
   explicit MembershipHandle(GroupId group) : group_(group) {}
 
   /// Has the survivors seek a commit decision, unless they already do.
   void start_agreement(const Fault& cause);
-  /// This rank cannot take the commit decision, so it must not go on with those who do.
+  /// This rank could not honour a decision to commit, so it leaves without a vote and is evicted.
   void abstain();
   void ask_to_shrink(const std::vector<int>& excluded);
   void close();

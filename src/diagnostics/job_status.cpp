@@ -94,7 +94,7 @@ class JobStatus {
       if (!ranks.empty()) out << where << spell_ranks(ranks) << ".\n";
     }
     for (const std::string& fault : faults_) out << "Fault: " << fault << ".\n";
-    out << verdict();
+    out << summary();
     return out.str();
   }
 
@@ -199,7 +199,7 @@ class JobStatus {
     return listed(ranks);
   }
 
-  std::string verdict() const {
+  std::string summary() const {
     const auto answered = [](const Answer& answer) { return answer.report.has_value(); };
     if (std::ranges::none_of(answers_, answered)) return "";
     if (awaited_.empty())

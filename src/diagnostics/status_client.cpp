@@ -127,7 +127,7 @@ void ask_at_once(std::span<const StatusSocket> servers, std::vector<Answer>& ans
   }
 }
 
-/// Asks the desks that are `wanted`, and takes them off the list.
+/// Asks the status servers that are `wanted`, and takes them off the list.
 template <class Wanted>
 void ask_some(std::vector<StatusSocket>& servers, std::vector<Answer>& answers, Wanted&& wanted) {
   const auto others = std::stable_partition(servers.begin(), servers.end(), wanted);

@@ -21,7 +21,7 @@ std::shared_ptr<CommunicatorImpl> form(Group group, const Waiter& waiter, Second
                                        const char* during, CommunicatorImpl* parent = nullptr,
                                        CommunicatorImpl* predecessor = nullptr);
 
-/// Waits until all ranks have formed it.
+/// Waits until all ranks have created the communicator.
 void await_all_ranks(CommunicatorImpl& impl, const Waiter& waiter, const char* during);
 
 /// As Communicator::split; null for a rank without a color.

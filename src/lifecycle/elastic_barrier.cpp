@@ -107,8 +107,8 @@ std::shared_ptr<CommunicatorImpl> BarrierSubgroups::find_or_form(const Group& gr
   }
 }
 
-// Forming would show only whether a host's leader is missing. An empty OOB message says "here", and
-// any other why the sender has given up.
+// Creating the communicator would show only whether a host's leader is missing. An empty OOB
+// message says "here", and any other says why the sender has given up.
 void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) const {
   const auto inbox = OobQueue::open(group.id);
   std::vector<ProcessId> processes;
@@ -119,7 +119,7 @@ void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) con
   }
   ControlThread::get().send(processes, group.id, {});
 
-  // A rank may have given up and left already. Why it did is then among the OOB messages that came
+  // A rank may have given up and left already. Its reason is then among the OOB messages that came
   // early.
   const auto delivered = std::make_shared<std::atomic<bool>>(false);
   ControlThread::get().post_to_protocol([delivered](MembershipProtocol& /*protocol*/) {

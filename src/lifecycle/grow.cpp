@@ -24,9 +24,8 @@ constexpr std::chrono::seconds kTimeToAnswerMembers{3};
 
 ProcessId process_of(const FullPeerInfo& full) { return full.info.address.process; }
 
-/// A newcomer's last join requests lie at the join listener until the next grow(). By then it may
-/// have been evicted for its silence, and to vet it again would stall the job. Each init() makes a
-/// new peer info.
+/// A newcomer's last join requests stay queued until the next grow(). By then the newcomer may have
+/// been evicted for silence, and probing it again would stall the job. Each init() sends new bytes.
 class AdmittedInfos {
  public:
   void add(const std::string& info) {
@@ -74,8 +73,8 @@ std::vector<FullPeerInfo> gather_infos(CommunicatorImpl& impl, const Bytes& mine
 /// One call of grow(). All members take the same steps, since they act only on what they gathered.
 class GrowOperation {
  public:
-  GrowOperation(CommunicatorImpl& old, int count, Seconds timeout, const TakeJoinRequests& lobby)
-      : old_(old), count_(count), waiter_(timeout, watch_descriptors()), lobby_(lobby) {
+  GrowOperation(CommunicatorImpl& old, int count, Seconds timeout, const TakeJoinRequests& source)
+      : old_(old), count_(count), waiter_(timeout, watch_descriptors()), source_(source) {
     for (const auto& peer_liveness : old.group().liveness) members_.insert(peer_liveness->process);
   }
 
@@ -83,7 +82,7 @@ class GrowOperation {
   std::shared_ptr<CommunicatorImpl> run() {
     while (true) {
       const bool expired = gather_requests();
-      // Only now, since one that came early may have given up since.
+      // Probed only now, since a newcomer that came early may have given up.
       if (!candidates_.empty() && std::ssize(candidates_) >= count_) {
         or_abort([&] { candidates_ = probe(candidates_); });
       }
@@ -114,8 +113,8 @@ class GrowOperation {
   Bytes own_requests() const {
     Bytes requests;
     try {
-      if (lobby_ ? old_.rank() != 0 : old_.machines().local_rank() != 0) return requests;
-      for (const std::string& info : lobby_ ? lobby_() : take_join_requests()) {
+      if (source_ ? old_.rank() != 0 : old_.machines().local_rank() != 0) return requests;
+      for (const std::string& info : source_ ? source_() : take_join_requests()) {
         if (!per_process<AdmittedInfos>().contains(info)) put_list(requests, info);
       }
     } catch (const std::exception& error) {
@@ -165,7 +164,8 @@ class GrowOperation {
     return mine;
   }
 
-  /// Those that answer every member. A join request may be stale, and a newcomer out of reach.
+  /// The candidates that answer every member. A join request may be stale, or its sender out of
+  /// reach.
   std::vector<FullPeerInfo> probe(const std::vector<FullPeerInfo>& candidates) {
     const GroupId topic{old_.group().id.communicator, UINT64_MAX - 1};
     const auto inbox = OobQueue::open(topic);
@@ -240,7 +240,7 @@ class GrowOperation {
   CommunicatorImpl& old_;
   const int count_;
   const Waiter waiter_;
-  const TakeJoinRequests& lobby_;
+  const TakeJoinRequests& source_;
   std::set<ProcessId> members_;
   std::vector<FullPeerInfo> candidates_;
 };
@@ -265,7 +265,7 @@ std::shared_ptr<CommunicatorImpl> accept_grant(const JoinGrant& grant,
 
 std::shared_ptr<CommunicatorImpl> grow(CommunicatorImpl& old, int count,
                                        std::optional<Seconds> timeout,
-                                       const TakeJoinRequests& lobby) {
+                                       const TakeJoinRequests& source) {
   old.require_open();
   const LifecycleScope scope;
   const Group& group = old.group();
@@ -284,7 +284,7 @@ std::shared_ptr<CommunicatorImpl> grow(CommunicatorImpl& old, int count,
     throw;
   }
   const Phase phase("grow");
-  return GrowOperation(old, count, timeout.value_or(old.error_state().timeout()), lobby).run();
+  return GrowOperation(old, count, timeout.value_or(old.error_state().timeout()), source).run();
 }
 
 }  // namespace closeranks::internal

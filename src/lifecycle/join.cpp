@@ -19,11 +19,11 @@ namespace {
 constexpr std::chrono::milliseconds kBetweenRequests{50};
 constexpr std::chrono::seconds kTimeToAnswerIntroduction{3};
 
-/// Takes the members' OOB messages for the life of the process, since a grant that it does not
-/// take up must be declined: the members would wait for its vote.
+/// Takes the members' OOB messages even after init() has given up. An unused grant must be
+/// declined, or the members would wait for this process's vote.
 class JoinHandler final : public ControlThread::OobHandler {
  public:
-  /// OOB messages are kept for as long as it lives.
+  /// OOB messages are kept only during this scope.
   class Scope {
    public:
     Scope() : handler_(per_process<JoinHandler>()) {
@@ -81,7 +81,7 @@ void answer_introduction(const FullPeerInfo& mine, ProcessId member, Reader intr
     pair_with(mine, FullPeerInfo::decode(std::string(as_text(introduction.rest()))),
               Waiter(kTimeToAnswerIntroduction));
   } catch (const Timeout&) {
-    return;  // It has frozen, and the others will find that out.
+    return;  // The member has frozen, which the others will find out.
   }
   ControlThread::get().watch(member);
   ControlThread::get().send({member}, topic, {});

@@ -43,7 +43,7 @@ Group JoinGrant::group() const {
   const auto own =
       std::ranges::find(infos, Endpoint::get().address().process,
                         [](const FullPeerInfo& full) { return full.info.address.process; });
-  if (own == infos.end()) throw Error("a peer sent an invitation for another process");
+  if (own == infos.end()) throw Error("a peer sent a join grant for another process");
   return {id, static_cast<int>(own - infos.begin()), members, elastic, origins, width, next_id};
 }
 

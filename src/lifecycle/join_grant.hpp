@@ -21,7 +21,7 @@ struct JoinGrant {
   static JoinGrant decode(ByteSpan bytes);
 
   void add_newcomer(const FullPeerInfo& info);
-  /// Without ways or tree. Throws closeranks::Error unless this process is invited.
+  /// Without routes or tree. Throws closeranks::Error unless the grant lists this process.
   Group group() const;
 
   GroupId id;

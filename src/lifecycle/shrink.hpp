@@ -5,7 +5,7 @@
 
 #include "runtime/communicator_impl.hpp"
 
-// What a program does about a fault. Each is as the Communicator's method of that name.
+// Recovery from a fault. Each function is the Communicator's method of the same name.
 namespace closeranks::internal {
 
 std::shared_ptr<CommunicatorImpl> shrink(CommunicatorImpl& old, const std::vector<int>& exclude);

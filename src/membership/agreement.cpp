@@ -6,7 +6,7 @@
 namespace closeranks::internal {
 namespace {
 
-// Telling everyone of each rank that becomes ready would take a quadratic number of notes.
+// Announcing each rank that becomes ready would take a quadratic number of messages.
 constexpr std::chrono::milliseconds kBetweenPolls{20};
 
 }  // namespace
@@ -41,7 +41,8 @@ void Agreement::demote(int rank, MemberStatus member_status) {
     voter.witnessed = member_status == MemberStatus::dead && detector_.witnessed(process);
   }
   if (member_status == MemberStatus::suspected) {
-    // Any later lease reaches it after this note, and so is of no use to it here.
+    // A later lease reaches the suspect after this message, so the lease does not count in this
+    // agreement.
     send(rank, {AgreementMessage::Kind::suspect});
     voter.lease_ends = detector_.granted_until(process);
   }
@@ -73,7 +74,7 @@ void Agreement::receive(int sender, const AgreementMessage& message, TimePoint n
   }
   if (message.kind == Kind::departed) return demote(sender, MemberStatus::departed);
   if (message.kind == Kind::suspect) {
-    // It will never claim to have witnessed our death, so its lease no longer binds us.
+    // The sender will never claim to have witnessed our death, so its lease no longer binds us.
     demote(sender, MemberStatus::suspected);
     voters_[sender].lease_ends = {};
     return;
@@ -219,7 +220,7 @@ bool Agreement::is_quorum() const {
 }
 
 Outcome Agreement::choose() const {
-  // If an earlier view decided, all of it had accepted, and this view is a part of it.
+  // If an earlier view decided, all its ranks had accepted, and this view is a subset of them.
   if (accepted_ &&
       whole_view([this](const Voter& voter) { return voter.status->outcome == accepted_; })) {
     return *accepted_;

@@ -38,19 +38,19 @@ class Agreement {
   void report(Report report);
   /// `message` must fit the participants.
   void receive(int sender, const AgreementMessage& message, TimePoint now);
-  /// Acts on what it and the detector now know. Returns when to call it again at the latest.
+  /// Acts on the messages and the detector's findings. Returns the latest time for the next call.
   TimePoint advance(TimePoint now);
   std::vector<Addressed> take_messages() { return std::exchange(outbox_, {}); }
 
   const std::optional<Outcome>& decided() const { return decided_; }
-  /// Whether it has ended for this rank. Without an outcome, its side was no quorum.
+  /// Whether the agreement has ended for this rank. With no outcome, the rank's side had no quorum.
   bool over() const { return decided_ || defeated_; }
   /// The ranks that were not ready when the coordinator last said so.
   const std::vector<int>& awaited() const { return awaited_; }
 
  private:
   struct Voter {
-    TimePoint lease_ends;  ///< While it is suspected and has not acknowledged that.
+    TimePoint lease_ends;  ///< While the voter is suspected and has not acknowledged that.
     bool witnessed = false;
     // For the coordinator.
     std::optional<AgreementMessage> status;

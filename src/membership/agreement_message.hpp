@@ -7,12 +7,12 @@
 // What the ranks of one agreement tell each other. Ranks are numbered as in the communicator.
 namespace closeranks::internal {
 
-/// What one rank believes of another. It only ever moves down this list.
+/// What one rank believes of another. The status only ever moves down this list.
 enum class MemberStatus : std::uint8_t {
   in,
   suspected,  ///< Silent or out of reach. It may be alive, and voting on the other side.
   dead,
-  departed,  ///< It has never voted in this agreement, and never will.
+  departed,  ///< Has never voted in this agreement, and never will.
 };
 
 /// What a rank brings to an agreement.
@@ -20,8 +20,8 @@ struct Report {
   bool operator==(const Report&) const = default;
 
   bool ready = false;
-  bool leaving = false;        ///< It votes, but is to be no member afterwards.
-  std::uint64_t prepared = 0;  ///< How many collectives it has the result of.
+  bool leaving = false;        ///< The rank votes, but is no member afterwards.
+  std::uint64_t prepared = 0;  ///< How many collectives the rank has the result of.
   std::vector<int> excluded;
 };
 
@@ -51,7 +51,7 @@ struct AgreementMessage {
   std::optional<Outcome> outcome;  ///< In a status, the last one that the sender accepted.
   std::vector<int> ranks;          ///< In a status, those whose death the sender witnessed.
   Report report;
-  bool may_vote = false;  ///< Whether those it shuns can no longer hold a lease from it.
+  bool may_vote = false;  ///< Whether the sender's leases to its suspects have all run out.
 };
 
 }  // namespace closeranks::internal

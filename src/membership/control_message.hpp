@@ -26,7 +26,7 @@ struct ControlMessage {
   Bytes encode() const;
   /// Throws closeranks::Error for malformed bytes.
   static ControlMessage decode(ByteSpan bytes);
-  /// Whether the note is one of an participants of `size`.
+  /// Whether the body is valid for `size` participants.
   bool fits(int size) const;
 
   Kind kind;

@@ -69,8 +69,8 @@ bool FailureDetector::any_fading(TimePoint now) const {
 FailureDetector::Beat FailureDetector::advance(TimePoint now) {
   excuse_own_freeze(now);
   Beat beat{{}, {}, kNever};
-  // Those who went quiet together fall silent together. A process that has turned deaf would else
-  // denounce them one by one to the rest, who still hear it, and so use up their quorum.
+  // Peers that went quiet together are reported together. A process that cannot receive would
+  // otherwise report each peer as failed in turn, and so use up the others' quorum.
   const Clock::duration grace = any_fading(now) ? limit_ / 2 : Clock::duration();
   for (auto& [process, record] : records_) {
     if (record.dead) continue;

@@ -34,7 +34,7 @@ class FailureDetector {
   /// The answer to the ping that was sent at `asked`. `span` is the other process's limit.
   void take_lease(ProcessId process, TimePoint asked, Clock::duration span);
   void learn_of_death(ProcessId process, TimePoint now);
-  /// It may be alive, but no message will get through again.
+  /// The process may be alive, but no message will get through again.
   void lose_touch(ProcessId process);
 
   struct Beat {

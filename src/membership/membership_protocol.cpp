@@ -77,7 +77,7 @@ void MembershipProtocol::receive(ProcessId sender, ByteSpan bytes, TimePoint now
   detector_.hear(sender, now);
   if (message.kind == ControlMessage::Kind::ping) {
     detector_.grant_lease(sender, now);
-    progress_.mail.push_back(
+    progress_.outgoing.push_back(
         {sender,
          ControlMessage{ControlMessage::Kind::pong, message.asked, detector_.limit()}.encode()});
   } else if (message.kind == ControlMessage::Kind::pong) {
@@ -86,9 +86,9 @@ void MembershipProtocol::receive(ProcessId sender, ByteSpan bytes, TimePoint now
     take_closing(sender, message);
   } else if (const auto tombstone = tombstones_.find(message.group);
              tombstone != tombstones_.end()) {
-    answer_for_the_closed(tombstone->second.answers, received);
+    answer_straggler(tombstone->second.answers, received);
   } else if (departed_.contains(message.group)) {
-    answer_for_the_closed({final_answer({}), final_answer({})}, received);
+    answer_straggler({final_answer({}), final_answer({})}, received);
   } else {
     find(message.group);
     unread_[message.group].push_back(std::move(received));
@@ -101,7 +101,8 @@ MembershipProtocol::Progress MembershipProtocol::advance(TimePoint now) {
   progress_.next = beat.next;
   progress_.silence_changed = std::move(beat.changed);
   for (const ProcessId process : beat.to_ping) {
-    progress_.mail.push_back({process, ControlMessage{ControlMessage::Kind::ping, now}.encode()});
+    progress_.outgoing.push_back(
+        {process, ControlMessage{ControlMessage::Kind::ping, now}.encode()});
   }
   for (const GroupId group : active) {
     if (const auto record = groups_.find(group); record != groups_.end()) {
@@ -149,7 +150,7 @@ TimePoint MembershipProtocol::advance(GroupId group, GroupRecord& record, Round 
   if (!agreement && ((first == unread.end() && !wanted) || !begin(record, round, now))) {
     if (!recovery.evicted) return kNever;
     std::for_each(first, unread.end(), [this](const Received& received) {
-      answer_for_the_closed({final_answer({}), final_answer({})}, received);
+      answer_straggler({final_answer({}), final_answer({})}, received);
     });
     unread.erase(first, unread.end());
     return kNever;
@@ -179,7 +180,7 @@ TimePoint MembershipProtocol::advance(GroupId group, GroupRecord& record, Round 
                                  round,
                                  std::move(body),
                                  round == Round::commit ? recovery.cause : ""};
-    progress_.mail.push_back({processes[rank], message.encode()});
+    progress_.outgoing.push_back({processes[rank], message.encode()});
   }
 
   const std::optional<Outcome>& outcome = agreement->decided();
@@ -213,10 +214,10 @@ bool MembershipProtocol::begin(GroupRecord& record, Round round, TimePoint now) 
 void MembershipProtocol::add_tombstone(GroupId group, const FinalAnswers& answers,
                                        const Participants& participants) {
   if (const auto unread = unread_.extract(group)) {
-    for (const Received& received : unread.mapped()) answer_for_the_closed(answers, received);
+    for (const Received& received : unread.mapped()) answer_straggler(answers, received);
   }
   const auto tell = [&](ProcessId process, ControlMessage::Kind kind) {
-    progress_.mail.push_back({process, ControlMessage{kind, {}, {}, group}.encode()});
+    progress_.outgoing.push_back({process, ControlMessage{kind, {}, {}, group}.encode()});
   };
   const std::set<ProcessId> closed_by = std::move(closed_by_[group]);
   closed_by_.erase(group);
@@ -244,7 +245,7 @@ void MembershipProtocol::take_closing(ProcessId sender, const ControlMessage& me
     std::erase(tombstone->second.stragglers, sender);
     drop_spent_tombstones();
   } else if (asks && departed_.contains(message.group)) {
-    progress_.mail.push_back(
+    progress_.outgoing.push_back(
         {sender, ControlMessage{ControlMessage::Kind::closed_too, {}, {}, message.group}.encode()});
   } else if (asks) {
     closed_by_[message.group].insert(sender);
@@ -265,12 +266,11 @@ void MembershipProtocol::forget(ProcessId process) {
   if (!groups_with_.contains(process)) detector_.forget(process);
 }
 
-void MembershipProtocol::answer_for_the_closed(const FinalAnswers& answers,
-                                               const Received& received) {
+void MembershipProtocol::answer_straggler(const FinalAnswers& answers, const Received& received) {
   const ControlMessage& message = received.message;
   if (!message.body.has_view()) return;
   const AgreementMessage& body = answers[static_cast<std::size_t>(message.round)];
-  progress_.mail.push_back(
+  progress_.outgoing.push_back(
       {received.sender,
        ControlMessage{ControlMessage::Kind::agreement, {}, {}, message.group, message.round, body}
            .encode()});

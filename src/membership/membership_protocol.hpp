@@ -33,7 +33,7 @@ struct RecoveryState {
 /// long as any get through, and calls advance() after each batch of other calls.
 class MembershipProtocol {
  public:
-  struct Mail {
+  struct Outgoing {
     ProcessId to;
     Bytes message;
   };
@@ -42,14 +42,14 @@ class MembershipProtocol {
 
   FailureDetector& detector() { return detector_; }
 
-  /// Notes that came for the group before this are kept.
+  /// Messages that came for the group before it opened are kept.
   void open(GroupId group, Participants participants, bool elastic);
   /// The rank still sees an agreement through if it has begun. Unless the group's next epoch has
   /// been opened, the rank has departed from that too. The group need not be open.
   void close(GroupId group);
 
   void start_agreement(GroupId group, std::string cause);
-  /// With nothing prepared, the rank abstains: it could not take every commit decision.
+  /// With no count, the rank abstains, since it could not honour every commit decision.
   void seal(GroupId group, std::optional<std::uint64_t> prepared);
   /// Asks for the next epoch, without the `excluded` ranks. It may be called again with more.
   void ask_to_shrink(GroupId group, const std::vector<int>& excluded);
@@ -67,7 +67,7 @@ class MembershipProtocol {
   void receive(ProcessId sender, ByteSpan bytes, TimePoint now);
 
   struct Progress {
-    std::vector<Mail> mail;
+    std::vector<Outgoing> outgoing;
     std::vector<std::pair<GroupId, RecoveryState>> news;
     std::vector<ProcessId> silence_changed;
     std::vector<ProcessId> unneeded;  ///< No group that is open here has them any more.
@@ -94,7 +94,7 @@ class MembershipProtocol {
   /// What a straggler is told of a group that has closed here, by Round.
   using FinalAnswers = std::array<AgreementMessage, 2>;
 
-  /// It is kept until each of the others has closed the group too, or is unreachable.
+  /// Kept until each of the other members has closed the group too, or is unreachable.
   struct Tombstone {
     FinalAnswers answers;
     std::vector<ProcessId> stragglers;
@@ -108,7 +108,7 @@ class MembershipProtocol {
                      const Participants& participants = {});
   void take_closing(ProcessId sender, const ControlMessage& message);
   void drop_spent_tombstones();
-  void answer_for_the_closed(const FinalAnswers& answers, const Received& received);
+  void answer_straggler(const FinalAnswers& answers, const Received& received);
   void release(const Participants& participants);
 
   FailureDetector detector_;

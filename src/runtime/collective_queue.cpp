@@ -176,8 +176,8 @@ TimePoint CollectiveQueue::supervise(TimePoint now, Request* /*awaited*/) {
     const TimePoint deadline = watchdog_.decision_deadline(*first_, now);
     return settle(now >= deadline) || now >= deadline ? kNever : deadline;
   }
-  // Bad news is read before the flags and the links. A rank that finished this call and then left
-  // had done its part, which then shows too, and its leaving fails nothing.
+  // Faults are read before the peers' data. If a rank finished this call and then left, its data is
+  // seen too, and its leaving fails nothing.
   error_state_.refresh();
   std::vector<int> gone = error_state_.all_gone();
   const bool broken = error_state_.broken();

@@ -210,7 +210,7 @@ Work CommunicatorImpl::work_for(const std::shared_ptr<Request>& request) {
   return work;
 }
 
-// The wait is not interrupted, so it does not drive; the progress thread does.
+// A destructor cannot throw for an interrupt, so this leaves the driving to the progress thread.
 void CommunicatorImpl::abandon(Request& request) noexcept {
   if (inherited()) return;
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);

@@ -36,7 +36,7 @@ class ServiceShare {
   virtual void await_stop() = 0;
 };
 
-/// What stands behind a Communicator, in C++ and in Python. Pending requests keep it alive.
+/// The state behind a communicator in every language. Pending requests keep the object alive.
 class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorImpl>,
                                ControlThread::Client {
  public:
@@ -68,8 +68,8 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   Work run_plain(const PlainCall& call, Mode mode);
   /// Calls that are all checked before any of them moves data. The Work is that of the last.
   Work run_batch(std::vector<Call> calls, Mode mode, Results results = Results::separate);
-  /// Takes the turn of a call whose arguments are bad, so that the other ranks raise Mismatch. The
-  /// caller raises its own error afterwards.
+  /// Gives a call with bad arguments its place in the order, so that the other ranks raise
+  /// Mismatch. The caller raises its own error afterwards.
   void run_rejected(Collective collective, const std::string& reason, Mode mode);
   Work send(Array input, int destination, std::int64_t tag, Mode mode);
   Work recv(Array output, int source, std::int64_t tag, Mode mode);
@@ -154,7 +154,7 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   std::mutex succession_;
 };
 
-/// For an exception that is being handled. It completes "rank N ...".
+/// Describes the exception that is being handled, in words that complete "rank N ...".
 std::string describe_current_failure(const char* during);
 
 }  // namespace closeranks::internal

@@ -43,7 +43,8 @@ struct PendingCall {
   bool background;
   TimePoint stalled_since;  ///< kNever while it moves.
   std::vector<int> awaited;
-  bool holds_up = true;  ///< As RankReport::Wait's.
+  bool holds_up =
+      true;  ///< False for a background send or recv that the program does not wait for yet.
   std::size_t more = 0;  ///< Requests that are queued behind it.
   bool awaits_decision = false;
   std::uint64_t call_number = 0;  ///< Only for a collective that is running across hosts.

@@ -11,8 +11,8 @@
 
 namespace closeranks::internal {
 
-/// What the transports have for the process as a whole: messages, and news of other processes.
-/// Any thread drops items; one takes them.
+/// The control thread's input from the transports: control messages, and news of other processes.
+/// Any thread adds items.
 class Mailbox {
  public:
   struct Item {
@@ -43,7 +43,7 @@ class Mailbox {
     return std::exchange(items_, {});
   }
 
-  /// It rings for each item.
+  /// Rings for each item.
   Doorbell& doorbell() { return doorbell_; }
 
  private:

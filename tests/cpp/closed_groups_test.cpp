@@ -62,7 +62,7 @@ class Protocols {
         for (const auto& [sender, message] : std::exchange(messages_[rank], {}))
           all_[rank].receive(sender, message, now_);
         MembershipProtocol::Progress progress = all_[rank].advance(now_);
-        for (auto& [receiver, message] : progress.mail)
+        for (auto& [receiver, message] : progress.outgoing)
           messages_[receiver].emplace_back(rank, std::move(message));
         for (const auto& [group, news] : progress.news) latest[rank] = news;
       }

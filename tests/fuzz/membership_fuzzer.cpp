@@ -118,7 +118,7 @@ class MembershipFuzzer {
   /// Whatever it was told, what it passes on must be safe to index with.
   void advance() {
     const MembershipProtocol::Progress progress = protocol_.advance(now_);
-    for (const auto& [receiver, bytes] : progress.mail) {
+    for (const auto& [receiver, bytes] : progress.outgoing) {
       const ControlMessage message = ControlMessage::decode(bytes);
       require(receiver != static_cast<ProcessId>(rank_));
       require(message.kind != ControlMessage::Kind::agreement || message.fits(size_));

@@ -111,14 +111,14 @@ void World::step(int index) {
   stage_.wake(index, process.time_of(progress.next));
   spread_news(index, progress);
 
-  const unsigned kinds_sent = inspect(index, progress.mail);
+  const unsigned kinds_sent = inspect(index, progress.outgoing);
   const bool ambushed = springs_ambush(kinds_sent);
   Fault* fault = ambushed ? &stage_.scenario.faults[next_fault_] : nullptr;
   Time departure = stage_.now;
   if (ambushed && fault->ambush.value().strikes_sender) fault->victims = {index};
   const bool freezes = ambushed && fault->kind == Fault::Kind::freeze &&
                        std::ranges::count(fault->victims, index) != 0;
-  for (auto& [receiver, message] : progress.mail) {
+  for (auto& [receiver, message] : progress.outgoing) {
     if (freezes && stage_.random.one_in(3)) departure = stage_.now + fault->span;
     network_.send(index, static_cast<int>(receiver), std::move(message), departure);
   }
@@ -169,10 +169,10 @@ void World::spread_news(int index, const MembershipProtocol::Progress& progress)
   if (!progress.news.empty() || !progress.silence_changed.empty()) stage_.wake(index, stage_.now);
 }
 
-unsigned World::inspect(int sender, const std::vector<MembershipProtocol::Mail>& mail) {
+unsigned World::inspect(int sender, const std::vector<MembershipProtocol::Outgoing>& outgoing) {
   unsigned kinds = 0;
   const Bytes* previous = nullptr;
-  for (const auto& [receiver, bytes] : mail) {
+  for (const auto& [receiver, bytes] : outgoing) {
     // Decoding heartbeats, and each copy of what the coordinator sends to all, would slow the run
     // down.
     if (Reader(bytes).get<ControlMessage::Kind>() != ControlMessage::Kind::agreement) continue;

@@ -40,7 +40,7 @@ class World {
   void take(Process& process, const Network::Delivery& delivery, TimePoint clock);
   void spread_news(int index, const MembershipProtocol::Progress& progress);
   /// Returns a bit for each AgreementMessage::Kind in the mail.
-  unsigned inspect(int sender, const std::vector<MembershipProtocol::Mail>& mail);
+  unsigned inspect(int sender, const std::vector<MembershipProtocol::Outgoing>& outgoing);
   void trace(int sender, ProcessId receiver, const ControlMessage& message) const;
   bool springs_ambush(unsigned kinds_sent);
 

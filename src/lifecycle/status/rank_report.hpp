@@ -29,7 +29,8 @@ struct RankReport {
     std::vector<int> awaited;
     /// Not so for a background send or recv, until the program waits for it.
     bool holds_up = true;
-    /// In init(): the same for all who meet. `awaited` then lists them all, come or not.
+    /// In init(): an id that all ranks of the rendezvous share. `awaited` then lists them all, come
+    /// or not.
     std::uint64_t meeting = 0;
     /// A background collective for which no thread waits: the program may yet act on its own.
     bool unattended = false;

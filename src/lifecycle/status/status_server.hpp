@@ -19,7 +19,7 @@ class Phase {
   using Awaited = std::function<std::vector<int>()>;
 
   explicit Phase(const char* name, Awaited awaited = {}) : Phase(name, std::move(awaited), 0, -1) {}
-  /// The meeting of `members` in init().
+  /// The rendezvous of `members` in init().
   static Phase of_init(int rank, const std::vector<int>& members);
   Phase(const Phase&) = delete;
   Phase& operator=(const Phase&) = delete;

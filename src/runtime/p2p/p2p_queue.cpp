@@ -311,7 +311,7 @@ TimePoint P2pQueue::still_since(const Transfer& transfer) const {
 TimePoint P2pQueue::supervise(TimePoint now, Request* awaited) {
   const std::lock_guard lock(mutex_);
   if (idle()) return kNever;
-  // Bad news is read before the frames, so whatever a rank sent before it left is delivered.
+  // Faults are read before the frames, so whatever a rank sent before it left is delivered.
   error_state_.refresh();
   const std::vector<int> gone = error_state_.all_gone();
   const bool broken = error_state_.broken();

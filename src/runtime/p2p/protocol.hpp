@@ -32,10 +32,9 @@ struct Transfer : Request {
   Deadline deadline;
 };
 
-/// The head of each frame. An eager message is a single `eager` frame. A rendezvous starts with an
-/// `request_to_send`; once a receive matches it, the answer is `clear_to_send`, and the bytes
-/// follow: in `data` frames on one host, as bulk between hosts. So only eager messages are ever
-/// buffered.
+/// The head of each frame. An eager message is a single `eager` frame. A rendezvous starts with a
+/// `request_to_send`; once a receive matches, the answer is `clear_to_send`, and the bytes follow:
+/// in `data` frames on one host, as bulk between hosts. So only eager messages are ever buffered.
 struct Envelope {
   enum class Kind : std::uint8_t {
     eager,

@@ -54,7 +54,7 @@ void CallLog::end_in_full(const Entry& entry, int source, std::exception_ptr& er
   } catch (const Mismatch& mismatch) {
     account = std::string("Mismatch: ") + mismatch.what();
     event.kind = TraceEvent::Kind::harmless_end;
-    // That of a send and a recv names both calls already.
+    // The Mismatch of a send and a recv names both calls already.
     if (record.kind == CallRecord::Kind::collective) error = with_ending(mismatch, quote(entry));
   } catch (const Timeout& timeout) {
     account = std::string("Timeout: ") + timeout.what();

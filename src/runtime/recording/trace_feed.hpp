@@ -9,7 +9,7 @@
 
 namespace closeranks::internal {
 
-/// This process's line to `closeranks trace`.
+/// This process's connection to `closeranks trace`.
 class TraceFeed {
  public:
   /// Null unless the job is traced.

@@ -34,7 +34,7 @@ struct TraceEvent {
     harmless_end,
   };
 
-  /// An object that lives as long as a span tells it from the process's others.
+  /// A span's id is the address of an object that lives as long as the span.
   static std::uint64_t span_at(const void* object) {
     return reinterpret_cast<std::uintptr_t>(object);
   }

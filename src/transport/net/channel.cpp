@@ -79,7 +79,7 @@ void Channel::arm(Sleepers kind) {
 
 void Channel::abandon() {
   const std::lock_guard lock(link_->mutex_);
-  link_->writer_.let_go(*flow_);
+  link_->writer_.release_memory_of(*flow_);
   flow_->abandon();
 }
 

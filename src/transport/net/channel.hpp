@@ -8,9 +8,9 @@
 
 namespace closeranks::internal {
 
-/// One communicator's use of a link. It carries whole messages in order and, apart from those, a
-/// sequence of bulk bytes that go from the sender's memory to the receiver's with no copy between.
-/// Nothing blocks. A position is a count of bulk bytes since the channel began.
+/// One communicator's use of a link. A channel carries whole messages in order and, apart from
+/// those, a sequence of bulk bytes, which TCP takes from the sender's memory and puts in the
+/// receiver's. Nothing blocks. A position is a count of bulk bytes since the channel began.
 class Channel {
  public:
   /// The group must not have been retired.

@@ -11,7 +11,7 @@ namespace closeranks::internal {
 /// By rank; null for those that share memory with this one.
 using Links = std::vector<std::shared_ptr<Link>>;
 
-/// A communicator's channels on one lane, made as they are needed. For one thread at a time.
+/// A communicator's channels of one traffic class, made as needed. For one thread at a time.
 class Channels {
  public:
   Channels(const Links& links, GroupId group, TrafficClass traffic_class)

@@ -67,7 +67,7 @@ bool Dial::goes_on(Attempt& attempt, TimePoint now) {
   const bool declined = state == Handshake::State::declined;
   if (!declined && !connection.failed()) return true;
 
-  // Declined: the peer is dialling us, and its dial has priority. Reset: it may have been crowded.
+  // A peer declines if its own dial has priority, and resets if too many connections were waiting.
   outcomes_[attempt.address] =
       declined ? "it meant to connect to us instead" : connection.failure();
   if ((declined || connection.error == ECONNRESET) && retries_left_-- > 0) {

@@ -79,7 +79,7 @@ bool FrameWriter::write_to(Stream& stream, std::uint64_t receipt) {
   return written_ != before;
 }
 
-void FrameWriter::let_go(const Flow& flow) {
+void FrameWriter::release_memory_of(const Flow& flow) {
   if (!busy_with(flow)) return;
   Bytes rest;
   append(rest, body_left_);

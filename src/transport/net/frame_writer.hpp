@@ -18,7 +18,7 @@ class FrameWriter {
   /// False if nothing could be written.
   bool write_to(Stream& stream, std::uint64_t receipt);
   /// Stops using the memory that `flow` was sending from. A frame that has begun still ends well.
-  void let_go(const Flow& flow);
+  void release_memory_of(const Flow& flow);
   /// Once the stream has ended.
   void free_memory() { body_left_ = owned_body_ = Bytes(); }
 

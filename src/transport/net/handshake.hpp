@@ -40,10 +40,10 @@ class Handshake {
   std::uint64_t dialler() const { return hello_.dialler; }
   Fabric fabric() const { return hello_.ucx != 0 ? Fabric::ucx : Fabric::tcp; }
 
-  /// How many bytes feed() takes at most. What follows the handshake is none of its business.
+  /// How many bytes feed() takes at most, so that none of the stream after the handshake is read.
   std::size_t wanted() const;
   void feed(std::string_view bytes);
-  /// A dialler sends its proof; a listener its commit decision, which is `take`.
+  /// A dialler sends its proof, and a listener whether it will `take` the connection.
   void answer(bool take = true);
   std::string take_output() { return std::exchange(output_, {}); }
 

@@ -11,7 +11,7 @@
 namespace closeranks::internal {
 namespace {
 
-// Messages travel as the control messages of this group.
+// The control thread's messages travel as the control frames of this group.
 constexpr GroupId kWholeProcess{0, 0};
 constexpr std::size_t kOnePacket = 1280;
 
@@ -26,7 +26,7 @@ void Link::want() {
   State unused = State::unused;
   if (state() == unused && state_.compare_exchange_strong(unused, State::dialling)) {
     services_.mailbox.drop({Mailbox::Item::Kind::linked, process_});
-    services_.call_network(process_);
+    services_.notify_network(process_);
   }
 }
 
@@ -92,7 +92,7 @@ void Link::give_up() {
 }
 
 // While waiters poll, the descriptor is not watched: each packet would wake this thread too.
-void Link::look_after(bool alerted) {
+void Link::service(bool alerted) {
   const std::lock_guard lock(mutex_);
   if (alerted) {
     watched_events_ = 0;
@@ -156,7 +156,7 @@ void Link::end() {
     reader_.free_memory();
     writer_.free_memory();
   }
-  if (state_.exchange(State::ended) != State::ended) services_.call_network(process_);
+  if (state_.exchange(State::ended) != State::ended) services_.notify_network(process_);
   services_.doorbell.ring(kAllSleepers);
 }
 
@@ -171,8 +171,8 @@ bool Link::all_written(const Flow& flow) const {
 bool Link::delivered(const Flow& flow) {
   if (!all_written(flow)) return false;
   if (flow.link_position > safe_until_ && stream_) {
-    // Asking takes a tenth of a small call, and one packet on an empty path has nothing to wait
-    // for.
+    // Asking the kernel costs a tenth of a small call, and one packet on an idle path leaves at
+    // once.
     const bool went_at_once = receipt_ >= writer_.earlier_frames_end() &&
                               writer_.bytes_written() - receipt_ <= kOnePacket &&
                               stream_->sends_at_once();

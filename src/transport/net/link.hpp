@@ -22,7 +22,7 @@ struct LinkServices {
   Groups& groups;
   int epoll;
   /// Called when a link is first wanted, and when it has ended.
-  std::function<void(std::uint64_t process)> call_network;
+  std::function<void(std::uint64_t process)> notify_network;
 };
 
 /// The connection to one remote process, which all communicators share through Channels. Whoever
@@ -60,7 +60,7 @@ class Link final : FrameReader::Recipient {
   void set_trouble(std::string trouble);
   void give_up();
   /// After an epoll event if `alerted`, else at each tick.
-  void look_after(bool alerted);
+  void service(bool alerted);
 
  private:
   friend class Channel;

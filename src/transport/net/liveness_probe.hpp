@@ -11,8 +11,8 @@
 
 namespace closeranks::internal {
 
-/// Finds out whether a process whose link has ended is dead. It keeps its listener for life, so
-/// only a refusal there proves that.
+/// Finds out whether a process whose link has ended is dead. A rank keeps its listener until it
+/// leaves the job, so only a refusal there proves a death.
 class LivenessProbe {
  public:
   LivenessProbe(std::uint64_t process, IpAddress address, std::uint16_t port, TimePoint now)

@@ -20,11 +20,11 @@ namespace {
 constexpr std::chrono::milliseconds kTick{20};
 constexpr std::chrono::seconds kLongestLinger{2};
 
-// Unproven callers cost a descriptor each. When there are too many, the oldest makes room, but
-// only after it has had time to answer.
-constexpr std::size_t kMostCallers = 128;
-constexpr std::chrono::seconds kTimeToProve{30};
-constexpr std::chrono::milliseconds kTimeToProveInACrowd{500};
+// Each unauthenticated connection costs a descriptor. When there are too many, the oldest is
+// dropped, but only after it has had time to answer.
+constexpr std::size_t kMostIncoming = 128;
+constexpr std::chrono::seconds kTimeToAuthenticate{30};
+constexpr std::chrono::milliseconds kTimeToAuthenticateWhenFull{500};
 
 }  // namespace
 
@@ -39,21 +39,21 @@ void Network::stop() {
   auto& self = per_process<Network>();
   const std::lock_guard starting(self.starting_);
   self.linger();
-  self.thread_.stop([&] { eventfd_write(self.called_.get(), 1); });
+  self.thread_.stop([&] { eventfd_write(self.wake_event_.get(), 1); });
   std::unique_lock lock(self.mutex_);
   const auto links = std::exchange(self.links_, {});
   lock.unlock();
   for (const auto& [process, link] : links) link->give_up();
   lock.lock();
-  self.callers_.clear();
+  self.incoming_.clear();
   self.dials_.clear();
   self.connected_to_.clear();
   self.probes_.clear();
   self.routes_.clear();
-  self.calls_ = {};
+  self.changed_links_ = {};
   self.pollables_.clear();
   self.groups_.clear();
-  for (Fd* own : {&self.listener_, &self.epoll_, &self.called_}) own->reset();
+  for (Fd* own : {&self.listener_, &self.epoll_, &self.wake_event_}) own->reset();
 }
 
 void Network::start() {
@@ -63,11 +63,11 @@ void Network::start() {
   listener_ = listen_on_port(0);
   port_ = port_of(listener_);
   epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
-  called_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event");
+  wake_event_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event");
   // The ended links of an earlier start still refer to this object.
   if (!services_)
     services_.emplace(LinkServices{endpoint.doorbell(), Mailbox::get(), groups_, -1,
-                                   [this](std::uint64_t process) { take_call(process); }});
+                                   [this](std::uint64_t process) { on_link_change(process); }});
   services_->epoll = epoll_.get();
   thread_.start("cr-network", [this] { serve(); });
   // A forked child gets a Network of its own here, which has no links.
@@ -113,10 +113,10 @@ void Network::adopt(GroupId group, std::weak_ptr<Pollable> pollable) {
   pollables_[group] = std::move(pollable);
 }
 
-void Network::take_call(std::uint64_t process) {
+void Network::on_link_change(std::uint64_t process) {
   const std::lock_guard lock(mutex_);
-  calls_.push_back(process);
-  eventfd_write(called_.get(), 1);
+  changed_links_.push_back(process);
+  eventfd_write(wake_event_.get(), 1);
 }
 
 void Network::connect(Link& link, Fd socket, Fabric fabric) {
@@ -133,23 +133,23 @@ void Network::connect(Link& link, Fd socket, Fabric fabric) {
 
 void Network::serve() {
   enum { kLinks, kListener, kRequests };
-  const bool room = callers_.size() < kMostCallers;
+  const bool room = incoming_.size() < kMostIncoming;
   std::vector<pollfd> polled{{epoll_.get(), POLLIN, 0},
                              {room ? listener_.get() : -1, POLLIN, 0},
-                             {called_.get(), POLLIN, 0}};
-  for (const PendingConnection& caller : callers_) polled.push_back(caller.interest());
+                             {wake_event_.get(), POLLIN, 0}};
+  for (const PendingConnection& incoming : incoming_) polled.push_back(incoming.interest());
   for (const auto& [process, dial] : dials_) dial.add_interests(polled);
   for (const LivenessProbe& probe : probes_) polled.push_back(probe.interest());
   poll(polled.data(), polled.size(), kTick.count());
 
   const TimePoint now = Clock::now();
-  if (eventfd_t count = 0; polled[kRequests].revents != 0) eventfd_read(called_.get(), &count);
-  if (polled[kLinks].revents != 0) answer_alerts();
-  answer_calls(now);
+  if (eventfd_t count = 0; polled[kRequests].revents != 0) eventfd_read(wake_event_.get(), &count);
+  if (polled[kLinks].revents != 0) handle_link_events();
+  handle_link_changes(now);
   advance_probes(polled, now);
   const unsigned shortages = descriptor_shortages();
   advance_dials(polled, now);
-  take_callers(polled[kListener].revents != 0, polled);
+  accept_incoming(polled[kListener].revents != 0, polled);
   track_shortage(descriptor_shortages() != shortages, now);
   if (now >= next_tick_) {
     tick();
@@ -168,42 +168,42 @@ void Network::track_shortage(bool noted, TimePoint now) {
       noted ? now - short_since_ > kBriefShortage : out_of_descriptors_ && now <= short_until_;
 }
 
-void Network::take_callers(bool waiting, const std::vector<pollfd>& polled) {
-  const bool crowded = callers_.size() >= kMostCallers;
-  callers_.remove_if([&](PendingConnection& caller) {
-    if (std::ranges::find(polled, caller.socket.get(), &pollfd::fd)->revents == 0) {
-      return (crowded ? caller.prove_by_in_a_crowd : caller.prove_by).passed();
+void Network::accept_incoming(bool waiting, const std::vector<pollfd>& polled) {
+  const bool full = incoming_.size() >= kMostIncoming;
+  incoming_.remove_if([&](PendingConnection& incoming) {
+    if (std::ranges::find(polled, incoming.socket.get(), &pollfd::fd)->revents == 0) {
+      return (full ? incoming.prove_by_when_full : incoming.prove_by).passed();
     }
-    caller.advance();
-    if (caller.handshake.state() != Handshake::State::proved) return caller.failed();
-    decide_on(caller);
+    incoming.advance();
+    if (incoming.handshake.state() != Handshake::State::proved) return incoming.failed();
+    accept_or_decline(incoming);
     return true;
   });
-  while (waiting && callers_.size() < kMostCallers) {
+  while (waiting && incoming_.size() < kMostIncoming) {
     Fd socket = accept_anyone(listener_);
     if (!socket) break;
-    callers_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true,
-                        Deadline(kTimeToProve), Deadline(kTimeToProveInACrowd)});
+    incoming_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true,
+                         Deadline(kTimeToAuthenticate), Deadline(kTimeToAuthenticateWhenFull)});
   }
 }
 
 // When two processes dial each other at once, the one with the lower id keeps its dial if that has
 // got far enough to have been taken.
-void Network::decide_on(PendingConnection& caller) {
-  const std::uint64_t process = caller.handshake.dialler();
+void Network::accept_or_decline(PendingConnection& incoming) {
+  const std::uint64_t process = incoming.handshake.dialler();
   const std::shared_ptr<Link> link = find_link(process);
   const auto own = dials_.find(process);
   const bool outranked = own != dials_.end() && own->second.committed() && process_ < process;
   const bool take = link->state() < Link::State::open && !outranked;
-  caller.answer(take);
-  if (!take || caller.failed()) return;
+  incoming.answer(take);
+  if (!take || incoming.failed()) return;
   dials_.erase(process);
-  connect(*link, std::move(caller.socket), caller.handshake.fabric());
+  connect(*link, std::move(incoming.socket), incoming.handshake.fabric());
 }
 
-void Network::answer_calls(TimePoint now) {
+void Network::handle_link_changes(TimePoint now) {
   const std::lock_guard lock(mutex_);
-  for (const std::uint64_t process : std::exchange(calls_, {})) {
+  for (const std::uint64_t process : std::exchange(changed_links_, {})) {
     const auto link = links_.find(process);
     const Link::State state = link == links_.end() ? Link::State::ended : link->second->state();
     if (state == Link::State::dialling) dials_.try_emplace(process, routes_.at(process), process_);
@@ -248,10 +248,10 @@ void Network::advance_dials(const std::vector<pollfd>& polled, TimePoint now) {
   }
 }
 
-void Network::answer_alerts() {
+void Network::handle_link_events() {
   std::array<epoll_event, 64> events{};
   const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
-  for (int index = 0; index < ready; ++index) find_link(events[index].data.u64)->look_after(true);
+  for (int index = 0; index < ready; ++index) find_link(events[index].data.u64)->service(true);
 }
 
 void Network::tick() {
@@ -264,7 +264,7 @@ void Network::tick() {
       return spent && !connected_to_.contains(entry.first) && routes_.erase(entry.first) != 0;
     });
   }
-  for (const auto& link : open_links()) link->look_after(false);
+  for (const auto& link : open_links()) link->service(false);
 }
 
 void Network::progress(GroupId group) {

@@ -27,8 +27,8 @@ class Pollable {
   ~Pollable() = default;
 };
 
-/// This process as remote ones see it: a TCP listener, and its links. It
-/// starts with the first communicator that needs it. A thread makes the connections.
+/// This process's TCP listener and its links to remote processes. The network starts with the first
+/// communicator that needs it, and its thread makes the connections.
 class Network {
  public:
   static Network& get();
@@ -49,17 +49,17 @@ class Network {
   void linger();
   std::vector<std::shared_ptr<Link>> open_links();
   std::shared_ptr<Link> find_link(std::uint64_t process);
-  void take_call(std::uint64_t process);
+  void on_link_change(std::uint64_t process);
 
   void serve();
   void track_shortage(bool noted, TimePoint now);
-  void take_callers(bool waiting, const std::vector<pollfd>& polled);
-  void decide_on(PendingConnection& caller);
+  void accept_incoming(bool waiting, const std::vector<pollfd>& polled);
+  void accept_or_decline(PendingConnection& incoming);
   void connect(Link& link, Fd socket, Fabric fabric);
-  void answer_calls(TimePoint now);
+  void handle_link_changes(TimePoint now);
   void advance_probes(const std::vector<pollfd>& polled, TimePoint now);
   void advance_dials(const std::vector<pollfd>& polled, TimePoint now);
-  void answer_alerts();
+  void handle_link_events();
   void tick();
   void progress(GroupId group);
   void progress_all();
@@ -72,7 +72,7 @@ class Network {
   Fd listener_;
   std::uint16_t port_ = 0;
   Fd epoll_;
-  Fd called_;
+  Fd wake_event_;
   Groups groups_;
   std::optional<LinkServices> services_;
 
@@ -80,7 +80,7 @@ class Network {
   TimePoint next_tick_;
   TimePoint short_since_;
   TimePoint short_until_;
-  std::list<PendingConnection> callers_;
+  std::list<PendingConnection> incoming_;
   std::map<std::uint64_t, Dial> dials_;
   std::map<std::uint64_t, IpAddress> connected_to_;
   std::list<LivenessProbe> probes_;
@@ -88,7 +88,7 @@ class Network {
   std::mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<Link>> links_;
   std::map<std::uint64_t, Route> routes_;
-  std::vector<std::uint64_t> calls_;  ///< From links that are wanted, or have ended.
+  std::vector<std::uint64_t> changed_links_;  ///< From links that are wanted, or have ended.
   std::map<GroupId, std::weak_ptr<Pollable>> pollables_;
 };
 

@@ -27,7 +27,7 @@ struct PendingConnection {
   bool connected;
   // For an accepted connection: when it is dropped, and when sooner if others are waiting.
   Deadline prove_by;
-  Deadline prove_by_in_a_crowd;
+  Deadline prove_by_when_full;
   int error = 0;
 };
 

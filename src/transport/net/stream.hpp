@@ -31,7 +31,7 @@ class Stream {
   /// Whether a small write leaves the process before write() returns, if all before it has arrived.
   virtual bool sends_at_once() const { return false; }
 
-  /// The same for the stream's life.
+  /// Does not change during the stream's life.
   virtual int descriptor() const = 0;
   /// Returns the epoll events on descriptor() that will announce something to read, the end, or
   /// room to write if that is wanted. Zero means that there is something to do already.

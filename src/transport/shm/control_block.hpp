@@ -30,7 +30,8 @@ class ShmControlBlock {
 
   ShmControlBlock(std::byte* memory, int rank, Peers peers);
 
-  /// Detaches the mapping that starts with the control block, and keeps them as they stand.
+  /// Detaches the mapping that starts with the control block, and keeps a private copy of the
+  /// block.
   void detach(Mapping& mapping);
 
   bool has_fault() const { return first_reporter_->load() != 0; }

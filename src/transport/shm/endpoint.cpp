@@ -106,7 +106,7 @@ void Endpoint::start() {
 
 void Endpoint::stop() {
   thread_.stop([this] { shutdown(listener_.get(), SHUT_RDWR); });
-  callers_.clear();
+  incoming_.clear();
   const std::lock_guard lock(mutex_);
   for (const auto& [process, peer] : std::exchange(peers_, {})) {
     if (peer == self_) continue;
@@ -127,7 +127,7 @@ void Endpoint::watch(const Fd& fd, std::uint64_t process) const {
   }
 }
 
-std::shared_ptr<Peer> Endpoint::stand_in_for_the_dead(std::uint64_t process) const {
+std::shared_ptr<Peer> Endpoint::make_dead_peer(std::uint64_t process) const {
   auto peer = std::make_shared<Peer>();
   peer->doorbell_page_ = Mapping(kDoorbellBytes);
   peer->dead_ = true;
@@ -145,13 +145,13 @@ std::shared_ptr<Peer> Endpoint::reach(const Address& address, const Waiter& wait
   }
   const Packet hello{Packet::Kind::hello, local_proof(key_of(address)), {}, address_.process};
   if (!dialled.socket || !send(dialled.socket, hello)) {
-    return stand_in_for_the_dead(address.process);
+    return make_dead_peer(address.process);
   }
   if (!waiter.await(dialled.socket.get(), POLLIN)) return nullptr;
   Packet welcome{};
   std::vector<Fd> descriptors;
   if (Bytes body; receive(dialled.socket, welcome, descriptors, body) != Received::packet) {
-    return stand_in_for_the_dead(address.process);
+    return make_dead_peer(address.process);
   }
   if (descriptors.empty()) throw_dropped_descriptor();
 
@@ -210,42 +210,42 @@ void Endpoint::serve() {
     if ((key & kProcessBit) != 0) {
       mark_dead(key);
     } else if (number == listener_.get()) {
-      accept_caller();
-    } else if (callers_.contains(number) && !hear(callers_[number])) {
-      callers_.erase(number);
+      accept_incoming();
+    } else if (incoming_.contains(number) && !read_packets(incoming_[number])) {
+      incoming_.erase(number);
     }
   }
-  std::erase_if(callers_, [](const auto& entry) { return entry.second.admit_by.passed(); });
+  std::erase_if(incoming_, [](const auto& entry) { return entry.second.admit_by.passed(); });
 }
 
-void Endpoint::accept_caller() {
+void Endpoint::accept_incoming() {
   Fd socket = accept_from(listener_);
   if (!socket) return;
   watch(socket);
   const int accepted = socket.get();
-  callers_[accepted] = {std::move(socket), Deadline(kTimeToShowSecret)};
+  incoming_[accepted] = {std::move(socket), Deadline(kTimeToShowSecret)};
 }
 
 /// Reads all that has come. False if the caller is to be dropped.
-bool Endpoint::hear(Caller& caller) {
+bool Endpoint::read_packets(Incoming& incoming) {
   while (true) {
     Packet packet{};
     std::vector<Fd> descriptors;
-    const Received received = receive(caller.socket, packet, descriptors, caller.message);
+    const Received received = receive(incoming.socket, packet, descriptors, incoming.message);
     if (received != Received::packet) return received == Received::nothing_yet;
-    if (caller.admit_by) {
+    if (incoming.admit_by) {
       if (packet.kind != Packet::Kind::hello ||
           !same_digest(packet.proof, local_proof(key_of(address_))))
         return false;
-      caller.admit_by = {};
-      caller.process = packet.process;
+      incoming.admit_by = {};
+      incoming.process = packet.process;
       std::vector<int> mine{doorbell_file_.get()};
       if (self_->pidfd_) mine.push_back(self_->pidfd_.get());
-      return send(caller.socket, {Packet::Kind::welcome}, mine);
+      return send(incoming.socket, {Packet::Kind::welcome}, mine);
     }
     if (packet.kind == Packet::Kind::message) {
       Mailbox::get().drop(
-          {Mailbox::Item::Kind::message, caller.process, std::exchange(caller.message, {})});
+          {Mailbox::Item::Kind::message, incoming.process, std::exchange(incoming.message, {})});
     } else if (packet.kind == Packet::Kind::segment) {
       const std::lock_guard lock(mutex_);
       if (unwanted_segments_.contains(packet.group)) continue;

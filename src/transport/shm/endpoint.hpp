@@ -55,9 +55,8 @@ class Peer {
   std::atomic<bool> dead_{false};
 };
 
-/// This process as its peers see it: a listener, and the links that all its
-/// communicators share. A thread answers callers, and puts their messages and deaths in the
-/// Mailbox.
+/// This process's Unix listener and its connections to the other processes of the host, which all
+/// communicators share. A thread accepts connections, and puts messages and deaths in the Mailbox.
 class Endpoint {
  public:
   static Endpoint& get() { return per_process<Endpoint>(); }
@@ -89,7 +88,7 @@ class Endpoint {
   void refuse_segment(GroupId group);
 
  private:
-  struct Caller {
+  struct Incoming {
     Fd socket;
     Deadline admit_by;  ///< None once it has shown the secret.
     std::uint64_t process = 0;
@@ -98,9 +97,9 @@ class Endpoint {
 
   void watch(const Fd& fd, std::uint64_t process = 0) const;
   void serve();
-  void accept_caller();
-  bool hear(Caller& caller);
-  std::shared_ptr<Peer> stand_in_for_the_dead(std::uint64_t process) const;
+  void accept_incoming();
+  bool read_packets(Incoming& incoming);
+  std::shared_ptr<Peer> make_dead_peer(std::uint64_t process) const;
   void mark_dead(std::uint64_t process);
 
   ServiceThread thread_;
@@ -110,7 +109,7 @@ class Endpoint {
   Fd epoll_;
   Fd doorbell_file_;
   std::shared_ptr<Peer> self_;  ///< It outlasts stop(), so the doorbell has one address for life.
-  std::map<int, Caller> callers_;  ///< By descriptor. Only the thread uses it.
+  std::map<int, Incoming> incoming_;  ///< By descriptor. Only the thread uses it.
 
   std::mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<Peer>> peers_;

@@ -15,8 +15,8 @@ class LivenessFutex {
  public:
   bool owner_died() const { return (word_.load() & FUTEX_OWNER_DIED) != 0; }
 
-  /// Ties it to this thread, which must last as long as the process and use no robust mutex. Where
-  /// the kernel refuses, it is never cut.
+  /// Ties the word to this thread, which must last as long as the endpoint and use no robust mutex.
+  /// Where the kernel refuses, the word is never marked.
   void hold() {
     static robust_list entry;
     static robust_list_head head;

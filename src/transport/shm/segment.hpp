@@ -43,8 +43,7 @@ class Segment {
         slots({memory().data() + control_block_bytes(), start_of_rings()}, rank, {group, peers_}),
         rings(start_of_rings(), rank, {group, peers_}) {}
 
-  /// Frees this rank's hold on the memory. Only the control block, as they stand, can be read
-  /// afterwards.
+  /// Frees this rank's hold on the memory. Only a copy of the control block can be read afterwards.
   void detach() {
     if (shared()) control_block.detach(mapping_);
   }
