@@ -14,6 +14,8 @@ namespace {
 using Kind = Envelope::Kind;
 
 constexpr std::size_t kEagerLimit = 16 << 10;
+// Each costs the receiver some 150 bytes until a receive matches it.
+constexpr std::size_t kMostUnmatchedRendezvous = 1 << 18;
 // Bounds the time for which one call to advance() holds the lock.
 constexpr int kFramesPerTurn = 4;
 constexpr std::chrono::seconds kWaitBeforeLinkingAll{1};
@@ -163,7 +165,7 @@ bool P2pQueue::write_frames(int peer) {
     if (!with.answers.empty()) {
       if (!write_frame(peer, with.answers.front())) return written > 0;
       with.answers.pop_front();
-    } else if (!with.unannounced.empty()) {
+    } else if (!with.unannounced.empty() && with.offered.size() < kMostUnmatchedRendezvous) {
       Transfer& send = *with.unannounced.front();
       const bool eager = send.region.bytes() <= std::min(room, kEagerLimit) &&
                          with.credit.covers(send.region.bytes());
