@@ -7,12 +7,12 @@
 #include <atomic>
 #include <cctype>
 #include <charconv>
-#include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
 #include <string_view>
 
 #include "base/accelerator_choice.hpp"
+#include "base/log.hpp"
 #include "base/setting_names.hpp"
 #include "base/text.hpp"
 
@@ -28,15 +28,17 @@ constexpr const char* kStore = "CLOSERANKS_STORE";
 constexpr const char* kElastic = "CLOSERANKS_ELASTIC";
 constexpr const char* kHeartbeat = "CLOSERANKS_HEARTBEAT";
 constexpr const char* kJoin = "CLOSERANKS_JOIN";
+constexpr const char* kLog = "CLOSERANKS_LOG";
 constexpr const char* kThreads = "CLOSERANKS_THREADS";
-constexpr auto kKnownNames =
-    std::to_array<std::string_view>({kAcceleratorSetting, kElastic, kHeartbeat, kInterface, kIsa,
-                                     kJob, kJoin, kReplaceGloo, kStore, kThreads, kTransport});
+constexpr auto kKnownNames = std::to_array<std::string_view>(
+    {kAcceleratorSetting, kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin, kLog, kReplaceGloo,
+     kStore, kThreads, kTransport});
 
 constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
 constexpr std::array kAcceleratorNames{"tpu", "ascend", "nvidia", "amd", "auto", "none"};
 constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"};
 constexpr std::array kThreadCounts{"auto", "1", "2", "3", "4", "5", "6", "7", "8"};
+constexpr std::array kLogLevelNames{"warning", "info", "debug"};
 constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
 
 std::string lower_case(std::string text) {
@@ -114,9 +116,8 @@ void warn_about_unknown_names() {
     name = name.substr(0, name.find('='));
     if (!lower_case(std::string(name)).starts_with("closeranks_")) continue;
     if (std::find(kKnownNames.begin(), kKnownNames.end(), name) != kKnownNames.end()) continue;
-    const auto warning = concat("closeranks: ignoring the unknown setting ", name,
-                                "; the settings are ", join(kKnownNames), "\n");
-    std::fputs(warning.c_str(), stderr);
+    log_line(LogLevel::warning, "ignoring the unknown setting ", name, "; the settings are ",
+             join(kKnownNames));
   }
 }
 
@@ -148,6 +149,7 @@ Settings read_settings() {
   static std::atomic<bool> names_checked{false};
   if (!names_checked.exchange(true)) warn_about_unknown_names();
   parse_accelerator_choice(environment_value(kAcceleratorSetting));
+  log_level = static_cast<LogLevel>(read_choice(kLog, kLogLevelNames).value_or(0));
   Settings settings;
   if (const auto isa = read_choice(kIsa, kIsaNames)) settings.isa = static_cast<Isa>(*isa);
   settings.job = environment_value(kJob).value_or("");

@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "control/oob_queue.hpp"
 #include "lifecycle/comm_tree.hpp"
+#include "lifecycle/job_log.hpp"
 #include "lifecycle/status/status_server.hpp"
 
 namespace closeranks::internal {
@@ -121,6 +122,7 @@ std::shared_ptr<CommunicatorImpl> form(Group group, const Waiter& waiter, Second
   const bool leader_lost = group.lost(leader);
   const std::optional<Fault> announced = ControlThread::get().announced(group.id);
   group.tree->add(group);
+  log_new_epoch(group, predecessor != nullptr ? &predecessor->group() : nullptr, during);
   auto impl = CommunicatorImpl::make(std::move(group), std::move(segment), timeout, isa,
                                      std::make_unique<CommunicatorShare>());
   try {
@@ -148,6 +150,7 @@ void await_all_ranks(CommunicatorImpl& impl, const Waiter& waiter, const char* d
     impl.fail_all();
     throw;
   }
+  log_start(impl);
 }
 
 std::shared_ptr<CommunicatorImpl> split(CommunicatorImpl& parent, std::optional<std::int64_t> color,

@@ -22,6 +22,11 @@ std::string Link::trouble() const {
   return trouble_;
 }
 
+std::string Link::description() const {
+  const std::lock_guard lock(mutex_);
+  return description_;
+}
+
 void Link::want() {
   State unused = State::unused;
   if (state() == unused && state_.compare_exchange_strong(unused, State::dialling)) {
@@ -68,8 +73,9 @@ void Link::send_control_message(Bytes message) {
   if (stream_) watch();
 }
 
-void Link::attach(std::unique_ptr<Stream> stream) {
+void Link::attach(std::unique_ptr<Stream> stream, std::string description) {
   const std::lock_guard lock(mutex_);
+  description_ = std::move(description);
   stream_ = std::move(stream);
   trouble_.clear();
   if (state_.exchange(State::open) == State::unused) {

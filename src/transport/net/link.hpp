@@ -39,6 +39,8 @@ class Link final : FrameReader::Recipient {
   State state() const { return state_.load(); }
   /// Why it is not open, if that is more than the peer's plain end.
   std::string trouble() const;
+  /// Such as "TCP to 10.0.0.2". Empty until the link has opened.
+  std::string description() const;
   /// Whether this process has ended the link, for a fault of its own.
   bool failed_here() const { return failed_here_.load(); }
 
@@ -56,7 +58,7 @@ class Link final : FrameReader::Recipient {
   void send_control_message(Bytes message);
 
   // For the network's thread.
-  void attach(std::unique_ptr<Stream> stream);
+  void attach(std::unique_ptr<Stream> stream, std::string description = "");
   void set_trouble(std::string trouble);
   void give_up();
   /// After an epoll event if `alerted`, else at each tick.
@@ -87,6 +89,7 @@ class Link final : FrameReader::Recipient {
   mutable std::mutex mutex_;
   std::unique_ptr<Stream> stream_;
   std::string trouble_;
+  std::string description_;
   Flows flows_;
   FrameReader reader_;
   FrameWriter writer_;

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/descriptor_limit.hpp"
+#include "base/log.hpp"
 #include "base/socket/unix.hpp"
 #include "base/system.hpp"
 #include "transport/shm/endpoint.hpp"
@@ -120,11 +121,16 @@ void Network::on_link_change(std::uint64_t process) {
 }
 
 void Network::connect(Link& link, Fd socket, Fabric fabric) {
-  if (const auto address = peer_address_of(socket)) connected_to_[link.process()] = *address;
+  const auto address = peer_address_of(socket);
+  if (address) connected_to_[link.process()] = *address;
+  const std::string description = concat(fabric == Fabric::ucx ? "UCX" : "TCP", " to ",
+                                         address ? address->text() : "a closed socket");
+  log_line(LogLevel::debug, "a link has opened: ", description);
   try {
     if (fabric == Fabric::ucx) start_ucx();
     link.attach(fabric == Fabric::ucx ? make_ucx_stream(std::move(socket))
-                                      : make_tcp_stream(std::move(socket)));
+                                      : make_tcp_stream(std::move(socket)),
+                description);
   } catch (const Error& error) {
     link.set_trouble(error.what());
     link.give_up();
