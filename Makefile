@@ -30,7 +30,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
-.PHONY: chaos-experts soak tools downloads test-clang test-shortages lint-layers
+.PHONY: chaos-experts soak tools downloads test-clang test-shortages lint-layers lint-planted-bugs
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
 .NOTPARALLEL:
@@ -188,10 +188,13 @@ soak: $(NEWEST)/.closeranks
 
 CPP_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.[ch]pp' '*.[ch]'))
 
-lint: lint-layers lint-cpp lint-python
+lint: lint-layers lint-planted-bugs lint-cpp lint-python
 
 lint-layers:
 	$(PYTHON) scripts/check-layers
+
+lint-planted-bugs:
+	tests/simulation/plant-bugs --check
 
 lint-python: $(LINTERS)/.ready $(NEWEST)/.closeranks
 	$(LINTERS)/bin/ruff check

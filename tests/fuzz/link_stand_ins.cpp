@@ -1,5 +1,4 @@
 #include "control/membership_handle.hpp"
-#include "platform/launcher_link.hpp"
 #include "stand_ins.hpp"
 
 namespace closeranks::internal {
@@ -19,7 +18,5 @@ void MembershipHandle::start_agreement(const Fault& /*cause*/) {}
 void MembershipHandle::abstain() {}
 
 void MembershipHandle::ping(ProcessId /*process*/) {}
-
-void tell_launcher_of_loss(const std::vector<int>& /*members*/) {}
 
 }  // namespace closeranks::internal
