@@ -38,8 +38,8 @@ class _CallbackThread:
     def add(self, promise: Promise) -> None:
         """A Ctrl-C may end this at any point, and the caller may then try again."""
         with self._lock:
-            if self._worker is None:
-                self._start_worker()
+            if self._worker is None:  # A thread ends at once unless it is recorded here.
+                self._worker = _start(self._work)
             self._promises[promise] = None
             self._ended.watch(promise.call, promise)
 
@@ -52,10 +52,11 @@ class _CallbackThread:
             if promise.call.done() and not promise.wait(left):
                 return
         with self._lock:
-            if (worker := self._worker) is None or self._unsettled():
+            if (worker := self._worker) is None:
                 return
             self._ended.wake()
-        if this_thread.promises is None:
+            idle = not self._unsettled()
+        if idle and is_available():
             worker.join(_CALLBACK_SECONDS_AT_END)
 
     def orphan_promises(self) -> None:
@@ -71,10 +72,6 @@ class _CallbackThread:
 
     def _unsettled(self) -> list[Promise]:
         return [promise for promise in self._promises if promise.watched and not promise.settled]
-
-    def _start_worker(self) -> None:
-        """A thread that a Ctrl-C keeps from becoming the worker ends at once."""
-        self._worker = _start(self._work)
 
     def _work(self) -> None:
         this_thread.promises, this_thread.polled = self._promises, set()
@@ -131,7 +128,7 @@ class _CallbackThread:
                     _native.report_own_fault(communicator, what)
                 # If no thread can be started, the next round tries again.
                 with self._lock, contextlib.suppress(RuntimeError):
-                    self._start_worker()
+                    self._worker = _start(self._work)
                     return
             del communicator
 

@@ -118,38 +118,20 @@ class Calls(c10d.Backend):
         return _timeout_of(opts)
 
     def _run(
-        self,
-        collective: Collective,
-        source: Any,
-        target: Any,
-        opts: Any,
-        op: str = "sum",
-        factor: float | None = None,
-        root: int = 0,
-        splits: tuple[Any, Any] = (None, None),
-    ) -> _native.Work[None] | None:
+        self, kind: Collective, source: Any, target: Any, opts: Any, *op: Any, **more: Any
+    ) -> Any:
         """Each operand is a tensor, a list with one for each rank, or None."""
-        timeout = self._own_timeout(collective, opts)
-        call = (self.communicator, collective, source, target, opts.asyncOp)
-        return run_flat(*call, op, factor, root, *splits, None, timeout)
+        more["timeout"] = self._own_timeout(kind, opts)
+        return run_flat(self.communicator, kind, source, target, opts.asyncOp, *op, **more)
 
     def _run_all(
-        self,
-        collective: Collective,
-        inputs: list[Any],
-        outputs: list[Any],
-        opts: Any,
-        op: str = "sum",
-        factor: float | None = None,
-        root: int = 0,
-        reduce_together: bool = False,
-    ) -> _native.Work[None] | None:
+        self, kind: Collective, inputs: Any, outputs: Any, opts: Any, *op: Any, **more: Any
+    ) -> Any:
         """One native call for each pair of input and output."""
         if not inputs:
-            self._refuse(collective, opts, "requires non-empty tensor list")
-        timeout = self._own_timeout(collective, opts)
-        calls = (self.communicator, collective, inputs, outputs, opts.asyncOp)
-        return run_batch(*calls, op, factor, root, timeout, reduce_together)
+            self._refuse(kind, opts, "requires non-empty tensor list")
+        more["timeout"] = self._own_timeout(kind, opts)
+        return run_batch(self.communicator, kind, inputs, outputs, opts.asyncOp, *op, **more)
 
     @_entry("all_reduce")
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
@@ -282,8 +264,8 @@ class Calls(c10d.Backend):
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, out_splits: list[int], in_splits: list[int], opts: Any
     ) -> Work:
-        splits = (in_splits, out_splits)
-        call = self._run(Collective.all_to_all, tensor, output, opts, splits=splits)
+        splits = {"input_splits": in_splits, "output_splits": out_splits}
+        call = self._run(Collective.all_to_all, tensor, output, opts, **splits)
         return self._work(call, [output])
 
     @_entry("barrier")

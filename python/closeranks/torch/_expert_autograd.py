@@ -22,7 +22,7 @@ def _refuse(experts: object, collective: Collective, error: TypeError) -> NoRetu
     raise error
 
 
-def _refusing_unfit_calls(function: Callable[P, R]) -> Callable[P, R]:
+def _refusing_bad_signatures(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -78,7 +78,7 @@ class Batch:
         return cast(Tensor, self._routed.load)
 
 
-@_refusing_unfit_calls
+@_refusing_bad_signatures
 def dispatch(
     experts: Experts,
     x: Tensor,
@@ -99,7 +99,7 @@ def dispatch(
     return Batch(routed, _Dispatched.apply(x, anchor, experts, routed, expert_ids.shape), choices)
 
 
-@_refusing_unfit_calls
+@_refusing_bad_signatures
 def combine(
     experts: Experts, outputs: Tensor, batch: Batch, weights: Tensor, *, wire: str | None = None
 ) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
+from torch._C._distributed_c10d import ReduceScatterOptions
 
 from closeranks._native import Collective, Communicator, group_method
 from closeranks.torch import _flight_recorder
@@ -23,45 +24,29 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _graph_may_wait = c10d._allow_inflight_collective_as_graph_input
 
-# For each method, how many arguments the backend's form of it takes, and the type of the last.
-_FORMS: dict[str, tuple[int, type]] = {
-    "allreduce": (2, c10d.AllreduceOptions),
-    "allreduce_coalesced": (2, c10d.AllreduceCoalescedOptions),
-    "reduce": (2, c10d.ReduceOptions),
-    "broadcast": (2, c10d.BroadcastOptions),
-    "allgather": (3, c10d.AllgatherOptions),
-    "allgather_coalesced": (3, c10d.AllgatherOptions),
-    "all_gather_single": (3, c10d.AllgatherOptions),
-    "all_gather_single_coalesced": (3, c10d.AllgatherOptions),
-    "gather": (3, c10d.GatherOptions),
-    "gather_single": (3, c10d.GatherOptions),
-    "scatter": (3, c10d.ScatterOptions),
-    "reduce_scatter": (3, c10d.ReduceScatterOptions),
-    "reduce_scatter_single": (3, c10d.ReduceScatterOptions),
-    "reduce_scatter_single_coalesced": (3, c10d.ReduceScatterOptions),
-    "alltoall": (3, c10d.AllToAllOptions),
-    "all_to_all_single": (5, c10d.AllToAllOptions),
-    "barrier": (1, c10d.BarrierOptions),
-    "send": (3, int),
-    "recv": (3, int),
-    "recv_anysource": (2, int),
-}
-
-# The methods whose common calls stay in native code: the collective, and whether each operand is
-# a list with an entry for each call.
-_NATIVE = {
-    "allreduce": (Collective.all_reduce, True),
-    "allreduce_coalesced": (Collective.all_reduce, True),
-    "reduce": (Collective.reduce, True),
-    "broadcast": (Collective.broadcast, True),
-    "allgather": (Collective.all_gather, True),
-    "all_gather_single": (Collective.all_gather, False),
-    "all_gather_single_coalesced": (Collective.all_gather, True),
-    "reduce_scatter": (Collective.reduce_scatter, True),
-    "reduce_scatter_single": (Collective.reduce_scatter, False),
-    "reduce_scatter_single_coalesced": (Collective.reduce_scatter, True),
-    "alltoall": (Collective.all_to_all, False),
-    "all_to_all_single": (Collective.all_to_all, False),
+# For each method, how many arguments the backend's form of it takes, and the type of the last. If
+# its common calls stay in native code, also the collective, and whether its operands are lists.
+_METHODS: dict[str, tuple[int, type, Collective | None, bool]] = {
+    "allreduce": (2, c10d.AllreduceOptions, Collective.all_reduce, True),
+    "allreduce_coalesced": (2, c10d.AllreduceCoalescedOptions, Collective.all_reduce, True),
+    "reduce": (2, c10d.ReduceOptions, Collective.reduce, True),
+    "broadcast": (2, c10d.BroadcastOptions, Collective.broadcast, True),
+    "allgather": (3, c10d.AllgatherOptions, Collective.all_gather, True),
+    "allgather_coalesced": (3, c10d.AllgatherOptions, None, False),
+    "all_gather_single": (3, c10d.AllgatherOptions, Collective.all_gather, False),
+    "all_gather_single_coalesced": (3, c10d.AllgatherOptions, Collective.all_gather, True),
+    "gather": (3, c10d.GatherOptions, None, False),
+    "gather_single": (3, c10d.GatherOptions, None, False),
+    "scatter": (3, c10d.ScatterOptions, None, False),
+    "reduce_scatter": (3, ReduceScatterOptions, Collective.reduce_scatter, True),
+    "reduce_scatter_single": (3, ReduceScatterOptions, Collective.reduce_scatter, False),
+    "reduce_scatter_single_coalesced": (3, ReduceScatterOptions, Collective.reduce_scatter, True),
+    "alltoall": (3, c10d.AllToAllOptions, Collective.all_to_all, False),
+    "all_to_all_single": (5, c10d.AllToAllOptions, Collective.all_to_all, False),
+    "barrier": (1, c10d.BarrierOptions, None, False),
+    "send": (3, int, None, False),
+    "recv": (3, int, None, False),
+    "recv_anysource": (2, int, None, False),
 }
 
 
@@ -83,7 +68,7 @@ def _complete_and_call_again(binding: Any, group: "Group", args: Any, kwargs: An
 
 
 def _method(name: str) -> Callable[..., Any]:
-    count, last_type = _FORMS[name]
+    count, last_type, collective, listed = _METHODS[name]
     inherited = getattr(dist.ProcessGroup, name)
     direct = getattr(Backend, name)
     # Before 2.16 the dispatcher does not pass this one to a backend that is written in Python.
@@ -118,13 +103,12 @@ def _method(name: str) -> Callable[..., Any]:
 
     # pybind11 tells a call to the base class from a new call by the name of the calling function.
     method.__code__ = method.__code__.replace(co_name=name)
-    if name not in _NATIVE:
+    if collective is None:
         return method
     return group_method(
         name,
         method,
-        *_FORMS[name],
-        *_NATIVE[name],
+        *(count, last_type, collective, listed),
         coalesced=name.endswith("_coalesced"),
         none_for_all=name == "allreduce",
         torch_globals=vars(dist.distributed_c10d),
@@ -192,5 +176,5 @@ class Group(dist.ProcessGroup):
         super().register_post_hook(*args, **kwargs)
 
 
-for _name in _FORMS:
+for _name in _METHODS:
     setattr(Group, _name, _method(_name))

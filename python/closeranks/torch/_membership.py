@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -25,7 +24,7 @@ def job_members() -> list[int]:
     return backend.communicator.members if backend else list(range(job.size()))
 
 
-def _adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> None:
+def adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> None:
     may_differ = group._backend.joined and not group._backend.communicator.elastic
     group._backend.adopt(communicator)
     is_job, name = group is dist.group.WORLD, _native.group_name(communicator)
@@ -59,16 +58,7 @@ def shrink(group: "Group", exclude: Iterable[int]) -> None:
         old.interrupt()
     _abort_subgroups(group)
     new = old.shrink(exclude)
-    _adopt(group, new, keeps_store=0 in new.members)
-
-
-def grow(group: "Group", count: int, timeout: float | timedelta | None) -> int:
-    old = group._backend.communicator
-    known = set(old.members)
-    new = old.grow(count, timeout)
-    if new is not old:
-        _adopt(group, new, keeps_store=False)
-    return len(set(new.members) - known)
+    adopt(group, new, keeps_store=0 in new.members)
 
 
 def reconfigure(group: "Group", options: Any) -> None:
@@ -93,7 +83,7 @@ def reconfigure(group: "Group", options: Any) -> None:
         _mesh.invalidate(backend.communicator)
     backend.abort()
     backend.close_communicator()
-    _adopt(group, new, keeps_store=False)
+    adopt(group, new, keeps_store=False)
 
 
 def _read_handle(handle: str) -> tuple[int, bytes]:

@@ -46,4 +46,9 @@ def grow(count: int = 0, timeout: float | timedelta | None = None) -> int:
     groups are destroyed, and all ranks must do what the newcomers do next: wrap the module in a
     new DDP, which copies rank 0's weights, and share the rest of their state.
     """
-    return _membership.grow(_default_group("grow"), count, timeout)
+    group = _default_group("grow")
+    old = group._backend.communicator
+    known = set(old.members)
+    if (new := old.grow(count, timeout)) is not old:
+        _membership.adopt(group, new, keeps_store=False)
+    return len(set(new.members) - known)

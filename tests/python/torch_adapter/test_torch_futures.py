@@ -256,6 +256,17 @@ def test_transfers_end_in_any_order_on_threads_that_end_with_the_group():
             assert_equal(futures[tag].wait(), [tag + values(1 - rank, 4)])
         assert 1 <= len(threads()) <= 2
 
+        group, before = dist.new_group(), set(threads())
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+        future = dist.barrier(group, async_op=True).get_future()
+        destroyed = future.then(lambda _: dist.destroy_process_group(group))
+        release_the_peer(rank)
+        destroyed.wait()
+        for thread in set(threads()) - before:
+            thread.join(3)  # Less than the time after which an idle worker ends anyway.
+            assert not thread.is_alive()
+
         never = dist.irecv(torch.empty(1), 1 - rank).get_future()
         dist.barrier()
         dist.destroy_process_group()
