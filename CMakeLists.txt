@@ -55,7 +55,7 @@ target_link_libraries(closeranks_internals INTERFACE closeranks)
 
 # Each may include only those before it, which scripts/check-layers checks.
 foreach(layer base numerics platform rendezvous transport membership collectives control runtime
-              lifecycle api parallel diagnostics capi)
+              lifecycle parallel diagnostics api capi)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${layer}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/src/(numerics|transport/ucx)/[a-z_]+\\.cpp$")
   target_sources(closeranks PRIVATE ${sources})

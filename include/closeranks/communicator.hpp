@@ -166,6 +166,7 @@ class Communicator {
 
  private:
   friend class Experts;
+  friend class Mesh;
   friend class internal::CCall;
 
   internal::CommunicatorImpl& impl() const;

@@ -1,19 +1,14 @@
 #include "closeranks/mesh.hpp"
 
 #include "closeranks/errors.hpp"
-#include "parallel/common_layout.hpp"
+#include "parallel/form_mesh.hpp"
 
 namespace closeranks {
 
 Mesh::Mesh(Communicator& comm, MeshShape shape) : shape_(std::move(shape)) {
-  layout_ = std::make_shared<internal::RankLayout>(internal::common_layout(
-      shape_, comm.members(),
-      [&](const Array& input, const Pieces& output) { comm.all_gather(input, output); }));
-  for (int partition = 0; partition < layout_->partitions(); ++partition) {
-    communicators_.push_back(comm.split(layout_->leader(partition, comm.rank())).value());
-  }
-  // A split can fail in one group alone. On an elastic communicator this fails for all or none.
-  comm.barrier();
+  auto [layout, groups] = internal::form_mesh(comm.impl(), shape_);
+  layout_ = std::make_shared<internal::RankLayout>(std::move(layout));
+  for (auto& group : groups) communicators_.emplace_back(std::move(group));
 }
 
 Communicator& Mesh::operator[](std::string_view axes) {

@@ -34,7 +34,7 @@ def number_of(comm: Communicator) -> int:
     """The name of `comm` in compiled programs."""
     if comm not in _numbers:
         _failures.forget_outdated_failure()
-        number = _numbers[comm] = _native.xla_enrol(comm)
+        number = _numbers[comm] = _native.serial_number(comm)
         spare_handle = _native.with_context(comm, "")
         weakref.finalize(comm, _outlive_programs, spare_handle, number).atexit = False
     return _numbers[comm]

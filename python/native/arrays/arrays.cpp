@@ -9,10 +9,6 @@
 
 #include "arrays/dlpack.hpp"
 #include "arrays/make_array.hpp"
-#include "base/dtype.hpp"
-#include "base/hash.hpp"
-#include "base/region.hpp"
-#include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "support/objects.hpp"
 
@@ -135,19 +131,19 @@ nb::object importer_for(nb::handle model, DType dtype) {
 }  // namespace
 
 Array BufferRefs::borrow(nb::handle object, Use use, const char* name) {
-  Loan& loan = refs_.emplace_back();
-  Array array = view_of(object, use, name, loan.owner);
+  BufferRef& ref = refs_.emplace_back();
+  Array array = view_of(object, use, name, ref.owner);
   if (array.data() == nullptr && array.count() != 0) {
     throw std::invalid_argument(concat(name, " has no memory"));
   }
-  if (use != Use::read) loan.written = internal::Region(array).bounds();
+  if (use != Use::read) ref.written = internal::Region(array).bounds();
   return array;
 }
 
 void BufferRefs::hold_storages() {
   // `tensor.data = ...` would free the memory of a tensor that is held.
-  for (Loan& loan : refs_) {
-    if (is_tensor(loan.owner)) loan.owner = storage_of(loan.owner);
+  for (BufferRef& ref : refs_) {
+    if (is_tensor(ref.owner)) ref.owner = storage_of(ref.owner);
   }
   pending_ = PendingRefs(std::move(refs_));
 }

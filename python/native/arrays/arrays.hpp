@@ -30,7 +30,7 @@ class BufferRefs {
   void lend_to(const Work& work) noexcept { pending_.lend_to(work); }
 
  private:
-  std::vector<Loan> refs_;
+  std::vector<BufferRef> refs_;
   PendingRefs pending_;
 };
 

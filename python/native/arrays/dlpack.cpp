@@ -5,8 +5,6 @@
 #include <stdexcept>
 
 #include "arrays/make_array.hpp"
-#include "base/system.hpp"
-#include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "support/objects.hpp"
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <stdexcept>
 
-#include "base/dtype.hpp"
+#include "api/internal.hpp"
 #include "closeranks/array.hpp"
 
 namespace closeranks::python {

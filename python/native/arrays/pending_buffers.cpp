@@ -4,7 +4,7 @@
 #include <bit>
 #include <map>
 
-#include "runtime/communicator_impl.hpp"
+#include "api/internal.hpp"
 #include "support/gil.hpp"
 
 namespace closeranks::python {
@@ -55,17 +55,17 @@ std::atomic<PendingRefs::Record*> ended_records{nullptr};
 
 class PendingRefs::Record final : public internal::Listener {
  public:
-  explicit Record(std::vector<Loan> refs) : refs_(std::move(refs)) {}
+  explicit Record(std::vector<BufferRef> refs) : refs_(std::move(refs)) {}
 
   ~Record() override {
-    for (const Loan& loan : refs_) {
-      if (writes(loan)) pending_writes().erase(write_of(loan));
+    for (const BufferRef& ref : refs_) {
+      if (writes(ref)) pending_writes().erase(write_of(ref));
     }
   }
 
   void list_writes() const {
-    for (const Loan& loan : refs_) {
-      if (writes(loan)) pending_writes().emplace(write_of(loan), &work);
+    for (const BufferRef& ref : refs_) {
+      if (writes(ref)) pending_writes().emplace(write_of(ref), &work);
     }
   }
 
@@ -79,20 +79,20 @@ class PendingRefs::Record final : public internal::Listener {
   Record* next = nullptr;
 
  private:
-  static bool writes(const Loan& loan) { return loan.written.first != loan.written.second; }
+  static bool writes(const BufferRef& ref) { return ref.written.first != ref.written.second; }
 
-  PendingWrite write_of(const Loan& loan) const {
-    const auto length = static_cast<std::size_t>(loan.written.second - loan.written.first);
-    return {static_cast<int>(std::bit_width(length)), loan.written, call_};
+  PendingWrite write_of(const BufferRef& ref) const {
+    const auto length = static_cast<std::size_t>(ref.written.second - ref.written.first);
+    return {static_cast<int>(std::bit_width(length)), ref.written, call_};
   }
 
   static inline std::uint64_t calls = 0;
 
-  const std::vector<Loan> refs_;
+  const std::vector<BufferRef> refs_;
   const std::uint64_t call_ = ++calls;
 };
 
-PendingRefs::PendingRefs(std::vector<Loan> refs) : record_(new Record(std::move(refs))) {
+PendingRefs::PendingRefs(std::vector<BufferRef> refs) : record_(new Record(std::move(refs))) {
   record_->list_writes();
 }
 
@@ -101,7 +101,7 @@ void PendingRefs::lend_to(const Work& work) noexcept {
 }
 
 void PendingRefs::Drop::operator()(Record* record) const noexcept {
-  record->work.done() ? delete record : internal::CommunicatorImpl::listen(record->work, *record);
+  record->work.done() ? delete record : internal::set_listener(record->work, *record);
 }
 
 void release_ended_refs() {

@@ -18,18 +18,18 @@ namespace nb = nanobind;
 /// The addresses [first, second).
 using Bounds = std::pair<std::intptr_t, std::intptr_t>;
 
-struct Loan {
+struct BufferRef {
   nb::object owner;
   Bounds written{};  ///< Empty for an input.
 };
 
-/// The loans of one asynchronous call. If this goes before the call has ended, they last until the
+/// The references of one asynchronous call. If this goes before the call has ended, they last until the
 /// first release_ended_refs() after that.
 class PendingRefs {
  public:
   PendingRefs() = default;
   /// Made before the call starts, so that nothing can fail once it has.
-  explicit PendingRefs(std::vector<Loan> refs);
+  explicit PendingRefs(std::vector<BufferRef> refs);
 
   void lend_to(const Work& work) noexcept;
 

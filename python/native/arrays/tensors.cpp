@@ -5,8 +5,6 @@
 #include <string>
 
 #include "arrays/make_array.hpp"
-#include "base/region.hpp"
-#include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "support/objects.hpp"
 

@@ -3,14 +3,10 @@
 
 #include <stdexcept>
 
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/py_communicator.hpp"
 #include "calls/work.hpp"
-#include "collectives/check/shapes.hpp"
-#include "collectives/check/validate.hpp"
 #include "devices/dispatch.hpp"
-#include "lifecycle/create.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -52,10 +48,10 @@ void prepare_same_shape(Call& call, CallState& call_state, handle x, handle out,
 }
 
 /// A 0-d input counts as 1-d.
-Shape output_shape_of(const Call& call, const internal::CommunicatorImpl& impl, int dim,
+Shape output_shape_of(const Call& call, const CommHandle& comm, int dim,
                       const Splits& output_splits) {
   return internal::output_shape(call.collective, internal::Region(call.input.whole()).shape(), dim,
-                                call.input.splits(), output_splits, impl.rank(), impl.size());
+                                call.input.splits(), output_splits, comm.rank(), comm.size());
 }
 
 /// For a rank that holds only its own piece, whose dim and splits the communicator never sees.
@@ -67,25 +63,25 @@ void validate_own_piece(const Array& piece, int dim, const Splits& splits, int r
                                      ", but its split is ", splits[rank]));
 }
 
-void prepare_gathering(Call& call, CallState& call_state, const internal::CommunicatorImpl& impl,
+void prepare_gathering(Call& call, CallState& call_state, const CommHandle& comm,
                        handle x, handle dim, handle splits, handle out, bool has_output) {
-  const int size = impl.size();
+  const int size = comm.size();
   const Array input = call_state.refs.borrow(x, Use::read, "x");
   call.input = input;
   const int axis = to_int(dim, "dim");
   const Splits sizes = to_splits(splits, size, "splits");
-  if (!has_output) return validate_own_piece(input, axis, sizes, impl.rank());
-  const auto shape = [&] { return output_shape_of(call, impl, axis, sizes); };
+  if (!has_output) return validate_own_piece(input, axis, sizes, comm.rank());
+  const auto shape = [&] { return output_shape_of(call, comm, axis, sizes); };
   call.output = Pieces(provide_output(call_state, out, x, input, shape), axis, sizes);
 }
 
-void prepare_scattering(Call& call, CallState& call_state, const internal::CommunicatorImpl& impl,
+void prepare_scattering(Call& call, CallState& call_state, const CommHandle& comm,
                         handle x, handle dim, handle splits, handle out) {
   const Array input = call_state.refs.borrow(x, Use::read, "x");
-  call.input = Pieces(input, to_int(dim, "dim"), to_splits(splits, impl.size(), "splits"));
+  call.input = Pieces(input, to_int(dim, "dim"), to_splits(splits, comm.size(), "splits"));
   call.output = provide_output(call_state, out, x, input, [&] {
-    internal::validate_pieces(call.input, impl.size(), "input");
-    return output_shape_of(call, impl, call.input.dim(), {});
+    internal::validate_pieces(call.input, comm.size(), "input");
+    return output_shape_of(call, comm, call.input.dim(), {});
   });
 }
 
@@ -104,7 +100,7 @@ nb::object reduce(PyCommunicator& self, handle x, handle root, handle op, handle
   return run_collective(self, Collective::reduce, async_op, [&](Call& call, CallState& call_state) {
     call.root = to_int(root, "root");
     call.reduction = to_reduction(op, factor);
-    prepare_same_shape(call, call_state, x, out, call.root == self.impl->rank());
+    prepare_same_shape(call, call_state, x, out, call.root == self.core.rank());
   });
 }
 
@@ -115,7 +111,7 @@ nb::object broadcast(PyCommunicator& self, handle x, handle root, handle out, ha
       [&](Call& call, CallState& call_state) {
         call.wire = to_wire(wire);
         call.root = to_int(root, "root");
-        const bool out_suffices = x.is_none() && !out.is_none() && call.root != self.impl->rank();
+        const bool out_suffices = x.is_none() && !out.is_none() && call.root != self.core.rank();
         prepare_same_shape(call, call_state, out_suffices ? out : x, out);
       });
 }
@@ -126,7 +122,7 @@ nb::object all_gather(PyCommunicator& self, handle x, handle dim, handle splits,
                       {.x = x, .out = out, .wire = wire, .dim = dim, .splits = splits},
                       [&](Call& call, CallState& call_state) {
                         call.wire = to_wire(wire);
-                        prepare_gathering(call, call_state, *self.impl, x, dim, splits, out, true);
+                        prepare_gathering(call, call_state, self.core, x, dim, splits, out, true);
                       });
 }
 
@@ -134,8 +130,8 @@ nb::object gather(PyCommunicator& self, handle x, handle root, handle dim, handl
                   handle out, handle async_op) {
   return run_collective(self, Collective::gather, async_op, [&](Call& call, CallState& call_state) {
     call.root = to_int(root, "root");
-    prepare_gathering(call, call_state, *self.impl, x, dim, splits, out,
-                      call.root == self.impl->rank());
+    prepare_gathering(call, call_state, self.core, x, dim, splits, out,
+                      call.root == self.core.rank());
   });
 }
 
@@ -144,8 +140,8 @@ nb::object scatter(PyCommunicator& self, handle x, handle root, handle dim, hand
   return run_collective(
       self, Collective::scatter, async_op, [&](Call& call, CallState& call_state) {
         call.root = to_int(root, "root");
-        if (!x.is_none() || call.root == self.impl->rank()) {
-          return prepare_scattering(call, call_state, *self.impl, x, dim, splits, out);
+        if (!x.is_none() || call.root == self.core.rank()) {
+          return prepare_scattering(call, call_state, self.core, x, dim, splits, out);
         }
         if (out.is_none()) {
           throw std::invalid_argument(
@@ -154,7 +150,7 @@ nb::object scatter(PyCommunicator& self, handle x, handle root, handle dim, hand
         call_state.output = {nb::borrow(out)};
         call.output = call_state.refs.borrow(out, Use::write, "out");
         validate_own_piece(call.output.whole(), to_int(dim, "dim"),
-                           to_splits(splits, self.impl->size(), "splits"), self.impl->rank());
+                           to_splits(splits, self.core.size(), "splits"), self.core.rank());
       });
 }
 
@@ -163,7 +159,7 @@ nb::object reduce_scatter(PyCommunicator& self, handle x, handle op, handle dim,
   const auto prepare = [&](Call& call, CallState& call_state) {
     call.wire = to_wire(wire);
     call.reduction = to_reduction(op, factor);
-    prepare_scattering(call, call_state, *self.impl, x, dim, splits, out);
+    prepare_scattering(call, call_state, self.core, x, dim, splits, out);
   };
   return run_anywhere(self, Collective::reduce_scatter, async_op,
                       {x, out, wire, op, factor, {}, dim, splits}, prepare);
@@ -176,7 +172,7 @@ nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_sp
       {x, out, wire, {}, {}, {}, dim, send_splits, recv_splits},
       [&](Call& call, CallState& call_state) {
         call.wire = to_wire(wire);
-        const int size = self.impl->size();
+        const int size = self.core.size();
         const int axis = to_int(dim, "dim");
         const Array input = call_state.refs.borrow(x, Use::read, "x");
         call.input = Pieces(input, axis, to_splits(send_splits, size, "send_splits"));
@@ -201,71 +197,67 @@ nb::object barrier(PyCommunicator& self, handle timeout, handle elastic_info, ha
 }
 
 nb::object send(PyCommunicator& self, handle x, handle destination, handle tag, handle async_op) {
-  follow_jitted_calls(*self.impl);
+  follow_jitted_calls(self.core);
   const Mode mode = to_mode(async_op);
   CallState call_state;
   const Array input = call_state.refs.borrow(x, Use::read, "x");
   if (mode == Mode::async) call_state.refs.hold_storages();
   const int peer = to_int(destination, "destination");
   const std::int64_t label = to_integer(tag, "tag");
-  Work work = without_gil([&] { return self.impl->send(input, peer, label, mode); });
+  Work work = without_gil([&] { return self.core.send(input, peer, label, mode); });
   return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
 nb::object recv(PyCommunicator& self, handle out, handle source, handle tag, handle async_op) {
-  follow_jitted_calls(*self.impl);
+  follow_jitted_calls(self.core);
   const Mode mode = to_mode(async_op);
   CallState call_state{{}, {nb::borrow(out)}};
   const Array output = call_state.refs.borrow(out, Use::write, "out");
   if (mode == Mode::async) call_state.refs.hold_storages();
   const int peer = source.is_none() ? any_source : to_int(source, "source");
-  if (!source.is_none()) internal::validate_rank(peer, self.impl->size(), "the source");
+  if (!source.is_none()) internal::validate_rank(peer, self.core.size(), "the source");
   const std::int64_t label = to_integer(tag, "tag");
-  Work work = without_gil([&] { return self.impl->recv(output, peer, label, mode); });
+  Work work = without_gil([&] { return self.core.recv(output, peer, label, mode); });
   if (mode == Mode::blocking) return nb::int_(work.source());
   return nb::cast(PyWork(std::move(work), std::move(call_state), PyWork::Yields::source));
 }
 
 nb::object split(PyCommunicator& self, handle color, handle key) {
-  follow_jitted_calls(*self.impl);
   std::optional<std::int64_t> group;
   std::int64_t order = 0;
-  try {
+  prepare_in_turn(self.core, Collective::split, [&] {
     if (!color.is_none()) group = to_integer(color, "color");
     order = to_integer(key, "key");
-  } catch (const std::exception&) {
-    reject_current(*self.impl, Collective::split, Mode::blocking);
-    throw;
-  }
-  auto child = without_gil([&] { return internal::split(*self.impl, group, order); });
+  });
+  auto child = without_gil([&] { return self.core.split(group, order); });
   return child ? nb::cast(PyCommunicator{std::move(child)}) : nb::none();
 }
 
 /// Lets go of the Python objects that a closed communicator and its calls have held.
 void release_objects(const PyCommunicator& self) {
   const auto& latest = self.history->latest;
-  if (!latest || latest == self.impl) std::exchange(self.history->join_mailbox, {});
+  if (!latest || latest == self.core) std::exchange(self.history->join_mailbox, {});
   release_ended_refs();
 }
 
 void close(PyCommunicator& self) {
-  follow_jitted_calls(*self.impl, JittedFailure::ignore);
+  follow_jitted_calls(self.core, JittedFailure::ignore);
   release_devices(self);
-  without_gil([&] { self.impl->close(); });
+  without_gil([&] { self.core.close(); });
   release_objects(self);
 }
 
 auto unfit_call(Collective collective) {
   return [collective](PyCommunicator& self, const nb::args& args, const nb::kwargs& keywords) {
-    reject_signature(*self.impl, collective, args, keywords);
+    reject_signature(self.core, collective, args, keywords);
   };
 }
 
 void leave_block(PyCommunicator& self, const nb::args& exception) {
   const bool failing = !exception.empty() && !exception[0].is_none();
-  if (!failing) follow_jitted_calls(*self.impl, JittedFailure::ignore);
+  if (!failing) follow_jitted_calls(self.core, JittedFailure::ignore);
   release_devices(self, failing);
-  without_gil([&] { self.impl->close(failing); });
+  without_gil([&] { self.core.close(failing); });
   release_objects(self);
 }
 
@@ -294,25 +286,25 @@ void bind_communicator(nb::module_& module) {
 
   nb::class_<Self> type(module, "Communicator", "A group of ranks, from init() or split().",
                         nb::is_weak_referenceable());
-  type.def_prop_ro("rank", [](const Self& self) { return self.impl->rank(); })
-      .def_prop_ro("size", [](const Self& self) { return self.impl->size(); })
+  type.def_prop_ro("rank", [](const Self& self) { return self.core.rank(); })
+      .def_prop_ro("size", [](const Self& self) { return self.core.size(); })
       .def_prop_ro(
-          "members", [](const Self& self) { return self.impl->group().members; },
+          "members", [](const Self& self) { return self.core.members(); },
           "Each rank's id for life, which is its rank at launch or a newcomer's number.")
       .def_prop_ro(
-          "epoch", [](const Self& self) { return self.impl->group().id.epoch; },
+          "epoch", [](const Self& self) { return self.core.epoch(); },
           "How many times the membership has changed.")
       .def_prop_ro(
-          "local_rank", [](const Self& self) { return self.impl->machines().local_rank(); },
+          "local_rank", [](const Self& self) { return self.core.local_rank(); },
           "This rank's index among those on its host.")
       .def_prop_ro(
-          "local_size", [](const Self& self) { return self.impl->machines().host_ranks().size(); },
+          "local_size", [](const Self& self) { return self.core.local_size(); },
           "How many ranks are on this host.")
       .def_prop_ro(
-          "node", [](const Self& self) { return self.impl->machines().own_host(); },
+          "node", [](const Self& self) { return self.core.node(); },
           "This host's index, in the order of the hosts' lowest ranks.")
       .def_prop_ro(
-          "nodes", [](const Self& self) { return self.impl->machines().hosts(); },
+          "nodes", [](const Self& self) { return self.core.nodes(); },
           "How many hosts the ranks are on.")
       .def("all_reduce", all_reduce, x, op, keywords, factor, out, wire, async_op,
            "Combine x over all ranks. Every rank gets the same bits; out=x works in place. With "
@@ -350,8 +342,8 @@ void bind_communicator(nb::module_& module) {
       .def("__exit__", leave_block)
       .def("__repr__",
            [](const Self& self) {
-             return concat("<closeranks.Communicator rank ", self.impl->rank(), " of ",
-                           self.impl->size(), ">");
+             return concat("<closeranks.Communicator rank ", self.core.rank(), " of ",
+                           self.core.size(), ">");
            })
       .attr("__module__") = "closeranks";
   bind_recovery(module, type);

@@ -1,4 +1,3 @@
-#include "platform/cpus.hpp"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
@@ -9,7 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "platform/cgroup.hpp"
+
+#include "api/internal.hpp"
 
 namespace closeranks::python {
 namespace {

@@ -4,15 +4,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "calls/py_communicator.hpp"
-#include "diagnostics/job_status.hpp"
-#include "diagnostics/tracer.hpp"
 #include "support/gil.hpp"
 
 namespace closeranks::python {
 namespace {
 
 nb::dict stats_of(const PyCommunicator& self) {
-  const Stats stats = self.impl->stats();
+  const Stats stats = self.core.stats();
   nb::dict result;
   result["calls"] = stats.calls;
   result["bytes"] = stats.bytes;

@@ -3,11 +3,9 @@
 
 #include <algorithm>
 
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/py_communicator.hpp"
 #include "calls/work.hpp"
-#include "parallel/experts/expert_layer.hpp"
 #include "support/objects.hpp"
 
 namespace closeranks::python {
@@ -19,7 +17,7 @@ using nb::handle;
 /// closeranks.Experts. It follows its communicator through shrink() and grow().
 struct PyExperts {
   internal::ExpertLayer& current() const {
-    if (history->latest) layer->move_to(history->latest);
+    if (history->latest) layer->move_to(history->latest.impl());
     return *layer;
   }
 
@@ -79,21 +77,21 @@ void construct(PyExperts* self, const PyCommunicator& comm, handle num_experts, 
     for (const handle ranks : lists)
       options.placement->push_back(to_ints(ranks, "an expert's placement"));
   }
-  comm.impl->require_open();
+  comm.core.require_open();
   new (self)
-      PyExperts{std::make_shared<internal::ExpertLayer>(comm.impl, routed, options), comm.history};
+      PyExperts{std::make_shared<internal::ExpertLayer>(comm.core.impl(), routed, options), comm.history};
 }
 
 nb::object dispatch(const PyExperts& self, handle x, handle expert_ids, handle mask, handle wire,
                     handle keep_quantized, handle drop_missing, handle async_op) {
   internal::ExpertLayer& layer = self.current();
-  const Mode mode = to_mode_in_turn(*layer.site().impl, Collective::dispatch, async_op);
+  const Mode mode = to_mode_in_turn(layer.site().impl, Collective::dispatch, async_op);
   CallState call_state;
   Array tokens;
   Array ids;
   DispatchOptions options;
   std::optional<ArrayKind> kind;
-  prepare_in_turn(*layer.site().impl, Collective::dispatch, mode, call_state, [&] {
+  prepare_in_turn(layer.site().impl, Collective::dispatch, mode, call_state, [&] {
     tokens = call_state.refs.borrow(x, BufferRefs::Use::read, "x");
     ids = call_state.refs.borrow(expert_ids, BufferRefs::Use::read, "expert_ids");
     options = {
@@ -116,7 +114,7 @@ nb::object dispatch_again(const PyExperts& self, handle x, const PyBatch& batch,
   CallState call_state;
   Array tokens;
   Wire format = Wire::none;
-  prepare_in_turn(*layer.site().impl, Collective::dispatch, Mode::blocking, call_state, [&] {
+  prepare_in_turn(layer.site().impl, Collective::dispatch, Mode::blocking, call_state, [&] {
     tokens = call_state.refs.borrow(x, BufferRefs::Use::read, "x");
     format = to_wire(wire);
   });
@@ -146,11 +144,11 @@ template <bool Backward>
 nb::object combine(const PyExperts& self, handle outputs, handle batch, handle weights, handle wire,
                    handle async_op) {
   internal::ExpertLayer& layer = self.current();
-  const Mode mode = to_mode_in_turn(*layer.site().impl, Collective::combine, async_op);
+  const Mode mode = to_mode_in_turn(layer.site().impl, Collective::combine, async_op);
   CallState call_state;
   internal::Combining::Arguments given{.backward = Backward};
   Wire format = Wire::none;
-  prepare_in_turn(*layer.site().impl, Collective::combine, mode, call_state, [&] {
+  prepare_in_turn(layer.site().impl, Collective::combine, mode, call_state, [&] {
     const auto tokens = static_cast<std::int64_t>(to_batch(batch).state.delivery->choices->tokens);
     const Array& rows = given.outputs =
         call_state.refs.borrow(outputs, BufferRefs::Use::read, "outputs");
@@ -171,7 +169,7 @@ nb::object combine(const PyExperts& self, handle outputs, handle batch, handle w
 
 auto unfit_call_of_experts(Collective collective) {
   return [collective](const PyExperts& self, const nb::args& args, const nb::kwargs& keywords) {
-    reject_signature(*self.current().site().impl, collective, args, keywords);
+    reject_signature(self.current().site().impl, collective, args, keywords);
   };
 }
 
@@ -239,14 +237,14 @@ void bind_experts(nb::module_& module) {
           "local_experts",
           [](const PyExperts& self) {
             const auto [impl, placement] = self.current().site();
-            const std::span<const int> own = placement->experts_on(impl->rank());
+            const std::span<const int> own = placement->experts_on(CommHandle(impl).rank());
             return std::vector(own.begin(), own.end());
           },
           "The ids of this rank's experts.")
       .def(
           "move_to",
           [](PyExperts& self, const PyCommunicator& comm) {
-            self.layer->move_to(comm.impl);
+            self.layer->move_to(comm.core.impl());
             self.history = comm.history;
           },
           nb::arg("comm"), "Go on with another communicator, in which members keep their experts.")
@@ -254,7 +252,7 @@ void bind_experts(nb::module_& module) {
           "rebalance",
           [](const PyExperts& self) {
             internal::ExpertLayer& layer = self.current();
-            follow_jitted_calls(*layer.site().impl);
+            follow_jitted_calls(layer.site().impl);
             return without_gil([&] { return layer.rebalance(); });
           },
           "A collective. Restore the replicas and even out the ranks with the fewest loads, and "
@@ -271,9 +269,9 @@ void bind_experts(nb::module_& module) {
       .attr("__module__") = "closeranks";
   module.def("refuse", [](const PyExperts& self, Collective collective, const nb::str& text) {
     const std::string reason = reason_of(text);
-    const auto impl = self.current().site().impl;
-    follow_jitted_calls(*impl);
-    without_gil([&] { impl->run_rejected(collective, reason, Mode::blocking); });
+    const CommHandle comm = self.current().site().impl;
+    follow_jitted_calls(comm);
+    without_gil([&] { comm.run_rejected(collective, reason, Mode::blocking); });
   });
   module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),
              wire);

@@ -8,15 +8,11 @@
 #include <string>
 #include <string_view>
 
+#include "api/internal.hpp"
 #include "arrays/arrays.hpp"
 #include "arrays/dlpack.hpp"
-#include "base/dtype.hpp"
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "closeranks/errors.hpp"
-#include "numerics/quantizer.hpp"
-#include "numerics/reduce.hpp"
-#include "numerics/wire_codec.hpp"
 #include "support/gil.hpp"
 #include "support/objects.hpp"
 

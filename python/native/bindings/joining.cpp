@@ -3,14 +3,9 @@
 
 #include <cstring>
 
-#include "base/settings.hpp"
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/py_communicator.hpp"
 #include "closeranks/errors.hpp"
-#include "lifecycle/grow.hpp"
-#include "lifecycle/init.hpp"
-#include "lifecycle/services.hpp"
 #include "support/gil.hpp"
 
 namespace closeranks::python {
@@ -50,7 +45,7 @@ Options to_options(nb::handle timeout, nb::handle elastic) {
 }
 
 internal::CommunicatorImpl* impl_of(const PyCommunicator* parent) {
-  return parent != nullptr ? parent->impl.get() : nullptr;
+  return parent != nullptr ? parent->core.impl().get() : nullptr;
 }
 
 PyCommunicator join_job(nb::handle timeout, nb::handle elastic) {

@@ -4,13 +4,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/py_communicator.hpp"
 #include "calls/work.hpp"
-#include "lifecycle/create.hpp"
-#include "parallel/common_layout.hpp"
-#include "parallel/sharding.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -45,28 +41,14 @@ MeshShape to_mesh_shape(const nb::dict& choices) {
   return shape;
 }
 
-/// As the constructor of the C++ Mesh, whose communicators would block when Python drops them.
-std::pair<RankLayout, std::vector<PyCommunicator>> form_mesh(PyCommunicator& comm,
-                                                             const nb::dict& choices) {
-  using internal::Collective;
-  internal::CommunicatorImpl& parent = *comm.impl;
+std::pair<RankLayout, std::vector<PyCommunicator>> form_mesh(PyCommunicator& comm, const nb::dict& choices) {
   MeshShape shape;
-  CallState nothing;
-  prepare_in_turn(parent, Collective::all_gather, Mode::blocking, nothing,
-                  [&] { shape = to_mesh_shape(choices); });
-
-  const WithoutGil unlocked;
-  RankLayout layout = internal::common_layout(
-      shape, parent.group().members, [&](const Array& input, const Pieces& output) {
-        parent.run({Collective::all_gather, input, output}, Mode::blocking);
-      });
+  prepare_in_turn(comm.core, internal::Collective::all_gather, [&] { shape = to_mesh_shape(choices); });
+  auto mesh = without_gil([&] { return internal::form_mesh(*comm.core.impl(), shape); });
   std::vector<PyCommunicator> groups;
-  groups.reserve(layout.partitions());
-  for (int partition = 0; partition < layout.partitions(); ++partition) {
-    groups.push_back({internal::split(parent, layout.leader(partition, parent.rank()), 0)});
-  }
-  parent.run({Collective::barrier}, Mode::blocking);
-  return {std::move(layout), std::move(groups)};
+  groups.reserve(mesh.groups.size());
+  for (auto& group : mesh.groups) groups.push_back({std::move(group)});
+  return {std::move(mesh.layout), std::move(groups)};
 }
 
 std::vector<std::pair<std::string, int>> extents_of_grid(const RankLayout& layout, bool expert) {
@@ -91,7 +73,7 @@ void bind_mesh(nb::module_& module) {
       .def("grid", extents_of_grid);
   module.def("form_mesh", form_mesh);
   module.def("equal_share", [](std::int64_t length, const PyCommunicator& group) {
-    return internal::equal_share(length, group.impl->rank(), group.impl->size());
+    return internal::equal_share(length, group.core.rank(), group.core.size());
   });
   module.def(
       "folded_shape",
@@ -101,7 +83,7 @@ void bind_mesh(nb::module_& module) {
       nb::arg("shape"), nb::arg("ndim").none());
   module.def("check_storage", [](nb::handle x) { checked_memory(x, "x"); });
   module.def("group_name", [](const PyCommunicator& group) {
-    return internal::group_name(group.impl->group().id);
+    return internal::group_name(group.core.id());
   });
 }
 

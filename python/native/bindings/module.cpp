@@ -6,7 +6,6 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "base/waiter.hpp"
 #include "calls/py_communicator.hpp"
 #include "closeranks/errors.hpp"
 #include "devices/dispatch.hpp"

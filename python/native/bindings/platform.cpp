@@ -6,18 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/setting_names.hpp"
-#include "base/settings.hpp"
-#include "base/text.hpp"
 #include "calls/py_communicator.hpp"
-#include "numerics/reduce.hpp"
-#include "platform/accelerators/bootstrap.hpp"
-#include "platform/accelerators/runtimes.hpp"
-#include "platform/cgroup.hpp"
-#include "platform/cpus.hpp"
-#include "platform/identity.hpp"
-#include "transport/ucx/devices.hpp"
-#include "transport/ucx/ucx.hpp"
 
 namespace closeranks::python {
 namespace {

@@ -5,11 +5,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "api/internal.hpp"
 #include "arrays/arrays.hpp"
-#include "base/dtype.hpp"
-#include "base/text.hpp"
 #include "closeranks/errors.hpp"
-#include "collectives/check/validate.hpp"
 #include "support/objects.hpp"
 
 namespace closeranks::python {

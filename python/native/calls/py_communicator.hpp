@@ -5,11 +5,13 @@
 #include <memory>
 #include <string>
 
-#include "runtime/communicator_impl.hpp"
+
+#include "api/internal.hpp"
 
 namespace closeranks::python {
 
 namespace nb = nanobind;
+using internal::CommHandle;
 
 /// closeranks.Communicator. Dropping it never blocks: pending calls keep the communicator alive.
 struct PyCommunicator {
@@ -17,12 +19,12 @@ struct PyCommunicator {
   struct CommHistory {
     nb::object join_mailbox;
     nb::object device_context;  ///< Set by closeranks._devices, for one epoch at a time.
-    std::shared_ptr<internal::CommunicatorImpl> latest;
+    CommHandle latest;
   };
 
-  std::shared_ptr<internal::CommunicatorImpl> impl;
+  CommHandle core;
   std::shared_ptr<CommHistory> history = std::make_shared<CommHistory>();
-  std::string context;  ///< The Call::context of this handle's collectives, which must block.
+  std::string purpose;  ///< The Call::purpose of this handle's collectives, which must block.
 };
 
 void bind_communicator(nb::module_& module);

@@ -2,7 +2,6 @@
 
 #include <string>
 
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "support/objects.hpp"
 
@@ -26,7 +25,7 @@ nb::object PyWork::wait(nb::handle timeout) {
     if (!limit) {
       work_.wait();
     } else if (!work_.wait(*limit)) {
-      throw internal::CommunicatorImpl::still_waiting(work_, *limit);
+      throw internal::still_waiting(work_, *limit);
     }
   } catch (const Error&) {
     release_refs();
@@ -43,8 +42,8 @@ nb::object result_or_work(Work work, CallState call_state, Mode mode) {
   return call_state.result();
 }
 
-void reject_current(internal::CommunicatorImpl& impl, internal::Collective collective, Mode mode) {
-  const auto give_up = [&] { without_gil([&] { impl.abort("was interrupted"); }); };
+void reject_current(const CommHandle& comm, internal::Collective collective, Mode mode) {
+  const auto give_up = [&] { without_gil([&] { comm.abort("was interrupted"); }); };
   std::string reason;
   try {
     throw;
@@ -62,27 +61,27 @@ void reject_current(internal::CommunicatorImpl& impl, internal::Collective colle
     reason = error.what();
   }
   const WithoutGil unlocked;
-  impl.run_rejected(collective, reason, mode);
+  comm.run_rejected(collective, reason, mode);
 }
 
-Mode to_mode_in_turn(internal::CommunicatorImpl& impl, internal::Collective collective,
+Mode to_mode_in_turn(const CommHandle& comm, internal::Collective collective,
                      nb::handle async_op) {
   try {
     return to_mode(async_op);
   } catch (const std::exception&) {
-    follow_jitted_calls(impl);
-    reject_current(impl, collective, Mode::blocking);
+    follow_jitted_calls(comm);
+    reject_current(comm, collective, Mode::blocking);
     throw;
   }
 }
 
-void reject_signature(internal::CommunicatorImpl& impl, internal::Collective collective,
+void reject_signature(const CommHandle& comm, internal::Collective collective,
                       const nb::args& args, const nb::kwargs& keywords) {
   const Mode mode = keywords.contains("async_op")
-                        ? to_mode_in_turn(impl, collective, keywords["async_op"])
+                        ? to_mode_in_turn(comm, collective, keywords["async_op"])
                         : Mode::blocking;
   CallState nothing;
-  prepare_in_turn(impl, collective, mode, nothing, [&] {
+  prepare_in_turn(comm, collective, mode, nothing, [&] {
     throw TypeError(internal::concat(
         internal::traits_of(collective).name, "() cannot be called with ", args.size(),
         " positional arguments and the keywords ", text_of(keywords.keys())));

@@ -50,45 +50,52 @@ class PyWork {
 nb::object result_or_work(Work work, CallState call_state, Mode mode);
 
 /// Takes the turn of the call whose preparation threw the exception that is being handled.
-void reject_current(internal::CommunicatorImpl& impl, internal::Collective collective, Mode mode);
+void reject_current(const CommHandle& comm, internal::Collective collective, Mode mode);
 
 /// As to_mode(), but a bad `async_op` takes its turn, as a blocking call.
-Mode to_mode_in_turn(internal::CommunicatorImpl& impl, internal::Collective collective,
+Mode to_mode_in_turn(const CommHandle& comm, internal::Collective collective,
                      nb::handle async_op);
 
 /// For a last overload: a call whose arguments fit no signature takes its turn, and throws.
-void reject_signature(internal::CommunicatorImpl& impl, internal::Collective collective,
+void reject_signature(const CommHandle& comm, internal::Collective collective,
                       const nb::args& args, const nb::kwargs& keywords);
 
 /// Runs prepare(), which borrows into `call_state`. If that throws, the call still takes its turn.
 template <class Prepare>
-void prepare_in_turn(internal::CommunicatorImpl& impl, internal::Collective collective, Mode mode,
+void prepare_in_turn(const CommHandle& comm, internal::Collective collective, Mode mode,
                      CallState& call_state, Prepare&& prepare) {
-  follow_jitted_calls(impl);
+  follow_jitted_calls(comm);
   try {
     prepare();
     if (mode == Mode::async) call_state.refs.hold_storages();
   } catch (const std::exception&) {
-    reject_current(impl, collective, mode);
+    reject_current(comm, collective, mode);
     throw;
   }
 }
 
-/// Runs the collective that prepare(call, held) describes.
+/// The same for a blocking call that borrows nothing.
+template <class Prepare>
+void prepare_in_turn(const CommHandle& comm, internal::Collective collective, Prepare&& prepare) {
+  CallState nothing;
+  prepare_in_turn(comm, collective, Mode::blocking, nothing, std::forward<Prepare>(prepare));
+}
+
+/// Runs the collective that prepare(call, call_state) describes.
 template <class Prepare>
 nb::object run_collective(PyCommunicator& self, internal::Collective collective, Mode mode,
                           Prepare&& prepare) {
-  internal::Call call{.collective = collective, .purpose = self.context};
+  internal::Call call{.collective = collective, .purpose = self.purpose};
   CallState call_state;
-  prepare_in_turn(*self.impl, collective, mode, call_state, [&] { prepare(call, call_state); });
-  Work work = without_gil([&] { return self.impl->run(std::move(call), mode); });
+  prepare_in_turn(self.core, collective, mode, call_state, [&] { prepare(call, call_state); });
+  Work work = without_gil([&] { return self.core.run(std::move(call), mode); });
   return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
 template <class Prepare>
 nb::object run_collective(PyCommunicator& self, internal::Collective collective,
                           nb::handle async_op, Prepare&& prepare) {
-  return run_collective(self, collective, to_mode_in_turn(*self.impl, collective, async_op),
+  return run_collective(self, collective, to_mode_in_turn(self.core, collective, async_op),
                         std::forward<Prepare>(prepare));
 }
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "runtime/communicator_impl.hpp"
+#include "calls/py_communicator.hpp"
 
 // JAX runs a jitted function in the background, where a later call from Python could overtake it.
 namespace closeranks::python {
@@ -15,13 +15,13 @@ enum class JittedFailure : std::uint8_t { raise, ignore };
 /// Set once closeranks.jax is imported, and never released.
 inline nanobind::handle jitted_calls_waiter;
 
-void wait_for_jitted_calls(internal::CommunicatorImpl& impl, JittedFailure failure);
+void wait_for_jitted_calls(const CommHandle& comm, JittedFailure failure);
 
-/// Comes before every call that takes a turn on `impl`. It needs the GIL.
-inline void follow_jitted_calls(internal::CommunicatorImpl& impl,
+/// Comes before every call that takes a turn on `comm`, and needs the GIL.
+inline void follow_jitted_calls(const CommHandle& comm,
                                 JittedFailure failure = JittedFailure::raise) {
   if (jitted_calls_waiter) [[unlikely]]
-    wait_for_jitted_calls(impl, failure);
+    wait_for_jitted_calls(comm, failure);
 }
 
 }  // namespace closeranks::python

@@ -8,14 +8,8 @@
 
 #include <stdexcept>
 
-#include "base/dtype.hpp"
-#include "base/hash.hpp"
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
 #include "calls/work.hpp"
-#include "collectives/check/shapes.hpp"
-#include "collectives/check/signature.hpp"
-#include "collectives/check/validate.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -24,37 +18,18 @@ using Extents = std::vector<std::int64_t>;
 /// An array's shape, the name of its dtype, and the bytes of an element.
 using TensorMeta = std::tuple<Extents, std::string, std::size_t>;
 
-/// Makes a call stop after its check, which also compares the kinds of device.
-class OnlyCheck final : public internal::CustomCollective {
- public:
-  explicit OnlyCheck(std::string device) : device_(std::move(device)) {}
+Array shape_only(const TensorMeta& meta) {
+  const auto& [shape, dtype, item_size] = meta;
+  return internal::shape_only(internal::item_type_named(dtype, item_size), shape);
+}
 
-  std::uint64_t digest() const override { return internal::hash_text(device_); }
-  std::map<std::string, std::string> fields() const override { return {{"device", device_}}; }
-  internal::Task run(internal::CollectiveContext& /*context*/,
-                     std::uint64_t largest_note) override {
-    largest_piece_ = largest_note;
-    co_return;
+/// The array that `meta` describes, in the memory of `bytes`.
+Array view_as(const Array& bytes, const TensorMeta& meta) {
+  const Array wanted = shape_only(meta);
+  if (!bytes.contiguous() || bytes.count() != wanted.count() * wanted.item_size()) {
+    throw std::invalid_argument("the host copy does not have the array's size");
   }
-
-  /// In bytes, over all ranks, for a call that does not reduce and has been checked.
-  std::uint64_t largest_piece() const { return largest_piece_; }
-
- private:
-  std::string device_;
-  std::uint64_t largest_piece_ = 0;
-};
-
-Array row_major(void* data, const TensorMeta& meta) {
-  const auto& [shape, dtype_name, item_size] = meta;
-  std::vector<Array::Axis> axes(shape.size());
-  auto stride = static_cast<std::int64_t>(item_size);
-  for (std::size_t dim = shape.size(); dim-- > 0; stride *= shape[dim]) {
-    axes[dim] = {shape[dim], stride};
-  }
-  Array array(data, internal::dtype_named(dtype_name), axes, item_size);
-  if (array.dtype() != DType::opaque) return array;
-  return array.labelled(static_cast<std::uint32_t>(internal::hash_text(dtype_name)));
+  return internal::row_major(const_cast<void*>(bytes.data()), internal::ItemType::of(wanted), std::get<0>(meta));
 }
 
 class DeviceCall {
@@ -66,22 +41,21 @@ class DeviceCall {
       : collective(collective),
         input(std::move(x)),
         output(input),
-        check_(std::make_shared<OnlyCheck>(std::move(device))) {
-    const internal::CommunicatorImpl& impl = *communicator.impl;
+        check_(std::make_shared<internal::ShapeCheck>(std::move(device))) {
+    const CommHandle& comm = communicator.core;
     wire = to_wire(options["wire"]);
     if (options.contains("op")) reduction = to_reduction(options["op"], options["factor"]);
     if (options.contains("root")) root = to_int(options["root"], "root");
-    if (options.contains("dim")) cut(options, impl.rank(), impl.size());
+    if (options.contains("dim")) cut(options, comm.rank(), comm.size());
     if (out) take_output(*out);
-    internal::ValidatedCall trial{without_memory()};
-    internal::compute_signature(trial, impl.rank(), impl.size(), impl.isa());
+    comm.validate(without_memory());
   }
 
   /// Takes the call's turn and compares it with the other ranks', but moves nothing.
   nb::object check(PyCommunicator& communicator, bool async_op) const {
     const Mode mode = async_op ? Mode::async : Mode::blocking;
-    follow_jitted_calls(*communicator.impl);
-    Work work = without_gil([&] { return communicator.impl->run(without_memory(), mode); });
+    follow_jitted_calls(communicator.core);
+    Work work = without_gil([&] { return communicator.core.run(without_memory(), mode); });
     return result_or_work(std::move(work), {}, mode);
   }
 
@@ -89,8 +63,8 @@ class DeviceCall {
   nb::object start_staged(PyCommunicator& communicator, nb::handle from, nb::handle to) const {
     return run_collective(
         communicator, collective, Mode::async, [&](internal::Call& call, CallState& call_state) {
-          call = over(bytes_of(call_state.refs.borrow(from, BufferRefs::Use::read, "x"), input),
-                      bytes_of(call_state.refs.borrow(to, BufferRefs::Use::write, "out"), output));
+          call = over(view_as(call_state.refs.borrow(from, BufferRefs::Use::read, "x"), input),
+                      view_as(call_state.refs.borrow(to, BufferRefs::Use::write, "out"), output));
         });
   }
 
@@ -103,7 +77,7 @@ class DeviceCall {
   Wire wire = Wire::none;
   int root = 0;
   int dim = 0;
-  /// Each rank's extent along dim, on a side that consists of pieces.
+  /// Each rank's extent along dim, if the input or the output consists of pieces.
   Extents sent;
   Extents received;
 
@@ -118,13 +92,13 @@ class DeviceCall {
     if (collective == Collective::all_gather) {
       received = splits.empty() ? Extents(size, shape[dim]) : splits;
     } else {
-      internal::validate_pieces({row_major(nowhere(0), input), dim, splits}, size, "input");
+      internal::validate_pieces({shape_only(input), dim, splits}, size, "input");
       sent = splits.empty() ? Extents(size, shape[dim] / size) : splits;
     }
     if (exchanging) {
       received = to_splits(options["recv_splits"], size, "recv_splits");
       if (received.empty()) {
-        internal::validate_pieces({row_major(nowhere(0), input), dim}, size, "output");
+        internal::validate_pieces({shape_only(input), dim}, size, "output");
         received.assign(size, shape[dim] / size);
       }
     }
@@ -145,23 +119,10 @@ class DeviceCall {
     output = {wanted, std::get<1>(out), std::get<2>(out)};
   }
 
-  /// Addresses that are never read, and too far apart to look like overlapping arrays.
-  static void* nowhere(std::uintptr_t index) {
-    return reinterpret_cast<void*>((index + 1) << 60);  // NOLINT(performance-no-int-to-ptr)
-  }
-
-  static void* bytes_of(const Array& bytes, const TensorMeta& meta) {
-    const Array wanted = row_major(nowhere(0), meta);
-    if (!bytes.contiguous() || bytes.count() != wanted.count() * wanted.item_size()) {
-      throw std::invalid_argument("the host copy does not have the array's size");
-    }
-    return const_cast<void*>(bytes.data());
-  }
-
-  internal::Call over(void* from, void* to) const {
+  internal::Call over(const Array& from, const Array& to) const {
     return {collective,
-            Pieces(row_major(from, input), dim, sent),
-            Pieces(row_major(to, output), dim, received),
+            Pieces(from, dim, sent),
+            Pieces(to, dim, received),
             reduction,
             root,
             {},
@@ -169,12 +130,12 @@ class DeviceCall {
   }
 
   internal::Call without_memory() const {
-    internal::Call call = over(nowhere(0), nowhere(1));
+    internal::Call call = over(shape_only(input), shape_only(output));
     call.custom = check_;
     return call;
   }
 
-  std::shared_ptr<OnlyCheck> check_;
+  std::shared_ptr<internal::ShapeCheck> check_;
 };
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "arrays/dlpack.hpp"
-#include "base/text.hpp"
 #include "devices/device_call.hpp"
 #include "support/objects.hpp"
 
@@ -16,31 +15,6 @@ namespace {
 
 nb::object devices_function(const char* name) {
   return nb::module_::import_("closeranks._devices").attr(name);
-}
-
-/// Has a fault on either communicator break both, and says whether they are broken. `needed_by`
-/// names the call that fails if a member of `inner` has gone; it may be empty.
-bool share_faults(PyCommunicator& outer, PyCommunicator& inner, const std::string& needed_by) {
-  internal::ErrorState& outside = outer.impl->error_state();
-  internal::ErrorState& inside = inner.impl->error_state();
-  const WithoutGil unlocked;
-  outside.refresh();
-  inside.refresh();
-  if (!needed_by.empty() && !outside.broken() && !inside.broken()) {
-    const std::vector<int> gone = inside.all_gone();
-    if (!gone.empty()) inside.report_gone(gone, needed_by.c_str());
-  }
-  if (outside.broken() && !inside.broken()) inside.report(outside.fault());
-  if (inside.broken() && !outside.broken()) outside.report(inside.fault());
-  return inside.broken();
-}
-
-void report_backend_timeout(PyCommunicator& self, const std::string& during) {
-  internal::ErrorState& error_state = self.impl->error_state();
-  const std::string message = internal::concat(
-      during, " timed out after ", error_state.timeout().count(), " s on ",
-      error_state.name({self.impl->rank()}), ", although all ranks had made the call");
-  without_gil([&] { error_state.report({internal::Fault::Kind::timeout, {}, message}); });
 }
 
 }  // namespace
@@ -67,8 +41,8 @@ nb::object run_on_device(PyCommunicator& self, internal::Collective collective, 
 void release_devices(const PyCommunicator& self, bool failing) {
   const nb::object context = self.history->device_context;
   // The context may be that of a later epoch.
-  if (!context || self.impl->inherited() ||
-      nb::cast<std::uint64_t>(context.attr("epoch")) != self.impl->group().id.epoch) {
+  if (!context || self.core.inherited() ||
+      nb::cast<std::uint64_t>(context.attr("epoch")) != self.core.epoch()) {
     return;
   }
   self.history->device_context.reset();
@@ -98,16 +72,16 @@ void bind_devices(nb::module_& module) {
                                bool async_op) {
     const std::string reason = reason_of(text);
     without_gil([&] {
-      self.impl->run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
+      self.core.run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
     });
   });
-  module.def("share_faults", share_faults);
-  module.def("report_backend_timeout", report_backend_timeout);
+  module.def("share_faults", [](Self& outer, Self& inner, const std::string& needed_by) { return without_gil([&] { return outer.core.share_faults(inner.core, needed_by); }); });
+  module.def("report_backend_timeout", [](Self& self, const std::string& during) { without_gil([&] { self.core.report_executor_timeout(during); }); });
   module.def("report_own_fault", [](Self& self, const nb::str& text) {
     const std::string what = text_of(text);
-    without_gil([&] { self.impl->abort(what); });
+    without_gil([&] { self.core.abort(what); });
   });
-  module.def("timeout_of", [](Self& self) { return self.impl->error_state().timeout().count(); });
+  module.def("timeout_of", [](Self& self) { return self.core.timeout().count(); });
 }
 
 }  // namespace closeranks::python

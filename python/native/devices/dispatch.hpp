@@ -35,7 +35,7 @@ nb::object run_on_device(PyCommunicator& self, internal::Collective collective, 
 template <class Prepare>
 nb::object run_anywhere(PyCommunicator& self, internal::Collective collective, nb::handle async_op,
                         const GivenArguments& given, Prepare&& prepare) {
-  const Mode mode = to_mode_in_turn(*self.impl, collective, async_op);
+  const Mode mode = to_mode_in_turn(self.core, collective, async_op);
   try {
     return run_collective(self, collective, mode, [&](internal::Call& call, CallState& call_state) {
       try {

@@ -34,53 +34,43 @@ void require_reducible_together(const std::vector<Call>& calls) {
 nb::object run_flat(PyCommunicator& self, Collective collective, handle input, handle output,
                     handle async_op, handle op, handle factor, handle root, handle input_splits,
                     handle output_splits, handle wire, handle timeout) {
-  const Mode mode = to_mode_in_turn(*self.impl, collective, async_op);
+  const Mode mode = to_mode_in_turn(self.core, collective, async_op);
   Call call{collective};
   CallState call_state;
-  prepare_in_turn(*self.impl, collective, mode, call_state, [&] {
+  prepare_in_turn(self.core, collective, mode, call_state, [&] {
     call.reduction = to_reduction(op, factor);
     call.root = to_int(root, "the root");
     call.wire = to_wire(wire);
     call.timeout = to_timeout(timeout);
-    borrow_sides(call, call_state.refs, input, output, input_splits, output_splits,
-                 self.impl->size());
+    borrow_operands(call, call_state.refs, input, output, input_splits, output_splits,
+                 self.core.size());
   });
-  Work work = without_gil([&] { return run_one(*self.impl, std::move(call), mode); });
+  Work work = without_gil([&] { return self.core.run_aliased(std::move(call), mode); });
   return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
 nb::object run_batch(PyCommunicator& self, Collective collective, const nb::list& inputs,
                      const nb::list& outputs, handle async_op, handle op, handle factor,
                      handle root, handle timeout, bool reduce_together) {
-  const Mode mode = to_mode_in_turn(*self.impl, collective, async_op);
+  const Mode mode = to_mode_in_turn(self.core, collective, async_op);
   std::vector<Call> calls;
   CallState call_state;
-  prepare_in_turn(*self.impl, collective, mode, call_state, [&] {
+  prepare_in_turn(self.core, collective, mode, call_state, [&] {
     const Call model{collective,         {}, {}, to_reduction(op, factor), to_int(root, "the root"),
                      to_timeout(timeout)};
     calls = borrow_pairs(model, call_state.refs, inputs, outputs);
     if (reduce_together) require_reducible_together(calls);
   });
   const Results results = reduce_together ? Results::reduced_together : Results::separate;
-  Work work = without_gil([&] { return self.impl->run_batch(std::move(calls), mode, results); });
+  Work work = without_gil([&] { return self.core.run_batch(std::move(calls), mode, results); });
   return result_or_work(std::move(work), std::move(call_state), mode);
 }
 
-void wait_for_collectives(PyCommunicator& self) {
-  if (self.impl->inherited()) return;
-  const WithoutGil unlocked;
-  try {
-    self.impl->queues().front()->drive_until_idle();
-  } catch (...) {
-    self.impl->abort("was interrupted");
-    throw;
-  }
-}
-
 nb::object fault(PyCommunicator& self) {
-  if (!self.impl->error_state().broken()) return nb::none();
+  const std::exception_ptr thrown = self.core.error();
+  if (!thrown) return nb::none();
   try {
-    std::rethrow_exception(self.impl->error_state().error());
+    std::rethrow_exception(thrown);
   } catch (const Error& error) {
     return to_python(error);
   }
@@ -105,14 +95,14 @@ void bind_torch_calls(nb::module_& module) {
   bind_torch_futures(module);
   bind_torch_methods(module);
   module.def("set_timeout", [](PyCommunicator& self, handle timeout) {
-    self.impl->error_state().set_timeout(to_timeout(timeout).value());
+    self.core.set_timeout(to_timeout(timeout).value());
   });
   module.def("abort", [](PyCommunicator& self) {
-    without_gil([&] { self.impl->abort("aborted the group"); });
+    without_gil([&] { self.core.abort("aborted the group"); });
   });
-  module.def("wait_for_collectives", wait_for_collectives);
+  module.def("wait_for_collectives", [](PyCommunicator& self) { without_gil([&] { self.core.wait_for_collectives(); }); });
   module.def("fault", fault);
-  module.def("hosts", [](const PyCommunicator& self) { return self.impl->group().hosts; });
+  module.def("hosts", [](const PyCommunicator& self) { return self.core.hosts(); });
 }
 
 }  // namespace closeranks::python

@@ -17,12 +17,12 @@ class CompletionQueue {
   void watch(nb::handle_t<PyWork> call, nb::handle promise) {
     if (nb::getattr(promise, "watched").is(Py_True)) return;
     const Work& work = nb::cast<const PyWork&>(call).request();
-    internal::CommunicatorImpl::mark_awaited(work);
+    internal::mark_awaited(work);
     auto entry = std::make_unique<Entry>(state_);
-    nb::setattr(promise, "watched", Py_True);  // Here, where no Ctrl-C can come before listen().
+    nb::setattr(promise, "watched", Py_True);  // No Ctrl-C can come before set_listener().
     // The promise holds the Work, which would take the request's one listener if it were dropped.
     entry->promise = promise.inc_ref();
-    internal::CommunicatorImpl::listen(work, *entry.release());
+    internal::set_listener(work, *entry.release());
   }
 
   void wake() { (new Entry(state_))->request_ended(); }

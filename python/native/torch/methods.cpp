@@ -38,10 +38,10 @@ bool any_says_yes(const nb::tuple& questions) {
   return yes;
 }
 
-bool all_plain(handle side) {
-  if (!PyList_CheckExact(side.ptr())) return is_plain_tensor(side);
+bool all_plain(handle operand) {
+  if (!PyList_CheckExact(operand.ptr())) return is_plain_tensor(operand);
   bool plain = true;
-  for (const handle each : nb::borrow<nb::list>(side)) plain = plain && all_plain(each);
+  for (const handle each : nb::borrow<nb::list>(operand)) plain = plain && all_plain(each);
   return plain;
 }
 
@@ -69,15 +69,15 @@ struct GroupMethod {
 
     const nb::object backend = attribute(group, names.backend);
     const nb::object communicator = attribute(backend, names.communicator);
-    internal::CommunicatorImpl& impl = *nb::cast<PyCommunicator&>(communicator).impl;
-    follow_jitted_calls(impl);
+    const CommHandle& comm = nb::cast<PyCommunicator&>(communicator).core;
+    follow_jitted_calls(comm);
     Call call{collective};
     std::vector<Call> several;
     CallState call_state;
-    if (!prepare(impl, args, mode, call, several, call_state.refs)) return std::nullopt;
+    if (!prepare(comm, args, mode, call, several, call_state.refs)) return std::nullopt;
     Work work = without_gil([&] {
-      return several.empty() ? run_one(impl, std::move(call), mode)
-                             : impl.run_batch(std::move(several), mode);
+      return several.empty() ? comm.run_aliased(std::move(call), mode)
+                             : comm.run_batch(std::move(several), mode);
     });
     nb::object result = result_or_work(std::move(work), std::move(call_state), mode);
     if (mode == Mode::async) return attribute(backend, names.work_of)(result, args[0]);
@@ -85,8 +85,8 @@ struct GroupMethod {
     return result;
   }
 
-  /// False for bad or unusual arguments. The general way reports bad ones in their turn.
-  bool prepare(internal::CommunicatorImpl& impl, const nb::args& args, Mode mode, Call& call,
+  /// False for bad or unusual arguments. The Python method then rejects bad ones in their turn.
+  bool prepare(const CommHandle& comm, const nb::args& args, Mode mode, Call& call,
                std::vector<Call>& several, BufferRefs& refs) const try {
     const handle output = args[0];
     const handle input = args[count == 2 ? 0 : 1];
@@ -95,11 +95,11 @@ struct GroupMethod {
     if (listed && !(PyList_Check(input.ptr()) && PyList_Check(output.ptr()))) return false;
     read_options(args[count - 1], call);
     if (count == kWithSplits) {
-      borrow_sides(call, refs, input, output, args[3], args[2], impl.size());
+      borrow_operands(call, refs, input, output, args[3], args[2], comm.size());
     } else if (!listed) {
-      borrow_sides(call, refs, input, output);
+      borrow_operands(call, refs, input, output);
     } else if (nb::len(input) == 1 && nb::len(output) == 1) {
-      borrow_sides(call, refs, PyList_GET_ITEM(input.ptr(), 0), PyList_GET_ITEM(output.ptr(), 0));
+      borrow_operands(call, refs, PyList_GET_ITEM(input.ptr(), 0), PyList_GET_ITEM(output.ptr(), 0));
     } else if (!coalesced) {
       return false;
     } else {
@@ -109,7 +109,7 @@ struct GroupMethod {
     return true;
   } catch (const nb::python_error& error) {
     if (error.matches(PyExc_Exception)) return false;
-    reject_current(impl, collective, mode);
+    reject_current(comm, collective, mode);
     throw;
   } catch (const std::exception&) {
     return false;

@@ -2,10 +2,7 @@
 
 #include <stdexcept>
 
-#include "base/text.hpp"
 #include "calls/arguments.hpp"
-#include "collectives/check/validate.hpp"
-#include "collectives/temporary_outputs.hpp"
 
 namespace closeranks::python {
 namespace {
@@ -26,27 +23,27 @@ std::vector<std::int64_t> splits_in_elements(const Array& array, handle row_spli
   return splits;
 }
 
-Pieces borrow_side(BufferRefs& refs, handle side, Use use, handle row_splits, int size) {
+Pieces borrow_operand(BufferRefs& refs, handle operand, Use use, handle row_splits, int size) {
   const char* name = use == Use::read ? "the input" : "the output";
-  if (side.is_none()) return {};
-  if (nb::isinstance<nb::list>(side)) {
+  if (operand.is_none()) return {};
+  if (nb::isinstance<nb::list>(operand)) {
     std::vector<Array> list;
-    for (const handle tensor : side) list.push_back(refs.borrow(tensor, use, name).flattened());
+    for (const handle tensor : operand) list.push_back(refs.borrow(tensor, use, name).flattened());
     return Pieces::of(std::move(list));
   }
-  const Array array = refs.borrow(side, use, name);
+  const Array array = refs.borrow(operand, use, name);
   if (row_splits.is_none()) return array.flattened();
   return {array.flattened(), 0, splits_in_elements(array, row_splits, size)};
 }
 
 }  // namespace
 
-void borrow_sides(Call& call, BufferRefs& refs, handle input, handle output, handle input_splits,
+void borrow_operands(Call& call, BufferRefs& refs, handle input, handle output, handle input_splits,
                   handle output_splits, int size) {
-  call.output = borrow_side(refs, output, Use::write, output_splits, size);
+  call.output = borrow_operand(refs, output, Use::write, output_splits, size);
   call.input = input.is(output) && input_splits.is_none()
                    ? call.output
-                   : borrow_side(refs, input, Use::read, input_splits, size);
+                   : borrow_operand(refs, input, Use::read, input_splits, size);
 }
 
 std::vector<Call> borrow_pairs(const Call& model, BufferRefs& refs, const nb::list& inputs,
@@ -59,15 +56,9 @@ std::vector<Call> borrow_pairs(const Call& model, BufferRefs& refs, const nb::li
   std::vector<Call> calls;
   calls.reserve(inputs.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    borrow_sides(calls.emplace_back(model), refs, inputs[index], outputs[index]);
+    borrow_operands(calls.emplace_back(model), refs, inputs[index], outputs[index]);
   }
   return calls;
-}
-
-Work run_one(internal::CommunicatorImpl& impl, Call&& call, Mode mode) {
-  if (!call.output.list().empty() && internal::outputs_may_alias(call))
-    return impl.run_batch({std::move(call)}, mode);
-  return impl.run(std::move(call), mode);
 }
 
 }  // namespace closeranks::python

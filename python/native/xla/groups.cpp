@@ -3,21 +3,17 @@
 #include <string>
 #include <vector>
 
-#include "base/text.hpp"
 #include "calls/py_communicator.hpp"
-#include "lifecycle/create.hpp"
-#include "lifecycle/shrink.hpp"
-#include "runtime/registry.hpp"
 #include "support/gil.hpp"
 #include "xla/mpi/xla_calls.hpp"
-#include "xla/plan.hpp"
+#include "xla/call_scope.hpp"
 #include "xla/signals.hpp"
 
 namespace closeranks::python {
 
 struct XlaGroup {
-  /// Null if the group failed to form, for this reason.
-  std::shared_ptr<internal::CommunicatorImpl> impl;
+  /// Empty if the group failed to form, for this reason.
+  CommHandle comm;
   std::string failure;
 };
 
@@ -29,7 +25,6 @@ struct XlaTransfer {
 namespace {
 
 using internal::Collective;
-using internal::CommunicatorImpl;
 using internal::concat;
 
 constexpr Seconds kWaitBeforeHint{30};
@@ -50,10 +45,10 @@ std::string current_failure() {
 
 /// XLA drops the rest of a computation that fails, so this rank's later calls on any group could
 /// meet the wrong calls of its peers. Hence one failure breaks all groups.
-void break_all_groups(CommunicatorImpl& impl, const std::string& failure) {
+void break_all_groups(const CommHandle& comm, const std::string& failure) {
   try {
-    impl.abort("failed in JAX: " + failure);
-    internal::interrupt(impl);
+    comm.abort("failed in JAX: " + failure);
+    comm.interrupt();
   } catch (const std::exception&) {
     // It is closed, and so are the others.
   }
@@ -65,13 +60,13 @@ struct XlaPlace {
   int key;
 };
 
-std::vector<XlaPlace> gather_places(CommunicatorImpl& world, const XlaPlace& mine) {
+std::vector<XlaPlace> gather_places(const CommHandle& world, const XlaPlace& mine) {
   std::vector<XlaPlace> places(world.size());
   const Work work = world.run({Collective::split, Array(&mine, 1), places}, Mode::async);
   try {
     if (!work.wait(kWaitBeforeHint)) {
       std::fprintf(stderr, "closeranks: rank %d is forming a group of devices: %s (%s)\n",
-                   world.rank(), CommunicatorImpl::still_waiting(work, kWaitBeforeHint).what(),
+                   world.rank(), internal::still_waiting(work, kWaitBeforeHint).what(),
                    kAllMustRun);
     }
     work.wait();
@@ -92,9 +87,9 @@ void require_whole_groups(std::vector<XlaPlace> places) {
   }
 }
 
-void spare_jax_waiting_for_the_dead(const CommunicatorImpl& world) {
+void skip_jax_shutdown_if_a_rank_died(const CommHandle& world) {
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (rank == world.rank() || !world.group().ended(rank)) continue;
+    if (rank == world.rank() || !world.process_has_ended(rank)) continue;
     try {
       nb::module_::import_("closeranks._xla").attr("leave_without")(rank);
     } catch (nb::python_error& error) {
@@ -107,30 +102,30 @@ void spare_jax_waiting_for_the_dead(const CommunicatorImpl& world) {
 class XlaGroups final : public XlaCalls {
  public:
   void start() noexcept override {
-    if (world_.impl) return;
+    if (world_.comm) return;
     try {
       const nb::object joined = nb::module_::import_("closeranks._xla").attr("join")();
-      world_.impl = nb::cast<PyCommunicator&>(joined).impl;
+      world_.comm = nb::cast<PyCommunicator&>(joined).core;
     } catch (...) {
       world_.failure = current_failure();
     }
   }
 
   void finish() noexcept override {
-    if (!world_.impl || world_.impl->inherited() || world_.impl->closed()) return;
+    if (!world_.comm || world_.comm.inherited() || world_.comm.closed()) return;
     bool failing = true;
     try {
       failing = !nb::cast<bool>(nb::module_::import_("closeranks._xla").attr("wind_down")());
     } catch (const std::exception&) {
       // A computation that nobody waited for has failed, or the user gave up on it.
     }
-    spare_jax_waiting_for_the_dead(*world_.impl);
+    skip_jax_shutdown_if_a_rank_died(world_.comm);
     // JAX goes on to wait for the other processes, which must not be waiting for this one,
     // whether in a group of XLA's or in a communicator of the program's own.
     const WithoutGil unlocked;
-    for (const auto& impl : internal::Registry::get().all()) {
+    for (const auto& comm : CommHandle::all_open()) {
       try {
-        impl->close(failing);
+        comm.close(failing);
       } catch (const std::exception&) {
         // An interrupted close breaks the group, which tells the others just as well.
       }
@@ -139,8 +134,8 @@ class XlaGroups final : public XlaCalls {
 
   XlaGroup* split(int color, int key) noexcept override {
     auto group = std::make_unique<XlaGroup>();
-    if (!attempt(world_, [&](CommunicatorImpl& world) {
-          group->impl = form(world, {color, key});
+    if (!attempt(world_, [&](const CommHandle& world) {
+          group->comm = form(world, {color, key});
         })) {
       group->failure = last_error_;
       // XLA's all_to_all complains of such a group's size before it makes a call that could fail.
@@ -152,19 +147,19 @@ class XlaGroups final : public XlaCalls {
   void release(XlaGroup* group) noexcept override { delete group; }
 
   int rank(const XlaGroup* group) noexcept override {
-    const auto& impl = (group != nullptr ? *group : world_).impl;
-    return impl ? impl->rank() : -1;
+    const auto& comm = (group != nullptr ? *group : world_).comm;
+    return comm ? comm.rank() : -1;
   }
 
   int size(const XlaGroup* group) noexcept override {
-    const auto& impl = (group != nullptr ? *group : world_).impl;
-    return impl ? impl->size() : 0;
+    const auto& comm = (group != nullptr ? *group : world_).comm;
+    return comm ? comm.size() : 0;
   }
 
   bool all_reduce(XlaGroup& group, const void* input, void* output, std::size_t count, DType dtype,
                   Op op) noexcept override {
-    return attempt(group, [&](CommunicatorImpl& impl) {
-      impl.run_plain(
+    return attempt(group, [&](const CommHandle& comm) {
+      comm.run_plain(
           {Collective::all_reduce, Array(input, count, dtype), Array(output, count, dtype), op},
           Mode::blocking);
     });
@@ -172,8 +167,8 @@ class XlaGroups final : public XlaCalls {
 
   bool reduce_scatter(XlaGroup& group, const void* input, void* output, std::size_t count,
                       DType dtype, Op op) noexcept override {
-    return attempt(group, [&](CommunicatorImpl& impl) {
-      impl.run({Collective::reduce_scatter, Array(input, count * impl.size(), dtype),
+    return attempt(group, [&](const CommHandle& comm) {
+      comm.run({Collective::reduce_scatter, Array(input, count * comm.size(), dtype),
                 Array(output, count, dtype), op},
                Mode::blocking);
     });
@@ -181,30 +176,30 @@ class XlaGroups final : public XlaCalls {
 
   bool all_gather(XlaGroup& group, const void* input, void* output, std::size_t count,
                   DType dtype) noexcept override {
-    return attempt(group, [&](CommunicatorImpl& impl) {
-      impl.run({Collective::all_gather, Array(input, count, dtype),
-                Array(output, count * impl.size(), dtype)},
+    return attempt(group, [&](const CommHandle& comm) {
+      comm.run({Collective::all_gather, Array(input, count, dtype),
+                Array(output, count * comm.size(), dtype)},
                Mode::blocking);
     });
   }
 
   XlaTransfer* send(XlaGroup& group, const void* input, std::size_t count, DType dtype,
                     int destination, int tag) noexcept override {
-    return begin(group, [&](CommunicatorImpl& impl) {
-      return impl.send(Array(input, count, dtype), destination, tag, Mode::async);
+    return begin(group, [&](const CommHandle& comm) {
+      return comm.send(Array(input, count, dtype), destination, tag, Mode::async);
     });
   }
 
   XlaTransfer* recv(XlaGroup& group, void* output, std::size_t count, DType dtype, int source,
                     int tag) noexcept override {
-    return begin(group, [&](CommunicatorImpl& impl) {
-      return impl.recv(Array(output, count, dtype), source, tag, Mode::async);
+    return begin(group, [&](const CommHandle& comm) {
+      return comm.recv(Array(output, count, dtype), source, tag, Mode::async);
     });
   }
 
   bool wait(XlaTransfer* transfer) noexcept override {
     const std::unique_ptr<XlaTransfer> owned(transfer);
-    return attempt(owned->group, [&](CommunicatorImpl&) { owned->work.wait(); });
+    return attempt(owned->group, [&](const CommHandle&) { owned->work.wait(); });
   }
 
   const char* last_error() noexcept override { return last_error_.c_str(); }
@@ -212,17 +207,17 @@ class XlaGroups final : public XlaCalls {
  private:
   template <class Call>
   static bool attempt(XlaGroup& group, Call&& call) {
-    if (!group.impl) {
+    if (!group.comm) {
       last_error_ = group.failure;
       return false;
     }
     try {
-      const XlaCommunicator interruptible(group.impl);
-      call(*group.impl);
+      const XlaCallScope interruptible(group.comm);
+      call(group.comm);
       return true;
     } catch (const std::exception&) {
       last_error_ = current_failure();
-      break_all_groups(*group.impl, last_error_);
+      break_all_groups(group.comm, last_error_);
       return false;
     }
   }
@@ -230,11 +225,11 @@ class XlaGroups final : public XlaCalls {
   template <class Start>
   static XlaTransfer* begin(XlaGroup& group, Start&& start) {
     XlaTransfer* transfer = nullptr;
-    attempt(group, [&](CommunicatorImpl& impl) { transfer = new XlaTransfer{group, start(impl)}; });
+    attempt(group, [&](const CommHandle& comm) { transfer = new XlaTransfer{group, start(comm)}; });
     return transfer;
   }
 
-  std::shared_ptr<CommunicatorImpl> form(CommunicatorImpl& world, XlaPlace mine) {
+  CommHandle form(const CommHandle& world, XlaPlace mine) {
     const std::vector<XlaPlace> places = gather_places(world, mine);
     require_whole_groups(places);
     // If the group of all is the world itself, a process that skips a split and goes on to a
@@ -243,8 +238,8 @@ class XlaGroups final : public XlaCalls {
     const auto in_order = [&](XlaPlace each) {
       return each.color == mine.color && each.key == rank++;
     };
-    if (std::ranges::all_of(places, in_order)) return world_.impl;
-    return internal::split(world, mine.color, mine.key);
+    if (std::ranges::all_of(places, in_order)) return world_.comm;
+    return world.split(mine.color, mine.key);
   }
 
   static inline thread_local std::string last_error_;

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "base/system.hpp"
-#include "base/text.hpp"
 #include "calls/py_communicator.hpp"
-#include "lifecycle/elastic_barrier.hpp"
+#include "xla/call_scope.hpp"
 #include "xla/plan.hpp"
 #include "xla/signals.hpp"
 
@@ -16,8 +14,7 @@ namespace {
 // XLA computes on as many threads as there are cores. A call that held one for as long as its peers
 // are late could keep another Python thread's program from reaching the call that they wait for.
 constexpr Seconds kLongestHold{0.002};
-// Beside a call of this size a new thread costs little, and only a blocking call gets the
-// ThreadPool.
+// Beside a call of this size a new thread costs little, and only a blocking call gets the copy threads.
 constexpr std::size_t kLargeCallBytes = 4 << 20;
 
 void require_known_abi(bool known, const xla::Api& api) {
@@ -51,7 +48,7 @@ XlaPlan plan_in(const xla::CallFrame& frame) {
 }
 
 /// The exception being handled as text, which is all that XLA passes on. closeranks.jax reads it.
-std::string describe_failure(std::int64_t communicator) {
+std::string describe_failure(std::uint64_t communicator) {
   const auto text = [&](const char* type, const std::vector<int>& members, std::string what) {
     // A long message from another rank may have been cut in the middle of a character.
     std::ranges::replace_if(
@@ -76,7 +73,7 @@ std::string describe_failure(std::int64_t communicator) {
 }
 
 /// For the exception being handled.
-xla::Error* current_error(const xla::Api& api, std::int64_t communicator) {
+xla::Error* current_error(const xla::Api& api, std::uint64_t communicator) {
   const std::string message = describe_failure(communicator);
   xla::ErrorArguments arguments{offsetof(xla::ErrorArguments, errc) + sizeof(int), nullptr,
                                 message.c_str(), xla::kAborted};
@@ -88,7 +85,7 @@ class HandledCall {
  public:
   HandledCall(XlaPlan plan, const xla::CallFrame& frame)
       : plan_(std::move(plan)),
-        impl_(plan_.communicator),
+        comm_(plan_.communicator),
         call_(plan_.call(array_in(frame.args, *frame.api), array_in(frame.rets, *frame.api))) {}
 
   /// Whether the call ends within kLongestHold.
@@ -96,7 +93,7 @@ class HandledCall {
     const Array& output = call_.output.whole();
     // The first barrier with a table blocks in any mode.
     if (plan_.elastic_table || output.count() * output.item_size() >= kLargeCallBytes) return false;
-    started_ = impl_->run(std::move(call_), Mode::async);
+    started_ = comm_->run(std::move(call_), Mode::async);
     return started_->wait(kLongestHold);
   }
 
@@ -104,29 +101,29 @@ class HandledCall {
     if (started_) {
       started_->wait();
     } else if (plan_.elastic_table) {
-      internal::elastic_barrier(*impl_, *plan_.elastic_table, plan_.timeout, Mode::blocking);
+      comm_->elastic_barrier(*plan_.elastic_table, plan_.timeout, Mode::blocking);
     } else {
-      impl_->run(std::move(call_), Mode::blocking);
+      comm_->run(std::move(call_), Mode::blocking);
     }
   }
 
  private:
-  Array array_in(const xla::Buffers& side, const xla::Api& api) const {
-    // The first buffer of each side is the token that orders the calls.
-    if (side.size < 2) return {};
-    const xla::Buffer& buffer = *side.buffers[1];
+  Array array_in(const xla::Buffers& buffers, const xla::Api& api) const {
+    // The first buffer of the inputs and of the outputs is the token that orders the calls.
+    if (buffers.size < 2) return {};
+    const xla::Buffer& buffer = *buffers.buffers[1];
     require_known_abi(buffer.struct_size >= sizeof(buffer), api);
-    return plan_.view(buffer.data, {buffer.dims, static_cast<std::size_t>(buffer.rank)});
+    return internal::row_major(buffer.data, plan_.item, {buffer.dims, static_cast<std::size_t>(buffer.rank)});
   }
 
   XlaPlan plan_;
-  XlaCommunicator impl_;
+  XlaCallScope comm_;
   internal::Call call_;
   std::optional<Work> started_;
 };
 
 /// Returns a future, which a new thread sets once the call has ended.
-xla::Future* finish_in_background(std::shared_ptr<HandledCall> call, std::int64_t communicator,
+xla::Future* finish_in_background(std::shared_ptr<HandledCall> call, std::uint64_t communicator,
                                   const xla::Api& api) {
   xla::FutureArguments arguments{sizeof(arguments)};
   require_known_abi(api.create_future(&arguments) == nullptr, api);
@@ -150,7 +147,7 @@ xla::Future* finish_in_background(std::shared_ptr<HandledCall> call, std::int64_
 }  // namespace
 
 xla::Error* handle_xla_call(xla::CallFrame* frame) {
-  std::int64_t communicator = 0;
+  std::uint64_t communicator = 0;
   try {
     const xla::Extension* extension = frame->extension_start;
     if (extension != nullptr && extension->type == xla::kMetadataExtension) {

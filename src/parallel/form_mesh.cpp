@@ -1,4 +1,4 @@
-#include "parallel/common_layout.hpp"
+#include "parallel/form_mesh.hpp"
 
 #include <algorithm>
 #include <array>
@@ -8,6 +8,7 @@
 
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "lifecycle/create.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -21,13 +22,12 @@ struct ShownShape {
   std::array<char, 32> order;
 };
 
-std::vector<ShownShape> swap_shapes(const MeshShape& shape, bool bad, std::size_t size,
-                                    const AllGather& all_gather) {
+std::vector<ShownShape> gather_shapes(CommunicatorImpl& parent, const MeshShape& shape, bool bad) {
   ShownShape mine{
       {shape.tp, shape.cp, shape.pp, shape.ep, shape.etp.value_or(shape.tp)}, bad ? 1 : 0, {}};
   shape.order.copy(mine.order.data(), mine.order.size());
-  std::vector<ShownShape> shapes(size);
-  all_gather(Array(&mine, 1), shapes);
+  std::vector<ShownShape> shapes(parent.size());
+  parent.run({Collective::all_gather, Array(&mine, 1), shapes}, Mode::blocking);
   return shapes;
 }
 
@@ -67,21 +67,26 @@ void require_equal_shapes(const std::vector<ShownShape>& shapes, const std::vect
 
 }  // namespace
 
-RankLayout common_layout(const MeshShape& shape, const std::vector<int>& members,
-                         const AllGather& all_gather) {
+FormedMesh form_mesh(CommunicatorImpl& parent, const MeshShape& shape) {
   std::optional<RankLayout> layout;
   try {
-    layout.emplace(shape, static_cast<int>(members.size()));
+    layout.emplace(shape, parent.size());
   } catch (const std::invalid_argument&) {
     try {
-      swap_shapes(shape, true, members.size(), all_gather);
+      gather_shapes(parent, shape, true);
     } catch (const Error&) {
       // The bad shape is the better thing to report. A fault shows again in the next call.
     }
     throw;
   }
-  require_equal_shapes(swap_shapes(shape, false, members.size(), all_gather), members);
-  return std::move(*layout);
+  require_equal_shapes(gather_shapes(parent, shape, false), parent.group().members);
+  FormedMesh mesh{std::move(*layout)};
+  for (int partition = 0; partition < mesh.layout.partitions(); ++partition) {
+    mesh.groups.push_back(split(parent, mesh.layout.leader(partition, parent.rank()), 0));
+  }
+  // A split can fail in one group alone. On an elastic communicator this fails for all or none.
+  parent.run({Collective::barrier}, Mode::blocking);
+  return mesh;
 }
 
 }  // namespace closeranks::internal
