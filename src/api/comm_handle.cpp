@@ -104,8 +104,9 @@ bool CommHandle::share_faults(const CommHandle& inner, const std::string& needed
 
 void CommHandle::report_executor_timeout(const std::string& during) const {
   ErrorState& state = impl_->error_state();
-  const std::string message = concat(during, " timed out after ", timeout().count(), " s on ",
-                                     state.name({rank()}), ", although all ranks had made the call");
+  const std::string message =
+      concat(during, " timed out after ", timeout().count(), " s on ", state.name({rank()}),
+             ", although all ranks had made the call");
   state.report({Fault::Kind::timeout, {}, message});
 }
 

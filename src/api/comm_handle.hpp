@@ -6,7 +6,8 @@
 namespace closeranks::internal {
 
 /// All that a language binding may do with a communicator. Copies share the communicator, and
-/// dropping one never blocks. A method without a comment is as Communicator's or CommunicatorImpl's.
+/// dropping one never blocks. A method without a comment is as Communicator's or
+/// CommunicatorImpl's.
 class CommHandle {
  public:
   CommHandle() = default;

@@ -16,7 +16,7 @@ from closeranks.jax._marking import derivation_so_far
 from closeranks.jax._order import number_of
 from closeranks.jax._primitive import barrier_p, collective_p
 
-# So a jitted function can take a communicator as a plain argument, and is traced anew for another.
+# Lets a jitted function take a communicator as a plain argument, and be traced anew for another.
 jax.tree_util.register_static(Communicator)
 
 _MOST_LETTERS_OF_KEYS = 80
@@ -121,7 +121,7 @@ def _apply(tree: Any, call: Call, along_dim: bool = False) -> Any:
     if keys != [""]:
         call = dataclasses.replace(call, pytree=_describe(keys))
     if not keys:
-        # It still takes a turn, which a peer whose pytree has leaves is waiting for.
+        # An empty pytree still takes a turn, which a peer with leaves is waiting for.
         place = call.communicator, call.rank, call.size
         barrier_p.bind(call=Call(*place, Collective.barrier, pytree=call.pytree))
     # Checked here, while `dim` still counts the dims that the caller sees under vmap.

@@ -8,7 +8,7 @@ from ray.actor import ActorHandle
 
 from closeranks import _bootstrap, _native
 from closeranks._errors import Error
-from closeranks.ray._join_mailbox import Founding, JoinClient, take_join_requests
+from closeranks.ray._join_mailbox import JoinCall, JoinClient, take_join_requests
 from closeranks.ray._store import Meeting
 
 _communicators: dict[str, _native.Communicator] = {}
@@ -60,7 +60,7 @@ def _prepare_accelerators(comm: _native.Communicator) -> None:
 
 
 def id_of(actor: ActorHandle[Any]) -> str:
-    """It stays the same when the actor restarts."""
+    """The id stays the same when the actor restarts."""
     return str(actor._actor_id.hex())
 
 
@@ -68,17 +68,17 @@ def join_here(
     _instance: object,
     store: ActorHandle[Any],
     rank: int,
-    founding: Founding,
+    join_call: JoinCall,
     timeout: float,
     elastic: bool | None,
 ) -> Error | None:
     """Returns the library's errors, since Ray would wrap a raised one in a type of its own."""
     try:
-        members = list(range(len(founding.actor_ids)))
+        members = list(range(len(join_call.actor_ids)))
         comm = _native.join_through(Meeting(store, rank), rank, members, timeout, elastic)
     except Error as error:
         return error
     _prepare_accelerators(comm)
-    _native.set_join_mailbox(comm, functools.partial(take_join_requests, founding))
-    _communicators[founding.name] = comm
+    _native.set_join_mailbox(comm, functools.partial(take_join_requests, join_call))
+    _communicators[join_call.name] = comm
     return None

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from closeranks._errors import Error, RankFailure, Timeout
 from closeranks.ray._actor import id_of, join_here
-from closeranks.ray._join_mailbox import Founding
+from closeranks.ray._join_mailbox import JoinCall
 from closeranks.ray._store import ask, start_store
 
 # The ranks know best who is at fault, so the driver's deadline comes after theirs.
@@ -40,14 +40,14 @@ def join(
     if not actors or len(set(actors)) != len(actors):
         raise ValueError("actors must hold at least one actor, and none twice")
 
-    founding = Founding(time.time_ns(), name, tuple(map(id_of, actors)))
+    join_call = JoinCall(time.time_ns(), name, tuple(map(id_of, actors)))
     store = start_store()
     pending: dict[Any, int] = {}
     try:
         for rank, actor in enumerate(actors):
             # An actor that Ray has restarted is not the process that the others met.
             call = actor.__ray_call__.options(max_task_retries=0)
-            pending[call.remote(join_here, store, rank, founding, timeout, elastic)] = rank
+            pending[call.remote(join_here, store, rank, join_call, timeout, elastic)] = rank
         _await_ranks(pending, store, timeout)
     finally:
         _dismiss(pending, store)

@@ -15,7 +15,7 @@ _SECONDS_TO_ANSWER = 1
 _SECONDS_TO_KEEP_A_REQUEST = 2
 
 
-class Founding(NamedTuple):
+class JoinCall(NamedTuple):
     """The call of join() that a communicator descends from."""
 
     time_ns: int
@@ -25,22 +25,22 @@ class Founding(NamedTuple):
 
 class _JoinMailbox:
     def __init__(self) -> None:
-        self._foundings: dict[tuple[str, str], Founding] = {}
-        self._requests: dict[Founding, dict[bytes, float]] = {}
+        self._join_calls: dict[tuple[str, str], JoinCall] = {}
+        self._requests: dict[JoinCall, dict[bytes, float]] = {}
 
-    def find(self, name: str, actor_id: str) -> Founding | None:
-        return self._foundings.get((name, actor_id))
+    def find(self, name: str, actor_id: str) -> JoinCall | None:
+        return self._join_calls.get((name, actor_id))
 
-    def put(self, founding: Founding, peer_info: bytes) -> None:
-        self._requests.setdefault(founding, {})[peer_info] = time.monotonic()
+    def put(self, join_call: JoinCall, peer_info: bytes) -> None:
+        self._requests.setdefault(join_call, {})[peer_info] = time.monotonic()
 
-    def take(self, founding: Founding) -> list[bytes]:
-        for actor_id in founding.actor_ids:
+    def take(self, join_call: JoinCall) -> list[bytes]:
+        for actor_id in join_call.actor_ids:
             # A later join() under the same name supersedes an earlier one.
-            key = (founding.name, actor_id)
-            self._foundings[key] = max(founding, self._foundings.get(key, founding))
+            key = (join_call.name, actor_id)
+            self._join_calls[key] = max(join_call, self._join_calls.get(key, join_call))
         oldest = time.monotonic() - _SECONDS_TO_KEEP_A_REQUEST
-        return [info for info, when in self._requests.pop(founding, {}).items() if when > oldest]
+        return [info for info, when in self._requests.pop(join_call, {}).items() if when > oldest]
 
 
 _mailbox: ActorHandle[Any] | None = None
@@ -69,8 +69,8 @@ def _ask(method: str, *arguments: object) -> Any:
     return None
 
 
-def take_join_requests(founding: Founding) -> list[bytes]:
-    return _ask("take", founding) or []
+def take_join_requests(join_call: JoinCall) -> list[bytes]:
+    return _ask("take", join_call) or []
 
 
 class JoinClient:
@@ -78,14 +78,14 @@ class JoinClient:
 
     def __init__(self, name: str, actor_id: str) -> None:
         self._wanted = (name, actor_id)
-        self._founding: Founding | None = None
+        self._join_call: JoinCall | None = None
 
     def send_request(self, peer_info: bytes) -> None:
-        # A newcomer must know the founding before it is admitted, since it may admit others.
-        self._founding = self._founding or _ask("find", *self._wanted)
-        if self._founding:
-            _ask("put", self._founding, peer_info)
+        # A newcomer must know the JoinCall before it is admitted, since it may admit others.
+        self._join_call = self._join_call or _ask("find", *self._wanted)
+        if self._join_call:
+            _ask("put", self._join_call, peer_info)
 
     def take_join_requests(self) -> list[bytes]:
-        assert self._founding is not None
-        return take_join_requests(self._founding)
+        assert self._join_call is not None
+        return take_join_requests(self._join_call)

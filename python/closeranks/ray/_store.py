@@ -41,7 +41,7 @@ def ask(store: ActorHandle[Any], method: str, *arguments: object) -> Any:
 
 
 def start_store() -> ActorHandle[Any]:
-    # It must fit on a full cluster, and stay out of the caller's placement group.
+    # The store must fit on a full cluster, and stay out of the caller's placement group.
     actor_class: Any = ray.remote(_Log)
     store: ActorHandle[Any] = actor_class.options(
         num_cpus=0, scheduling_strategy="DEFAULT"
@@ -65,7 +65,7 @@ class Meeting:
         ask(self._store, "append", self._rank, key, value)
 
     def get(self, key: str) -> bytes | None:
-        # A roll call asks for every absent rank in turn, and one read answers for them all.
+        # Joining asks for every absent rank in turn, and one read answers for them all.
         if key not in self._values and time.monotonic() >= self._next_read:
             entries, self.lost = ask(self._store, "read", self._entries_read)
             self._values.update(entries)

@@ -23,8 +23,8 @@ struct BufferRef {
   Bounds written{};  ///< Empty for an input.
 };
 
-/// The references of one asynchronous call. If this goes before the call has ended, they last until the
-/// first release_ended_refs() after that.
+/// The references of one asynchronous call. If dropped before the call has ended, they last until
+/// the first release_ended_refs() after that.
 class PendingRefs {
  public:
   PendingRefs() = default;

@@ -63,8 +63,8 @@ void validate_own_piece(const Array& piece, int dim, const Splits& splits, int r
                                      ", but its split is ", splits[rank]));
 }
 
-void prepare_gathering(Call& call, CallState& call_state, const CommHandle& comm,
-                       handle x, handle dim, handle splits, handle out, bool has_output) {
+void prepare_gathering(Call& call, CallState& call_state, const CommHandle& comm, handle x,
+                       handle dim, handle splits, handle out, bool has_output) {
   const int size = comm.size();
   const Array input = call_state.refs.borrow(x, Use::read, "x");
   call.input = input;
@@ -75,8 +75,8 @@ void prepare_gathering(Call& call, CallState& call_state, const CommHandle& comm
   call.output = Pieces(provide_output(call_state, out, x, input, shape), axis, sizes);
 }
 
-void prepare_scattering(Call& call, CallState& call_state, const CommHandle& comm,
-                        handle x, handle dim, handle splits, handle out) {
+void prepare_scattering(Call& call, CallState& call_state, const CommHandle& comm, handle x,
+                        handle dim, handle splits, handle out) {
   const Array input = call_state.refs.borrow(x, Use::read, "x");
   call.input = Pieces(input, to_int(dim, "dim"), to_splits(splits, comm.size(), "splits"));
   call.output = provide_output(call_state, out, x, input, [&] {

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-
 #include "api/internal.hpp"
 
 namespace closeranks::python {

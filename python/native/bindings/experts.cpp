@@ -78,8 +78,8 @@ void construct(PyExperts* self, const PyCommunicator& comm, handle num_experts, 
       options.placement->push_back(to_ints(ranks, "an expert's placement"));
   }
   comm.core.require_open();
-  new (self)
-      PyExperts{std::make_shared<internal::ExpertLayer>(comm.core.impl(), routed, options), comm.history};
+  new (self) PyExperts{std::make_shared<internal::ExpertLayer>(comm.core.impl(), routed, options),
+                       comm.history};
 }
 
 nb::object dispatch(const PyExperts& self, handle x, handle expert_ids, handle mask, handle wire,

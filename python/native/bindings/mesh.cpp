@@ -41,9 +41,11 @@ MeshShape to_mesh_shape(const nb::dict& choices) {
   return shape;
 }
 
-std::pair<RankLayout, std::vector<PyCommunicator>> form_mesh(PyCommunicator& comm, const nb::dict& choices) {
+std::pair<RankLayout, std::vector<PyCommunicator>> form_mesh(PyCommunicator& comm,
+                                                             const nb::dict& choices) {
   MeshShape shape;
-  prepare_in_turn(comm.core, internal::Collective::all_gather, [&] { shape = to_mesh_shape(choices); });
+  prepare_in_turn(comm.core, internal::Collective::all_gather,
+                  [&] { shape = to_mesh_shape(choices); });
   auto mesh = without_gil([&] { return internal::form_mesh(*comm.core.impl(), shape); });
   std::vector<PyCommunicator> groups;
   groups.reserve(mesh.groups.size());
@@ -82,9 +84,8 @@ void bind_mesh(nb::module_& module) {
       },
       nb::arg("shape"), nb::arg("ndim").none());
   module.def("check_storage", [](nb::handle x) { checked_memory(x, "x"); });
-  module.def("group_name", [](const PyCommunicator& group) {
-    return internal::group_name(group.core.id());
-  });
+  module.def("group_name",
+             [](const PyCommunicator& group) { return internal::group_name(group.core.id()); });
 }
 
 }  // namespace closeranks::python

@@ -13,8 +13,7 @@ namespace {
 using internal::Collective;
 using nb::handle;
 
-nb::object successor_of(const PyCommunicator& self,
-                        CommHandle comm) {
+nb::object successor_of(const PyCommunicator& self, CommHandle comm) {
   self.history->latest = comm;
   release_devices(self);
   nb::module_::import_("closeranks._mesh").attr("invalidate")(self);
@@ -44,27 +43,26 @@ nb::object grow(nb::handle_t<PyCommunicator> object, handle count, handle timeou
   auto& self = nb::cast<PyCommunicator&>(object);
   int wanted = 0;
   std::optional<Seconds> limit;
-  prepare_in_turn(self.core, Collective::grow,  [&] {
+  prepare_in_turn(self.core, Collective::grow, [&] {
     wanted = to_int(count, "count");
     limit = to_timeout(timeout);
   });
   const nb::object join_mailbox = self.history->join_mailbox;
-  auto grown = without_gil(
-      [&] { return self.core.grow(wanted, limit, ask_in_python(join_mailbox)); });
+  auto grown =
+      without_gil([&] { return self.core.grow(wanted, limit, ask_in_python(join_mailbox)); });
   return grown ? successor_of(self, std::move(grown)) : nb::borrow(object);
 }
 
 bool agree(PyCommunicator& self, handle flag) {
   bool mine = false;
-  prepare_in_turn(self.core, Collective::agree, 
-                  [&] { mine = to_flag(flag, "flag"); });
+  prepare_in_turn(self.core, Collective::agree, [&] { mine = to_flag(flag, "flag"); });
   return without_gil([&] { return self.core.agree(mine); });
 }
 
 nb::object elastic_info(PyCommunicator& self, handle experts, handle shared_ranks, handle exclude) {
   const auto table = self.core.elastic_info(to_int(experts, "num_experts"),
-                                                to_int(shared_ranks, "shared_expert_ranks"),
-                                                to_ints(exclude, "exclude"));
+                                            to_int(shared_ranks, "shared_expert_ranks"),
+                                            to_ints(exclude, "exclude"));
   return nb::module_::import_("numpy").attr("array")(table, "int32");
 }
 

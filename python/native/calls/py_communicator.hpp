@@ -5,7 +5,6 @@
 #include <memory>
 #include <string>
 
-
 #include "api/internal.hpp"
 
 namespace closeranks::python {

@@ -64,8 +64,7 @@ void reject_current(const CommHandle& comm, internal::Collective collective, Mod
   comm.run_rejected(collective, reason, mode);
 }
 
-Mode to_mode_in_turn(const CommHandle& comm, internal::Collective collective,
-                     nb::handle async_op) {
+Mode to_mode_in_turn(const CommHandle& comm, internal::Collective collective, nb::handle async_op) {
   try {
     return to_mode(async_op);
   } catch (const std::exception&) {
@@ -75,8 +74,8 @@ Mode to_mode_in_turn(const CommHandle& comm, internal::Collective collective,
   }
 }
 
-void reject_signature(const CommHandle& comm, internal::Collective collective,
-                      const nb::args& args, const nb::kwargs& keywords) {
+void reject_signature(const CommHandle& comm, internal::Collective collective, const nb::args& args,
+                      const nb::kwargs& keywords) {
   const Mode mode = keywords.contains("async_op")
                         ? to_mode_in_turn(comm, collective, keywords["async_op"])
                         : Mode::blocking;

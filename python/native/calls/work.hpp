@@ -53,12 +53,11 @@ nb::object result_or_work(Work work, CallState call_state, Mode mode);
 void reject_current(const CommHandle& comm, internal::Collective collective, Mode mode);
 
 /// As to_mode(), but a bad `async_op` takes its turn, as a blocking call.
-Mode to_mode_in_turn(const CommHandle& comm, internal::Collective collective,
-                     nb::handle async_op);
+Mode to_mode_in_turn(const CommHandle& comm, internal::Collective collective, nb::handle async_op);
 
 /// For a last overload: a call whose arguments fit no signature takes its turn, and throws.
-void reject_signature(const CommHandle& comm, internal::Collective collective,
-                      const nb::args& args, const nb::kwargs& keywords);
+void reject_signature(const CommHandle& comm, internal::Collective collective, const nb::args& args,
+                      const nb::kwargs& keywords);
 
 /// Runs prepare(), which borrows into `call_state`. If that throws, the call still takes its turn.
 template <class Prepare>

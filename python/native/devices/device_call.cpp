@@ -29,7 +29,8 @@ Array view_as(const Array& bytes, const TensorMeta& meta) {
   if (!bytes.contiguous() || bytes.count() != wanted.count() * wanted.item_size()) {
     throw std::invalid_argument("the host copy does not have the array's size");
   }
-  return internal::row_major(const_cast<void*>(bytes.data()), internal::ItemType::of(wanted), std::get<0>(meta));
+  return internal::row_major(const_cast<void*>(bytes.data()), internal::ItemType::of(wanted),
+                             std::get<0>(meta));
 }
 
 class DeviceCall {
@@ -120,12 +121,7 @@ class DeviceCall {
   }
 
   internal::Call over(const Array& from, const Array& to) const {
-    return {collective,
-            Pieces(from, dim, sent),
-            Pieces(to, dim, received),
-            reduction,
-            root,
-            {},
+    return {collective, Pieces(from, dim, sent), Pieces(to, dim, received), reduction, root, {},
             wire};
   }
 

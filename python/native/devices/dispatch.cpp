@@ -75,8 +75,12 @@ void bind_devices(nb::module_& module) {
       self.core.run_rejected(collective, reason, async_op ? Mode::async : Mode::blocking);
     });
   });
-  module.def("share_faults", [](Self& outer, Self& inner, const std::string& needed_by) { return without_gil([&] { return outer.core.share_faults(inner.core, needed_by); }); });
-  module.def("report_backend_timeout", [](Self& self, const std::string& during) { without_gil([&] { self.core.report_executor_timeout(during); }); });
+  module.def("share_faults", [](Self& outer, Self& inner, const std::string& needed_by) {
+    return without_gil([&] { return outer.core.share_faults(inner.core, needed_by); });
+  });
+  module.def("report_backend_timeout", [](Self& self, const std::string& during) {
+    without_gil([&] { self.core.report_executor_timeout(during); });
+  });
   module.def("report_own_fault", [](Self& self, const nb::str& text) {
     const std::string what = text_of(text);
     without_gil([&] { self.core.abort(what); });

@@ -43,7 +43,7 @@ nb::object run_flat(PyCommunicator& self, Collective collective, handle input, h
     call.wire = to_wire(wire);
     call.timeout = to_timeout(timeout);
     borrow_operands(call, call_state.refs, input, output, input_splits, output_splits,
-                 self.core.size());
+                    self.core.size());
   });
   Work work = without_gil([&] { return self.core.run_aliased(std::move(call), mode); });
   return result_or_work(std::move(work), std::move(call_state), mode);
@@ -100,7 +100,8 @@ void bind_torch_calls(nb::module_& module) {
   module.def("abort", [](PyCommunicator& self) {
     without_gil([&] { self.core.abort("aborted the group"); });
   });
-  module.def("wait_for_collectives", [](PyCommunicator& self) { without_gil([&] { self.core.wait_for_collectives(); }); });
+  module.def("wait_for_collectives",
+             [](PyCommunicator& self) { without_gil([&] { self.core.wait_for_collectives(); }); });
   module.def("fault", fault);
   module.def("hosts", [](const PyCommunicator& self) { return self.core.hosts(); });
 }

@@ -45,7 +45,7 @@ bool all_plain(handle operand) {
   return plain;
 }
 
-/// Its arguments are the outputs, the inputs unless it works in place, the splits of both if it has
+/// The arguments are the outputs, the inputs unless it works in place, the splits of both if it has
 /// any, and the options. _native.pyi describes the members.
 struct GroupMethod {
   nb::object operator()(handle group, const nb::args& args, const nb::kwargs& keywords) const {
@@ -99,7 +99,8 @@ struct GroupMethod {
     } else if (!listed) {
       borrow_operands(call, refs, input, output);
     } else if (nb::len(input) == 1 && nb::len(output) == 1) {
-      borrow_operands(call, refs, PyList_GET_ITEM(input.ptr(), 0), PyList_GET_ITEM(output.ptr(), 0));
+      borrow_operands(call, refs, PyList_GET_ITEM(input.ptr(), 0),
+                      PyList_GET_ITEM(output.ptr(), 0));
     } else if (!coalesced) {
       return false;
     } else {

@@ -39,7 +39,7 @@ Pieces borrow_operand(BufferRefs& refs, handle operand, Use use, handle row_spli
 }  // namespace
 
 void borrow_operands(Call& call, BufferRefs& refs, handle input, handle output, handle input_splits,
-                  handle output_splits, int size) {
+                     handle output_splits, int size) {
   call.output = borrow_operand(refs, output, Use::write, output_splits, size);
   call.input = input.is(output) && input_splits.is_none()
                    ? call.output

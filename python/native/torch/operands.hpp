@@ -14,8 +14,8 @@ namespace closeranks::python {
 /// Sets the call's input and output. Each is a tensor, a list with one for each rank, or None.
 /// Splits are None or a list of numbers of rows.
 void borrow_operands(internal::Call& call, BufferRefs& refs, nb::handle input, nb::handle output,
-                  nb::handle input_splits = nb::none(), nb::handle output_splits = nb::none(),
-                  int size = 0);
+                     nb::handle input_splits = nb::none(), nb::handle output_splits = nb::none(),
+                     int size = 0);
 
 /// A call like `model` for each input and output, of which there must be at least one.
 std::vector<internal::Call> borrow_pairs(const internal::Call& model, BufferRefs& refs,

@@ -49,8 +49,7 @@ std::pair<Words, Words> plan_xla_call(nb::handle call, const Words& shape, const
 void bind_xla_calls(nb::module_& module) {
   module.def("xla_handler", [] { return nb::capsule(reinterpret_cast<void*>(handle_xla_call)); });
   module.def("xla_plan", plan_xla_call);
-  module.def("serial_number",
-             [](const PyCommunicator& self) { return self.core.serial_number(); });
+  module.def("serial_number", [](const PyCommunicator& self) { return self.core.serial_number(); });
   module.def("xla_is_open",
              [](std::uint64_t number) { return static_cast<bool>(CommHandle::find(number)); });
   module.def("xla_set_waiter", [](nb::callable waiter) { jitted_calls_waiter = waiter.release(); });

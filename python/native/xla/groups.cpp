@@ -5,8 +5,8 @@
 
 #include "calls/py_communicator.hpp"
 #include "support/gil.hpp"
-#include "xla/mpi/xla_calls.hpp"
 #include "xla/call_scope.hpp"
+#include "xla/mpi/xla_calls.hpp"
 #include "xla/signals.hpp"
 
 namespace closeranks::python {
@@ -50,7 +50,7 @@ void break_all_groups(const CommHandle& comm, const std::string& failure) {
     comm.abort("failed in JAX: " + failure);
     comm.interrupt();
   } catch (const std::exception&) {
-    // It is closed, and so are the others.
+    // The group is closed, and so are the others.
   }
 }
 

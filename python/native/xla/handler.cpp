@@ -14,7 +14,8 @@ namespace {
 // XLA computes on as many threads as there are cores. A call that held one for as long as its peers
 // are late could keep another Python thread's program from reaching the call that they wait for.
 constexpr Seconds kLongestHold{0.002};
-// Beside a call of this size a new thread costs little, and only a blocking call gets the copy threads.
+// Beside a call of this size a new thread costs little, and only a blocking call gets the copy
+// threads.
 constexpr std::size_t kLargeCallBytes = 4 << 20;
 
 void require_known_abi(bool known, const xla::Api& api) {
@@ -113,7 +114,8 @@ class HandledCall {
     if (buffers.size < 2) return {};
     const xla::Buffer& buffer = *buffers.buffers[1];
     require_known_abi(buffer.struct_size >= sizeof(buffer), api);
-    return internal::row_major(buffer.data, plan_.item, {buffer.dims, static_cast<std::size_t>(buffer.rank)});
+    return internal::row_major(buffer.data, plan_.item,
+                               {buffer.dims, static_cast<std::size_t>(buffer.rank)});
   }
 
   XlaPlan plan_;

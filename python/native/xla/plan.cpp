@@ -19,13 +19,16 @@ std::vector<std::int64_t> XlaPlan::encode() const {
 
 XlaPlan XlaPlan::decode(std::span<const std::int64_t> words) try {
   internal::Reader reader(std::as_bytes(words));
-  const auto get = [&]<class... Values>(Values&... values) { ((values = reader.get<Values>()), ...); };
+  const auto get = [&]<class... Values>(Values&... values) {
+    ((values = reader.get<Values>()), ...);
+  };
   XlaPlan plan;
   bool has_timeout = false;
   double seconds = 0;
   bool has_table = false;
   get(plan.communicator, plan.collective, plan.item.dtype, plan.item.label, plan.item.size,
-      plan.reduction.op, plan.reduction.factor, plan.wire, plan.dim, plan.root, has_timeout, seconds, has_table);
+      plan.reduction.op, plan.reduction.factor, plan.wire, plan.dim, plan.root, has_timeout,
+      seconds, has_table);
   if (has_timeout) plan.timeout = Seconds(seconds);
   plan.input_splits = reader.get_list<std::int64_t>();
   plan.output_splits = reader.get_list<std::int64_t>();

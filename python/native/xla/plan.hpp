@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-
 #include "api/internal.hpp"
 
 namespace closeranks::python {

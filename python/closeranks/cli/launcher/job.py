@@ -80,7 +80,7 @@ def _run_plans(
         stream.flush()
     to_supervisor, to_launcher = socket.socketpair()
     with to_supervisor, to_launcher, _relaying_signals(to_supervisor):
-        # They stay blocked in the supervisor, which heeds only the launcher.
+        # These signals stay blocked in the supervisor, which obeys only the launcher.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED_SIGNALS)
         try:
             supervisor = os.fork()
