@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "collectives/temporary_outputs.hpp"
 #include "lifecycle/create.hpp"
+#include "lifecycle/elastic_barrier.hpp"
 #include "lifecycle/elastic_table.hpp"
 #include "lifecycle/grow.hpp"
 #include "lifecycle/shrink.hpp"
@@ -78,7 +79,7 @@ std::vector<std::int32_t> CommHandle::elastic_info(int num_experts, int shared_e
 
 Work CommHandle::elastic_barrier(std::span<const std::int32_t> table,
                                  std::optional<Seconds> timeout, Mode mode) const {
-  return impl_->tables().barrier(table, timeout, mode);
+  return internal::elastic_barrier(*impl_, table, timeout, mode);
 }
 
 void CommHandle::interrupt() const { internal::interrupt(*impl_); }

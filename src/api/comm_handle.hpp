@@ -35,7 +35,8 @@ class CommHandle {
   /// For each rank, a number that it has in common with those whose memory it shares.
   const std::vector<int>& hosts() const { return impl_->group().hosts; }
   GroupId id() const { return impl_->group().id; }
-  std::uint64_t serial_number() const { return impl_->serial_number(); }
+  /// Never used again in this process.
+  std::uint64_t serial_number() const { return impl_->registry_key(); }
   Stats stats() const { return impl_->stats(); }
   bool closed() const { return impl_->closed(); }
   bool inherited() const { return impl_->inherited(); }

@@ -57,18 +57,8 @@ void refuse_unused(const closeranks_call_options& options, const Call& call) {
 
 }  // namespace
 
-template <class Check>
-auto CCall::or_reject(Communicator& comm, Collective collective, Mode mode, Check&& check) {
-  try {
-    return check();
-  } catch (const std::invalid_argument& error) {
-    comm.impl().run_rejected(collective, error.what(), mode);
-    throw;
-  }
-}
-
 Call CCall::convert(Communicator& comm, Collective collective, const CArguments& given, Mode mode) {
-  return or_reject(comm, collective, mode, [&] {
+  return comm.impl().prepare_or_reject(collective, mode, [&] {
     const closeranks_call_options options = read_stamped(given.options);
     const Op op = enumerator(given.op, Op::premul_sum, "op");
     if (op == Op::premul_sum && given.options == nullptr) {
@@ -89,8 +79,8 @@ Call CCall::convert(Communicator& comm, Collective collective, const CArguments&
 
 void CCall::require_result(Communicator& comm, Collective collective, const void* result,
                            const char* name) {
-  or_reject(comm, collective, Mode::blocking,
-            [&] { required(static_cast<const char*>(result), name); });
+  comm.impl().prepare_or_reject(collective, Mode::blocking,
+                                [&] { required(static_cast<const char*>(result), name); });
 }
 
 Array CCall::array(const void* data, std::size_t count, closeranks_dtype dtype) {

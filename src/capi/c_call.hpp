@@ -33,10 +33,6 @@ class CCall {
   /// For send and recv, which have no turn.
   static Array array(const void* data, std::size_t count, closeranks_dtype dtype);
   static Array array(void* data, std::size_t count, closeranks_dtype dtype);
-
- private:
-  template <class Check>
-  static auto or_reject(Communicator& comm, Collective collective, Mode mode, Check&& check);
 };
 
 }  // namespace closeranks::internal

@@ -19,6 +19,8 @@ void Buffers::begin(const Call& call, Undo* undo, bool save_in_stages) {
   staged_undo_ = nullptr;
   collect(call.input_form(rank_), call.input, inputs_);
   collect(call.output_form(rank_), call.output, outputs_);
+  // A custom collective owns its data. Any arrays of its call have only a shape.
+  if (call.custom) return;
   if (undo != nullptr) save_inputs_at_risk(*undo, save_in_stages);
   // Algorithms read a range of every input before they write that range of any output.
   copy_inputs_unless(

@@ -112,15 +112,12 @@ class GrowOperation {
 
   Bytes own_requests() const {
     Bytes requests;
-    try {
-      if (source_ ? old_.rank() != 0 : old_.machines().local_rank() != 0) return requests;
+    old_.prepare_or_reject(Collective::grow, Mode::blocking, [&] {
+      if (source_ ? old_.rank() != 0 : old_.machines().local_rank() != 0) return;
       for (const std::string& info : source_ ? source_() : take_join_requests()) {
         if (!per_process<AdmittedInfos>().contains(info)) put_list(requests, info);
       }
-    } catch (const std::exception& error) {
-      old_.run_rejected(Collective::grow, error.what(), Mode::blocking);
-      throw;
-    }
+    });
     return requests;
   }
 
@@ -269,7 +266,7 @@ std::shared_ptr<CommunicatorImpl> grow(CommunicatorImpl& old, int count,
   old.require_open();
   const LifecycleScope scope;
   const Group& group = old.group();
-  try {
+  old.prepare_or_reject(Collective::grow, Mode::blocking, [&] {
     if (timeout) validate_timeout(*timeout);
     if (count < 0) throw std::invalid_argument(concat("count is ", count, ", which is negative"));
     // A part of a job would give out ids that others have.
@@ -279,10 +276,7 @@ std::shared_ptr<CommunicatorImpl> grow(CommunicatorImpl& old, int count,
     }
     // If only some ranks got through, the others could shrink to the same epoch.
     if (!group.elastic) throw std::invalid_argument("only an elastic communicator can grow");
-  } catch (const std::invalid_argument& error) {
-    old.run_rejected(Collective::grow, error.what(), Mode::blocking);
-    throw;
-  }
+  });
   const Phase phase("grow");
   return GrowOperation(old, count, timeout.value_or(old.error_state().timeout()), source).run();
 }

@@ -264,16 +264,16 @@ Work CommunicatorImpl::launch(Mode mode, Start&& start, Arguments&&... arguments
 
 void CommunicatorImpl::validate_or_reject(ValidatedCall& validated, Mode mode,
                                           std::unique_lock<std::mutex>* turn) {
-  try {
+  prepare_or_reject(validated.call.collective, mode, [&] {
+    // An exception must release the lock, which the rejection takes too.
+    std::unique_lock<std::mutex> held;
+    if (turn != nullptr) held.swap(*turn);
     // The barriers of init and split are part of a call that has begun.
     if (validated.call.collective != Collective::init && !closed()) require_reserve();
     validated.blocking = mode == Mode::blocking;
     compute_signature(validated, rank(), size(), isa_);
-  } catch (const std::exception& error) {
-    if (turn != nullptr && *turn) turn->unlock();  // The rejection takes the same lock.
-    run_rejected(validated.call.collective, describe(error), mode);
-    throw;
-  }
+    if (turn != nullptr) held.swap(*turn);
+  });
 }
 
 Work CommunicatorImpl::run_batch(std::vector<Call> calls, Mode mode, Results results) {

@@ -12,6 +12,7 @@
 
 #include "base/handles.hpp"
 #include "base/memory_reserve.hpp"
+#include "base/system.hpp"
 #include "closeranks/communicator.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/call.hpp"
@@ -47,6 +48,7 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
 
   static const Sizing& sizing_for(const Group& group);
 
+  std::uint64_t registry_key() const { return registry_key_; }
   int rank() const { return group_.rank; }
   int size() const { return group_.size(); }
   const Group& group() const { return group_; }
@@ -71,6 +73,14 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   /// Gives a call with bad arguments its place in the order, so that the other ranks raise
   /// Mismatch. The caller raises its own error afterwards.
   void run_rejected(Collective collective, const std::string& reason, Mode mode);
+  /// Returns prepare(). If that throws, the call is rejected in its turn first.
+  template <class Prepare>
+  auto prepare_or_reject(Collective collective, Mode mode, Prepare&& prepare) try {
+    return prepare();
+  } catch (const std::exception& error) {
+    run_rejected(collective, describe(error), mode);
+    throw;
+  }
   Work send(Array input, int destination, std::int64_t tag, Mode mode);
   Work recv(Array output, int source, std::int64_t tag, Mode mode);
 

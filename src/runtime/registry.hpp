@@ -28,6 +28,13 @@ class Registry {
     open_.erase(key);
   }
 
+  /// Null once the communicator is closed or dropped.
+  std::shared_ptr<CommunicatorImpl> find(std::uint64_t key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = open_.find(key);
+    return found == open_.end() ? nullptr : found->second.lock();
+  }
+
   /// Oldest first.
   std::vector<std::shared_ptr<CommunicatorImpl>> all() {
     std::vector<std::shared_ptr<CommunicatorImpl>> impls;

@@ -47,19 +47,6 @@ ExpertCounts checked_counts(int num_experts, const ExpertOptions& options) {
   return counts;
 }
 
-template <class Prepare>
-auto in_turn(CommunicatorImpl& impl, Collective collective, Mode mode, Prepare&& prepare) {
-  try {
-    return prepare();
-  } catch (const std::invalid_argument& error) {
-    impl.run_rejected(collective, error.what(), mode);
-    throw;
-  } catch (const std::bad_alloc&) {
-    impl.run_rejected(collective, "out of memory", mode);
-    throw;
-  }
-}
-
 void validate_result(const Array& result, const Array& outputs, std::size_t tokens) {
   const auto hidden = static_cast<std::size_t>(outputs.axes()[1].extent);
   require_shape(result, "the result", {tokens, hidden}, "(tokens, hidden)");
@@ -73,8 +60,9 @@ void validate_result(const Array& result, const Array& outputs, std::size_t toke
 /// Runs prepare() on all ranks, and has all throw if any of them runs out of memory in it.
 template <class Prepare>
 void prepare_together(CommunicatorImpl& impl, Prepare&& prepare) {
-  auto short_of_memory = in_turn(impl, Collective::rebalance, Mode::blocking,
-                                 [&] { return std::vector<std::uint8_t>(impl.size()); });
+  auto short_of_memory = impl.prepare_or_reject(Collective::rebalance, Mode::blocking, [&] {
+    return std::vector<std::uint8_t>(impl.size());
+  });
   std::uint8_t mine = 0;
   try {
     prepare();
@@ -100,8 +88,8 @@ std::vector<ExpertsView> compare_views(CommunicatorImpl& impl, const ExpertCount
                                        const Placement& placement) {
   const ExpertsView mine{counts, placement.copies() == 0 ? 0 : placement.digest(),
                          std::ssize(placement.experts_on(impl.rank()))};
-  auto views = in_turn(impl, Collective::rebalance, Mode::blocking,
-                       [&] { return std::vector<ExpertsView>(impl.size()); });
+  auto views = impl.prepare_or_reject(Collective::rebalance, Mode::blocking,
+                                      [&] { return std::vector<ExpertsView>(impl.size()); });
   impl.run({Collective::rebalance, Array(&mine, 1), views}, Mode::blocking);
   std::uint64_t known = 0;
   for (int rank = 0; rank < impl.size(); ++rank) {
@@ -147,7 +135,7 @@ BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery de
                               Mode mode) {
   BatchState batch{{}, {}, weak_from_this()};
   Call call{Collective::dispatch};
-  call.custom = in_turn(*site.impl, Collective::dispatch, mode, [&] {
+  call.custom = site.impl->prepare_or_reject(Collective::dispatch, mode, [&] {
     batch.delivery = std::make_shared<Delivery>(std::move(delivery));
     const Shape2 shape = rows_shape(tokens, "x", "(tokens, hidden)");
     if (shape.rows != batch.delivery->choices->tokens) {
@@ -173,7 +161,7 @@ BatchState ExpertLayer::dispatch(const Array& tokens, const Array& expert_ids,
   const Site now = site();
   Delivery delivery{now.placement};
   delivery.quantized = options.keep_quantized;
-  delivery.choices = in_turn(*now.impl, Collective::dispatch, mode, [&] {
+  delivery.choices = now.impl->prepare_or_reject(Collective::dispatch, mode, [&] {
     auto choices =
         std::make_shared<Choices>(*now.placement, expert_ids, options.mask, options.drop_missing);
     // With no call pending, the ids may be read now, and a bad one can be reported at once.
@@ -205,7 +193,7 @@ const Delivery& ExpertLayer::own_delivery(const BatchState& batch, const Site& s
 
 BatchState ExpertLayer::dispatch_again(const Array& tokens, const BatchState& batch, Wire wire) {
   const Site now = site();
-  Delivery delivery = in_turn(*now.impl, Collective::dispatch, Mode::blocking, [&] {
+  Delivery delivery = now.impl->prepare_or_reject(Collective::dispatch, Mode::blocking, [&] {
     const Delivery& first = own_delivery(batch, now);
     return Delivery{first.placement, first.choices, first.routing};
   });
@@ -216,7 +204,7 @@ Work ExpertLayer::combine(Combining::Arguments arguments, const BatchState& batc
                           Mode mode) {
   const Site now = site();
   Call call{Collective::combine};
-  call.custom = in_turn(*now.impl, Collective::combine, mode, [&] {
+  call.custom = now.impl->prepare_or_reject(Collective::combine, mode, [&] {
     const Delivery& delivery = own_delivery(batch, now);
     const Choices& choices = *delivery.choices;
     const Array& outputs = arguments.outputs;
