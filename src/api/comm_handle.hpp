@@ -38,6 +38,7 @@ class CommHandle {
   /// Never used again in this process.
   std::uint64_t serial_number() const { return impl_->registry_key(); }
   Stats stats() const { return impl_->stats(); }
+  Algorithm last_algorithm() const { return impl_->last_algorithm(); }
   bool closed() const { return impl_->closed(); }
   bool inherited() const { return impl_->inherited(); }
   void require_open() const { impl_->require_open(); }

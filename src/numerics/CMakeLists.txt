@@ -1,11 +1,11 @@
 target_sources(closeranks PRIVATE
-  public_formats.cpp quantizer.cpp reduce.cpp stages.cpp subtrees.cpp wire_codec.cpp)
+  public_formats.cpp quantizer.cpp isa_dispatch.cpp stages.cpp subtrees.cpp wire_codec.cpp)
 
 # Builds the kernels in namespace `isa`, with the remaining arguments as compiler flags.
 function(closeranks_add_kernels isa vector_bytes)
   set(target closeranks_kernels_${isa})
   string(TOUPPER ${isa} upper_isa)
-  add_library(${target} OBJECT codec_kernels.cpp kernels.cpp weighted_sum.cpp)
+  add_library(${target} OBJECT codec_kernels.cpp reduce_kernels.cpp weighted_sum.cpp)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
                                                ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE

@@ -22,7 +22,8 @@ struct Kernels {
 /// All null if `isa` is not supported.
 Kernels find_kernels(Isa isa, DType dtype, Op op);
 
-// Each of these is a build of kernels.cpp. Call one only on a CPU that runs its instruction set.
+// Each of these is a build of reduce_kernels.cpp. Call one only on a CPU that runs its instruction
+// set.
 namespace portable {
 Kernels find_kernels(DType dtype, Op op);
 }

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "base/log.hpp"
 #include "base/memory_reserve.hpp"
 #include "base/text.hpp"
 #include "base/tuning.hpp"
@@ -30,8 +31,8 @@ bool CollectiveQueue::try_fast_path(const PlainCall& call, std::unique_lock<std:
     if (retaking_) return false;
     commit_.commit_fast_path();
     // In a broadcast only the root's input counts, and the output is always as large.
-    log_fast_path(call.collective,
-                  call.collective == Collective::broadcast ? call.output : call.input);
+    const Array& sized = call.collective == Collective::broadcast ? call.output : call.input;
+    log_algorithm(record_fast_path(call.collective, sized));
     return true;
   }
   turn.unlock();
@@ -143,9 +144,17 @@ bool CollectiveQueue::run_current() {
     return false;
   }
   context_.end(true);
+  if (!commit_.voting()) log_algorithm(current_->entry.record);
   if (mismatch_ || current_->next == nullptr || !current_->next->continues_batch) return true;
   current_ = current_->next;
   return false;
+}
+
+void CollectiveQueue::log_algorithm(const CallRecord& record) {
+  if (!logging(LogLevel::debug) || record.internal()) [[likely]]
+    return;
+  write_log_line(LogLevel::debug, concat("rank ", context_.member(context_.rank()), ": ",
+                                         record.text(), ": ", name_of(context_.algorithm())));
 }
 
 void CollectiveQueue::prepare() {

@@ -46,6 +46,7 @@ class CollectiveQueue final : public ProgressQueue {
   bool advance_locked();
   bool must_stop();
   bool run_current();
+  void log_algorithm(const CallRecord& record);
   void prepare();
   void commit();
   void finish_first(std::exception_ptr error);
@@ -66,8 +67,8 @@ class CollectiveQueue final : public ProgressQueue {
   CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;
   std::exception_ptr mismatch_;
-  bool retaking_ =
-      false;  ///< Whether the fast path has published the next call's first step already.
+  /// Whether the fast path has published the next call's first step already.
+  bool retaking_ = false;
   bool closed_ = false;
 };
 

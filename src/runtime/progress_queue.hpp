@@ -101,8 +101,8 @@ class ProgressQueue {
   /// The request may be gone when this returns.
   void finish(Request& request, std::exception_ptr error = nullptr);
   /// For a collective that has succeeded without a request.
-  void log_fast_path(Collective collective, const Array& input) {
-    log_.add_finished(CallRecord::of(collective, input));
+  const CallRecord& record_fast_path(Collective collective, const Array& input) {
+    return log_.add_finished(CallRecord::of(collective, input));
   }
   static std::exception_ptr closed_error();
 

@@ -38,6 +38,7 @@ class TwoPhaseCommit {
     if (spans_hosts) return Next::vote;
     return error_state_.broken() ? Next::stop : Next::commit;
   }
+  bool voting() const { return state_.in_doubt(); }
   void commit() {
     state_.commit();
     undo_.forget();

@@ -177,7 +177,7 @@ nb::object all_to_all(PyCommunicator& self, handle x, handle dim, handle send_sp
         const Array input = call_state.refs.borrow(x, Use::read, "x");
         call.input = Pieces(input, axis, to_splits(send_splits, size, "send_splits"));
         const Splits incoming = to_splits(recv_splits, size, "recv_splits");
-        const auto shape = [&] { return output_shape_of(call, *self.impl, axis, incoming); };
+        const auto shape = [&] { return output_shape_of(call, self.core, axis, incoming); };
         call.output = Pieces(provide_output(call_state, out, x, input, shape), axis, incoming);
       });
 }

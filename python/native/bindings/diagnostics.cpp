@@ -37,7 +37,7 @@ void bind_diagnostics(nb::module_& module) {
            "Return what this rank has done on this communicator: the 'calls' that it has begun, "
            "their 'bytes', and the seconds that it has 'waited' for other ranks.");
   module.def("last_algorithm", [](const PyCommunicator& self) {
-    return std::string(name_of(without_gil([&] { return self.impl->last_algorithm(); })));
+    return std::string(name_of(without_gil([&] { return self.core.last_algorithm(); })));
   });
   module.def("ask_jobs", ask_jobs);
   module.attr("TRACER_VARIABLE") = internal::kTracerVariable;

@@ -39,8 +39,9 @@ std::pair<Words, Words> plan_xla_call(nb::handle call, const Words& shape, const
 
   const Words output = internal::output_shape(plan.collective, shape, plan.dim, plan.input_splits,
                                               plan.output_splits, scope->rank(), size);
-  internal::validate(plan.call(internal::shape_only(plan.item, shape), internal::shape_only(plan.item, output)),
-                     scope->rank(), size);
+  internal::validate(
+      plan.call(internal::shape_only(plan.item, shape), internal::shape_only(plan.item, output)),
+      scope->rank(), size);
   return {plan.encode(), output};
 }
 

@@ -29,9 +29,9 @@ class CallLog {
   explicit CallLog(GroupId group) : group_(group), feed_(TraceFeed::get()) {}
 
   /// All that a fast path has to do, for a collective that has succeeded and is not traced.
-  void add_finished(CallRecord record) {
+  const CallRecord& add_finished(CallRecord record) {
     record.number = ++turns_;
-    add(record);
+    return ring_[add(record) % kKept];
   }
   /// Numbers the call. A collective that continues a batch has no `turn` of its own.
   void begin(Entry& entry, bool turn) {

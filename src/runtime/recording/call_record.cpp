@@ -34,7 +34,7 @@ std::string CallRecord::text(const std::vector<int>& members) const {
   if (internal()) return name();
   if (kind == Kind::collective) {
     return concat("#", number, " ", name(),
-                  carries_users_array(collective) ? "(" + amount_in(*this) + ")" : "");
+                  carries_users_array(collective) ? concat("(", amount_in(*this), ")") : "");
   }
   const bool listed = peer >= 0 && peer < std::ssize(members);
   return concat(name(), "(", amount_in(*this), kind == Kind::send ? " to " : " from ",

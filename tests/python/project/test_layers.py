@@ -25,6 +25,7 @@ def test_an_include_against_the_layers_is_found(tmp_path):
         "src/base/public.cpp": '#include "closeranks/mesh.hpp"',
         "src/base/relative.cpp": '#include "base/../parallel/mesh.hpp"',
         "src/unlisted/any.cpp": "",
+        "python/native/nosy.cpp": '#include "base/up.cpp"',
         "include/closeranks/leaky.hpp": '#include "base/text.hpp"',
     }
     good = {

@@ -1,4 +1,4 @@
-#include "numerics/reduce.hpp"
+// Finds the builds of the kernels that this CPU runs.
 
 #include <algorithm>
 #include <stdexcept>
@@ -6,6 +6,7 @@
 
 #include "numerics/codec_kernels.hpp"
 #include "numerics/kernels.hpp"
+#include "numerics/reduce.hpp"
 #include "numerics/weighted_sum.hpp"
 
 #ifdef CLOSERANKS_HAS_AVX2
