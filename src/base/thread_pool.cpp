@@ -1,12 +1,10 @@
 #include "base/thread_pool.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <exception>
 
 #include "base/handles.hpp"
-#include "base/time.hpp"
+#include "base/spin_wait.hpp"
 #include "base/tuning.hpp"
 
 namespace closeranks::internal {
@@ -33,8 +31,10 @@ void ThreadPool::run(int threads, std::size_t bytes, const void* work, Run run) 
   // Each thread has its own part, which keeps that in its cache. The leader takes over from those
   // that are late, so a core that is busy after all holds up nothing.
   for (int part = 0; part < parts; ++part) try_part(part);
-  for (int polls = 0; unfinished_.load() != 0; ++polls) {
-    polls < tuning::kPollsBeforeYielding ? cpu_relax() : static_cast<void>(sched_yield());
+  SpinWait spin(SpinWait::Role::foreground);
+  while (const int unfinished = unfinished_.load()) {
+    if (!spin.pause(false, [this] { return unfinished_.load() == 0; }))
+      unfinished_.wait(unfinished);
   }
 }
 
@@ -57,20 +57,16 @@ void ThreadPool::start_helpers(int threads) try {
 }
 
 void ThreadPool::help(int part) {
-  constexpr std::chrono::microseconds kSpinFor{100};
-  TimePoint sleep_from = Clock::now() + kSpinFor;
-  while (true) {
-    const std::uint32_t unclaimed = unclaimed_.load();
-    if (unclaimed == kStop) return;
+  SpinWait spin(SpinWait::Role::foreground);
+  const auto has_part = [&] { return (unclaimed_.load() >> part & 1) != 0; };
+  for (std::uint32_t unclaimed = 0; (unclaimed = unclaimed_.load()) != kStop;) {
     if ((unclaimed >> part & 1) != 0) {
       try_part(part);
-    } else if (Clock::now() < sleep_from) {
-      cpu_relax();
-      continue;
-    } else {
+      spin.restart();
+    } else if (!spin.pause(false, has_part)) {
       unclaimed_.wait(unclaimed);
+      spin = SpinWait(SpinWait::Role::foreground);
     }
-    sleep_from = Clock::now() + kSpinFor;
   }
 }
 
@@ -79,7 +75,7 @@ void ThreadPool::try_part(int part) {
   if ((unclaimed_.fetch_and(~bit) & bit) == 0) return;
   const std::size_t offset = part * part_bytes_;
   run_(work_, offset, std::min(part_bytes_, bytes_ - offset));
-  --unfinished_;
+  if (--unfinished_ == 0) unfinished_.notify_one();
 }
 
 }  // namespace closeranks::internal

@@ -12,16 +12,15 @@ namespace closeranks::internal::tuning {
 inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kMiB = 1024 * kKiB;
 
-// Waiting.
+// For SpinWait, which measures the times that these multiply.
 
-/// These take about 1 µs, a few times as long as a peer on another core takes to answer.
-inline constexpr int kPollsBeforeYielding = 64;
-/// A yield is well below this if nothing else wants the core, and above it if something ran.
-inline constexpr std::chrono::nanoseconds kYieldThatSwitched{1500};
-/// Yielding lets a peer on the same core run, and costs far less than a sleep and a wake-up.
-inline constexpr std::chrono::microseconds kYieldFor{1000};
-/// An asynchronous call tries this long to end on the caller's thread, a quarter of a wake-up.
-inline constexpr std::chrono::microseconds kLingerFor{10};
+/// A wait that ends in a sleep is then at most a sixteenth longer for the wake-up.
+inline constexpr int kWakeUpsPerSpin = 16;
+inline constexpr int kWakeUpsPerBackgroundSpin = 2;
+/// A peer takes the same steps, but may be slower or a step behind.
+inline constexpr int kStepsPerSpin = 4;
+/// The manual promises a millisecond, and a small call spins in the fast path and again after it.
+inline constexpr std::chrono::nanoseconds kLongestSpin = std::chrono::microseconds(500);
 
 // Slots and copy threads, in bytes.
 

@@ -23,10 +23,9 @@ int count_cpus_of_parent() {
   return sched_getaffinity(getppid(), sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 0;
 }
 
-int choose_threads(const std::vector<int>& cpus, int ranks) {
+int choose_threads(const std::vector<int>& cpus, int cpus_of_job, int ranks) {
   if (const auto chosen = read_settings().threads) return *chosen;
   const auto own_cpus = static_cast<int>(cpus.size());
-  const int cpus_of_job = std::max(own_cpus, count_cpus_of_parent());
   if (threads_for(own_cpus, cpus_of_job, std::nullopt, ranks) == 1) return 1;
   const auto cores = static_cast<int>(read_cores(cpus).size());
   return threads_for(cores, cpus_of_job * cores / own_cpus, read_cpu_quota(), ranks);
@@ -65,9 +64,10 @@ const Sizing& Sizing::of_process(int ranks) {
   if (!memo.sizing) {
     const std::vector<int> cpus = allowed_cpus();
     const Caches caches = Caches::of(cpus.front());
-    const int threads = choose_threads(cpus, ranks);
+    const int cpus_of_job = std::max(static_cast<int>(cpus.size()), count_cpus_of_parent());
+    const int threads = choose_threads(cpus, cpus_of_job, ranks);
     memo.sizing = {std::min(tuning::piece_for(caches.second_level) * threads, tuning::kLargestSlot),
-                   tuning::stream_from(caches.last_level, ranks), threads};
+                   tuning::stream_from(caches.last_level, ranks), threads, ranks > cpus_of_job};
   }
   return *memo.sizing;
 }

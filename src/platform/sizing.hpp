@@ -26,6 +26,9 @@ struct Sizing {
   std::size_t piece;
   std::size_t stream_from;
   int threads;
+  /// Whether the machine has more ranks than CPUs, so that a rank behind a link may need this
+  /// one's.
+  bool oversubscribed;
 };
 
 }  // namespace closeranks::internal

@@ -5,7 +5,6 @@
 #include "base/log.hpp"
 #include "base/memory_reserve.hpp"
 #include "base/text.hpp"
-#include "base/tuning.hpp"
 #include "closeranks/errors.hpp"
 #include "collectives/coalescing.hpp"
 #include "collectives/temporary_outputs.hpp"
@@ -13,7 +12,7 @@
 namespace closeranks::internal {
 
 CollectiveQueue::CollectiveQueue(const Group& group, const Topology& topology, Segment& segment,
-                                 ErrorState& error_state, Isa isa)
+                                 ErrorState& error_state, Isa isa, const Sizing& sizing)
     : ProgressQueue(Endpoint::get().doorbell(), group.id),
       control_block_(segment.control_block),
       error_state_(error_state),
@@ -22,12 +21,17 @@ CollectiveQueue::CollectiveQueue(const Group& group, const Topology& topology, S
       // A trace needs the times of every call.
       fast_path_(context_, segment.control_block, !log().traced()),
       watchdog_(error_state, control_block_, context_, net_),
-      commit_(group, error_state) {}
+      commit_(group, error_state),
+      oversubscribed_(sizing.oversubscribed) {
+  context_.copy_engine().tune(sizing.stream_from, sizing.threads);
+}
 
 bool CollectiveQueue::try_fast_path(const PlainCall& call, std::unique_lock<std::mutex>& turn) {
   turn = std::unique_lock(mutex_);
   if (first_ == nullptr && !closed_ && !error_state_.broken() && fast_path_.applies(call)) {
-    retaking_ = !fast_path_.attempt(call);
+    SpinWait spin(SpinWait::Role::foreground);
+    retaking_ = !fast_path_.attempt(call, spin);
+    record_wait(spin);
     if (retaking_) return false;
     commit_.commit_fast_path();
     // In a broadcast only the root's input counts, and the output is always as large.
@@ -59,11 +63,24 @@ void CollectiveQueue::submit(CollectiveRequest& request, std::unique_lock<std::m
 
 void CollectiveQueue::linger(const CollectiveRequest& request) {
   if (context_.spans_hosts()) return;
-  const TimePoint until = Clock::now() + tuning::kLingerFor;
   const std::lock_guard lock(mutex_);
-  while (first_ == &request && Clock::now() < until) {
-    if (!advance_locked()) cpu_relax();
+  SpinWait spin(SpinWait::Role::background);
+  Slots& slots = context_.slots();
+  // The caller's own steps count against the time too.
+  while (first_ == &request && !spin.expire() &&
+         (advance_locked() ||
+          spin.pause(slots.absent_rank_needs_cpu(), [&] { return slots.all_arrived(); }))) {
   }
+}
+
+ProgressQueue::Outlook CollectiveQueue::outlook() {
+  const std::lock_guard lock(mutex_);
+  if (!context_.running()) return {};
+  Slots& slots = context_.slots();
+  if (slots.all_arrived()) return {oversubscribed_ && context_.spans_hosts()};
+  // Across hosts the links must be polled meanwhile.
+  if (context_.spans_hosts()) return {oversubscribed_ || slots.absent_rank_needs_cpu()};
+  return {slots.absent_rank_needs_cpu(), &slots.awaited_flag(), slots.step()};
 }
 
 Algorithm CollectiveQueue::last_algorithm() {

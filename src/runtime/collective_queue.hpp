@@ -6,6 +6,7 @@
 
 #include "collectives/runner.hpp"
 #include "collectives/shm/fast_path.hpp"
+#include "platform/sizing.hpp"
 #include "runtime/collective_watchdog.hpp"
 #include "runtime/two_phase_commit.hpp"
 
@@ -15,7 +16,7 @@ namespace closeranks::internal {
 class CollectiveQueue final : public ProgressQueue {
  public:
   CollectiveQueue(const Group& group, const Topology& topology, Segment& segment,
-                  ErrorState& error_state, Isa isa);
+                  ErrorState& error_state, Isa isa, const Sizing& sizing);
 
   /// Queues the request and those chained to it, and starts it if it is first.
   void submit(CollectiveRequest& request, std::unique_lock<std::mutex> turn = {});
@@ -23,8 +24,6 @@ class CollectiveQueue final : public ProgressQueue {
   bool try_fast_path(const PlainCall& call, std::unique_lock<std::mutex>& turn);
   /// Gives an asynchronous request that has just started a moment to end on the caller's thread.
   void linger(const CollectiveRequest& request);
-  /// Before the first call.
-  CopyEngine& copy_engine() { return context_.copy_engine(); }
   Algorithm last_algorithm();
   /// Refuses further requests.
   void close();
@@ -35,6 +34,7 @@ class CollectiveQueue final : public ProgressQueue {
   std::optional<std::uint64_t> try_seal();
 
   bool advance() override;
+  Outlook outlook() override;
   TimePoint supervise(TimePoint now, Request* awaited) override;
   void arm(Sleepers kind) override;
   std::vector<int> awaited_ranks(const Request& request) override;
@@ -63,6 +63,7 @@ class CollectiveQueue final : public ProgressQueue {
   FastPath fast_path_;
   CollectiveWatchdog watchdog_;
   TwoPhaseCommit commit_;
+  const bool oversubscribed_;
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;

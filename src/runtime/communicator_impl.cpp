@@ -71,11 +71,8 @@ CommunicatorImpl::CommunicatorImpl(Group group, Mapping segment, Seconds timeout
       isa_(isa),
       segment_(std::move(segment), group_.id, topology_.local_rank(), neighbours_of(group_)),
       error_state_(group_, topology_, segment_, timeout),
-      collectives_(group_, topology_, segment_, error_state_, isa),
-      p2p_(group_, topology_, segment_, error_state_) {
-  const Sizing& sizing = sizing_for(group_);
-  collectives_.copy_engine().tune(sizing.stream_from, sizing.threads);
-}
+      collectives_(group_, topology_, segment_, error_state_, isa, sizing_for(group_)),
+      p2p_(group_, topology_, segment_, error_state_, sizing_for(group_)) {}
 
 CommunicatorImpl::~CommunicatorImpl() {
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);

@@ -2,56 +2,59 @@
 
 #include <algorithm>
 
-#include "base/spinning.hpp"
 #include "base/system.hpp"
 #include "base/waiter.hpp"
 #include "closeranks/errors.hpp"
 
 namespace closeranks::internal {
 
+bool ProgressQueue::advance_or_pause(SpinWait& spin) {
+  bool advanced = advance();
+  if (!advanced) {
+    const Outlook next = outlook();
+    const auto ready = [&] {
+      if (next.flag == nullptr) return advanced = advance();
+      return next.flag->load(std::memory_order_relaxed) >= next.value;
+    };
+    if (!spin.pause(next.peer_needs_cpu, ready)) return false;
+  }
+  if (advanced && !idle()) spin.restart();
+  return true;
+}
+
 template <class Done>
 bool ProgressQueue::drive(Done&& done, Request* awaited, Deadline give_up, bool timed) {
   const Counted driver(drivers_);
-  int polls = 0;
-  TimePoint sleep_from = kNever;
+  SpinWait spin(SpinWait::Role::foreground);
   TimePoint interrupt_check_due = kNever;
+  std::uint32_t ticket = doorbell_.ticket();
+  // Other requests may keep the queue moving for ever, while the awaited one is overdue.
+  constexpr unsigned kRoundsPerCheck = 64;
+  unsigned rounds = 0;
   while (!done()) {
-    if (advance()) {
-      polls = 0;
-      sleep_from = kNever;
-      if (give_up.passed()) return done();
-      continue;
-    }
-    if (polls < tuning::kPollsBeforeYielding && Spinning::pays()) {
-      ++polls;
-      cpu_relax();
-      continue;
-    }
+    const bool spinning = advance_or_pause(spin);
+    if (timed) record_wait(spin);
+    if (done() || give_up.passed()) break;
+    // A ring may mean a fault.
+    if (spinning && doorbell_.ticket() == ticket && ++rounds % kRoundsPerCheck != 0) continue;
     const TimePoint now = Clock::now();
     if (now >= interrupt_check_due) check_interrupt();
     if (now >= interrupt_check_due || interrupt_check_due == kNever) {
       interrupt_check_due = now + kInterruptInterval;
     }
-    sleep_from = std::min(sleep_from, now + tuning::kYieldFor);
-    const std::uint32_t ticket = doorbell_.ticket();
+    ticket = doorbell_.ticket();
     const TimePoint deadline = supervise(now, awaited);
-    if (done()) break;
-    if (give_up.passed()) return false;
-    if (now < sleep_from) {
-      Spinning::yield();
-      if (timed) log_.add_wait(Clock::now() - now);
-      continue;
-    }
+    if (spinning || done()) continue;
     const Counted sleeper(sleeping_drivers_);
     arm(kCallers);
     if (advance()) {
-      sleep_from = kNever;
+      spin.restart();
     } else if (!done()) {
       doorbell_.sleep(ticket, kCallers, std::min({deadline, give_up.when(), interrupt_check_due}));
-      if (timed) log_.add_wait(Clock::now() - now);
+      spin.count_sleep();
     }
   }
-  return true;
+  return done();
 }
 
 bool ProgressQueue::drive_until_done(Request& request, Deadline give_up) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/deadline.hpp"
+#include "base/spin_wait.hpp"
 #include "closeranks/communicator.hpp"
 #include "runtime/recording/call_log.hpp"
 #include "transport/doorbell.hpp"
@@ -65,6 +66,14 @@ class ProgressQueue {
 
   /// Does a bounded amount of work. False if there was none to do.
   virtual bool advance() = 0;
+  /// What the queue waits for, once advance() has found no work.
+  struct Outlook {
+    bool peer_needs_cpu = false;
+    /// If not null, there is no work until this word of shared memory reaches `value`.
+    const std::atomic<std::uint64_t>* flag = nullptr;
+    std::uint64_t value = 0;
+  };
+  virtual Outlook outlook() = 0;
   /// Fails the requests that can no longer finish. Returns the next deadline. `awaited` is
   /// the request for which the calling thread waits with no limit of its own, if any.
   virtual TimePoint supervise(TimePoint now, Request* awaited) = 0;
@@ -80,6 +89,8 @@ class ProgressQueue {
   /// Breaks the communicator, for an exception from any of the above.
   virtual void report_failure(const std::exception& error) = 0;
 
+  /// Does some work, or else waits a moment for some. False if the thread should sleep now.
+  bool advance_or_pause(SpinWait& spin);
   /// Drives on the caller's thread: spins briefly, then sleeps. False if `give_up` comes first.
   /// After an exception the caller must abort the communicator.
   bool drive_until_done(Request& request, Deadline give_up);
@@ -103,6 +114,10 @@ class ProgressQueue {
   /// For a collective that has succeeded without a request.
   const CallRecord& record_fast_path(Collective collective, const Array& input) {
     return log_.add_finished(CallRecord::of(collective, input));
+  }
+  void record_wait(SpinWait& spin) {
+    if (const Clock::duration waited = spin.take_waited(); waited.count() != 0)
+      log_.add_wait(waited);
   }
   static std::exception_ptr closed_error();
 

@@ -9,11 +9,6 @@
 namespace closeranks::internal {
 namespace {
 
-// The thread may share a core with the computation, so it spins only briefly. It never yields: the
-// scheduler would let the computation run for a whole time slice, whereas a woken thread goes
-// first.
-constexpr std::chrono::microseconds kSpinFor{20};
-
 // A peer may freeze between publishing and ringing. All parked queues are looked at together.
 TimePoint next_sweep(TimePoint now) {
   constexpr Clock::duration kInterval = std::chrono::milliseconds(100);
@@ -77,6 +72,7 @@ void ProgressThread::take_adopted() {
 void ProgressThread::unpark(Entry& entry) {
   if (entry.parked_until == kNever) return;
   parked_.erase({std::exchange(entry.parked_until, kNever), &entry});
+  entry.spin.count_sleep();
   polled_.push_back(&entry);
 }
 
@@ -98,15 +94,12 @@ TimePoint ProgressThread::drive(Entry& entry) {
   ProgressQueue& queue = *entry.queue;
   const ReserveScope reserve;
   try {
-    bool advanced = queue.advance();
+    if (queue.advance_or_pause(entry.spin)) return kNever;
     const TimePoint now = Clock::now();
-    if (!advanced && now >= entry.spin_until) {
-      const TimePoint due = queue.supervise(now, nullptr);
-      queue.arm(kProgressThread);
-      advanced = queue.advance();
-      if (!advanced && !queue.idle()) return std::min(due, next_sweep(now));
-    }
-    if (advanced) entry.spin_until = now + kSpinFor;
+    const TimePoint due = queue.supervise(now, nullptr);
+    queue.arm(kProgressThread);
+    if (!queue.advance() && !queue.idle()) return std::min(due, next_sweep(now));
+    entry.spin.restart();
   } catch (const std::exception& error) {
     const ReserveScope patient(ReserveScope::WhenEmpty::wait);
     queue.report_failure(error);

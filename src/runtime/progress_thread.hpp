@@ -31,7 +31,7 @@ class ProgressThread {
 
   struct Entry {
     std::shared_ptr<ProgressQueue> queue;
-    TimePoint spin_until;
+    SpinWait spin{SpinWait::Role::background};
     TimePoint parked_until = kNever;  ///< kNever while it is polled.
   };
 

@@ -50,6 +50,7 @@ class Doorbell {
   void wake(std::uint32_t kinds);
 
   std::atomic<std::uint32_t> rings_{0};
+  std::atomic<TimePoint> rung_at_{};
   std::array<std::atomic<std::uint64_t>, kWords> marks_{};
 };
 

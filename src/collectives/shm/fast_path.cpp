@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "base/dtype.hpp"
-#include "base/spinning.hpp"
 #include "collectives/select.hpp"
 #include "collectives/shm/lanes.hpp"
 
@@ -71,8 +70,7 @@ FastPath::FastPath(CollectiveContext& context, const ShmControlBlock& control_bl
 }
 
 bool FastPath::applies(const PlainCall& call) {
-  // Where ranks share a core, only the last to arrive can finish without waiting.
-  if (!enabled_ || !(Spinning::pays() || slots_.is_last())) return false;
+  if (!enabled_) return false;
   signature_ = {};
   piece_ = lane_ = payload_ = 0;
   if (call.collective == Collective::barrier) {
@@ -145,12 +143,13 @@ bool FastPath::find_kernel(const PlainCall& call) {
   return kernel_ != nullptr;
 }
 
-bool FastPath::attempt(const PlainCall& call) {
+bool FastPath::attempt(const PlainCall& call, SpinWait& spin) {
   stage(call);
   slots_.publish({signature_.digest, signature_.checksum, signature_.aux});
-  // A peer may be late by as long as it takes to copy the payload.
-  const std::size_t most_polls = tuning::kPollsBeforeYielding + payload_ / kCacheLine;
-  for (std::size_t polls = 0; polls < most_polls && !slots_.all_arrived(); ++polls) cpu_relax();
+  const auto arrived = [this] { return slots_.all_arrived(); };
+  while (!arrived() && !control_block_.has_fault() &&
+         spin.pause(slots_.absent_rank_needs_cpu(), arrived)) {
+  }
   // In an all_to_all, a peer's pieces for the others may be larger, and so its lanes.
   bool same_lanes = true;
   const auto compare_lanes = [&](int /*rank*/, std::uint64_t aux) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "base/spin_wait.hpp"
 #include "collectives/context.hpp"
 #include "transport/shm/control_block.hpp"
 
@@ -20,7 +21,7 @@ class FastPath {
   bool applies(const PlainCall& call);
 
   /// Straight after applies(), with no other call in progress. True if the call is done.
-  bool attempt(const PlainCall& call);
+  bool attempt(const PlainCall& call, SpinWait& spin);
 
  private:
   bool plan_whole(const PlainCall& call, const Array& input);

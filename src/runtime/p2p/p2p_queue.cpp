@@ -122,6 +122,17 @@ bool P2pQueue::advance_locked() {
   return advanced;
 }
 
+ProgressQueue::Outlook P2pQueue::outlook() {
+  const std::lock_guard lock(mutex_);
+  const int cpu = transport_.process(rank_).publish_cpu();
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (peer == rank_ || !listening_to(peer)) continue;
+    if (transport_.remote(peer) ? oversubscribed_ : transport_.process(peer).last_ran_on(cpu))
+      return {true};
+  }
+  return {};
+}
+
 // Frames that nobody needs yet stay in the ring, which saves a copy and holds back the sender.
 bool P2pQueue::listening_to(int peer) const {
   const PeerQueues& with = peers_[peer];

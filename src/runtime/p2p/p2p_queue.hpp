@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "control/error_state.hpp"
+#include "platform/sizing.hpp"
 #include "runtime/p2p/p2p_transport.hpp"
 #include "runtime/p2p/protocol.hpp"
 #include "runtime/p2p/tag_matcher.hpp"
@@ -17,11 +18,13 @@ namespace closeranks::internal {
 /// A communicator's sends and receives: matches them by source and tag, and moves their bytes.
 class P2pQueue final : public ProgressQueue {
  public:
-  P2pQueue(const Group& group, const Topology& topology, Segment& segment, ErrorState& error_state)
+  P2pQueue(const Group& group, const Topology& topology, Segment& segment, ErrorState& error_state,
+           const Sizing& sizing)
       : ProgressQueue(Endpoint::get().doorbell(), group.id),
         transport_(group, topology, segment.rings),
         error_state_(error_state),
         rank_(group.rank),
+        oversubscribed_(sizing.oversubscribed),
         peers_(group.size()),
         matcher_(group.size()) {}
 
@@ -32,6 +35,7 @@ class P2pQueue final : public ProgressQueue {
   void close();
 
   bool advance() override;
+  Outlook outlook() override;
   TimePoint supervise(TimePoint now, Request* awaited) override;
   void time_in_background(Request& request) override;
   void arm(Sleepers kind) override;
@@ -69,6 +73,7 @@ class P2pQueue final : public ProgressQueue {
   P2pTransport transport_;
   ErrorState& error_state_;
   int rank_;
+  bool oversubscribed_;
   std::mutex mutex_;
   std::vector<PeerQueues> peers_;
   TagMatcher matcher_;

@@ -45,6 +45,8 @@ class P2pTransport {
     if (!remote(peer)) rings_.pop(topology_.local_rank_of(peer));
   }
 
+  /// Only for a rank of this host.
+  const Peer& process(int rank) const { return rings_.process(topology_.local_rank_of(rank)); }
   void arm_rings(Sleepers kind) { rings_.arm(kind); }
   void abandon() { channels_.abandon(); }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <array>
 #include <atomic>
 #include <cstdint>
@@ -35,15 +37,29 @@ class Peer {
   bool dead() const { return dead_.load() || liveness_futex().owner_died(); }
   /// Later than dead(): once all that it sent has been taken in.
   bool drained() const { return dead_.load(); }
-  Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(doorbell_page_.data()); }
+  Doorbell& doorbell() const { return page().doorbell; }
+
+  /// For this process: tells its peers where it runs, and returns that CPU.
+  int publish_cpu() const {
+    const int cpu = sched_getcpu();
+    // Without a change there is no store, so the line stays in the peers' caches.
+    if (!last_ran_on(cpu)) page().last_cpu.store(cpu, std::memory_order_relaxed);
+    return cpu;
+  }
+  bool last_ran_on(int cpu) const { return page().last_cpu.load(std::memory_order_relaxed) == cpu; }
 
  private:
   friend class Endpoint;
 
-  LivenessFutex& liveness_futex() const {
-    return *reinterpret_cast<LivenessFutex*>(doorbell_page_.data() +
-                                             round_up(sizeof(Doorbell), 2 * kCacheLine));
-  }
+  /// What a process shares with all its peers on the host.
+  struct Page {
+    Doorbell doorbell;
+    alignas(2 * kCacheLine) LivenessFutex liveness_futex;
+    std::atomic<int> last_cpu;
+  };
+
+  Page& page() const { return *reinterpret_cast<Page*>(doorbell_page_.data()); }
+  LivenessFutex& liveness_futex() const { return page().liveness_futex; }
 
   /// Gives back all but the object, which closed communicators may still hold.
   void disconnect();

@@ -51,6 +51,7 @@ void Rings::commit(int destination) {
   Cursors& cursors = cursors_[destination];
   cursors.written = cursors.reserved;
   counters_[pair(rank_, destination)].written.store(cursors.written);
+  process(rank_).publish_cpu();
   sleepers_.wake(destination);
 }
 

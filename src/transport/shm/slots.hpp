@@ -55,6 +55,7 @@ class Slots {
     mine.stamp = stamp;
     mine.step.store(step_);
     awaited_ = 0;
+    sleepers_.process(rank_).publish_cpu();
     // Only the last to arrive has anything to wake the others for.
     if (all_arrived()) {
       for (int other = 0; other < size_; ++other) sleepers_.wake(other);
@@ -71,12 +72,16 @@ class Slots {
     while (awaited_ < size_ && arrived(awaited_)) ++awaited_;
     return awaited_ == size_;
   }
-  /// Whether all the others have published the next step already.
-  bool is_last() const {
-    for (int rank = 0; rank < size_; ++rank) {
-      if (rank != rank_ && header(rank, step_ + 1).step.load() != step_ + 1) return false;
+  /// After all_arrived() has said no: the flag of a rank that has not, which then reaches step().
+  const std::atomic<std::uint64_t>& awaited_flag() const { return header(awaited_, step_).step; }
+  std::uint64_t step() const { return step_; }
+  /// Whether a rank that has not arrived last ran on the calling thread's CPU.
+  bool absent_rank_needs_cpu() const {
+    const int cpu = sched_getcpu();
+    for (int rank = awaited_; rank < size_; ++rank) {
+      if (sleepers_.process(rank).last_ran_on(cpu) && !arrived(rank)) return true;
     }
-    return true;
+    return false;
   }
   std::vector<int> absent() const;
   /// Asks for the doorbell to be rung when all have arrived.

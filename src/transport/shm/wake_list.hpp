@@ -35,6 +35,8 @@ class WakeList {
   WakeList(std::byte* memory, Peers peers)
       : flags_(reinterpret_cast<Flag*>(memory)), peers_(peers) {}
 
+  const Peer& process(int rank) const { return *peers_.processes[rank]; }
+
   void arm(int rank, Sleepers kind) { flags_[rank].fetch_or(kind); }
 
   void wake(int rank) {
