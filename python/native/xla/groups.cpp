@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdio>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -106,6 +107,7 @@ class XlaGroups final : public XlaCalls {
     try {
       const nb::object joined = nb::module_::import_("closeranks._xla").attr("join")();
       world_.comm = nb::cast<PyCommunicator&>(joined).core;
+      services_.emplace();
     } catch (...) {
       world_.failure = current_failure();
     }
@@ -245,6 +247,8 @@ class XlaGroups final : public XlaCalls {
   static inline thread_local std::string last_error_;
 
   XlaGroup world_;
+  /// Outlast finish(), or peers would take this rank for dead and skip JAX's shutdown.
+  std::optional<internal::Services> services_;
 };
 
 }  // namespace
