@@ -134,11 +134,11 @@ def survey(size, transport):
 
 @pytest.mark.parametrize(
     ("size", "transport", "expected"),
-    [(2, "shm", ON_TWO_RANKS), (3, "shm", ON_THREE_RANKS), (3, "tcp", ON_THREE_HOSTS)],
+    [(2, "auto", ON_TWO_RANKS), (3, "auto", ON_THREE_RANKS), (3, "tcp", ON_THREE_HOSTS)],
 )
 def test_each_algorithm_is_right_on_both_sides_of_its_thresholds(size, transport, expected):
     found = survey(size, transport)
-    one_host = transport == "shm"
+    one_host = transport == "auto"
     assert found["barrier"] == ("shm_barrier" if one_host else "bruck_barrier")
     assert {name: list(counts) for name, counts in found["plain"].items()} == expected
     for name in COMMONEST:
@@ -158,7 +158,7 @@ def test_a_call_that_fails_its_check_has_no_algorithm():
 
 def edges(size):
     """In bytes, of a rank's piece or of the whole array."""
-    found = survey(size, "shm")
+    found = survey(size, "auto")
     by_collective = [*found["plain"].values(), *found["paths"].values()]
     switches = {4 * (count - 1) for counts in by_collective for count in counts.values()}
     return sorted((switches - {0}) | set(ROUND_SIZES))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -98,11 +99,17 @@ def assert_free_to_join_again(pair):
     assert [total[-1] for total in totals(pair)] == [3, 3]
 
 
+def kill_once_joining(pid):
+    while "cr-control" not in subprocess.getoutput(f"cat /proc/{pid}/task/*/comm"):
+        time.sleep(0.05)
+    os.kill(pid, signal.SIGKILL)
+
+
 def check_an_actor_that_dies_while_joining():
     victim = start_on("other", max_restarts=1, max_task_retries=1)
     pid = ray.get(victim.run.remote(os.getpid))
     never_scheduled = start_on("nowhere")
-    threading.Timer(2.5, os.kill, (pid, signal.SIGKILL)).start()
+    threading.Thread(target=kill_once_joining, args=[pid]).start()
     with pytest.raises(cr.RankFailure, match="rank 1 died") as caught:
         cr.ray.join([actors[0], victim, actors[1], never_scheduled], timeout=3600)
     assert caught.value.members == [1]
