@@ -4,7 +4,7 @@ import secrets
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from closeranks import _native
 from closeranks._errors import RankFailure, Timeout
@@ -72,6 +72,9 @@ def join(
     elastic: bool | None = None,
     parent: _native.Communicator | None = None,
 ) -> _native.Communicator:
+    innermost = store._underlying_non_prefix_store if isinstance(store, PrefixStore) else store  # type: ignore[attr-defined]
+    if isinstance(innermost, TCPStore):
+        _native.set_rendezvous_host(innermost.host)
     fresh = None
     try:
         fresh = _FreshStore(store, rank, len(members))

@@ -32,6 +32,7 @@
 #include "platform/cgroup.hpp"
 #include "platform/cpus.hpp"
 #include "platform/identity.hpp"
+#include "platform/network/rendezvous_host.hpp"
 #include "transport/ucx/devices.hpp"
 #include "transport/ucx/ucx.hpp"
 

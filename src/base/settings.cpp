@@ -24,6 +24,7 @@ constexpr const char* kJob = "CLOSERANKS_JOB";
 constexpr const char* kReplaceGloo = "CLOSERANKS_REPLACE_GLOO";
 constexpr const char* kTransport = "CLOSERANKS_TRANSPORT";
 constexpr const char* kInterface = "CLOSERANKS_INTERFACE";
+constexpr const char* kPorts = "CLOSERANKS_PORTS";
 constexpr const char* kStore = "CLOSERANKS_STORE";
 constexpr const char* kElastic = "CLOSERANKS_ELASTIC";
 constexpr const char* kHeartbeat = "CLOSERANKS_HEARTBEAT";
@@ -31,8 +32,8 @@ constexpr const char* kJoin = "CLOSERANKS_JOIN";
 constexpr const char* kLog = "CLOSERANKS_LOG";
 constexpr const char* kThreads = "CLOSERANKS_THREADS";
 constexpr auto kKnownNames = std::to_array<std::string_view>(
-    {kAcceleratorSetting, kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin, kLog, kReplaceGloo,
-     kStore, kThreads, kTransport});
+    {kAcceleratorSetting, kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin, kLog, kPorts,
+     kReplaceGloo, kStore, kThreads, kTransport});
 
 constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
 constexpr std::array kAcceleratorNames{"tpu", "ascend", "nvidia", "amd", "auto", "none"};
@@ -40,6 +41,8 @@ constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"}
 constexpr std::array kThreadCounts{"auto", "1", "2", "3", "4", "5", "6", "7", "8"};
 constexpr std::array kLogLevelNames{"warning", "info", "debug"};
 constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
+
+std::atomic<bool> gloo_replaced{false};
 
 std::string lower_case(std::string text) {
   for (char& letter : text) letter = static_cast<char>(std::tolower(letter & 0xff));
@@ -103,6 +106,49 @@ std::optional<std::chrono::duration<double>> read_heartbeat_limit() {
                                      kLongest, ", or a time such as 10s, 500ms or 2min"));
 }
 
+std::optional<std::uint16_t> parse_port_number(const std::string& text) {
+  const std::string digits = trimmed(text);
+  const char* end = digits.data() + digits.size();
+  std::uint16_t port = 0;
+  const auto [stop, error] = std::from_chars(digits.data(), end, port);
+  return error == std::errc() && stop == end && port != 0 ? std::optional(port) : std::nullopt;
+}
+
+/// Ports and ranges, between commas. A range may have a colon, as iptables writes it.
+std::vector<std::uint16_t> read_ports() {
+  const auto text = environment_value(kPorts);
+  if (!text) return {};
+  std::vector<std::pair<int, int>> ranges;
+  for (std::size_t start = 0, stop = 0; stop != text->npos; start = stop + 1) {
+    stop = text->find(',', start);
+    const std::string item = text->substr(start, stop - start);
+    const auto dash = item.find_first_of("-:");
+    const auto first = parse_port_number(item.substr(0, dash));
+    const auto last = dash == item.npos ? first : parse_port_number(item.substr(dash + 1));
+    if (!first || !last || *first > *last) {
+      throw std::invalid_argument(concat(kPorts, " is '", *text,
+                                         "'; give ports from 1 to 65535, such as 20000-20100 or "
+                                         "20000-20007,21000"));
+    }
+    ranges.emplace_back(*first, *last);
+  }
+  std::ranges::sort(ranges);
+  std::vector<std::uint16_t> ports;
+  for (const auto& [first, last] : ranges) {
+    for (int port = ports.empty() ? first : std::max(first, ports.back() + 1); port <= last;
+         ++port) {
+      ports.push_back(static_cast<std::uint16_t>(port));
+    }
+  }
+  return ports;
+}
+
+InterfaceChoice read_interface(bool in_place_of_gloo) {
+  constexpr const char* kGloos = "GLOO_SOCKET_IFNAME";
+  const char* variable = in_place_of_gloo && !environment_value(kInterface) ? kGloos : kInterface;
+  return {environment_value(variable).value_or(""), variable};
+}
+
 /// Only a URL's scheme has no case.
 std::string read_store() {
   const std::string url = environment_value(kStore).value_or("");
@@ -145,6 +191,8 @@ std::optional<std::string> environment_value(const char* name) {
   return value;
 }
 
+void note_gloo_replaced() { gloo_replaced = true; }
+
 Settings read_settings() {
   static std::atomic<bool> names_checked{false};
   if (!names_checked.exchange(true)) warn_about_unknown_names();
@@ -153,13 +201,14 @@ Settings read_settings() {
   Settings settings;
   if (const auto isa = read_choice(kIsa, kIsaNames)) settings.isa = static_cast<Isa>(*isa);
   settings.job = environment_value(kJob).value_or("");
-  settings.replace_gloo = read_switch(kReplaceGloo);
+  settings.replace_gloo = read_switch(kReplaceGloo) || gloo_replaced;
   const std::string_view transport =
       kTransportNames.at(read_choice(kTransport, kTransportNames).value_or(0));
   settings.shared_memory = transport == "auto" || transport.starts_with("shm");
   if (transport.ends_with("tcp")) settings.fabric = Fabric::tcp;
   if (transport.ends_with("ucx")) settings.fabric = Fabric::ucx;
-  settings.interface = environment_value(kInterface).value_or("");
+  settings.interface = read_interface(settings.replace_gloo);
+  settings.ports = read_ports();
   settings.store = read_store();
   settings.elastic = read_switch(kElastic);
   settings.join = read_switch(kJoin);

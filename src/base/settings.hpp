@@ -1,8 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace closeranks::internal {
 
@@ -13,6 +15,12 @@ const char* name_of(Isa isa);
 /// What carries bytes between ranks that do not use shared memory.
 enum class Fabric { automatic, tcp, ucx };
 
+/// Interfaces' names and addresses, as the user listed them. Empty if the user did not choose.
+struct InterfaceChoice {
+  std::string text;
+  const char* variable = "CLOSERANKS_INTERFACE";
+};
+
 /// The CLOSERANKS_* environment variables.
 struct Settings {
   std::optional<Isa> isa;
@@ -20,7 +28,8 @@ struct Settings {
   bool replace_gloo = false;
   bool shared_memory = true;
   Fabric fabric = Fabric::automatic;
-  std::string interface;
+  InterfaceChoice interface;
+  std::vector<std::uint16_t> ports;  ///< Sorted. Empty if any port will do.
   std::string store;
   bool elastic = false;
   bool join = false;
@@ -30,6 +39,9 @@ struct Settings {
 
 /// Warns about unknown names and throws std::invalid_argument for a bad value.
 Settings read_settings();
+
+/// From now on the settings are read as under CLOSERANKS_REPLACE_GLOO=1.
+void note_gloo_replaced();
 
 /// A variable's value without surrounding spaces; nothing if it is unset or blank.
 std::optional<std::string> environment_value(const char* name);

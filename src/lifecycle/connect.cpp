@@ -7,7 +7,9 @@
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "control/control_thread.hpp"
-#include "platform/interfaces.hpp"
+#include "platform/identity.hpp"
+#include "platform/network/listening.hpp"
+#include "platform/network/rendezvous_host.hpp"
 #include "transport/net/network.hpp"
 #include "transport/shm/control_block.hpp"
 #include "transport/ucx/ucx.hpp"
@@ -35,19 +37,19 @@ void place_ranks(Group& group, const std::vector<PeerInfo>& infos) {
 
 void link_remote_ranks(Group& group, const std::vector<PeerInfo>& infos,
                        const std::vector<NetAddress>& theirs) {
-  const std::vector<Interface> interfaces = list_interfaces();
-  // Without RDMA, UCX is slower than plain TCP.
-  const bool use_ucx =
-      infos[group.rank].fabric == Fabric::ucx || std::ranges::all_of(theirs, &NetAddress::has_rdma);
+  const std::vector<IpAddress> rendezvous = rendezvous_addresses();
+  const std::vector<Interface> interfaces = list_interfaces(rendezvous);
+  // UCX has no way back to TCP, so only the user chooses it.
+  const bool use_ucx = infos[group.rank].fabric == Fabric::ucx;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (group.hosts[rank] == group.hosts[group.rank]) continue;
     const Address& address = infos[rank].address;
     Route route{address.process, Endpoint::get().key_of(address),
                 use_ucx ? Fabric::ucx : Fabric::tcp, theirs[rank].port};
-    if (group.machines[rank] == group.machines[group.rank]) {
-      route.addresses = {IpAddress::parse("127.0.0.1").value()};
+    if (theirs[rank].network_namespace == theirs[group.rank].network_namespace) {
+      route.addresses = {theirs[rank].within_namespace};
     } else {
-      route.addresses = addresses_to_try(interfaces, theirs[rank].addresses);
+      route.addresses = addresses_to_try(interfaces, rendezvous, theirs[rank].addresses);
     }
     group.links[rank] = Network::get().link_to(route);
   }
@@ -61,8 +63,10 @@ PeerInfo own_peer_info(const Settings& settings) {
 }
 
 NetAddress own_net_address(const Settings& settings) {
-  return {Network::get().port(), settings.fabric == Fabric::automatic && ucx_has_rdma(),
-          addresses_to_offer(list_interfaces(), settings.interface)};
+  const std::vector<IpAddress> chosen = addresses_for_links(settings.interface);
+  return {Network::get().port(), network_namespace_id(),
+          chosen.empty() ? IpAddress::parse("127.0.0.1").value() : chosen.front(),
+          addresses_to_offer(list_interfaces(rendezvous_addresses()), settings.interface)};
 }
 
 void throw_unfit(const Group& group, int rank, const std::string& why) {

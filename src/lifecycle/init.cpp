@@ -104,12 +104,9 @@ std::shared_ptr<CommunicatorImpl> init_over(AddressExchange& exchange, int rank,
   const Isa isa = choose_isa(settings.isa);
   PeerInfo mine = own_peer_info(settings);
   const Phase phase = Phase::of_init(rank, members);
-  TimePoint next_look;
   const auto watch = [&, throw_if_short = watch_descriptors()] {
     throw_if_short();
-    if (Clock::now() < next_look) return;
-    exchange.throw_if_peer_failed();
-    next_look = Clock::now() + kInterruptInterval;
+    exchange.watch_peers();
   };
   Waiter waiter(options.timeout, watch);
   // This opens a JobStore, so a failure to reach the store is not reported to the store.

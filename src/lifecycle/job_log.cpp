@@ -17,14 +17,14 @@ std::string describe_links(const Group& group, const Settings& settings) {
   }
   links.erase("");
   if (links.empty()) return "";
-  const char* why_transport = settings.fabric != Fabric::automatic
-                                  ? "CLOSERANKS_TRANSPORT chose the transport"
-                              : links.begin()->starts_with("UCX") ? "every rank has an RDMA port"
-                                                                  : "some rank has no RDMA port";
-  const std::string offered =
-      settings.interface.empty() ? "all interfaces" : "CLOSERANKS_INTERFACE=" + settings.interface;
-  return concat("; links so far: ", join(links), " (", why_transport,
-                "; each address answered first, among those of ", offered, ")");
+  const InterfaceChoice& choice = settings.interface;
+  return concat("; links so far: ", join(links), " (",
+                settings.fabric != Fabric::automatic ? "CLOSERANKS_TRANSPORT chose the transport"
+                                                     : "TCP is the default",
+                "; each address answered first, among those of ",
+                choice.text.empty() ? "all interfaces, with the rendezvous's network tried first"
+                                    : concat(choice.variable, "=", choice.text),
+                ")");
 }
 
 std::string members_only_in(const Group& group, const Group& other, const char* label) {

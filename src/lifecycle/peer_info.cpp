@@ -33,15 +33,16 @@ PeerInfo PeerInfo::decode(const std::string& text) {
 std::string NetAddress::encode() const {
   Bytes bytes;
   put(bytes, port);
-  put<std::uint8_t>(bytes, has_rdma ? 1 : 0);
+  put(bytes, network_namespace);
+  put(bytes, within_namespace);
   put_list(bytes, std::span(addresses).first(std::min(addresses.size(), kMostAddresses)));
   return std::string(as_text(bytes));
 }
 
 NetAddress NetAddress::decode(const std::string& text) {
   Reader reader(std::as_bytes(std::span(text)));
-  return {reader.get<std::uint16_t>(), reader.get<std::uint8_t>() != 0,
-          reader.get_list<IpAddress>()};
+  return {reader.get<std::uint16_t>(), reader.get<std::uint64_t>(), reader.get<IpAddress>(),
+          reader.get_list<OfferedAddress>()};
 }
 
 std::string FullPeerInfo::encode() const {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/settings.hpp"
-#include "base/socket/tcp.hpp"
+#include "platform/network/interfaces.hpp"
 #include "transport/shm/endpoint.hpp"
 
 // The addresses and settings that ranks exchange. Each decode() throws closeranks::Error, with a
@@ -31,8 +31,9 @@ struct NetAddress {
   static NetAddress decode(const std::string& text);
 
   std::uint16_t port;
-  bool has_rdma;
-  std::vector<IpAddress> addresses;
+  std::uint64_t network_namespace;
+  IpAddress within_namespace;  ///< Where a process of the same network namespace dials.
+  std::vector<OfferedAddress> addresses;
 };
 
 /// Both parts in one message, for an exchange that has no second round.

@@ -1,9 +1,12 @@
 #include "platform/identity.hpp"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <charconv>
+#include <climits>
 #include <fstream>
 #include <optional>
 #include <stdexcept>
@@ -12,7 +15,7 @@
 #include "base/descriptor_limit.hpp"
 #include "base/hash.hpp"
 #include "base/settings.hpp"
-#include "base/socket/tcp.hpp"
+#include "base/socket/ip_address.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "platform/launchers.hpp"
@@ -64,6 +67,10 @@ std::uint16_t choose_port(const Launch& launch) {
   if (const auto text = environment_value("MASTER_PORT")) {
     if (const auto port = parse_port(*text)) return *port;
     throw std::invalid_argument(concat("MASTER_PORT is '", *text, "', which is not a port"));
+  }
+  if (const std::vector<std::uint16_t> allowed = read_settings().ports; !allowed.empty()) {
+    const auto ports = ports_for_stores(allowed);
+    return ports[hash_text(launch.id) % ports.size()];
   }
   if (launch.id.empty()) return kTorchDefaultPort;
   return kFirstDerivedPort + hash_text(launch.id) % kDerivedPorts;
@@ -164,14 +171,42 @@ JobAddress job_address_for_newcomer() {
   return job_address(with_run_id(launch), read_settings());
 }
 
-std::uint64_t host_id() {
-  std::string boot;
+RendezvousHints rendezvous_hints() {
+  RendezvousHints hints{without_brackets(environment_value("MASTER_ADDR").value_or(""))};
+  if (const auto port = parse_port(environment_value("MASTER_PORT").value_or(""))) {
+    hints.ports.push_back(*port);
+  }
+  try {
+    const RendezvousAddress place =
+        read_settings().join ? job_address_for_newcomer().place : identity_from_environment().place;
+    if (place.kind == Kind::tcp) {
+      hints.host = place.host;
+      hints.ports.push_back(place.port);
+    }
+  } catch (const std::invalid_argument&) {
+    // The ranks have met in a way that needs no launcher.
+  }
+  return hints;
+}
+
+std::span<const std::uint16_t> ports_for_stores(const std::vector<std::uint16_t>& allowed) {
+  return std::span(allowed).last((allowed.size() + 3) / 4);
+}
+
+std::uint64_t network_namespace_id() {
+  std::string machine;
   std::ifstream file("/proc/sys/kernel/random/boot_id");
   if (!file && note_if_out_of_descriptors(errno)) throw_system_error("read this host's boot id");
-  file >> boot;
+  // Some sandboxes have no boot id, and their namespaces' numbers are the same on every machine.
+  if (std::array<char, HOST_NAME_MAX + 1> name{}; !(file >> machine)) {
+    gethostname(name.data(), name.size() - 1);
+    machine = name.data();
+  }
   struct stat network_namespace {};
   stat("/proc/thread-self/ns/net", &network_namespace);
-  return mix(hash_text(boot), network_namespace.st_ino);
+  return mix(hash_text(machine), network_namespace.st_ino);
 }
+
+std::uint64_t host_id() { return mix(network_namespace_id(), geteuid()); }
 
 }  // namespace closeranks::internal

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
+#include <vector>
 
 namespace closeranks::internal {
 
@@ -43,7 +45,20 @@ struct JobAddress {
 JobAddress job_address_for_member();
 JobAddress job_address_for_newcomer();
 
-/// Equal for processes that can reach each other's Unix sockets.
+/// What the variables say of the job's rendezvous, even if they are incomplete or unused.
+struct RendezvousHints {
+  std::string host;                  ///< Empty if they name none.
+  std::vector<std::uint16_t> ports;  ///< Those that our store and torch's may listen on.
+};
+
+RendezvousHints rendezvous_hints();
+
+/// The part of CLOSERANKS_PORTS from which a store gets its port if no variable names one.
+std::span<const std::uint16_t> ports_for_stores(const std::vector<std::uint16_t>& allowed);
+
+/// Equal for processes that share their loopback interface.
+std::uint64_t network_namespace_id();
+/// Equal for processes that can reach each other's Unix sockets, which takes the same user too.
 std::uint64_t host_id();
 
 }  // namespace closeranks::internal

@@ -23,6 +23,8 @@ class AddressExchange {
   virtual void report_failure(const std::string& cause) = 0;
   /// Throws what another rank has reported, if that can be learned outside a round.
   virtual void throw_if_peer_failed() {}
+  /// The same for a loop that waits: it looks only now and then.
+  virtual void watch_peers() {}
 };
 
 }  // namespace closeranks::internal

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <thread>
 
+#include "base/socket/tcp.hpp"
 #include "base/socket/udp.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"

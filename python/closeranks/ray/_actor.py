@@ -45,12 +45,17 @@ def rejoin(
         founder_id = id_of(founder)
     else:
         raise TypeError("founder must be a Ray actor handle, as returned by Class.remote()")
+    _prefer_rays_network()
     client = JoinClient(name, founder_id)
     comm = _native.join_as_newcomer(client.send_request, timeout)
     _prepare_accelerators(comm)
     _native.set_join_mailbox(comm, client.take_join_requests)
     _communicators[name] = comm
     return comm
+
+
+def _prefer_rays_network() -> None:
+    _native.set_rendezvous_host(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 def _prepare_accelerators(comm: _native.Communicator) -> None:
@@ -73,6 +78,7 @@ def join_here(
     elastic: bool | None,
 ) -> Error | None:
     """Returns the library's errors, since Ray would wrap a raised one in a type of its own."""
+    _prefer_rays_network()
     try:
         members = list(range(len(join_call.actor_ids)))
         comm = _native.join_through(Meeting(store, rank), rank, members, timeout, elastic)

@@ -88,6 +88,7 @@ def register() -> None:
 def replace_gloo() -> None:
     """Run on closeranks every group that is created as "gloo" from now on."""
     _register_as("gloo")
+    _native.note_gloo_replaced()
 
 
 def communicator(group: dist.ProcessGroup | None = None) -> _native.Communicator:

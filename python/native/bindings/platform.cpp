@@ -106,7 +106,7 @@ nb::dict describe_host(const std::string& root) {
   }
   std::map<std::string, std::vector<std::string>> interfaces;
   for (const internal::Interface& each : internal::list_interfaces()) {
-    interfaces[each.name].push_back(each.address.text());
+    if (!each.address.link_local()) interfaces[each.name].push_back(each.address.text());
   }
   nb::dict host;
   host["cores"] = cores;

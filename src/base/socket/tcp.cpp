@@ -1,49 +1,16 @@
 #include "base/socket/tcp.hpp"
 
-#include <arpa/inet.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <cerrno>
-#include <cstring>
 
-#include "base/descriptor_limit.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 
 namespace closeranks::internal {
 namespace {
-
-constexpr std::size_t kV4Offset = 12;
-constexpr std::array<std::uint8_t, kV4Offset> kV4Prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
-
-IpAddress from_v4(const in_addr& raw) {
-  IpAddress address;
-  std::ranges::copy(kV4Prefix, address.bytes.begin());
-  std::memcpy(&address.bytes[kV4Offset], &raw, sizeof raw);
-  return address;
-}
-
-struct SocketAddress {
-  SocketAddress(const IpAddress& address, std::uint16_t port) {
-    if (address.v4()) {
-      sockaddr_in raw{AF_INET, htons(port)};
-      std::memcpy(&raw.sin_addr, &address.bytes[kV4Offset], sizeof raw.sin_addr);
-      std::memcpy(&storage, &raw, length = sizeof raw);
-    } else {
-      sockaddr_in6 raw{AF_INET6, htons(port)};
-      std::memcpy(&raw.sin6_addr, address.bytes.data(), sizeof raw.sin6_addr);
-      std::memcpy(&storage, &raw, length = sizeof raw);
-    }
-  }
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
-
-  sockaddr_storage storage{};
-  socklen_t length;
-};
 
 void set_option(const Fd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
@@ -57,72 +24,37 @@ Fd open_tcp_socket(int family) {
   return made;
 }
 
-}  // namespace
-
-std::optional<IpAddress> IpAddress::parse(const std::string& text) {
-  if (in_addr raw{}; inet_pton(AF_INET, text.c_str(), &raw) == 1) return from_v4(raw);
-  if (IpAddress address; inet_pton(AF_INET6, text.c_str(), &address.bytes) == 1) return address;
-  return std::nullopt;
-}
-
-std::optional<IpAddress> IpAddress::from_sockaddr(const void* address) {
-  const int family = address == nullptr ? 0 : static_cast<const sockaddr*>(address)->sa_family;
-  if (family == AF_INET) return from_v4(static_cast<const sockaddr_in*>(address)->sin_addr);
-  if (family != AF_INET6) return std::nullopt;
-  IpAddress result;
-  std::memcpy(&result.bytes, &static_cast<const sockaddr_in6*>(address)->sin6_addr, sizeof bytes);
-  return result;
-}
-
-bool IpAddress::v4() const { return std::equal(kV4Prefix.begin(), kV4Prefix.end(), bytes.begin()); }
-
-bool IpAddress::loopback() const { return v4() ? bytes[kV4Offset] == 127 : *this == parse("::1"); }
-
-bool IpAddress::link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
-
-std::string IpAddress::text() const {
-  std::array<char, INET6_ADDRSTRLEN> text{};
-  return inet_ntop(v4() ? AF_INET : AF_INET6, &bytes[v4() ? kV4Offset : 0], text.data(),
-                   text.size());
-}
-
-std::string IpAddress::text(std::uint16_t port) const {
-  return v4() ? concat(text(), ":", port) : concat("[", text(), "]:", port);
-}
-
-std::vector<IpAddress> resolve(const std::string& name) {
-  if (const auto literal = IpAddress::parse(name)) return {*literal};
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  std::vector<IpAddress> addresses;
-  errno = 0;
-  if (getaddrinfo(name.c_str(), nullptr, &hints, &found) != 0) {
-    note_if_out_of_descriptors(errno);
-    return addresses;
-  }
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    if (const auto address = IpAddress::from_sockaddr(entry->ai_addr))
-      addresses.push_back(*address);
-  }
-  freeaddrinfo(found);
-  return addresses;
-}
-
-Fd listen_on_port(std::uint16_t port) {
-  Fd listener = open_tcp_socket(AF_INET6);
-  const SocketAddress everywhere(listener ? IpAddress() : from_v4({INADDR_ANY}), port);
-  if (listener) {
-    set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  } else {
-    listener = open_tcp_socket(AF_INET);
-  }
+/// Empty if the port is taken.
+Fd start_listening(Fd listener, const IpAddress& address, std::uint16_t port) {
   if (port != 0) set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);
-  if (bind(listener.get(), everywhere.get(), everywhere.length) == 0 &&
+  const SocketAddress place(address, port);
+  if (bind(listener.get(), place.get(), place.length) == 0 &&
       listen(listener.get(), SOMAXCONN) == 0) {
     return listener;
   }
-  if (errno == EADDRINUSE && port != 0) return {};
-  throw_system_error("listen on a TCP port");
+  const int error = errno;
+  if (error == EADDRINUSE && port != 0) return {};
+  const std::string action = concat("listen on ", address.text(port));
+  errno = error;
+  throw_system_error(action.c_str());
+}
+
+}  // namespace
+
+Fd listen_on_port(std::uint16_t port) {
+  Fd both = open_tcp_socket(AF_INET6);
+  if (!both) {
+    return start_listening(open_tcp_socket(AF_INET), IpAddress::parse("0.0.0.0").value(), port);
+  }
+  set_option(both, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  return start_listening(std::move(both), IpAddress(), port);
+}
+
+Fd listen_on_address(const IpAddress& address, std::uint16_t port) {
+  Fd listener = open_tcp_socket(address.v4() ? AF_INET : AF_INET6);
+  // A new IPv6 address cannot be bound otherwise until the host has found it unique.
+  set_option(listener, IPPROTO_IP, IP_FREEBIND, 1);
+  return start_listening(std::move(listener), address, port);
 }
 
 std::uint16_t port_of(const Fd& socket) {
@@ -141,7 +73,9 @@ std::optional<IpAddress> peer_address_of(const Fd& socket) {
 
 Fd start_connecting(const IpAddress& address, std::uint16_t port) {
   const SocketAddress target(address, port);
-  Fd socket = open_tcp_socket(target.storage.ss_family);
+  Fd socket = open_tcp_socket(target.family());
+  // The kernel may pick a port that a store is about to listen on, which this option leaves free.
+  if (socket) set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   if (!socket || connect(socket.get(), target.get(), target.length) == 0 || errno == EINPROGRESS) {
     return socket;
   }
@@ -155,6 +89,15 @@ int connection_error(const Fd& socket) {
   int error = 0;
   socklen_t length = sizeof error;
   return getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length) == 0 ? error : errno;
+}
+
+void probe_while_idle(const Fd& socket) {
+  constexpr int kSeconds = 2;
+  constexpr int kMostProbes = 127;  // The kernel's limit, so that an outage may last four minutes.
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, kSeconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, kSeconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, kMostProbes);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
 }  // namespace closeranks::internal

@@ -1,37 +1,18 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "base/handles.hpp"
+#include "base/socket/ip_address.hpp"
 
 // All sockets made here are non-blocking and send without delay, as do those accepted from them.
 namespace closeranks::internal {
 
-/// IPv4 addresses are kept in their IPv6-mapped form.
-struct IpAddress {
-  std::array<std::uint8_t, 16> bytes{};
-
-  static std::optional<IpAddress> parse(const std::string& text);
-  /// Nothing for a family other than AF_INET and AF_INET6.
-  static std::optional<IpAddress> from_sockaddr(const void* address);
-
-  bool v4() const;
-  bool loopback() const;
-  bool link_local() const;
-  std::string text() const;
-  std::string text(std::uint16_t port) const;
-  bool operator==(const IpAddress&) const = default;
-};
-
-/// Empty if the name is unknown. It blocks for as long as the resolver does.
-std::vector<IpAddress> resolve(const std::string& name);
-
 /// Listens on every address, IPv4 and IPv6. Empty if the port is taken; 0 takes any.
 Fd listen_on_port(std::uint16_t port);
+/// The same on one address of this host.
+Fd listen_on_address(const IpAddress& address, std::uint16_t port);
 std::uint16_t port_of(const Fd& socket);
 
 /// Nothing if the socket is not connected.
@@ -42,5 +23,8 @@ std::optional<IpAddress> peer_address_of(const Fd& socket);
 Fd start_connecting(const IpAddress& address, std::uint16_t port);
 /// The errno with which the attempt ended, or 0.
 int connection_error(const Fd& socket);
+
+/// Turns on TCP keepalive, so that no firewall forgets the connection.
+void probe_while_idle(const Fd& socket);
 
 }  // namespace closeranks::internal

@@ -4,8 +4,6 @@
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <cstring>
-#include <span>
 
 #include "base/descriptor_limit.hpp"
 
@@ -18,41 +16,44 @@ Fd open_udp_socket(int family) {
   return made;
 }
 
-template <class Raw>
-bool bind_shared(const Fd& socket, const Raw& address) {
+Fd bind_shared(Fd socket, const IpAddress& address, std::uint16_t port) {
   const int yes = 1;
   setsockopt(socket.get(), SOL_SOCKET, SO_REUSEPORT, &yes, sizeof yes);
-  return bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
-}
-
-template <class Raw>
-void send_once(int family, const Raw& address, std::string_view bytes) {
-  sendto(open_udp_socket(family).get(), bytes.data(), bytes.size(), 0,
-         reinterpret_cast<const sockaddr*>(&address), sizeof address);
+  const SocketAddress place(address, port);
+  return socket && bind(socket.get(), place.get(), place.length) == 0 ? std::move(socket) : Fd();
 }
 
 }  // namespace
 
 Fd share_udp_port(std::uint16_t port) {
-  if (Fd both = open_udp_socket(AF_INET6)) {
-    const int no = 0;
-    setsockopt(both.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
-    return bind_shared(both, sockaddr_in6{AF_INET6, htons(port)}) ? std::move(both) : Fd();
-  }
-  Fd v4 = open_udp_socket(AF_INET);
-  return v4 && bind_shared(v4, sockaddr_in{AF_INET, htons(port)}) ? std::move(v4) : Fd();
+  Fd both = open_udp_socket(AF_INET6);
+  if (!both) return share_udp_port(IpAddress::parse("0.0.0.0").value(), port);
+  const int no = 0;
+  setsockopt(both.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof no);
+  return bind_shared(std::move(both), IpAddress(), port);
+}
+
+Fd share_udp_port(const IpAddress& address, std::uint16_t port) {
+  return bind_shared(open_udp_socket(address.v4() ? AF_INET : AF_INET6), address, port);
 }
 
 void send_datagram(const IpAddress& address, std::uint16_t port, std::string_view bytes) {
-  if (address.v4()) {
-    sockaddr_in raw{AF_INET, htons(port)};
-    const auto tail = std::span(address.bytes).last<sizeof raw.sin_addr>();
-    std::memcpy(&raw.sin_addr, tail.data(), tail.size());
-    return send_once(AF_INET, raw, bytes);
+  const SocketAddress target(address, port);
+  sendto(open_udp_socket(target.family()).get(), bytes.data(), bytes.size(), 0, target.get(),
+         target.length);
+}
+
+// Connecting a UDP socket chooses a route and sends nothing.
+std::optional<IpAddress> source_address_for(const IpAddress& destination) {
+  const SocketAddress target(destination, 1);
+  const Fd socket = open_udp_socket(target.family());
+  sockaddr_storage source{};
+  socklen_t length = sizeof source;
+  if (connect(socket.get(), target.get(), target.length) != 0 ||
+      getsockname(socket.get(), reinterpret_cast<sockaddr*>(&source), &length) != 0) {
+    return std::nullopt;
   }
-  sockaddr_in6 raw{AF_INET6, htons(port)};
-  std::memcpy(&raw.sin6_addr, address.bytes.data(), sizeof raw.sin6_addr);
-  send_once(AF_INET6, raw, bytes);
+  return IpAddress::from_sockaddr(&source);
 }
 
 std::optional<Datagram> receive_datagram(const Fd& socket, std::size_t longest) {

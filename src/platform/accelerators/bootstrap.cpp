@@ -62,10 +62,12 @@ void offer_interface(AcceleratorKind kind, const std::vector<Interface>& interfa
   const bool hccl = kind == AcceleratorKind::ascend;
   if (!choice || (hccl && variables.has("HCCL_IF_IP"))) return;
   std::vector<std::string> names;
-  for (const IpAddress& address : addresses_to_offer(interfaces, *choice)) {
-    const std::string& name = std::ranges::find(interfaces, address, &Interface::address)->name;
+  for (const OfferedAddress& offer : addresses_to_offer(interfaces, {*choice})) {
+    if (offer.forwarded != 0) continue;
+    const auto& name = std::ranges::find(interfaces, offer.address, &Interface::address)->name;
     if (std::ranges::find(names, name) == names.end()) names.push_back(name);
   }
+  if (names.empty()) return;
   // Without the "=", each would be a prefix.
   variables.offer(hccl ? "HCCL_SOCKET_IFNAME" : "NCCL_SOCKET_IFNAME", "=" + join(names, ","));
 }

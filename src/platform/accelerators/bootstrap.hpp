@@ -7,8 +7,8 @@
 #include "platform/accelerators/discovery.hpp"
 #include "platform/accelerators/placement.hpp"
 #include "platform/accelerators/variables.hpp"
-#include "platform/interfaces.hpp"
 #include "platform/launchers.hpp"
+#include "platform/network/interfaces.hpp"
 
 namespace closeranks::internal {
 

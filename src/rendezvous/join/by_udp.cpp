@@ -7,6 +7,7 @@
 #include "base/socket/udp.hpp"
 #include "base/system.hpp"
 #include "base/time.hpp"
+#include "platform/network/listening.hpp"
 #include "rendezvous/join/join_transport.hpp"
 #include "rendezvous/join/signing.hpp"
 
@@ -51,12 +52,14 @@ class JobPort {
   explicit JobPort(const RendezvousAddress& place) : number_(place.port), master_(place.host) {}
 
   std::vector<Datagram> receive() {
-    if (!socket_) socket_ = share_udp_port(number_);
+    open();
     std::vector<Datagram> received;
-    while (socket_ && received.size() < kMostRequestsAtOnce) {
-      auto datagram = receive_datagram(socket_, kLongestSigned);
-      if (!datagram) break;
-      received.push_back(std::move(*datagram));
+    for (const Fd& socket : sockets_) {
+      while (received.size() < kMostRequestsAtOnce) {
+        auto datagram = receive_datagram(socket, kLongestSigned);
+        if (!datagram) break;
+        received.push_back(std::move(*datagram));
+      }
     }
     return received;
   }
@@ -70,9 +73,23 @@ class JobPort {
   }
 
  private:
+  /// The addresses to listen on can change once, when the master's name has resolved.
+  void open() {
+    const bool was_resolved = std::exchange(resolved_, !master_.so_far().empty());
+    if (!sockets_.empty() && was_resolved == resolved_) return;
+    const std::vector<IpAddress> wanted = addresses_for_job_port(master_.so_far());
+    if (std::exchange(addresses_, wanted) == wanted && !sockets_.empty()) return;
+    sockets_.clear();
+    if (wanted.empty()) sockets_.push_back(share_udp_port(number_));
+    for (const IpAddress& address : wanted) sockets_.push_back(share_udp_port(address, number_));
+    std::erase_if(sockets_, [](const Fd& socket) { return !socket; });
+  }
+
   std::uint16_t number_;
   HostAddresses master_;
-  Fd socket_;
+  bool resolved_ = false;
+  std::vector<IpAddress> addresses_;
+  std::vector<Fd> sockets_;
 };
 
 class UdpJoinClient final : public JoinClient {

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cctype>
 #include <cerrno>
 #include <cstdio>
@@ -35,7 +36,8 @@ std::string reply_key(const std::string& nonce) { return "reply/" + nonce; }
 
 DirectoryStore::DirectoryStore(const Identity& identity, const Waiter& waiter)
     : folder_(concat(identity.place.directory, "/closeranks-", public_name(identity.job))),
-      rank_(identity.rank) {
+      rank_(identity.rank),
+      timer_(identity.size) {
   std::error_code reported_by_the_first_write;
   std::filesystem::create_directories(identity.place.directory, reported_by_the_first_write);
   try {
@@ -80,6 +82,7 @@ bool DirectoryStore::lost() const { return rank_ != 0 && !read(presence_key(0));
 void DirectoryStore::ask_for_prefix(const Waiter& waiter) {
   const std::string nonce = concat(random_word());
   do {
+    if (!timer_.due()) continue;
     if (auto prefix = read(reply_key(nonce))) {
       prefix_ = std::move(*prefix);
       publish(presence_key(rank_), "1", false);
@@ -95,7 +98,7 @@ void DirectoryStore::ask_for_prefix(const Waiter& waiter) {
 
 void DirectoryStore::reply_to_nonces() {
   const TimePoint start = Clock::now();
-  if (start < next_replies_) return;
+  if (start < next_replies_ || !timer_.due()) return;
   std::erase_if(awaited_, [&](int rank) {
     const auto nonce = read(nonce_key(rank));
     if (nonce && *nonce != answered_nonces_[rank]) {
@@ -155,8 +158,10 @@ std::optional<std::string> DirectoryStore::read(const std::string& key) const {
   const Fd folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   const Fd file(folder ? openat(folder.get(), path_of(key).filename().c_str(), O_RDONLY | O_CLOEXEC)
                        : -1);
-  std::string value(kLongestValue, '\0');
-  const ssize_t length = file ? ::read(file.get(), value.data(), value.size()) : -1;
+  struct stat status {};
+  const bool found = file && fstat(file.get(), &status) == 0;
+  std::string value(std::min<std::size_t>(status.st_size, kMostStoredBytes), '\0');
+  const ssize_t length = found ? ::read(file.get(), value.data(), value.size()) : -1;
   if (length >= 0) return value.substr(0, static_cast<std::size_t>(length));
   if (!vanished()) fail("read from");
   return std::nullopt;

@@ -7,6 +7,7 @@
 
 #include "base/waiter.hpp"
 #include "platform/identity.hpp"
+#include "rendezvous/store/poll_timer.hpp"
 #include "rendezvous/store/store.hpp"
 
 namespace closeranks::internal {
@@ -41,6 +42,7 @@ class DirectoryStore final : public Store {
 
   std::filesystem::path folder_;
   int rank_;
+  PollTimer timer_;
   std::string prefix_;
   std::vector<std::string> answered_nonces_;  ///< By rank.
   std::vector<int> awaited_;

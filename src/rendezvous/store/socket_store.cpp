@@ -11,6 +11,8 @@
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "platform/network/listening.hpp"
+#include "platform/network/rendezvous_host.hpp"
 #include "rendezvous/store/store_socket.hpp"
 
 namespace closeranks::internal {
@@ -36,6 +38,7 @@ SocketStore::SocketStore(const Identity& identity, const Waiter& waiter)
   } else {
     socket_ = connect_to_store(identity.place, waiter.timeout(),
                                std::bind_front(&SocketStore::handshake, this));
+    if (const auto reached = peer_address_of(socket_)) set_rendezvous_host(reached->text());
   }
 }
 
@@ -49,7 +52,9 @@ SocketStore::~SocketStore() {
 // Rank 0 talks to its server through a pair of sockets, so it need not reach its own name.
 Fd SocketStore::serve(const RendezvousAddress& place) {
   const bool tcp = place.kind == RendezvousAddress::Kind::tcp;
-  Fd listener = tcp ? listen_on_port(place.port) : listen_on(socket_name(job_), SOCK_STREAM);
+  ListeningSocket listener =
+      tcp ? ListeningSocket::on_port(addresses_for_store(place.host), place.port)
+          : ListeningSocket::on_unix_socket(socket_name(job_));
   if (!listener && tcp) {
     throw Error(concat("init: rank 0 cannot serve the store, since port ", place.port,
                        " is in use: another process is rank 0, or MASTER_PORT or CLOSERANKS_STORE "
@@ -66,7 +71,7 @@ Fd SocketStore::serve(const RendezvousAddress& place) {
   Fd client(ends[0]);
   Fd served(ends[1]);
   if (!client || !served) throw_system_error("open a pair of sockets");
-  server_.emplace(std::move(listener), tcp ? accept_anyone : accept_from, std::move(served), job_);
+  server_.emplace(std::move(listener), std::move(served), job_);
   return client;
 }
 
@@ -78,7 +83,8 @@ Fd SocketStore::connect_on_this_host() {
   } while (waiter_.pause());
   throw Timeout(concat("init timed out after ", waiter_.timeout().count(),
                        " s waiting for rank 0 on this host, with the same MASTER_PORT and "
-                       "CLOSERANKS_JOB"),
+                       "CLOSERANKS_JOB; if it runs as another user, set CLOSERANKS_STORE to "
+                       "tcp://localhost:<port>"),
                 {0});
 }
 

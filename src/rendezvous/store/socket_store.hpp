@@ -21,6 +21,7 @@ class SocketStore final : public Store {
   void set(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key) override;
   bool lost() const override { return hung_up_ || session_.failed(); }
+  bool mirrored() const override { return true; }
 
  private:
   Fd serve(const RendezvousAddress& place);

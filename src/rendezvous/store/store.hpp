@@ -21,6 +21,8 @@ class Store {
   virtual std::optional<std::string> get(const std::string& key) = 0;
   /// Whether the rank that served the store has gone. Keys that get() has found stay readable.
   virtual bool lost() const { return false; }
+  /// Whether the store sends every entry to every rank, so that get() makes no request.
+  virtual bool mirrored() const { return false; }
 };
 
 }  // namespace closeranks::internal

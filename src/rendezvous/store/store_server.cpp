@@ -22,9 +22,8 @@ constexpr int kReadsPerRound = 32;
 
 }  // namespace
 
-StoreServer::StoreServer(Fd listener, Accept accept, Fd first_client, std::string job)
+StoreServer::StoreServer(ListeningSocket listener, Fd first_client, std::string job)
     : listener_(std::move(listener)),
-      accept_(accept),
       stop_(eventfd(0, EFD_CLOEXEC), "create an event"),
       job_(std::move(job)) {
   add_client(std::move(first_client));
@@ -49,7 +48,7 @@ void StoreServer::serve() try {
 }
 
 bool StoreServer::sleep_until_needed() {
-  std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
+  std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.descriptor(), POLLIN, 0}};
   for (const Client& client : clients_) {
     const bool behind = client.session.open() && client.log_sent < log_.encoded().size();
     watched.push_back(
@@ -69,7 +68,7 @@ void StoreServer::add_client(Fd socket) {
 
 void StoreServer::accept_clients() {
   for (int accepted = 0; accepted < kAcceptsPerRound; ++accepted) {
-    Fd socket = accept_(listener_);
+    Fd socket = listener_.accept();
     if (!socket) break;
     add_client(std::move(socket));
   }

@@ -6,6 +6,7 @@
 
 #include "base/deadline.hpp"
 #include "base/handles.hpp"
+#include "base/socket/listening_socket.hpp"
 #include "rendezvous/store/entries.hpp"
 #include "rendezvous/store/store_session.hpp"
 
@@ -17,10 +18,8 @@ inline constexpr std::size_t kMostUnprovenClients = 256;
 /// client still knows who had arrived after the server has gone.
 class StoreServer {
  public:
-  using Accept = Fd (*)(const Fd& listener);
-
   /// `first_client` is already connected, and must prove itself like any other.
-  StoreServer(Fd listener, Accept accept, Fd first_client, std::string job);
+  StoreServer(ListeningSocket listener, Fd first_client, std::string job);
   StoreServer(const StoreServer&) = delete;
   StoreServer& operator=(const StoreServer&) = delete;
   ~StoreServer();
@@ -41,8 +40,7 @@ class StoreServer {
   bool listen_to(Client& client);
   void send_log(Client& client);
 
-  Fd listener_;
-  Accept accept_;
+  ListeningSocket listener_;
   Fd stop_;
   std::string job_;
   std::list<Client> clients_;

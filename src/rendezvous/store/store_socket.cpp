@@ -5,15 +5,12 @@
 
 #include <array>
 #include <cerrno>
-#include <future>
 #include <map>
-#include <memory>
 #include <system_error>
 #include <vector>
 
 #include "base/descriptor_limit.hpp"
 #include "base/socket/tcp.hpp"
-#include "base/system.hpp"
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 
@@ -29,19 +26,6 @@ constexpr Span kTimeForHandshake{10};
 constexpr Span kLeastTime{0.1};
 constexpr std::chrono::seconds kLookUpInterval{2};
 
-// The resolver has neither a deadline nor a way to be interrupted.
-std::vector<IpAddress> look_up(const std::string& host, const Waiter& waiter) {
-  if (const auto literal = IpAddress::parse(host)) return {*literal};
-  const auto promise = std::make_shared<std::promise<std::vector<IpAddress>>>();
-  auto answer = promise->get_future();
-  start_thread("cr-resolve", [promise, host] { promise->set_value(resolve(host)); }).detach();
-  while (answer.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-    if (!waiter.pause()) return {};
-  }
-  waiter.check();  // The resolver may have run out of descriptors.
-  return answer.get();
-}
-
 Waiter at_most(Span limit, Deadline deadline) {
   return Waiter(std::clamp<Span>(deadline.when() - Clock::now(), kLeastTime, limit));
 }
@@ -55,7 +39,17 @@ Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline,
     const bool ended = at_most(kTimeToConnect, deadline).await(socket.get(), POLLOUT);
     error = ended ? connection_error(socket) : ETIMEDOUT;
   }
-  if (error == 0 && handshake(socket, at_most(kTimeForHandshake, deadline))) return socket;
+  // While nobody listens, the kernel may give a socket the very port that it dials. A reset frees
+  // the port at once.
+  if (error == 0 && port_of(socket) == port) {
+    const linger reset{1, 0};
+    setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    error = ECONNREFUSED;
+  }
+  if (error == 0 && handshake(socket, at_most(kTimeForHandshake, deadline))) {
+    probe_while_idle(socket);
+    return socket;
+  }
   failure =
       error == 0 ? "it did not answer as the store would" : std::generic_category().message(error);
   return {};
@@ -103,7 +97,7 @@ Fd connect_to_store(const RendezvousAddress& place, Span timeout, const StoreHan
   do {
     // A scheduler may publish the name only once rank 0's host is up.
     if (Clock::now() >= next_look_up) {
-      if (auto found = look_up(place.host, waiter); !found.empty()) addresses = std::move(found);
+      if (auto found = resolve(place.host, waiter); !found.empty()) addresses = std::move(found);
       next_look_up = Clock::now() + kLookUpInterval;
     }
     for (const IpAddress& address : addresses) {

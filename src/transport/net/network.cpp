@@ -10,8 +10,8 @@
 
 #include "base/descriptor_limit.hpp"
 #include "base/log.hpp"
-#include "base/socket/unix.hpp"
 #include "base/system.hpp"
+#include "platform/network/listening.hpp"
 #include "transport/shm/endpoint.hpp"
 #include "transport/ucx/ucx.hpp"
 
@@ -54,15 +54,16 @@ void Network::stop() {
   self.changed_links_ = {};
   self.pollables_.clear();
   self.groups_.clear();
-  for (Fd* own : {&self.listener_, &self.epoll_, &self.wake_event_}) own->reset();
+  self.listener_ = {};
+  for (Fd* own : {&self.epoll_, &self.wake_event_}) own->reset();
 }
 
 void Network::start() {
   Endpoint& endpoint = Endpoint::get();
   process_ = endpoint.address().process;
   key_ = endpoint.key_of(endpoint.address());
-  listener_ = listen_on_port(0);
-  port_ = port_of(listener_);
+  listener_ = listen_for_links();
+  port_ = listener_.port();
   epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
   wake_event_ = Fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event");
   // The ended links of an earlier start still refer to this object.
@@ -141,7 +142,7 @@ void Network::serve() {
   enum { kLinks, kListener, kRequests };
   const bool room = incoming_.size() < kMostIncoming;
   std::vector<pollfd> polled{{epoll_.get(), POLLIN, 0},
-                             {room ? listener_.get() : -1, POLLIN, 0},
+                             {room ? listener_.descriptor() : -1, POLLIN, 0},
                              {wake_event_.get(), POLLIN, 0}};
   for (const PendingConnection& incoming : incoming_) polled.push_back(incoming.interest());
   for (const auto& [process, dial] : dials_) dial.add_interests(polled);
@@ -186,7 +187,7 @@ void Network::accept_incoming(bool waiting, const std::vector<pollfd>& polled) {
     return true;
   });
   while (waiting && incoming_.size() < kMostIncoming) {
-    Fd socket = accept_anyone(listener_);
+    Fd socket = listener_.accept();
     if (!socket) break;
     incoming_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true,
                          Deadline(kTimeToAuthenticate), Deadline(kTimeToAuthenticateWhenFull)});

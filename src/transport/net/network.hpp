@@ -10,6 +10,7 @@
 
 #include "base/handles.hpp"
 #include "base/service_thread.hpp"
+#include "base/socket/listening_socket.hpp"
 #include "transport/net/dial.hpp"
 #include "transport/net/link.hpp"
 #include "transport/net/liveness_probe.hpp"
@@ -69,7 +70,7 @@ class Network {
   std::atomic<bool> out_of_descriptors_{false};
   std::uint64_t process_ = 0;
   Digest key_{};
-  Fd listener_;
+  ListeningSocket listener_;
   std::uint16_t port_ = 0;
   Fd epoll_;
   Fd wake_event_;

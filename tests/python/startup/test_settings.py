@@ -11,7 +11,8 @@ import closeranks as cr
 from ranks import run_program, run_ranks
 
 NAMES = (
-    "ACCELERATOR ELASTIC HEARTBEAT INTERFACE ISA JOB JOIN LOG REPLACE_GLOO STORE THREADS TRANSPORT"
+    "ACCELERATOR ELASTIC HEARTBEAT INTERFACE ISA JOB JOIN LOG PORTS REPLACE_GLOO STORE THREADS "
+    "TRANSPORT"
 )
 
 
@@ -77,6 +78,17 @@ def test_a_time_takes_a_unit():
             with pytest.raises(ValueError, match=r"HEARTBEAT is .* such as 10s") as caught:
                 init_with(HEARTBEAT=text)
             assert f"'{text}'" in str(caught.value)
+
+    run_ranks(1, body)
+
+
+def test_ports_are_numbers_and_ranges():
+    def body(rank):
+        for text in ("20000", " 20000 - 20100 ", "20000:20100", "1-65535, 7,5-9"):
+            init_with(PORTS=text)
+        for text in ("0", "0-9", "9-8", "65536", "-5", "5-", "1-2-3", "1,,2", "1 2", "http"):
+            with pytest.raises(ValueError, match=f"PORTS is '{text}'.* such as 20000-20100"):
+                init_with(PORTS=text)
 
     run_ranks(1, body)
 

@@ -141,3 +141,30 @@ class Launcher:
             with launch.process:
                 os.close(launch.reader)
         assert not survivors
+
+
+class NamespaceLauncher(Launcher):
+    """For daemons, whose processes drop their environment. All that runs on `hosts` is its own."""
+
+    def __init__(self, directory, hosts):
+        super().__init__(directory)
+        self.hosts = hosts
+
+    def survivors(self):
+        namespaces, found = {os.readlink(host.path) for host in self.hosts}, []
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.readlink(process / "ns" / "net") in namespaces:
+                    found.append(int(process.name))
+        return found
+
+    def __exit__(self, *details):
+        def all_are_killed():
+            survivors = self.survivors()
+            for pid in survivors:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return not survivors
+
+        wait_until(all_are_killed)
+        super().__exit__(*details)

@@ -1,15 +1,12 @@
 """A real Ray cluster in network namespaces, with all of Ray's look-ups switched off."""
 
-import contextlib
 import json
-import os
 import secrets
-import signal
 import sys
 import tempfile
 from pathlib import Path
 
-from launching import Launcher, wait_until
+from launching import NamespaceLauncher
 
 PORT = 6379
 # Unless this is 0, Ray's processes find their own address by routing to a public name server.
@@ -30,14 +27,13 @@ def attempts_without_a_route(host):
     return int(values[names.index("OutNoRoutes")])
 
 
-class RayCluster(Launcher):
+class RayCluster(NamespaceLauncher):
     """The first host is the head. All that it starts is killed on exit."""
 
     def __init__(self, hosts):
         # pytest's folders have names too long for Ray's Unix sockets.
         self._scratch = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
-        super().__init__(Path(self._scratch.name))
-        self.hosts = hosts
+        super().__init__(Path(self._scratch.name), hosts)
         self.address = f"{hosts[0].ipv4}:{PORT}"
         # A head that finds this file does not ask the clouds' metadata servers where it is.
         (self.directory / "ray_bootstrap_config.yaml").write_text("{}")
@@ -80,23 +76,6 @@ class RayCluster(Launcher):
         command = head.command(sys.executable, script, self.address, head.ipv4)
         return self.start(command, env=self.environment)
 
-    def survivors(self):
-        # Ray's workers overwrite their environment with a title, so they are found by their host.
-        namespaces, found = {os.readlink(host.path) for host in self.hosts}, []
-        for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if os.readlink(process / "ns" / "net") in namespaces:
-                    found.append(int(process.name))
-        return found
-
     def __exit__(self, *details):
-        def all_are_killed():
-            survivors = self.survivors()
-            for pid in survivors:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            return not survivors
-
         with self._scratch:
-            wait_until(all_are_killed)
             super().__exit__(*details)

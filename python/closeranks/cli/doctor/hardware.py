@@ -51,7 +51,7 @@ def check_cpus(host: Facts, ranks: int, findings: Findings) -> Facts:
 def check_network(host: Facts, findings: Findings) -> Facts:
     if host["rdma_ports"] and not host["ucx_has_rdma"]:
         findings.warning(
-            f"UCX cannot use the RDMA ports {', '.join(host['rdma_ports'])}, so hosts will use TCP",
+            f"UCX cannot use the RDMA ports {', '.join(host['rdma_ports'])}",
             "install UCX 1.13 or newer with its headers and then closeranks again; "
             "a container also needs /dev/infiniband",
         )

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/socket/ip_address.hpp"
+
+// The host at which this process met its peers. Their links prefer the network that leads there.
+namespace closeranks::internal {
+
+/// A name or an address, from the store that this process has used last.
+void set_rendezvous_host(const std::string& host);
+
+/// Of the host that was set, else of the one that the launcher's variables name, else of this
+/// host's own name. Empty if the name does not resolve soon.
+std::vector<IpAddress> rendezvous_addresses();
+
+}  // namespace closeranks::internal
