@@ -4,6 +4,7 @@
 #   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
 #   make test-clang, test-aarch64, test-install   Clang's warnings, Arm's bits, the packages
 #   make test-shortages   fails every allocation, thread and descriptor of a job in turn
+#   make test-experts   every MoE family of transformers, and pretrained Granite (2.7 GB)
 #   make chaos     1,200 random kills, freezes and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
 #   make soak      20 minutes of calls, kills and rejoins; needs root (SOAK_ARGS=--help)
@@ -30,6 +31,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
+.PHONY: test-experts
 .PHONY: chaos-experts soak tools downloads test-clang test-shortages lint-layers lint-planted-bugs
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
@@ -170,6 +172,10 @@ test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.r
 
 test-oldest: $(OLDEST)/.closeranks
 	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" $(PYTEST) tests/python/torch_adapter $(PYTEST_ARGS)
+
+test-experts: $(NEWEST)/.closeranks
+	@echo "==> The first run downloads Granite from Hugging Face (2.7 GB)"
+	$(NEWEST)/bin/pytest tests/experts $(PYTEST_ARGS)
 
 CHAOS_PYTHON := PYTHONPATH=tests/python/support:scripts $(NEWEST)/bin/python
 

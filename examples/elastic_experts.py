@@ -1,10 +1,11 @@
-"""Serves a mixture of experts that loses a rank in mid-request, and changes no token.
+"""Serves a pretrained mixture of experts that loses a rank in mid-answer, and changes no token.
 
-    closeranks run -n 4 --respawn examples/elastic_experts.py
+    closeranks run -n 3 --respawn examples/elastic_experts.py
 
-Each expert is on two ranks, and each rank answers a prompt of its own three times: undisturbed,
-while rank 0 kills itself, and after a replacement has taken experts from the survivors. The model
-is a small Mixtral with seeded random weights, so its answers are token ids and not text.
+Each rank loads only its own experts of IBM's Granite (a download of 2.7 GB), and answers a question
+of its own three times: undisturbed, while rank 0 kills itself, and after a replacement has taken
+experts from the survivors. The survivors read the lost experts from the checkpoint, or with
+`--replicas 2` use the other copies. The job needs 11 GB of memory, and 17 GB with two replicas.
 """
 
 import argparse
@@ -14,46 +15,26 @@ import sys
 from collections.abc import Iterator
 
 import torch
-from transformers import DynamicCache, DynamicLayer, MixtralConfig, MixtralForCausalLM
+from transformers import AutoConfig, AutoTokenizer, DynamicCache, DynamicLayer
 
 import closeranks as cr
 from closeranks.torch.moe import ExpertParallel
 
-VOCABULARY = 512
-EXPERTS = 8
-
-
-def make_model() -> MixtralForCausalLM:
-    torch.manual_seed(0)
-    config = MixtralConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=128,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        num_local_experts=EXPERTS,
-        num_experts_per_tok=2,
-        initializer_range=0.2,
-    )
-    return MixtralForCausalLM(config).eval()  # type: ignore[no-untyped-call, no-any-return]
-
-
-def make_prompt(seed: int) -> list[int]:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(VOCABULARY, (4 + seed % 8,), generator=generator).tolist()
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+QUESTIONS = [
+    "Why is the sky blue?",
+    "What does a compiler do?",
+    "How do bees make honey?",
+    "What is a prime number?",
+]
 
 
 class Server:
     """A call fails for all survivors or for none, so they all take the same path through this."""
 
-    def __init__(self, model: MixtralForCausalLM) -> None:
-        self.model = model
-        self.comm = cr.init(elastic=True)
-        self.member = self.comm.members[self.comm.rank]
-        self.newcomer = self.comm.epoch > 0
-        nowhere: list[list[int]] | None = [[]] * EXPERTS if self.newcomer else None
-        self.parallel = ExpertParallel(model, self.comm, replicas=2, placement=nowhere)
+    def __init__(self, comm: cr.Communicator, parallel: ExpertParallel) -> None:
+        self.comm, self.parallel = comm, parallel
+        self.member = comm.members[comm.rank]
         self.taken: list[int] = []
         self._balanced_in = 0
         self._rebalance()
@@ -64,10 +45,12 @@ class Server:
         while count > 0:
             cached = cache.get_seq_length()
             try:
-                logits = self.model(torch.tensor([fresh]), cache=cache).logits
+                logits = self.parallel.model(torch.tensor([fresh]), cache=cache).logits
             except cr.RankFailure:
-                # The other replicas take over. The layers before the failure forget this step.
                 self.comm = self.comm.shrink()
+                if not all(self.parallel.placement):
+                    self._rebalance()
+                # The layers before the failure forget this step.
                 for layer in cache.layers:
                     assert isinstance(layer, DynamicLayer)
                     layer.crop(cached - layer.get_seq_length())
@@ -92,15 +75,42 @@ class Server:
                 self.comm = self.comm.shrink()
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--tokens", type=int, default=12, help="in each answer (default: 12)")
-    count = parser.parse_args().tokens
-    if count < 1:
+    parser.add_argument("--model", default=MODEL, help="a chat model's name or folder")
+    parser.add_argument("--replicas", type=int, default=1, help="of each expert (default: 1)")
+    parser.add_argument("--tokens", type=int, default=24, help="in each answer (default: 24)")
+    parser.add_argument(
+        "--dtype",
+        default="float32",
+        help="(default: float32; bfloat16 needs half the memory, but can round to another token)",
+    )
+    arguments = parser.parse_args()
+    if arguments.tokens < 1:
         parser.error("--tokens must be above 0")
-    server = Server(make_model())
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    name, count = arguments.model, arguments.tokens
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    comm = cr.init(elastic=True)
+    newcomer = comm.epoch > 0
+    nowhere: list[list[int]] = [[]] * AutoConfig.from_pretrained(name).num_local_experts
+    parallel = ExpertParallel.from_pretrained(
+        name,
+        comm,
+        dtype=arguments.dtype,
+        replicas=arguments.replicas,
+        placement=nowhere if newcomer else None,
+    )
+    server = Server(comm, parallel)
+    chat = [{"role": "user", "content": QUESTIONS[server.member % len(QUESTIONS)]}]
+    question = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    prompt = tokenizer.encode(str(question), add_special_tokens=False)
 
     def say(text: str) -> None:
         sys.stdout.write(f"member {server.member} {text}\n")
@@ -108,14 +118,14 @@ def main() -> None:
 
     def answer(occasion: str, doomed: bool = False) -> list[int]:
         tokens: list[int] = []
-        for token in server.generate(make_prompt(server.member), count):
+        for token in server.generate(prompt, count):
             tokens.append(token)
             if doomed and len(tokens) >= count // 2:
                 os.kill(os.getpid(), signal.SIGKILL)
-        say(f"{occasion}, on {server.comm.size} ranks: {tokens}")
+        say(f"{occasion}, on {server.comm.size} ranks: {tokenizer.decode(tokens)!r}")
         return tokens
 
-    if server.newcomer:
+    if newcomer:
         say(f"joined and took experts {server.taken}")
         answer("restored")
         return

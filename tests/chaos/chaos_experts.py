@@ -18,6 +18,8 @@ from pathlib import Path
 import torch
 
 import closeranks as cr
+from closeranks.torch.moe import ExpertParallel
+from moe_models import EXPERTS, make_model, text_of
 from ranks import FORK, job_environment
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -40,6 +42,10 @@ class SharedState(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in ("fuse_ns", "calls_to_spare", "place", "whole_in", "right", "wrong")
     ]
+
+
+def make_prompt(seed):
+    return text_of(seed % 4, seed)[0].tolist()
 
 
 def greedy_answer(model, prompt, count):
@@ -78,11 +84,13 @@ def serve(model, answers, state, variables):
     os.environ.update(variables)
     cr.Experts.dispatch = watched(cr.Experts.dispatch, 1, state)
     cr.Experts.combine = watched(cr.Experts.combine, 2, state)
-    server = example.Server(model)
+    comm = cr.init(elastic=True)
+    nowhere = [[]] * EXPERTS if comm.epoch > 0 else None
+    server = example.Server(comm, ExpertParallel(model, comm, replicas=2, placement=nowhere))
     for request in itertools.count(server.member):
         if server.comm.size == RANKS:
             state.whole_in = server.comm.epoch + 1
-        tokens = server.generate(example.make_prompt(request % PROMPTS), TOKENS)
+        tokens = server.generate(make_prompt(request % PROMPTS), TOKENS)
         for token, expected in zip(tokens, answers[request % PROMPTS], strict=True):
             state.right += token == expected
             state.wrong += token != expected
@@ -92,8 +100,8 @@ def serve(model, answers, state, variables):
 def run_kills(seed, count):
     """Goes on until `count` kills have landed inside a call, and returns the tally."""
     torch.set_num_threads(1)
-    model, rng = example.make_model(), random.Random(seed)
-    answers = [greedy_answer(model, example.make_prompt(each), TOKENS) for each in range(PROMPTS)]
+    model, rng = make_model("mixtral", num_hidden_layers=2), random.Random(seed)
+    answers = [greedy_answer(model, make_prompt(each), TOKENS) for each in range(PROMPTS)]
     tally, ranks = collections.Counter(), []
 
     def start(**variables):

@@ -1,4 +1,5 @@
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -23,6 +24,7 @@ struct PyExperts {
 
   std::shared_ptr<internal::ExpertLayer> layer;
   std::shared_ptr<PyCommunicator::CommHistory> history;
+  std::string purpose;  ///< The Call::purpose of this handle's dispatches, which must block.
 };
 
 /// closeranks.Batch. Its arrays are of the kind that was dispatched.
@@ -101,7 +103,7 @@ nb::object dispatch(const PyExperts& self, handle x, handle expert_ids, handle m
     kind.emplace(x, options.keep_quantized ? DType::uint8 : tokens.dtype());
   });
   internal::BatchState state =
-      without_gil([&] { return layer.dispatch(tokens, ids, options, mode); });
+      without_gil([&] { return layer.dispatch(tokens, ids, options, mode, self.purpose); });
   Work work = state.work;
   call_state.refs.lend_to(work);
   call_state.output = {nb::cast(PyBatch{std::move(state), *std::move(kind)})};
@@ -198,6 +200,9 @@ void bind_batch(nb::module_& module) {
           },
           "This rank's tokens that lost an expert to drop_missing.")
       .attr("__module__") = "closeranks";
+  module.def("without_rows", [](const PyBatch& self) {
+    return PyBatch{self.state.without_rows(), self.kind};
+  });
   module.def("column_of_rows",
              [=](const PyBatch& self) { return copy_of(self, routing(self)->column_of_row()); });
   module.def("dropped_choices", [](const PyBatch& self) {
@@ -273,6 +278,14 @@ void bind_experts(nb::module_& module) {
     follow_jitted_calls(comm);
     without_gil([&] { comm.run_rejected(collective, reason, Mode::blocking); });
   });
+  module.def("experts_with_context", [](const PyExperts& self, std::string context) {
+    return PyExperts{self.layer, self.history, std::move(context)};
+  });
+  module.def("communicator_of", [](const PyExperts& self) {
+    return PyCommunicator{self.current().site().impl, self.history};
+  });
+  module.def(
+      "check_wire", [](handle wire) { to_wire(wire); }, any("wire"));
   module.def("dispatch_again", dispatch_again, nb::arg("experts"), any("x"), nb::arg("batch"),
              wire);
   module.def("combine_as_weighted", combine<true>, nb::arg("experts"), any("outputs"), any("batch"),

@@ -116,6 +116,12 @@ const Delivery& BatchState::finished() const {
   return *delivery;
 }
 
+BatchState BatchState::without_rows() const {
+  const Delivery& whole = finished();
+  Delivery routing{whole.placement, whole.choices, whole.routing};
+  return {std::make_shared<Delivery>(std::move(routing)), {}, owner};
+}
+
 ExpertLayer::ExpertLayer(std::shared_ptr<CommunicatorImpl> impl, int num_experts,
                          const ExpertOptions& options)
     : counts_(checked_counts(num_experts, options)) {
@@ -132,9 +138,9 @@ ExpertLayer::Site ExpertLayer::site() const {
 }
 
 BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery delivery, Wire wire,
-                              Mode mode) {
+                              Mode mode, std::string_view purpose) {
   BatchState batch{{}, {}, weak_from_this()};
-  Call call{Collective::dispatch};
+  Call call{.collective = Collective::dispatch, .purpose = purpose};
   call.custom = site.impl->prepare_or_reject(Collective::dispatch, mode, [&] {
     batch.delivery = std::make_shared<Delivery>(std::move(delivery));
     const Shape2 shape = rows_shape(tokens, "x", "(tokens, hidden)");
@@ -157,7 +163,8 @@ BatchState ExpertLayer::start(const Site& site, const Array& tokens, Delivery de
 }
 
 BatchState ExpertLayer::dispatch(const Array& tokens, const Array& expert_ids,
-                                 const DispatchOptions& options, Mode mode) {
+                                 const DispatchOptions& options, Mode mode,
+                                 std::string_view purpose) {
   const Site now = site();
   Delivery delivery{now.placement};
   delivery.quantized = options.keep_quantized;
@@ -173,7 +180,7 @@ BatchState ExpertLayer::dispatch(const Array& tokens, const Array& expert_ids,
     }
     return choices;
   });
-  return start(now, tokens, std::move(delivery), options.wire, mode);
+  return start(now, tokens, std::move(delivery), options.wire, mode, purpose);
 }
 
 const Delivery& ExpertLayer::own_delivery(const BatchState& batch, const Site& site) const {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "closeranks/experts.hpp"
@@ -16,6 +17,8 @@ namespace closeranks::internal {
 struct BatchState {
   /// Throws unless the dispatch has ended well.
   const Delivery& finished() const;
+  /// Serves for later calls with the same routing, and keeps no rows alive.
+  BatchState without_rows() const;
 
   std::shared_ptr<Delivery> delivery;
   Work work;
@@ -37,8 +40,9 @@ class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
   Site site() const;
   const ExpertCounts& counts() const { return counts_; }
 
+  /// `purpose` is the Call::purpose of a blocking call.
   BatchState dispatch(const Array& tokens, const Array& expert_ids, const DispatchOptions& options,
-                      Mode mode);
+                      Mode mode, std::string_view purpose = {});
   /// Dispatches other rows with the routing of `batch`.
   BatchState dispatch_again(const Array& tokens, const BatchState& batch, Wire wire);
   Work combine(Combining::Arguments arguments, const BatchState& batch, Wire wire, Mode mode);
@@ -49,7 +53,8 @@ class ExpertLayer : public std::enable_shared_from_this<ExpertLayer> {
 
  private:
   const Delivery& own_delivery(const BatchState& batch, const Site& site) const;
-  BatchState start(const Site& site, const Array& tokens, Delivery delivery, Wire wire, Mode mode);
+  BatchState start(const Site& site, const Array& tokens, Delivery delivery, Wire wire, Mode mode,
+                   std::string_view purpose = {});
 
   const ExpertCounts counts_;
   mutable std::mutex mutex_;

@@ -1,11 +1,16 @@
 """Dispatch and combine on torch tensors, and their gradients, against dense code in one process."""
 
+import ctypes
 import gc
+import os
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # checkpoint needs it, and each forked rank would take seconds to import it.
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import closeranks as cr
 from closeranks.torch import moe
@@ -150,3 +155,30 @@ def test_bad_arguments_raise_on_every_rank():
             result.sum().backward()
 
     run_joined(2, body)
+
+
+def test_checkpointing_frees_the_dispatched_rows():
+    layers, tokens, hidden, top_k = 12, 256, 1024, 8  # A layer's input is 1 MiB, and its rows 8.
+
+    def resident_mib():
+        return (
+            int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+        )
+
+    def body(comm):
+        ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: freed blocks go back at once.
+        experts = cr.Experts(comm, top_k)
+
+        def layer(x):
+            batch = moe.dispatch(experts, x, torch.arange(top_k).repeat(tokens, 1))
+            weights = torch.full((tokens, top_k), 1 / top_k)
+            return moe.combine(experts, batch.rows.tanh(), batch, weights)
+
+        y = torch.randn(tokens, hidden, requires_grad=True)
+        checkpoint(layer, y, use_reentrant=False).sum().backward()
+        before = resident_mib()
+        for _ in range(layers):
+            y = checkpoint(layer, y, use_reentrant=False)
+        return resident_mib() - before
+
+    assert max(run_joined(2, body)) < 4 * layers

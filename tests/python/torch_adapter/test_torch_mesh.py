@@ -1,5 +1,7 @@
 """The autograd pairs against an unsharded model, and a mesh as a DeviceMesh."""
 
+import functools
+
 import pytest
 import torch
 import torch._dynamo  # DTensor would import it in every rank, which takes seconds.
@@ -88,6 +90,44 @@ def test_pairs_use_the_current_mesh_and_change_no_input():
         for cut in (parallel.scatter, parallel.reduce_scatter):
             with pytest.raises(ValueError, match="3"):
                 cut(torch.ones(3))
+
+    run_joined(2, body)
+
+
+def test_pairs_send_both_ways_in_the_wire_format():
+    def body(comm):
+        def own(seed, rows):
+            return torch.randn(rows, 256, generator=torch.Generator().manual_seed(seed + comm.rank))
+
+        def total(x):
+            return comm.all_reduce(x, wire="e5m2")
+
+        def join(x):
+            return comm.all_gather(x, wire="e5m2")
+
+        def sum_and_cut(x):
+            return comm.reduce_scatter(x, wire="e5m2")
+
+        def cut(x):
+            return x.chunk(2)[comm.rank]
+
+        pairs = {
+            parallel.copy: (torch.clone, total),
+            parallel.reduce: (total, torch.clone),
+            functools.partial(parallel.scatter, dim=0): (cut, join),
+            functools.partial(parallel.gather, dim=0): (join, cut),
+            parallel.all_gather: (join, sum_and_cut),
+            parallel.reduce_scatter: (sum_and_cut, join),
+        }
+        assert not torch.equal(join(own(0, 4)), comm.all_gather(own(0, 4)))
+        for call, (forward, backward) in pairs.items():
+            x = own(0, 4).requires_grad_()
+            y = call(x, comm, wire="e5m2")
+            y.backward(gradient := own(2, len(y)))
+            assert torch.equal(y, forward(x.detach()))
+            assert torch.equal(x.grad, backward(gradient))
+            with pytest.raises(ValueError, match="e9m9"):
+                call(x, comm, wire="e9m9")
 
     run_joined(2, body)
 

@@ -60,7 +60,7 @@ class Batch:
     """As closeranks.Batch, with `rows` in the autograd graph. Only dispatch makes one."""
 
     def __init__(self, routed: _native.Batch, rows: Tensor, choices: _Choices) -> None:
-        self._routed, self._choices = routed, choices
+        self._routed, self._choices = _native.without_rows(routed), choices
         self.rows = rows
         self.dropped: Tensor = routed.dropped
 
@@ -126,7 +126,8 @@ class _Dispatched(torch.autograd.Function):
         routed: _native.Batch,
         ids_shape: torch.Size,
     ) -> Tensor:
-        context.call = experts, routed, ids_shape
+        # Checkpointing can free only saved tensors, so the context must not hold the rows.
+        context.call = experts, _native.without_rows(routed), ids_shape
         # The batch's own tensor would close a cycle that the collector cannot see.
         rows: Tensor = routed.rows.detach()
         return rows

@@ -1,0 +1,1 @@
+"""What closeranks.torch.moe exports. Only `loading` and `saving` import transformers."""
