@@ -6,6 +6,11 @@ foreach(backend closeranks floor)
   target_link_libraries(bench_${backend} PRIVATE bench_loop closeranks::closeranks)
 endforeach()
 
+add_executable(bench_general native/closeranks.cpp native/general.cpp)
+target_link_libraries(bench_general PRIVATE bench_loop closeranks_internals)
+
+add_library(bench_slow_yield MODULE native/slow_yield.cpp)
+
 # The floor stands for the best that this very CPU can do.
 target_compile_options(bench_floor PRIVATE -march=native)
 

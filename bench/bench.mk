@@ -9,7 +9,7 @@
 #   make bench-growth      CPU time at ten times the pending calls, communicators or experts
 #   make bench-codecs      8-bit encoding beside torch and ml_dtypes (BENCH_ARGS=--help)
 #   make bench-tcp         loopback TCP beside Open MPI's (BENCH_ARGS=--help), then beside Gloo
-#   make bench-recovery    recovery beside Open MPI's ULFM, and what elastic costs (BENCH_ARGS=--help)
+#   make bench-recovery    recovery beside Open MPI's ULFM (BENCH_ARGS=--help)
 #   make bench-experts     dispatch + combine beside torch code and Open MPI (BENCH_ARGS=--help)
 #   make bench-moe         Granite: memory, and speed beside transformers (BENCH_ARGS=--help)
 #   make bench-jax         a jitted psum under `closeranks run --jax`, beside Gloo (BENCH_ARGS=--help)

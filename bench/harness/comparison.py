@@ -10,12 +10,13 @@ from harness.tables import markdown_table
 
 
 class Comparison:
-    def __init__(self, results: Results, collective: str, buffers: str) -> None:
+    def __init__(self, results: Results, collective: str, buffers: str, ours: str = "") -> None:
+        """`ours` names the peer that the ratios are about, unless that is the first."""
         self.collective = collective
         self.buffers = buffers
         self.sizes = results.plan.sizes
         self.round_trip = results.plan.round_trip
-        self.ours = results.peers[0].name
+        self.ours = ours or results.peers[0].name
         self.mpis = [peer.name for peer in results.peers if peer.is_mpi]
         cases = [Case(collective, buffers, size) for size in self.sizes]
         self.times = {

@@ -4,7 +4,7 @@ import argparse
 import statistics
 
 from closeranks.cli.bench.cases import parse_size
-from harness.programs import flag_round_trips
+from harness.programs import SPREAD, flag_round_trips
 
 
 def add_sizes(
@@ -49,6 +49,17 @@ def add_timing(parser: argparse.ArgumentParser, rounds: int, seconds: float) -> 
 
 def usual_round_trip() -> float:
     return statistics.median_low([trip for _ in range(9) for trip in flag_round_trips()] or [0])
+
+
+def other_round_trips(known: float) -> list[float]:
+    """The typical round trip of the placements that are nearer, and of those that are further."""
+    trips = [trip for _ in range(20) for trip in flag_round_trips()] if known else []
+    nearer = [trip for trip in trips if trip * SPREAD < known]
+    further = [trip for trip in trips if trip > known * SPREAD]
+    # A few slow samples are interruptions, and no placement.
+    return [
+        statistics.median_low(each) for each in (nearer, further) if len(each) > len(trips) / 20
+    ]
 
 
 def chosen_round_trip(arguments: argparse.Namespace) -> float:

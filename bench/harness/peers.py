@@ -55,6 +55,16 @@ def peers_for(ranks: int) -> list[Peer]:
     ]
 
 
+def variants_of(ours: Peer) -> tuple[Peer, Peer]:
+    """closeranks without its algorithms for two ranks, and with slow system calls."""
+    general = [*ours.command[:-1], str(PROGRAMS / "bench_general")]
+    preload = {"LD_PRELOAD": str(PROGRAMS / "libbench_slow_yield.so")}
+    return (
+        ours._replace(name="closeranks, general", command=general),
+        ours._replace(name="closeranks, slow yield", environment=preload),
+    )
+
+
 def tcp_peers_for(ranks: int) -> list[Peer]:
     """The same over loopback TCP."""
     ours = under_our_launcher(ranks, PROGRAMS / "bench_closeranks")

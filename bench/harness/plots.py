@@ -21,7 +21,7 @@ def draw(comparison: Comparison, path: Path) -> None:
 
 def times_by_size(comparison: Comparison) -> Figure:
     """A panel of bars for each size, each on a linear scale of its own."""
-    names = list(comparison.times)
+    names = [name for name in comparison.times if not name.startswith(f"{comparison.ours}, ")]
     labels = ["bare loop, no checks" if name == "floor" else name for name in names]
     colours = [{comparison.ours: OURS, "floor": FLOOR}.get(name, PEER) for name in names]
     figure = Figure(figsize=(9, 0.9 + 0.27 * len(names)), layout="constrained")

@@ -1,6 +1,7 @@
 """What closeranks aims at, and whether a run got there."""
 
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,10 @@ class Target(NamedTuple):
         return word if self.steady else f"{word} †"
 
 
+def from_size(least: int) -> range:
+    return range(least, sys.maxsize)
+
+
 def lead(
     what: str,
     goal: float,
@@ -40,13 +45,13 @@ def lead(
 
 
 def lag(
-    what: str, goal: float, comparisons: Sequence[Comparison], rival: str, from_size: int
+    what: str, goal: float, comparisons: Sequence[Comparison], rival: str, sizes: range
 ) -> Target:
     """How many times as long as the rival closeranks takes, where that is worst."""
     figures = {}
     for each in comparisons:
         pairs = zip(each.sizes, each.ratios([rival]), strict=False)
-        lags = [1 / ratio for size, ratio in pairs if size >= from_size]
+        lags = [1 / ratio for size, ratio in pairs if size in sizes]
         figures[each.buffers] = max(lags, default=None)
     steady = all(each.is_steady([rival]) for each in comparisons)
     return Target(what, goal, figures, at_most=True, steady=steady)

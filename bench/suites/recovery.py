@@ -1,4 +1,4 @@
-"""Times recovery from a SIGKILL beside Open MPI's ULFM, and what elastic=True costs until then.
+"""Times recovery from a SIGKILL beside Open MPI's ULFM.
 
 `make bench-recovery` builds what it needs.
 """
@@ -16,10 +16,8 @@ from collections.abc import Mapping, Sequence
 from closeranks.cli.bench.cases import format_size, parse_size
 from closeranks.cli.bench.report import format_number
 from closeranks.cli.launcher.command import rank_count
-from harness.comparison import Comparison
-from harness.flags import add_sizes, usual_round_trip
-from harness.peers import BUILD, PROGRAMS, Peer, peers_for, tcp_peers_for
-from harness.programs import CannotRun, Plan, measure
+from harness.peers import BUILD, PROGRAMS, Peer, tcp_peers_for
+from harness.programs import CannotRun
 from harness.tables import markdown_table
 
 ULFM_PROGRAM = BUILD / "bench" / "bench" / "bench_recovery_ulfm"
@@ -28,15 +26,12 @@ PATIENCE_SECONDS = 3
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["kill", "cost"])
     parser.add_argument("-n", dest="ranks", metavar="N", type=rank_count, default=4, help="(4)")
     parser.add_argument("--size", type=parse_size, default=16 << 10, help="amid the kill (16k)")
     parser.add_argument("--rounds", type=int, default=20, help="kills for each peer (20)")
-    add_sizes(parser, "for the cost, on 2 ranks")
-    parser.add_argument("--seconds", type=float, default=0.1, help="per size and turn (0.1)")
     arguments = parser.parse_args()
-    if arguments.rounds < 1 or not arguments.seconds > 0 or arguments.ranks < 2:
-        parser.error("--rounds and --seconds must be above 0, and -n above 1")
+    if arguments.rounds < 1 or arguments.ranks < 2:
+        parser.error("--rounds must be above 0, and -n above 1")
     return arguments
 
 
@@ -133,32 +128,10 @@ def compare_recovery(ranks: int, size: int, rounds: int) -> None:
         print(f"\nFastest ULFM / closeranks: {min(medians.values()) / own:.2f}")
 
 
-def compare_cost(sizes: Sequence[int], seconds: float) -> None:
-    program = peers_for(2)[0].command
-    peers = [
-        Peer(
-            placement + ", elastic" * elastic,
-            program,
-            {"CLOSERANKS_ELASTIC": str(elastic)},
-            flags=flags,
-        )
-        for placement, flags in (("out of place", ["--out-of-place"]), ("in place", []))
-        for elastic in (0, 1)
-    ]
-    results = measure(peers, Plan(["all_reduce"], ["warm"], sizes, 3, seconds, usual_round_trip()))
-    if results.reasons:
-        raise CannotRun(results.reasons)
-    print("\n### all_reduce, float32, 2 ranks: microseconds per call, as median (p99)\n")
-    print(Comparison(results, "all_reduce", "warm").table())
-
-
 def main() -> int:
     arguments = parse_arguments()
     try:
-        if arguments.only != "cost":
-            compare_recovery(arguments.ranks, arguments.size, arguments.rounds)
-        if arguments.only != "kill":
-            compare_cost(arguments.sizes, arguments.seconds)
+        compare_recovery(arguments.ranks, arguments.size, arguments.rounds)
     except CannotRun as reason:
         print(f"closeranks failed: {reason}", file=sys.stderr)
         return 1

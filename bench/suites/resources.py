@@ -19,7 +19,6 @@ from closeranks.cli.launcher.job import run_job
 
 MIB = 1 << 20
 WAIT_SECONDS = 3
-CPU_TARGET = 0.02
 STAGING_TARGET = 16 * MIB
 # Enough small calls to go round every ring of slots.
 SMALL_CALLS = 20
@@ -29,22 +28,21 @@ Floats = NDArray[np.float32]
 
 def report_waiting(comm: cr.Communicator) -> None:
     x = np.ones(2, np.float32)
-    shares = {}
+    used = {}
     for kind in ("blocking", "asynchronous"):
         comm.barrier()
         if comm.rank == 1:
             time.sleep(WAIT_SECONDS)
-        cpu, wall = time.process_time(), time.monotonic()  # of all the process's threads
+        start = time.process_time()  # of all the process's threads
         if kind == "blocking":
             comm.all_reduce(x, out=x)
         else:
             comm.all_reduce(x, out=x, async_op=True).wait()
-        shares[kind] = (time.process_time() - cpu) / (time.monotonic() - wall)
+        used[kind] = time.process_time() - start
     if comm.rank == 0:
-        print(f"\n### A rank that waits {WAIT_SECONDS} s (target: under {CPU_TARGET:.0%})\n")
-        print("| all_reduce | share of a core |\n|---|---:|")
-        for kind, share in shares.items():
-            print(f"| {kind} | {share:.3%} |")
+        print(f"| a wait of {WAIT_SECONDS} s | CPU, ms |\n|---|---:|")
+        for kind, seconds in used.items():
+            print(f"| {kind} | {1e3 * seconds:.2f} |")
 
 
 def kernel_sizes(text: str) -> Counter[str]:

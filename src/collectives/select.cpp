@@ -19,7 +19,7 @@ std::size_t bytes_of(const Pieces& side) { return side.whole().count() * side.wh
 
 Algorithm reduction_on_one_host(const Call& call, int ranks) {
   if (bytes_of(call.input) <= tuning::one_shot_limit(ranks)) return Algorithm::shm_one_shot;
-  return ranks == 2 ? Algorithm::shm_two_shot_pair : Algorithm::shm_two_shot;
+  return tuning::is_pair(ranks) ? Algorithm::shm_two_shot_pair : Algorithm::shm_two_shot;
 }
 
 Candidates candidates_for(const Call& call, const Topology& topology) {

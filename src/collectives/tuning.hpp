@@ -9,19 +9,24 @@
 // The thresholds of the collectives, in bytes unless they say otherwise. None changes a result.
 namespace closeranks::internal::tuning {
 
+/// Only a benchmark clears this, before init and on both ranks, to time the general algorithms.
+inline bool pair_algorithms = true;
+/// Whether the ranks of a host take the algorithms that serve exactly two.
+inline bool is_pair(std::size_t ranks) { return ranks == 2 && pair_algorithms; }
+
 // For select.cpp.
 
 /// Up to here, a request and a coroutine are a noticeable part of a blocking call's time.
 inline constexpr std::size_t kLargestFastPath = 64 * kKiB;
 
 /// Up to here, one step in which every rank reduces the whole array is faster than two steps.
-constexpr std::size_t one_shot_limit(int ranks) {
-  return ranks == 2 ? 32 * kKiB : 16 * kKiB / ranks + 256;
+inline std::size_t one_shot_limit(int ranks) {
+  return is_pair(ranks) ? 32 * kKiB : 16 * kKiB / ranks + 256;
 }
 
 /// Pipelining has been measured only on two ranks.
-constexpr std::size_t smallest_pipelined_broadcast(int ranks) {
-  return ranks == 2 ? 16 * kKiB : SIZE_MAX;
+inline std::size_t smallest_pipelined_broadcast(int ranks) {
+  return is_pair(ranks) ? 16 * kKiB : SIZE_MAX;
 }
 
 /// An input that goes inline saves a round trip, but is sent to every host.

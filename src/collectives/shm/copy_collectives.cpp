@@ -24,8 +24,9 @@ void fill_outputs(CollectiveContext& context, std::size_t offset, std::size_t li
     const Region& own = own_of(context, outputs);
     const std::size_t bytes = input.clip(offset, limit);
     const int peer = 1 - context.rank();
-    if (outputs.size() == 2 && copy_engine.copy_and_deliver(input, own, outputs[peer], offset,
-                                                            bytes, locate(peer, bytes))) {
+    if (tuning::is_pair(outputs.size()) &&
+        copy_engine.copy_and_deliver(input, own, outputs[peer], offset, bytes,
+                                     locate(peer, bytes))) {
       return;
     }
     copy_engine.copy(input, own, offset, bytes, context.slots().outbox(context.slots().capacity()));

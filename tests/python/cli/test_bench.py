@@ -13,6 +13,8 @@ import pytest
 from closeranks.cli import main
 from closeranks.cli.bench.cases import COLLECTIVES, DTYPES, Case, list_cases, parse_size
 from closeranks.cli.bench.data import Trial
+from clusters import layout
+from ranks import run_ranks
 
 BUS_FACTORS_AT_3_RANKS = {
     **dict.fromkeys(("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"), 2 / 3),
@@ -88,6 +90,18 @@ def test_json_gives_the_bandwidths_of_every_collective(bench):
             "algbw_gb_per_s": pytest.approx(algbw),
             "busbw_gb_per_s": pytest.approx(algbw * BUS_FACTORS_AT_3_RANKS[row["collective"]]),
         }
+
+
+def test_under_a_launcher_it_is_one_rank_of_the_job():
+    def body(_rank):
+        command = [sys.executable, "-m", "closeranks", "bench", "--json", "--max-size=8"]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    with layout("aab"):
+        first, *others = run_ranks(3, body)
+    report = json.loads(first)
+    assert (report["ranks"], report["hosts"], len(report["results"])) == (3, 2, 1)
+    assert others == ["", ""]
 
 
 def test_every_dtype(bench):
@@ -181,6 +195,7 @@ def suite(tmp_path):
 
     def run(**programs):
         scripts = {f"bench/bench/bench_{name}": text for name, text in programs.items()}
+        scripts.setdefault("bench/bench/bench_general", programs["closeranks"])
         for name in programs.keys() & {"openmpi", "mpich"}:
             scripts[f"venv/{name}/bin/mpirun"] = programs[name]
         for path, text in scripts.items():
@@ -211,15 +226,18 @@ def suite(tmp_path):
 def test_the_suite_judges_targets_and_draws_its_plot(suite, tmp_path):
     done = suite(
         closeranks=reporting(1, 10, 2, 20),
+        general=reporting(1, 11, 2, 14),
         openmpi=reporting(2, 90, 1, 900),
         mpich=reporting(5, 80, 9, 640),
         floor=reporting(0.1, 8, 0.1, 10, round_trip=0.5),
     )
     assert done.returncode == 0, done.stderr
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines()]
-    assert ["fastest MPI / closeranks, geometric mean", "≥ 2.2", "4.00", "4.00", "met"] in rows
+    assert ["fastest MPI / closeranks", "2.00", "8.00", "4.00"] in rows
+    assert ["≤ 1.4", "1.38", "1.40", "met †"] in [row[1:] for row in rows]
+    assert ["≤ 2", "10.00", "20.00", "missed †"] in [row[1:] for row in rows]
     assert ["fastest MPI / closeranks, lowest", "≥ 1", "2.00", "0.50", "missed"] in rows
-    assert ["≤ 1.25", "1.25", "2.00", "missed †"] in [row[1:] for row in rows]
+    assert ["≤ 1.1", "1.25", "2.00", "missed †"] in [row[1:] for row in rows]
     assert ["MPICH", "5.00 (10.0)", "80.0 (160)", ""] in rows
     assert "Not measured: Open MPI UCC (only conda-forge" in done.stdout
     assert "MPICH" in (tmp_path / "plot.svg").read_text()
@@ -230,7 +248,7 @@ def test_a_failing_peer_is_listed_but_our_own_failure_fails_the_suite(suite):
     done = suite(closeranks=reporting(1, 1, 1, 1), mpich=wrong)
     assert done.returncode == 0, done.stderr
     assert "Not measured: MPICH (exit status 1: wrong result at 8 bytes)" in done.stdout
-    assert done.stdout.partition("## Targets")[2].count("| not measured |") == 3
+    assert done.stdout.partition("## Targets")[2].count("| not measured |") == 5
 
     done = suite(closeranks=wrong, mpich=reporting(1, 1, 1, 1))
     assert done.returncode == 1

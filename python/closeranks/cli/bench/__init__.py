@@ -1,1 +1,1 @@
-"""`closeranks bench`: times collectives on this host."""
+"""`closeranks bench`: times collectives."""

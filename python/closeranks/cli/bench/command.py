@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 
+from closeranks import _native
 from closeranks._bootstrap import CPUS_ONLY
 from closeranks.cli.bench.cases import COLLECTIVES, DTYPES, format_size, parse_size
 from closeranks.cli.launcher.command import rank_count
@@ -20,8 +21,10 @@ _DEFAULT_MAX_SIZE = 64 << 20
 _BUFFERS_PER_RANK = 4
 
 _DESCRIPTION = """\
-Time collectives on this host, on random data, and check their results. Sizes double
-from --min-size to --max-size. The terms are those of nccl-tests:
+Time collectives on random data, and check their results. Started once, the command
+makes a job on this host. Started as each rank by a launcher, such as srun, mpirun or
+torchrun, it times that job across its hosts. Sizes double from --min-size to
+--max-size. The terms are those of nccl-tests:
 
   size     bytes in the larger of a rank's input and output
   latency  median time of a call from Python, on the slowest rank
@@ -33,6 +36,7 @@ from --min-size to --max-size. The terms are those of nccl-tests:
 _EXAMPLES = """\
 examples:
   closeranks bench
+  srun --nodes 4 --ntasks-per-node 8 closeranks bench
   closeranks bench -n 4 --collective all_gather reduce_scatter --max-size 1M
   closeranks bench --dtype float32 bfloat16 --compare gloo --json > results.json
 """
@@ -41,14 +45,18 @@ examples:
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser(
         "bench",
-        help="measure latency and bandwidth on this host",
+        help="measure latency and bandwidth, on this host or under a launcher",
         description=_DESCRIPTION,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-n", dest="ranks", metavar="N", type=rank_count, default=2, help="ranks (default: 2)"
+        "-n",
+        dest="ranks",
+        metavar="N",
+        type=rank_count,
+        help="ranks to start on this host (default: 2, or be one rank of a launcher's job)",
     )
     for flag, names, default in (
         ("--collective", COLLECTIVES, "all_reduce"),
@@ -84,10 +92,15 @@ def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         parser.error(
             f"--min-size ({format_size(min_size)}) is above --max-size ({format_size(max_size)})"
         )
+    try:
+        launched = arguments.ranks is None and _native.describe_launch()[2] > 1
+    except ValueError as error:
+        parser.error(str(error))
+    ranks = 1 if launched else arguments.ranks or 2
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if max_size * arguments.ranks * _BUFFERS_PER_RANK > memory:
+    if max_size * ranks * _BUFFERS_PER_RANK > memory:
         parser.error(
-            f"{arguments.ranks} ranks at {format_size(max_size)} need more than this host's "
+            f"{ranks} rank(s) at {format_size(max_size)} need more than this host's "
             f"{memory / 2**30:.1f} GiB of memory; lower --max-size or -n"
         )
     if arguments.compare and not _installed("torch"):
@@ -104,12 +117,11 @@ def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         "cpus": sorted(os.sched_getaffinity(0)),
     }
     command = [*own_module_command("closeranks.cli.bench.rank"), json.dumps(plan)]
-    environment = {
-        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or "lo",
-        "CLOSERANKS_REPLACE_GLOO": "0",  # or it would be compared with itself
-        **CPUS_ONLY,
-    }
-    return run_job(command, arguments.ranks, environment=environment)
+    environment = {"CLOSERANKS_REPLACE_GLOO": "0", **CPUS_ONLY}  # or Gloo would be closeranks
+    if launched:
+        os.execve(command[0], command, os.environ | environment)
+    environment["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or "lo"
+    return run_job(command, ranks, environment=environment)
 
 
 def _installed(module: str) -> bool:

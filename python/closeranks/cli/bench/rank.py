@@ -28,7 +28,7 @@ def run_rank(
     cases = list_cases(collectives, dtypes, min_size, max_size, comm.size)
     report = None
     if comm.rank == 0:
-        report = Report(comm.size, len(cases), compare=compare, as_json=as_json)
+        report = Report(comm.size, comm.nodes, len(cases), compare=compare, as_json=as_json)
     try:
         for case in cases:
             if report:

@@ -15,15 +15,19 @@ _WIDTHS = (14, 8, 10, 10, 10, 10, 10, 8)
 
 
 class Report:
-    def __init__(self, ranks: int, cases: int, *, compare: str | None, as_json: bool) -> None:
+    def __init__(
+        self, ranks: int, hosts: int, cases: int, *, compare: str | None, as_json: bool
+    ) -> None:
         self._ranks = ranks
+        self._hosts = hosts
         self._cases = cases
         self._compare = compare
         self._as_json = as_json
         self._results: list[dict[str, Any]] = []
         if not as_json:
             through = ", through torch.distributed" if compare else ""
-            print(f"closeranks {_native.__version__}, {ranks} rank{'s' * (ranks > 1)}{through}")
+            job = f"{ranks} rank{'s' * (ranks > 1)}" + f" on {hosts} hosts" * (hosts > 1)
+            print(f"closeranks {_native.__version__}, {job}{through}")
             _print_row(_TITLES + _GLOO_TITLES if compare else _TITLES)
 
     def announce(self, case: Case) -> None:
@@ -52,8 +56,8 @@ class Report:
 
     def finish(self) -> None:
         if self._as_json:
-            run = {"version": _native.__version__, "ranks": self._ranks, "compare": self._compare}
-            print(json.dumps({**run, "results": self._results}, indent=2))
+            run = {"version": _native.__version__, "ranks": self._ranks, "hosts": self._hosts}
+            print(json.dumps({**run, "compare": self._compare, "results": self._results}, indent=2))
 
 
 def format_number(number: float) -> str:

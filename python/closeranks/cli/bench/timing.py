@@ -16,21 +16,26 @@ from closeranks.cli.bench.data import Trial
 _ROUNDS = 5
 _ROUND_SECONDS = 0.05
 _BATCH_SECONDS = 0.002
-_MAX_BATCH_CALLS = 256
+_MAX_CALLS_PER_SECOND = 128_000
 
 
 class WrongResult(Exception):
     pass
 
 
-def measure(comm: Communicator, trial: Trial, contenders: Sequence[Contender]) -> list[float]:
+def measure(
+    comm: Communicator,
+    trial: Trial,
+    contenders: Sequence[Contender],
+    batch_seconds: float = _BATCH_SECONDS,
+) -> list[float]:
     """Each contender's median seconds per call. They take turns, to meet the same noise."""
     root = comm.size - 1
     expected = trial.expected(root)
     timers = [_Timer(comm, trial, contender) for contender in contenders]
     for timer in timers:
         timer.check(root, expected)
-        timer.warm_up()
+        timer.warm_up(batch_seconds)
     for _, timer in itertools.product(range(_ROUNDS), timers):
         timer.run_round()
     for timer in timers:
@@ -57,11 +62,11 @@ class _Timer:
         if self._largest(wrong):
             raise WrongResult(f"{self._contender.name} gave a wrong result for {self._trial.case}")
 
-    def warm_up(self) -> None:
+    def warm_up(self, batch_seconds: float) -> None:
         """Doubles the batch until it is long enough to time."""
         self._take_turn()
-        most_calls = min(_MAX_BATCH_CALLS, self._trial.calls_per_reset)
-        while self._time_batch() < _BATCH_SECONDS and self._batch_calls < most_calls:
+        most_calls = min(int(_MAX_CALLS_PER_SECOND * batch_seconds), self._trial.calls_per_reset)
+        while self._time_batch() < batch_seconds and self._batch_calls < most_calls:
             self._batch_calls = min(2 * self._batch_calls, most_calls)
 
     def run_round(self) -> None:

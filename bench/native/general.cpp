@@ -1,0 +1,11 @@
+// Linked with closeranks.cpp, makes two ranks take the algorithms that serve any number.
+
+#include "collectives/tuning.hpp"
+
+namespace {
+
+[[gnu::constructor]] void choose_general_algorithms() {
+  closeranks::internal::tuning::pair_algorithms = false;
+}
+
+}  // namespace
