@@ -37,6 +37,7 @@ class CollectiveQueue final : public ProgressQueue {
   Outlook outlook() override;
   TimePoint supervise(TimePoint now, Request* awaited) override;
   void arm(Sleepers kind) override;
+  void disarm_progress_thread() override { context_.slots().disarm(kProgressThread); }
   std::vector<int> awaited_ranks(const Request& request) override;
   Snapshot snapshot() override;
   void fail_all() override;

@@ -25,6 +25,7 @@ bool ProgressQueue::advance_or_pause(SpinWait& spin) {
 template <class Done>
 bool ProgressQueue::drive(Done&& done, Request* awaited, Deadline give_up, bool timed) {
   const Counted driver(drivers_);
+  disarm_progress_thread();
   SpinWait spin(SpinWait::Role::foreground);
   TimePoint interrupt_check_due = kNever;
   std::uint32_t ticket = doorbell_.ticket();

@@ -81,6 +81,8 @@ class ProgressQueue {
   virtual void time_in_background(Request& /*request*/) {}
   /// Asks for the doorbell to be rung when there may be work.
   virtual void arm(Sleepers kind) = 0;
+  /// Takes that back for the progress thread, as far as it is cheap, while a caller drives.
+  virtual void disarm_progress_thread() = 0;
   /// The ranks for which a pending request is waiting.
   virtual std::vector<int> awaited_ranks(const Request& request) = 0;
   virtual Snapshot snapshot() = 0;

@@ -15,6 +15,13 @@ TimePoint next_sweep(TimePoint now) {
   return now + kInterval - now.time_since_epoch() % kInterval;
 }
 
+/// Has the doorbell rung for the queue's next work. Returns when to look at the queue regardless.
+TimePoint park(ProgressQueue& queue, TimePoint now) {
+  const TimePoint due = queue.supervise(now, nullptr);
+  queue.arm(kProgressThread);
+  return queue.advance() ? now : due;
+}
+
 }  // namespace
 
 void ProgressThread::start() {
@@ -26,27 +33,27 @@ void ProgressThread::stop() {
   auto& self = per_process<ProgressThread>();
   self.thread_.stop([] { Endpoint::get().doorbell().ring(kProgressThread); });
   self.take_adopted();
+  self.sweep_at_ = kNever;
   self.polled_ = {};
   self.parked_.clear();
   self.entries_.clear();
 }
 
+// Most callers come back to wait before there is any work, so a wake-up would be wasted. If the
+// thread is due to sweep anyway, the caller therefore parks the queue in the thread's place.
 void ProgressThread::adopt(std::shared_ptr<ProgressQueue> queue) {
   auto& self = per_process<ProgressThread>();
-  Doorbell& doorbell = Endpoint::get().doorbell();
-  const GroupId group = queue->group_id();
-  {
-    const std::lock_guard lock(self.mutex_);
-    if (self.adopted_.empty() || self.adopted_.back() != queue) {
-      self.adopted_.push_back(std::move(queue));
-    }
-  }
-  doorbell.ring(kProgressThread, group);
+  std::unique_lock lock(self.mutex_);
+  if (self.adopted_.empty() || self.adopted_.back() != queue) self.adopted_.push_back(queue);
+  const TimePoint sweep = self.sweep_at_;
+  lock.unlock();
+  if (sweep == kNever || park(*queue, Clock::now()) < sweep)
+    Endpoint::get().doorbell().ring(kProgressThread, queue->group_id());
 }
 
 void ProgressThread::run_once(Doorbell& doorbell) {
   const std::uint32_t ticket = doorbell.ticket();
-  take_adopted();
+  const TimePoint sweep = take_adopted();
   doorbell.take_marks([this](std::size_t bucket) {
     auto entry = entries_.lower_bound({bucket, nullptr});
     for (; entry != entries_.end() && entry->first.first == bucket; ++entry) unpark(entry->second);
@@ -55,18 +62,25 @@ void ProgressThread::run_once(Doorbell& doorbell) {
     unpark(*parked_.begin()->second);
   std::erase_if(polled_, [this](Entry* entry) { return !poll(*entry); });
   if (!polled_.empty() || thread_.stopping()) return;
-  doorbell.sleep(ticket, kProgressThread, parked_.empty() ? kNever : parked_.begin()->first);
+  doorbell.sleep(ticket, kProgressThread,
+                 std::min(sweep, parked_.empty() ? kNever : parked_.begin()->first));
 }
 
-void ProgressThread::take_adopted() {
+/// Returns when the next call is due.
+TimePoint ProgressThread::take_adopted() {
+  const TimePoint now = Clock::now();
   std::unique_lock lock(mutex_);
   auto adopted = std::exchange(adopted_, {});
+  if (!adopted.empty()) sweep_at_ = next_sweep(now);
+  if (sweep_at_ <= now) sweep_at_ = kNever;
+  const TimePoint sweep = sweep_at_;
   lock.unlock();
   for (auto& queue : adopted) {
     const Key key{Doorbell::bucket_of(queue->group_id()), queue.get()};
     const auto [entry, added] = entries_.try_emplace(key, Entry{std::move(queue)});
     added ? polled_.push_back(&entry->second) : unpark(entry->second);
   }
+  return sweep;
 }
 
 void ProgressThread::unpark(Entry& entry) {
@@ -96,9 +110,8 @@ TimePoint ProgressThread::drive(Entry& entry) {
   try {
     if (queue.advance_or_pause(entry.spin)) return kNever;
     const TimePoint now = Clock::now();
-    const TimePoint due = queue.supervise(now, nullptr);
-    queue.arm(kProgressThread);
-    if (!queue.advance() && !queue.idle()) return std::min(due, next_sweep(now));
+    const TimePoint due = park(queue, now);
+    if (due > now && !queue.idle()) return std::min(due, next_sweep(now));
     entry.spin.restart();
   } catch (const std::exception& error) {
     const ReserveScope patient(ReserveScope::WhenEmpty::wait);

@@ -36,7 +36,7 @@ class ProgressThread {
   };
 
   void run_once(Doorbell& doorbell);
-  void take_adopted();
+  TimePoint take_adopted();
   void unpark(Entry& entry);
   bool poll(Entry& entry);
   static TimePoint drive(Entry& entry);
@@ -44,6 +44,7 @@ class ProgressThread {
   ServiceThread thread_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<ProgressQueue>> adopted_;
+  TimePoint sweep_at_ = kNever;  ///< By when the thread takes `adopted_` without being rung.
 
   // Only the thread uses the rest.
   std::map<Key, Entry> entries_;

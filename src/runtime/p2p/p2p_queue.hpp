@@ -39,6 +39,7 @@ class P2pQueue final : public ProgressQueue {
   TimePoint supervise(TimePoint now, Request* awaited) override;
   void time_in_background(Request& request) override;
   void arm(Sleepers kind) override;
+  void disarm_progress_thread() override { transport_.disarm_rings(kProgressThread); }
   std::vector<int> awaited_ranks(const Request& request) override;
   Snapshot snapshot() override;
   void fail_all() override;

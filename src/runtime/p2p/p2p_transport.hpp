@@ -48,6 +48,7 @@ class P2pTransport {
   /// Only for a rank of this host.
   const Peer& process(int rank) const { return rings_.process(topology_.local_rank_of(rank)); }
   void arm_rings(Sleepers kind) { rings_.arm(kind); }
+  void disarm_rings(Sleepers kind) { rings_.disarm(kind); }
   void abandon() { channels_.abandon(); }
 
  private:

@@ -35,6 +35,7 @@ class Rings {
 
   /// Asks for the doorbell to be rung when a frame arrives or room is freed.
   void arm(Sleepers kind) { sleepers_.arm(rank_, kind); }
+  void disarm(Sleepers kind) { sleepers_.disarm(rank_, kind); }
   const Peer& process(int rank) const { return sleepers_.process(rank); }
 
  private:

@@ -86,6 +86,7 @@ class Slots {
   std::vector<int> absent() const;
   /// Asks for the doorbell to be rung when all have arrived.
   void arm(Sleepers kind) { sleepers_.arm(rank_, kind); }
+  void disarm(Sleepers kind) { sleepers_.disarm(rank_, kind); }
 
   /// What `rank` published in this step. `bytes` must be what it passed to outbox().
   const std::byte* inbox(int rank, std::size_t bytes) const {

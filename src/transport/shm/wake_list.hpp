@@ -38,6 +38,9 @@ class WakeList {
   const Peer& process(int rank) const { return *peers_.processes[rank]; }
 
   void arm(int rank, Sleepers kind) { flags_[rank].fetch_or(kind); }
+  void disarm(int rank, Sleepers kind) {
+    if ((flags_[rank].load() & kind) != 0) flags_[rank].fetch_and(~kind);
+  }
 
   void wake(int rank) {
     if (flags_[rank].load() == 0) return;
