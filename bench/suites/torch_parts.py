@@ -82,7 +82,8 @@ def small_calls(group: Any, x: torch.Tensor) -> dict[str, Call]:
         "async, and wait": lambda: start().wait(),
         "get_future().wait()": lambda: start().get_future().wait(),
         "functional": lambda: functional.wait_tensor(functional.all_reduce(x, "sum", group)),
-        "send, and recv": lambda: (first(), second()),
+        "both send, then recv": lambda: (send(), recv()),
+        "send and recv in turn": lambda: (first(), second()),
     }
 
 

@@ -113,7 +113,7 @@ class Promise:
 
 
 _Future: Any = torch._C.Future
-_wait, _done, _value, _then = _Future.wait, _Future.done, _Future.value, _Future.then
+_wait, _done, plain_value, _then = _Future.wait, _Future.done, _Future.value, _Future.then
 _collect_all = torch._C._collect_all
 # The promises that each future depends on.
 _sources: dict[weakref.ref[Any], list[weakref.ref[Promise]]] = {}
@@ -164,10 +164,10 @@ def _done_in_callback(future: Any) -> Any:
     return _done(future)
 
 
-@_wraps(_value)
+@_wraps(plain_value)
 def _value_in_callback(future: Any) -> Any:
     own = _bypassed_promise(future)
-    return own.outcome(future) if own and own.call.done() else _value(future)
+    return own.outcome(future) if own and own.call.done() else plain_value(future)
 
 
 @_wraps(_then)
@@ -176,6 +176,7 @@ def _then_with_sources(future: Any, callback: Any) -> Any:
 
 
 def _collect_all_with_sources(futures: list[Any]) -> Any:
+    futures = [each.for_callbacks() if hasattr(each, "for_callbacks") else each for each in futures]
     sources = [promise for future in futures for promise in _pending_sources(future)]
     return _derive(_collect_all(futures), sources)
 

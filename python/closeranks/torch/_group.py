@@ -19,6 +19,7 @@ from closeranks.torch._backend import Backend
 from closeranks.torch._calls import profiling, reduction_of
 from closeranks.torch._rendezvous import join_within
 from closeranks.torch._version import TORCH_VERSION
+from closeranks.torch._work import Transfer
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -67,6 +68,26 @@ def _complete_and_call_again(binding: Any, group: "Group", args: Any, kwargs: An
     return binding(group, *args, **kwargs)
 
 
+def _transfer_method(name: str, general: Callable[..., Any]) -> Callable[..., Any]:
+    """Start a common send or recv at once, since the general way costs more than the transfer."""
+    start = getattr(Communicator, name)
+
+    def method(self: "Group", *args: Any, **kwargs: Any) -> Any:
+        match args:
+            case (list([tensor]) as tensors, int(peer), int(tag)) if (
+                type(tensor) in _PLAIN
+                and tensor.is_cpu
+                and not (
+                    kwargs or self._hooked or profiling() or _dispatch_modes() or _graph_may_wait()
+                )
+            ):
+                comm = self._backend.communicator
+                return Transfer(start(comm, tensor, peer, tag, async_op=True), tensors, comm)
+        return general(self, *args, **kwargs)
+
+    return method
+
+
 def _method(name: str) -> Callable[..., Any]:
     count, last_type, collective, listed = _METHODS[name]
     inherited = getattr(dist.ProcessGroup, name)
@@ -104,7 +125,7 @@ def _method(name: str) -> Callable[..., Any]:
     # pybind11 tells a call to the base class from a new call by the name of the calling function.
     method.__code__ = method.__code__.replace(co_name=name)
     if collective is None:
-        return method
+        return _transfer_method(name, method) if name in ("send", "recv") else method
     return group_method(
         name,
         method,

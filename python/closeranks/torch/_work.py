@@ -12,13 +12,14 @@ from torch._C import _distributed_c10d as c10d
 from closeranks import _native
 from closeranks._errors import Error, Timeout
 from closeranks.torch import _callback_thread, _ddp, _futures
+from closeranks.torch._ended_future import EndedFuture
 
 
 class Work(dist.Work):
     """A collective. Once it shows that it has ended, its future's callbacks have run."""
 
     _promise: _futures.Promise | None = None
-    _future: torch.futures.Future[list[Any]] | None = None
+    _future: Any = None
     _seen_to_end = False
 
     def __init__(
@@ -44,11 +45,18 @@ class Work(dist.Work):
             if self._call.done():
                 self._wait_for_callbacks(timeout)
             raise
-        self._wait_for_callbacks(timeout)
+        self._seen_to_end = True
+        if self._future is not None or self._promise:
+            self._wait_for_callbacks(timeout)
         return True
 
-    def _wait_for_callbacks(self, timeout: timedelta | None) -> None:
+    def _note_end(self) -> None:
         self._seen_to_end = True
+        if type(self._future) is EndedFuture:
+            self._future.seen, self._promise = True, self._future.promise
+
+    def _wait_for_callbacks(self, timeout: timedelta | None) -> None:
+        self._note_end()
         seconds = timeout.total_seconds() if timeout else None
         if self._promise and self._promise.watched and not self._promise.wait(seconds):
             raise Timeout(f"the callbacks of the call's future are still running after {timeout}")
@@ -56,7 +64,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         if self._call is not None and not self._call.done():
             return False
-        self._seen_to_end = True
+        self._note_end()
         return not (self._promise and self._promise.watched) or self._promise.poll()
 
     def is_success(self) -> bool:
@@ -89,13 +97,17 @@ class Work(dist.Work):
         if self._future is None:
             if self._call is None or self._seen_to_end or self._wait_before_future(self._call):
                 self._future = _futures.completed(self._outputs, self.exception())
+            elif self._call.done() and self._promise is None and self.exception() is None:
+                assert self._communicator is not None
+                self._future = EndedFuture(self._call, self._outputs, self._communicator)
             else:
                 assert self._communicator is not None
                 # A call has one listener, so a retry after a Ctrl-C must find the same promise.
                 self._promise = self._promise or _futures.Promise(self._call, self._outputs)
                 _callback_thread.settle_later(self._promise, self._communicator)
                 self._future = self._promise.future
-        return self._future
+        future: torch.futures.Future[list[Any]] = self._future
+        return future
 
     def _wait_before_future(self, call: _native.Work[Any]) -> bool:
         """True if it has waited for the call."""

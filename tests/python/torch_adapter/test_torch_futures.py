@@ -245,6 +245,35 @@ def test_a_forked_child_does_not_wait_for_its_parents_callbacks():
     run_job(2, body, timeout=30)
 
 
+def test_a_callback_runs_on_the_worker_until_the_program_has_seen_the_end():
+    def body(rank):
+        def ended_work():
+            work = dist.all_reduce(values(rank, 4), async_op=True)
+            dist.barrier()  # So the call has ended, but nothing has told the program so.
+            return work
+
+        def thread_name(future):
+            return future.value(), threading.current_thread().name
+
+        expected = [values(0, 4) + values(1, 4)]
+        total, name = ended_work().get_future().then(thread_name).wait()
+        assert_equal(total, expected)
+        assert name == "cr-futures"
+        gathered = torch.futures.collect_all([ended_work().get_future()])
+        assert_equal(gathered.wait()[0].value(), expected)
+
+        work, names = ended_work(), []
+        work.get_future().add_done_callback(lambda future: names.append(thread_name(future)[1]))
+        work.wait()
+        assert names == ["cr-futures"]
+
+        future = ended_work().get_future()
+        assert_equal(future.wait(), expected)
+        assert future.then(thread_name).value()[1] == threading.current_thread().name
+
+    run_job(2, body, timeout=30)
+
+
 def test_transfers_end_in_any_order_on_threads_that_end_with_the_group():
     count = 300
 

@@ -1,0 +1,51 @@
+"""The future of a call that ended before the program asked, which needs no worker to wait for."""
+
+from typing import Any
+
+import torch
+
+from closeranks import _native
+from closeranks.torch import _callback_thread
+from closeranks.torch._futures import Promise, completed, plain_value
+
+_Future: Any = torch._C.Future
+
+
+class EndedFuture(_Future):  # type: ignore[misc]
+    """Callbacks still go to the worker, until the program has seen that the call has ended.
+
+    On other ranks the call may be pending, and callbacks' collectives must come in one order.
+    """
+
+    promise: Promise | None = None
+    seen = False
+
+    def __init__(
+        self, call: _native.Work[Any], outputs: list[Any], communicator: _native.Communicator
+    ) -> None:
+        _Future.__init__(self, [])
+        self.set_result(outputs)
+        self._source = (call, outputs, communicator)
+
+    def for_callbacks(self) -> Any:
+        if self.promise is None and self.seen:
+            return completed(self._source[1], None)
+        call, outputs, communicator = self._source
+        self.promise = self.promise or Promise(call, outputs)
+        if not self.promise.watched:
+            _callback_thread.settle_later(self.promise, communicator)
+        return self.promise.future
+
+    def then(self, callback: Any) -> Any:
+        return self.for_callbacks().then(callback)
+
+    def add_done_callback(self, callback: Any) -> None:
+        self.for_callbacks().add_done_callback(callback)
+
+    def wait(self) -> Any:
+        self.seen = True
+        return self.promise.future.wait() if self.promise else plain_value(self)
+
+    def done(self) -> Any:
+        self.seen = True
+        return self.promise.future.done() if self.promise else True
