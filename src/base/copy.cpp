@@ -15,8 +15,6 @@ namespace {
 
 template <bool kStreaming>
 [[gnu::target("avx")]] void copy_line(std::byte* to, const std::byte* from) {
-  constexpr std::size_t kAhead = 1024;
-  if (!kStreaming) __builtin_prefetch(to + kAhead);
   for (std::size_t offset = 0; offset < kCacheLine; offset += sizeof(__m256i)) {
     const __m256i part = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + offset));
     auto* target = reinterpret_cast<__m256i*>(to + offset);
@@ -25,8 +23,9 @@ template <bool kStreaming>
 }
 
 /// The whole lines of the targets go in turn, and their ragged ends by memcpy.
-template <bool kStreaming, std::size_t kCopies>
-[[gnu::target("avx")]] void copy_in_lines(std::array<Copy, kCopies> copies, std::size_t bytes) {
+template <bool... kStreaming>
+[[gnu::target("avx")]] void copy_in_lines(std::array<Copy, sizeof...(kStreaming)> copies,
+                                          std::size_t bytes) {
   const std::size_t middle = (bytes / kCacheLine - 1) * kCacheLine;
   for (auto& [to, from] : copies) {
     const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
@@ -36,9 +35,10 @@ template <bool kStreaming, std::size_t kCopies>
     std::memcpy(to + middle, from + middle, bytes - head - middle);
   }
   for (std::size_t offset = 0; offset < middle; offset += kCacheLine) {
-    for (const auto& [to, from] : copies) copy_line<kStreaming>(to + offset, from + offset);
+    const Copy* next = copies.data();
+    ((copy_line<kStreaming>(next->to + offset, next->from + offset), ++next), ...);
   }
-  if (kStreaming) _mm_sfence();
+  if ((kStreaming || ...)) _mm_sfence();
 }
 
 bool can_copy_in_lines(std::size_t bytes) {
@@ -52,19 +52,24 @@ bool can_copy_in_lines(std::size_t bytes) {
 void stream_bytes(void* to, const void* from, std::size_t bytes) {
 #ifdef __x86_64__
   const Copy copy{static_cast<std::byte*>(to), static_cast<const std::byte*>(from)};
-  if (can_copy_in_lines(bytes)) return copy_in_lines<true, 1>({copy}, bytes);
+  if (can_copy_in_lines(bytes)) return copy_in_lines<true>({copy}, bytes);
 #endif
   copy_bytes(to, from, bytes);
 }
 
-void copy_both(Copy first, Copy second, std::size_t bytes, [[maybe_unused]] bool streaming) {
+void stream_both(Copy first, Copy second, std::size_t bytes) {
 #ifdef __x86_64__
-  if (can_copy_in_lines(bytes)) {
-    return streaming ? copy_in_lines<true, 2>({first, second}, bytes)
-                     : copy_in_lines<false, 2>({first, second}, bytes);
-  }
+  if (can_copy_in_lines(bytes)) return copy_in_lines<true, true>({first, second}, bytes);
 #endif
   for (const auto& [to, from] : {first, second}) copy_bytes(to, from, bytes);
+}
+
+void copy_and_stream(std::byte* to, std::byte* streamed, const std::byte* from, std::size_t bytes) {
+#ifdef __x86_64__
+  if (can_copy_in_lines(bytes))
+    return copy_in_lines<false, true>({Copy{to, from}, Copy{streamed, from}}, bytes);
+#endif
+  for (std::byte* target : {to, streamed}) copy_bytes(target, from, bytes);
 }
 
 void copy_in_vectors(void* to, const void* from, std::size_t bytes) {

@@ -16,9 +16,12 @@ struct Copy {
   const std::byte* from;
 };
 
-/// Two copies of `bytes` each, among ranges that lie apart. They go line by line in turn, so that
+/// stream_bytes() twice, among ranges that lie apart. The copies go line by line in turn, so that
 /// the waits for their memory overlap.
-void copy_both(Copy first, Copy second, std::size_t bytes, bool streaming);
+void stream_both(Copy first, Copy second, std::size_t bytes);
+
+/// Copies to two targets in one pass, and to the second as stream_bytes() does.
+void copy_and_stream(std::byte* to, std::byte* streamed, const std::byte* from, std::size_t bytes);
 
 /// memcpy for data. Above 2 KiB glibc uses `rep movsb`, which on AMD's Zen 3 is twenty times slower
 /// when the target lies just past the source within a page.

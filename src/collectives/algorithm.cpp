@@ -8,8 +8,7 @@ std::string_view name_of(Algorithm algorithm) {
   // clang-format off
   static constexpr auto kNames = std::to_array<std::string_view>({
       "none", "custom", "fast_path", "shm_barrier", "shm_one_shot", "shm_two_shot",
-      "shm_two_shot_pair", "shm_reduce_scatter", "shm_broadcast", "shm_pipelined_broadcast",
-      "shm_all_gather", "shm_all_to_all", "bruck_barrier", "bruck_inline",
+      "shm_reduce_scatter", "shm_broadcast", "shm_all_gather", "shm_all_to_all", "bruck_barrier", "bruck_inline",
       "hierarchical_all_reduce", "hierarchical_reduce", "hierarchical_reduce_scatter",
       "hierarchical_all_gather", "tree_broadcast", "chain_broadcast", "direct_all_to_all",
       "compressed_all_reduce", "compressed_reduce_scatter", "compressed_all_gather",

@@ -13,14 +13,12 @@ enum class Algorithm : std::uint8_t {
   // On one host, through shared memory.
   fast_path,  ///< A small blocking call of one step, without a request or a coroutine.
   shm_barrier,
-  shm_one_shot,       ///< all_reduce and reduce: each rank reduces the whole array.
-  shm_two_shot,       ///< The same as a pipelined reduce-scatter and all-gather.
-  shm_two_shot_pair,  ///< The same on two ranks, each of which reduces in the other's slot.
+  shm_one_shot,  ///< all_reduce and reduce: each rank reduces the whole array.
+  shm_two_shot,  ///< The same as a pipelined reduce-scatter and all-gather.
   shm_reduce_scatter,
   shm_broadcast,
-  shm_pipelined_broadcast,  ///< On two ranks: the root writes a piece while its peer reads one.
-  shm_all_gather,           ///< Also gather.
-  shm_all_to_all,           ///< Also scatter.
+  shm_all_gather,  ///< Also gather.
+  shm_all_to_all,  ///< Also scatter.
 
   // Across hosts.
   bruck_barrier,            ///< Bruck's all-gather of the calls' headers, among the hosts' leaders.

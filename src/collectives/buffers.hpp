@@ -43,6 +43,15 @@ class Buffers {
   void save_output(std::size_t bytes) {
     if (staged_undo_ != nullptr) staged_undo_->save_promised(bytes);
   }
+  /// Not null if the algorithm may instead save the input itself, in the passes that read it: each
+  /// byte at its own offset from here, which is aligned to 16 bytes.
+  std::byte* room_to_save_input() const {
+    const bool in_place =
+        staged_undo_ != nullptr && inputs_[0].contiguous() && inputs_[0].same_as(outputs_[0]);
+    return in_place ? staged_undo_->promised_room() : nullptr;
+  }
+  /// The algorithm has saved the first `bytes`.
+  void note_input_saved(std::size_t bytes) { staged_undo_->note_saved(bytes); }
   /// For an algorithm that may write a range of an output before it has read that of every input.
   void copy_inputs_that_outputs_reuse();
 

@@ -54,12 +54,9 @@ Task CollectiveRunner::start_algorithm() {
       return shm::reduce_one_shot(*this);
     case shm_two_shot:
       return shm::reduce_two_shot(*this);
-    case shm_two_shot_pair:
-      return shm::reduce_two_shot_pair(*this);
     case shm_reduce_scatter:
       return shm::reduce_scatter(*this);
     case shm_broadcast:
-    case shm_pipelined_broadcast:
     case shm_all_gather:
       return shm::all_gather(*this);
     case shm_all_to_all:

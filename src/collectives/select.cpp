@@ -18,8 +18,8 @@ struct Candidates {
 std::size_t bytes_of(const Pieces& side) { return side.whole().count() * side.whole().item_size(); }
 
 Algorithm reduction_on_one_host(const Call& call, int ranks) {
-  if (bytes_of(call.input) <= tuning::one_shot_limit(ranks)) return Algorithm::shm_one_shot;
-  return tuning::is_pair(ranks) ? Algorithm::shm_two_shot_pair : Algorithm::shm_two_shot;
+  const bool small = bytes_of(call.input) <= tuning::one_shot_limit(ranks);
+  return small ? Algorithm::shm_one_shot : Algorithm::shm_two_shot;
 }
 
 Candidates candidates_for(const Call& call, const Topology& topology) {
@@ -34,12 +34,10 @@ Candidates candidates_for(const Call& call, const Topology& topology) {
       return {shm_reduce_scatter, hierarchical_reduce_scatter, compressed_reduce_scatter};
     case Collective::broadcast: {
       const std::size_t bytes = bytes_of(call.output);
-      const bool pipelined = bytes >= tuning::smallest_pipelined_broadcast(topology.size());
       // On two hosts a chain is a tree.
       const bool chain =
           topology.hosts() > 2 && bytes >= topology.hosts() * tuning::kChainBytesPerHost;
-      return {pipelined ? shm_pipelined_broadcast : shm_broadcast,
-              chain ? chain_broadcast : tree_broadcast,
+      return {shm_broadcast, chain ? chain_broadcast : tree_broadcast,
               chain ? compressed_chain_broadcast : compressed_broadcast};
     }
     case Collective::all_gather:
@@ -89,7 +87,6 @@ std::size_t fast_path_limit(Collective collective, int ranks) {
     case Collective::all_reduce:
       return std::min(tuning::kLargestFastPath, tuning::one_shot_limit(ranks));
     case Collective::broadcast:
-      return std::min(tuning::kLargestFastPath, tuning::smallest_pipelined_broadcast(ranks) - 1);
     case Collective::reduce_scatter:
     case Collective::all_gather:
     case Collective::all_to_all:

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "base/system.hpp"
 #include "base/tuning.hpp"
@@ -24,11 +23,6 @@ inline std::size_t one_shot_limit(int ranks) {
   return is_pair(ranks) ? 32 * kKiB : 16 * kKiB / ranks + 256;
 }
 
-/// Pipelining has been measured only on two ranks.
-inline std::size_t smallest_pipelined_broadcast(int ranks) {
-  return is_pair(ranks) ? 16 * kKiB : SIZE_MAX;
-}
-
 /// An input that goes inline saves a round trip, but is sent to every host.
 inline constexpr std::size_t kLargestInlinePayload = 120 * kKiB;
 inline constexpr std::size_t kAllInlinePayloads = 240 * kKiB;
@@ -44,14 +38,6 @@ inline constexpr std::size_t kLargestCoalescedMember = 16 * kKiB;
 inline constexpr std::size_t kLargestCoalescedCall = 256 * kKiB;
 
 // Within the algorithms for one host.
-
-/// A pipelined broadcast goes in two or four pieces, or more if those would not fit a slot.
-constexpr std::size_t broadcast_piece(std::size_t bytes) {
-  return round_up(bytes, 4 * kCacheLine) / (bytes <= 128 * kKiB ? 2 : 4);
-}
-
-/// From here on, two ranks copy their own piece and the peer's in one loop.
-inline constexpr std::size_t kSmallestDoubleCopy = 32 * kKiB;
 
 /// AdaptiveCopy times pieces of at least this size, and starts a trial once in so many pieces.
 inline constexpr std::size_t kSmallestTimedPiece = 4 * kKiB;

@@ -65,9 +65,14 @@ void Undo::promise(const Region& region) {
 }
 
 void Undo::save_promised(std::size_t bytes) {
+  const auto& [region, done] = saved_.back();
+  region.read(done, region.clip(done, bytes - done), copy_.data() + used_);
+  note_saved(bytes);
+}
+
+void Undo::note_saved(std::size_t bytes) {
   Saved& latest = saved_.back();
   const std::size_t more = latest.region.clip(latest.bytes, bytes - latest.bytes);
-  latest.region.read(latest.bytes, more, copy_.data() + used_);
   latest.bytes += more;
   used_ += more;
 }

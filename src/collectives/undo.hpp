@@ -19,6 +19,10 @@ class Undo {
   /// room, and save_promised() extends the copy to the region's first `bytes`.
   void promise(const Region& region);
   void save_promised(std::size_t bytes);
+  /// For a caller that writes the promised copy itself. Null if other saves have misaligned it.
+  std::byte* promised_room() { return used_ % 16 == 0 ? copy_.data() + used_ : nullptr; }
+  /// That caller has extended the copy to the region's first `bytes`.
+  void note_saved(std::size_t bytes);
   /// Puts everything back as it was before it was first saved.
   void restore();
   void forget() {

@@ -1,7 +1,12 @@
 #pragma once
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "numerics/float_mode.hpp"
@@ -29,6 +34,21 @@ inline void store_piece(std::byte* to, std::size_t bytes, std::uint64_t piece) {
     store(to, static_cast<std::uint32_t>(piece));
     if (bytes == 6) store(to + 4, static_cast<std::uint16_t>(piece >> 32));
   }
+}
+
+/// Copies kBytes to an address that is aligned to them or to 16, past the caches if possible.
+template <std::size_t kBytes>
+[[gnu::always_inline]] inline void stream_group(std::byte* to, const std::byte* from) {
+#ifdef __x86_64__
+  if constexpr (kBytes % sizeof(__m128i) == 0) {
+    for (std::size_t at = 0; at < kBytes; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+    return;
+  }
+#endif
+  std::memcpy(to, from, kBytes);
 }
 
 /// Reads `Format` and writes `Output`, which must have the same accumulators.
@@ -73,6 +93,13 @@ class FusedSum {
                                                  sum_groups<8>};
     const std::size_t body = bytes - bytes % sizeof(Packed);
     if (body > 0) kSumGroups[args.source_count - 2](args, body, average);
+    if (args.saved != nullptr) {
+      std::memcpy(args.saved + in_output(body), args.output + in_output(body),
+                  in_output(bytes - body));
+#ifdef __x86_64__
+      _mm_sfence();
+#endif
+    }
     for (std::size_t offset = body; offset < bytes; offset += kPieceBytes) {
       sum_piece(args, offset, bytes - offset < kPieceBytes ? bytes - offset : kPieceBytes, average);
     }
@@ -85,9 +112,12 @@ class FusedSum {
     for (int i = 0; i < kSources; ++i) sources[i] = args.sources[i];
     std::byte* const output = args.output;
     std::byte* const copy = args.copy;
+    std::byte* const saved = args.saved;
 
     for (std::size_t offset = 0; offset < bytes; offset += sizeof(Packed)) {
       const Result result = finish(sum_tree<kSources>(sources, offset), kSources, average);
+      if (saved != nullptr)
+        stream_group<sizeof(Result)>(saved + in_output(offset), output + in_output(offset));
       store(output + in_output(offset), result);
       if (copy != nullptr) store(copy + in_output(offset), result);
     }

@@ -166,6 +166,7 @@ class BlockReducer {
 }  // namespace
 
 void reduce_in_stages(const Stages& stages, const ReduceArgs& args) {
+  if (args.saved != nullptr) std::memcpy(args.saved, args.output, args.count * stages.item_bytes);
   BlockReducer(stages, args).reduce();
 }
 

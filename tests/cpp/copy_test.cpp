@@ -23,7 +23,24 @@ TEST(StreamBytes, CopiesJustItsRangeAtEveryAlignment) {
   }
 }
 
-TEST(CopyBoth, CopiesJustItsRangesWhateverTheirAlignments) {
+TEST(CopyAndStream, FillsBothTargetsWhateverTheirAlignments) {
+  std::vector<std::byte> source(1000);
+  for (std::size_t at = 0; at < source.size(); ++at)
+    source[at] = static_cast<std::byte>(at % 251 + 1);
+  for (std::size_t offset = 0; offset < 70; ++offset) {
+    for (const std::size_t bytes : {0, 127, 128, 129, 333}) {
+      std::vector<std::byte> copied(source.size());
+      std::vector<std::byte> expected = copied;
+      const std::size_t second = 500 + offset * 7 % 64;
+      for (const std::size_t target : {offset, second})
+        std::copy_n(source.data() + 3, bytes, expected.data() + target);
+      copy_and_stream(copied.data() + offset, copied.data() + second, source.data() + 3, bytes);
+      ASSERT_TRUE(copied == expected) << bytes << " bytes at " << offset << " and " << second;
+    }
+  }
+}
+
+TEST(StreamBoth, CopiesJustItsRangesWhateverTheirAlignments) {
   std::vector<std::byte> source(1000);
   for (std::size_t at = 0; at < source.size(); ++at)
     source[at] = static_cast<std::byte>(at % 251 + 1);
@@ -35,8 +52,8 @@ TEST(CopyBoth, CopiesJustItsRangesWhateverTheirAlignments) {
       const std::size_t second = 500 + offset * 7 % 64;
       std::copy_n(source.data() + 3, bytes, expected.data() + first);
       std::copy_n(source.data() + 600, bytes, expected.data() + second);
-      copy_both({copied.data() + first, source.data() + 3},
-                {copied.data() + second, source.data() + 600}, bytes, offset % 2 == 0);
+      stream_both({copied.data() + first, source.data() + 3},
+                  {copied.data() + second, source.data() + 600}, bytes);
       ASSERT_TRUE(copied == expected) << bytes << " bytes at " << first << " and " << second;
     }
   }

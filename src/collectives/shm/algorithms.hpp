@@ -7,10 +7,9 @@ namespace closeranks::internal::shm {
 
 inline Task barrier(CollectiveContext& context) { co_await context.step(); }
 
-/// These three run all_reduce and reduce.
+/// These two run all_reduce and reduce.
 Task reduce_one_shot(CollectiveContext& context);
 Task reduce_two_shot(CollectiveContext& context);
-Task reduce_two_shot_pair(CollectiveContext& context);
 Task reduce_scatter(CollectiveContext& context);
 /// Also broadcast and gather, in which only the root has an input, or an output.
 Task all_gather(CollectiveContext& context);

@@ -2,7 +2,6 @@
 
 #include "collectives/shm/algorithms.hpp"
 #include "collectives/shm/lanes.hpp"
-#include "collectives/tuning.hpp"
 
 namespace closeranks::internal::shm {
 namespace {
@@ -18,32 +17,28 @@ void fill_outputs(CollectiveContext& context, std::size_t offset, std::size_t li
                   const Locate& locate) {
   const std::vector<Region>& outputs = context.outputs();
   const CopyEngine& copy_engine = context.copy_engine();
+  int delivered = context.rank();
   // The rank's own piece comes first, since another write may be to the input's memory.
   if (!context.inputs().empty() && !outputs.empty()) {
     const Region& input = own_of(context, context.inputs());
     const Region& own = own_of(context, outputs);
     const std::size_t bytes = input.clip(offset, limit);
-    const int peer = 1 - context.rank();
-    if (tuning::is_pair(outputs.size()) &&
-        copy_engine.copy_and_deliver(input, own, outputs[peer], offset, bytes,
-                                     locate(peer, bytes))) {
-      return;
+    const int next = (context.rank() + 1) % context.size();
+    if (outputs.size() > 1 && copy_engine.copy_and_deliver(input, own, outputs[next], offset, bytes,
+                                                           locate(next, bytes))) {
+      delivered = next;
+    } else {
+      copy_engine.copy(input, own, offset, bytes,
+                       context.slots().outbox(context.slots().capacity()));
     }
-    copy_engine.copy(input, own, offset, bytes, context.slots().outbox(context.slots().capacity()));
   }
   const bool from_root = context.call().traits().output == Form::array;
   for (int index = 0; index < std::ssize(outputs); ++index) {
     const int source = from_root ? context.call().root : index;
-    if (source == context.rank()) continue;
+    if (source == context.rank() || source == delivered) continue;
     const std::size_t bytes = outputs[index].clip(offset, limit);
     copy_engine.deliver(outputs[index], offset, bytes, locate(source, bytes));
   }
-}
-
-std::size_t bytes_per_step(const CollectiveContext& context) {
-  const std::size_t room = context.slots().capacity();
-  if (context.algorithm() != Algorithm::shm_pipelined_broadcast) return room;
-  return std::min(room, tuning::broadcast_piece(context.outputs()[0].bytes()));
 }
 
 }  // namespace
@@ -51,7 +46,7 @@ std::size_t bytes_per_step(const CollectiveContext& context) {
 Task all_gather(CollectiveContext& context) {
   Slots& slots = context.slots();
   const Call& call = context.call();
-  const std::size_t chunk = bytes_per_step(context);
+  const std::size_t chunk = slots.capacity();
   const bool has_readers = call.collective != Collective::gather || context.rank() != call.root;
 
   std::size_t offset = 0;

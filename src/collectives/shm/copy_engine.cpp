@@ -23,6 +23,15 @@ void CopyEngine::stage_together(const Region& input, std::size_t offset, std::si
   });
 }
 
+void CopyEngine::stage_and_save(const Region& input, std::size_t offset, std::size_t bytes,
+                                std::byte* slot, std::byte* saved) const {
+  if (bytes == 0) return;
+  const auto copy = [&](std::size_t start, std::size_t part) {
+    copy_and_stream(slot + start, saved + offset + start, input.at(offset + start), part);
+  };
+  threads_ == 1 ? copy(0, bytes) : ThreadPool::share(threads_, bytes, copy);
+}
+
 void CopyEngine::deliver_large(const Region& output, std::size_t offset, std::size_t bytes,
                                const std::byte* from) const {
   if (bytes == 0) return;
@@ -45,12 +54,12 @@ void CopyEngine::copy(const Region& input, const Region& output, std::size_t off
 bool CopyEngine::copy_and_deliver(const Region& input, const Region& copied,
                                   const Region& delivered, std::size_t offset, std::size_t bytes,
                                   const std::byte* from) const {
-  if (bytes < tuning::kSmallestDoubleCopy || threads_ != 1 || input.bytes() != delivered.bytes() ||
+  if (!streams_ || bytes == 0 || threads_ != 1 || input.bytes() != delivered.bytes() ||
       !input.contiguous() || !copied.contiguous() || !delivered.contiguous() ||
       input.same_as(copied) || input.same_as(delivered)) {
     return false;
   }
-  copy_both({copied.at(offset), input.at(offset)}, {delivered.at(offset), from}, bytes, streams_);
+  stream_both({copied.at(offset), input.at(offset)}, {delivered.at(offset), from}, bytes);
   return true;
 }
 
@@ -62,7 +71,8 @@ void CopyEngine::reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t
     std::array<const std::byte*, kMostSources> sources{};
     for (int rank = 0; rank < args.source_count; ++rank) sources[rank] = args.sources[rank] + start;
     kernel({sources.data(), args.source_count, part / item_size, args.output + start,
-            args.copy == nullptr ? nullptr : args.copy + start, args.factors});
+            args.copy == nullptr ? nullptr : args.copy + start, args.factors,
+            args.saved == nullptr ? nullptr : args.saved + start});
   });
 }
 

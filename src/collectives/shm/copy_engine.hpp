@@ -30,6 +30,9 @@ class CopyEngine {
   void stage(const Region& input, std::size_t offset, std::size_t bytes, std::byte* slot) const {
     threads_ == 1 ? input.read(offset, bytes, slot) : stage_together(input, offset, bytes, slot);
   }
+  /// For a contiguous input: also copies the range to the same offset from `saved`.
+  void stage_and_save(const Region& input, std::size_t offset, std::size_t bytes, std::byte* slot,
+                      std::byte* saved) const;
   void deliver(const Region& output, std::size_t offset, std::size_t bytes,
                const std::byte* from) const {
     threads_ == 1 && !streams_ ? output.write(offset, bytes, from)
@@ -38,7 +41,8 @@ class CopyEngine {
   /// To the same range of the output, through `scratch` if need be.
   void copy(const Region& input, const Region& output, std::size_t offset, std::size_t bytes,
             std::byte* scratch) const;
-  /// Does a copy() and a deliver() of the same range at once, or returns false if that is no gain.
+  /// Does a copy() and a deliver() of the same range at once, or returns false. Only streaming
+  /// gains by that: within the caches, two plain copies can be far faster.
   bool copy_and_deliver(const Region& input, const Region& copied, const Region& delivered,
                         std::size_t offset, std::size_t bytes, const std::byte* from) const;
   void reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t item_size) const;

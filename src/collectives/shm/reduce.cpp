@@ -13,6 +13,7 @@ struct Shard {
   const Region* output;  ///< Null if this rank does not want the result.
   std::size_t offset;
   std::size_t bytes;
+  std::byte* saved = nullptr;  ///< As from Buffers::room_to_save_input().
 };
 
 /// The kernel's arguments for each rank.
@@ -48,21 +49,22 @@ void reduce_shard(CollectiveContext& context, Operands& operands, const Shard& s
       shard.output != nullptr && shard.output->contiguous() && !copy_engine.streams();
   std::byte* dense = copy != nullptr ? copy : spare;
   const std::size_t item_size = first_array(context.call().input).item_size();
-  copy_engine.reduce(context.validated().kernel,
-                     {sources, context.size(), shard.bytes / item_size,
-                      direct ? shard.output->at(shard.offset) : dense, direct ? copy : nullptr,
-                      operands.factors.data()},
-                     item_size);
+  copy_engine.reduce(
+      context.validated().kernel,
+      {sources, context.size(), shard.bytes / item_size,
+       direct ? shard.output->at(shard.offset) : dense, direct ? copy : nullptr,
+       operands.factors.data(), shard.saved == nullptr ? nullptr : shard.saved + shard.offset},
+      item_size);
   if (shard.output != nullptr && !direct)
     copy_engine.deliver(*shard.output, shard.offset, shard.bytes, dense);
 }
 
-/// The width of each of `lanes` equal lanes, such that the last chunk of `bytes` is as full as the
-/// first. A short one would leave some ranks idle.
-std::size_t even_lane(const Slots& slots, std::size_t bytes, std::size_t lanes) {
-  const std::size_t most = lane_width(slots, slots.capacity(), lanes) * lanes;
-  const std::size_t shards = (bytes + most - 1) / most * lanes;
-  return lane_width(slots, (bytes + shards - 1) / shards, lanes);
+/// The size of a shard, such that the last chunk of `bytes` is as full as the first. A short one
+/// would leave some ranks idle.
+std::size_t even_shard(const Slots& slots, std::size_t bytes) {
+  const std::size_t most = Lanes(slots).width() * slots.size();
+  const std::size_t shards = (bytes + most - 1) / most * slots.size();
+  return (bytes + shards - 1) / shards;
 }
 
 const Region* output_if_any(const CollectiveContext& context) {
@@ -86,72 +88,52 @@ Task reduce_one_shot(CollectiveContext& context) {
   }
 }
 
-// The array goes through in chunks of one lane per rank, and rank r reduces lane r. One step
-// carries two things: in the lanes of the others, their raw shards of the next chunk; in the
-// rank's own lane, its reduced shard of the chunk before.
+// The array goes through in chunks of one shard for each rank. A rank stages the others' shards in
+// its slot, and each of them overwrites its shard there with the result. So a cache line crosses
+// between two cores twice, where a slot for results would make it four times.
 Task reduce_two_shot(CollectiveContext& context) {
   Operands& operands = Operands::of(context);
   Slots& slots = context.slots();
+  const CopyEngine& copy_engine = context.copy_engine();
   const Region& input = context.inputs()[0];
   const Region* output = output_if_any(context);
-  const auto ranks = static_cast<std::size_t>(context.size());
-  const auto me = static_cast<std::size_t>(context.rank());
-  const std::size_t lane = even_lane(slots, input.bytes(), ranks);
-  const std::size_t chunk = lane * ranks;
+  const int me = context.rank();
+  const Lanes lanes(slots, even_shard(slots, input.bytes()));
+  const std::size_t chunk = lanes.width() * context.size();
+  const auto for_each_peer = [&](const auto& visit) {
+    for (int turn = 1; turn < context.size(); ++turn) visit((me + turn) % context.size());
+  };
+  const bool to_all = context.call().collective == Collective::all_reduce;
+  const int first_reader = to_all ? (me + 1) % context.size() : context.call().root;
+  std::byte* const saved = context.buffers().room_to_save_input();
 
   for (std::size_t start = 0; start < input.bytes() + chunk; start += chunk) {
-    for (std::size_t rank = 0; rank < ranks; ++rank) {
-      const std::size_t offset = start + rank * lane;
-      if (rank != me)
-        context.copy_engine().stage(input, offset, input.clip(offset, lane),
-                                    slots.outbox(chunk) + rank * lane);
-    }
-    context.buffers().save_output(start + chunk);
-    co_await context.step();
-    const std::size_t own = start + me * lane;
-    reduce_shard(
-        context, operands, {input, output, own, input.clip(own, lane)},
-        [&](int rank) { return slots.inbox(rank, chunk) + me * lane; },
-        slots.outbox(chunk) + me * lane, slots.outbox(chunk) + me * lane);
-    if (start == 0 || output == nullptr) continue;
-    for (std::size_t rank = 0; rank < ranks; ++rank) {
-      if (rank == me) continue;
-      const std::size_t offset = start - chunk + rank * lane;
-      context.copy_engine().deliver(*output, offset, output->clip(offset, lane),
-                                    slots.inbox(static_cast<int>(rank), chunk) + rank * lane);
-    }
-  }
-}
-
-// Two ranks halve each chunk. A rank overwrites the peer's raw half, in the peer's slot, with the
-// result: a cache line then crosses between the cores twice, and not four times.
-Task reduce_two_shot_pair(CollectiveContext& context) {
-  Operands& operands = Operands::of(context);
-  Slots& slots = context.slots();
-  const Region& input = context.inputs()[0];
-  const Region* output = output_if_any(context);
-  const int peer = 1 - context.rank();
-  const std::size_t room = slots.capacity();
-  const std::size_t half = even_lane(slots, input.bytes(), 2);
-  const std::size_t own = context.rank() * half;
-  const std::size_t theirs = peer * half;
-
-  for (std::size_t start = 0; start < input.bytes() + 2 * half; start += 2 * half) {
-    context.copy_engine().stage(input, start + theirs, input.clip(start + theirs, half),
-                                slots.outbox(room));
-    context.buffers().save_output(start + 2 * half);
+    for_each_peer([&](int peer) {
+      const std::size_t offset = start + peer * lanes.width();
+      const std::size_t bytes = input.clip(offset, lanes.width());
+      saved == nullptr ? copy_engine.stage(input, offset, bytes, lanes.to(peer))
+                       : copy_engine.stage_and_save(input, offset, bytes, lanes.to(peer), saved);
+    });
+    if (saved == nullptr) context.buffers().save_output(start + chunk);
     co_await context.step();
     slots.keep_slots();
-    // The next outbox is the slot of the step before, which the peer has now finished with.
+    // The next outbox is the slot of the step before, in which the peers have left their results.
     if (start != 0 && output != nullptr) {
-      const std::size_t offset = start - 2 * half + theirs;
-      context.copy_engine().deliver(*output, offset, output->clip(offset, half),
-                                    slots.outbox(room));
+      for_each_peer([&](int peer) {
+        const std::size_t offset = start - chunk + peer * lanes.width();
+        copy_engine.deliver(*output, offset, output->clip(offset, lanes.width()), lanes.to(peer));
+      });
     }
-    reduce_shard(
-        context, operands, {input, output, start + own, input.clip(start + own, half)},
-        [&](int rank) { return slots.inbox(rank, room); }, slots.outbox(room),
-        const_cast<std::byte*>(slots.inbox(peer, room)));
+    const std::size_t own = start + me * lanes.width();
+    const Shard shard{input, output, own, input.clip(own, lanes.width()), saved};
+    const auto lane_of = [&](int peer) { return const_cast<std::byte*>(lanes.from(peer)); };
+    std::byte* const result = first_reader == me ? nullptr : lane_of(first_reader);
+    reduce_shard(context, operands, shard, lane_of, slots.outbox(slots.capacity()), result);
+    if (saved != nullptr) context.buffers().note_input_saved(start + chunk);
+    for_each_peer([&](int peer) {
+      if (to_all && peer != first_reader)
+        copy_engine.stage(Region(result, shard.bytes), 0, shard.bytes, lane_of(peer));
+    });
   }
 }
 

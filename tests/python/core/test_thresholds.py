@@ -23,7 +23,7 @@ MOST_ELEMENTS = 2**18
 ROUND_SIZES = [2**power for power in range(4, 18)] + [3 * 2**16, 3 * 2**17]
 
 # Each collective's algorithms, in the order of growing sizes.
-ON_THREE_RANKS = {
+ON_ONE_HOST = {
     "all_reduce": ["shm_one_shot", "shm_two_shot"],
     "reduce": ["shm_one_shot", "shm_two_shot"],
     "reduce_scatter": ["shm_reduce_scatter"],
@@ -32,11 +32,6 @@ ON_THREE_RANKS = {
     "gather": ["shm_all_gather"],
     "scatter": ["shm_all_to_all"],
     "all_to_all": ["shm_all_to_all"],
-}
-ON_TWO_RANKS = ON_THREE_RANKS | {
-    "all_reduce": ["shm_one_shot", "shm_two_shot_pair"],
-    "reduce": ["shm_one_shot", "shm_two_shot_pair"],
-    "broadcast": ["shm_broadcast", "shm_pipelined_broadcast"],
 }
 ON_THREE_HOSTS = {
     "all_reduce": ["bruck_inline", "hierarchical_all_reduce"],
@@ -134,7 +129,7 @@ def survey(size, transport):
 
 @pytest.mark.parametrize(
     ("size", "transport", "expected"),
-    [(2, "auto", ON_TWO_RANKS), (3, "auto", ON_THREE_RANKS), (3, "tcp", ON_THREE_HOSTS)],
+    [(2, "auto", ON_ONE_HOST), (3, "auto", ON_ONE_HOST), (3, "tcp", ON_THREE_HOSTS)],
 )
 def test_each_algorithm_is_right_on_both_sides_of_its_thresholds(size, transport, expected):
     found = survey(size, transport)
