@@ -1,6 +1,6 @@
 // A host program that forks three ranks, and joins them through an all-gather in shared memory.
 // With an argument, each rank gets a network namespace of its own.
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier)
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>

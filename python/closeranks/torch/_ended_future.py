@@ -1,5 +1,6 @@
 """The future of a call that ended before the program asked, which needs no worker to wait for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,25 +28,27 @@ class EndedFuture(_Future):  # type: ignore[misc]
         self.set_result(outputs)
         self._source = (call, outputs, communicator)
 
-    def for_callbacks(self) -> Any:
-        if self.promise is None and self.seen:
-            return completed(self._source[1], None)
+    def for_callbacks(self, attach: Callable[[Any], Any] = lambda future: future) -> Any:
+        """Call attach() with a future that the worker completes only afterwards."""
         call, outputs, communicator = self._source
+        if self.promise is None and self.seen:
+            return attach(completed(outputs, None))
         self.promise = self.promise or Promise(call, outputs)
+        attached = attach(self.promise.future)
         if not self.promise.watched:
             _callback_thread.settle_later(self.promise, communicator)
-        return self.promise.future
+        return attached
 
     def then(self, callback: Any) -> Any:
-        return self.for_callbacks().then(callback)
+        return self.for_callbacks(lambda future: future.then(callback))
 
     def add_done_callback(self, callback: Any) -> None:
-        self.for_callbacks().add_done_callback(callback)
+        self.for_callbacks(lambda future: future.add_done_callback(callback))
 
     def wait(self) -> Any:
         self.seen = True
-        return self.promise.future.wait() if self.promise else plain_value(self)
+        return self.for_callbacks().wait() if self.promise else plain_value(self)
 
     def done(self) -> Any:
         self.seen = True
-        return self.promise.future.done() if self.promise else True
+        return self.for_callbacks().done() if self.promise else True

@@ -52,7 +52,7 @@ std::vector<Call> borrow_pairs(const Call& model, BufferRefs& refs, const nb::li
     throw std::invalid_argument(
         internal::concat("got ", inputs.size(), " inputs but ", outputs.size(), " outputs"));
   }
-  if (inputs.size() == 0) throw std::invalid_argument("the list of tensors is empty");
+  if (inputs.empty()) throw std::invalid_argument("the list of tensors is empty");
   std::vector<Call> calls;
   calls.reserve(inputs.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {

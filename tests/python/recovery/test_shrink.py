@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
+import resource
 import signal
 import threading
 import time
@@ -446,3 +448,29 @@ def test_ranks_cannot_meet_twice_under_one_name():
             cr._native.join_by_peer_infos(cards, [0, 1], 7, 20)
 
     run_joined(2, body)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "op", "threads"),
+    [(2, "f4", "sum", "1"), (3, "f2", "avg", "1"), (3, "i2", "max", "1"), (2, "f8", "sum", "2")],
+)
+def test_a_large_call_that_fails_halfway_gives_its_input_back(size, dtype, op, threads):
+    count = 9 * 2**20 // np.dtype(dtype).itemsize + 3
+
+    def body(comm):
+        original = np.random.default_rng(comm.rank).integers(-999, 999, count).astype(dtype)
+        x = original.copy()
+        comm.barrier()
+        if comm.rank == size - 1:
+            protect = ctypes.CDLL(None).mprotect
+            page = ctypes.c_void_p(x[count // 2 :].ctypes.data & -4096)
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            assert protect(page, 4096, 0) == 0  # The rank crashes once the call gets here.
+        with pytest.raises(cr.RankFailure):
+            comm.all_reduce(x, op, out=x)
+        assert np.array_equal(x, original)
+
+    settings = ELASTIC | {"CLOSERANKS_THREADS": threads}
+    results = run_joined(size, body, env=settings, may_die=[size - 1])
+    assert results[-1].exit_code == -signal.SIGSEGV
