@@ -71,8 +71,8 @@ void fuzz_net_address(Script& script) {
   const std::string text(as_text(script.rest()));
   const NetAddress info = NetAddress::decode(text);
   require(info.addresses.size() * sizeof(IpAddress) < text.size());
-  for (const IpAddress& address : info.addresses) {
-    require(IpAddress::parse(address.text()) == address);
+  for (const OfferedAddress& offered : info.addresses) {
+    require(IpAddress::parse(offered.address.text()) == offered.address);
   }
 }
 

@@ -39,8 +39,8 @@ class Rank {
         segment_(Mapping(memory, 0), kGroup, topology_.local_rank(),
                  {topology_.host_ranks().size(), any_neighbour}),
         error_state_(group_, topology_, segment_, kTimeout),
-        queue_(group_, topology_, segment_, error_state_, Isa::portable),
-        p2p_(group_, topology_, segment_, error_state_) {}
+        queue_(group_, topology_, segment_, error_state_, Isa::portable, Sizing::of_process(1)),
+        p2p_(group_, topology_, segment_, error_state_, Sizing::of_process(1)) {}
 
   void start(const Plan& plan) {
     const int size = group_.size();

@@ -32,8 +32,8 @@ struct Scenario {
   int short_rank;
 };
 
-void PrintTo(const Scenario& scenario,
-             std::ostream* out) {  // NOLINT(readability-identifier-naming)
+// NOLINTNEXTLINE(readability-identifier-naming)
+void PrintTo(const Scenario& scenario, std::ostream* out) {
   *out << scenario.name << '_' << scenario.transport << (scenario.elastic ? "_elastic" : "")
        << "_rank" << scenario.short_rank;
 }

@@ -13,7 +13,7 @@ namespace {
 /// Writes are sorted by the magnitude of their length first, which bounds how far before an
 /// address a write can start and still cover it.
 struct PendingWrite {
-  auto operator<=>(const PendingWrite&) const = default;
+  auto operator<=>(const PendingWrite&) const = default;  // NOLINT(modernize-use-nullptr)
 
   int length_bits;
   Bounds bounds{};
