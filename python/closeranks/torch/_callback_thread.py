@@ -43,6 +43,9 @@ class _CallbackThread:
             self._promises[promise] = None
             self._ended.watch(promise.call, promise)
 
+    def has_promises(self) -> bool:
+        return bool(self._promises)
+
     def finish(self, seconds: float | None) -> None:
         give_up = None if seconds is None else time.monotonic() + seconds
         with self._lock:
@@ -148,6 +151,12 @@ def settle_later(promise: Promise, communicator: _native.Communicator) -> None:
     promise.orphaned = _halted
     thread = _threads.get(communicator)
     (thread or _threads.setdefault(communicator, _CallbackThread(communicator))).add(promise)
+
+
+def is_idle(communicator: _native.Communicator) -> bool:
+    """Whether all the futures that the worker has got are done, with their callbacks."""
+    thread = _threads.get(communicator)
+    return thread is None or not thread.has_promises()
 
 
 def finish(communicator: _native.Communicator, patient: bool = False) -> None:

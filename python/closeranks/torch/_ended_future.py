@@ -1,7 +1,8 @@
 """The future of a call that ended before the program asked, which needs no worker to wait for."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,11 +14,13 @@ _Future: Any = torch._C.Future
 
 
 class EndedFuture(_Future):  # type: ignore[misc]
-    """Callbacks still go to the worker, until the program has seen that the call has ended.
+    """Stands for a Promise that the worker gets only if a callback or a later future needs that.
 
-    On other ranks the call may be pending, and callbacks' collectives must come in one order.
+    On other ranks the call may be pending, and callbacks' collectives must come in one order. So
+    callbacks go to the worker until the program has seen the end, and no future overtakes another.
     """
 
+    latest: ClassVar[Callable[[], "EndedFuture | None"]] = staticmethod(lambda: None)
     promise: Promise | None = None
     seen = False
 
@@ -27,11 +30,18 @@ class EndedFuture(_Future):  # type: ignore[misc]
         _Future.__init__(self, [])
         self.set_result(outputs)
         self._source = (call, outputs, communicator)
+        EndedFuture.latest = weakref.ref(self)
+
+    @staticmethod
+    def enqueue_latest() -> None:
+        """Must precede the making of any other future."""
+        if (latest := EndedFuture.latest()) is not None and not latest.seen:
+            latest.for_callbacks()
 
     def for_callbacks(self, attach: Callable[[Any], Any] = lambda future: future) -> Any:
         """Call attach() with a future that the worker completes only afterwards."""
         call, outputs, communicator = self._source
-        if self.promise is None and self.seen:
+        if self.promise is None and (self.seen or _native.is_closed(communicator)):
             return attach(completed(outputs, None))
         self.promise = self.promise or Promise(call, outputs)
         attached = attach(self.promise.future)

@@ -97,17 +97,21 @@ class Work(dist.Work):
         if self._future is None:
             if self._call is None or self._seen_to_end or self._wait_before_future(self._call):
                 self._future = _futures.completed(self._outputs, self.exception())
-            elif self._call.done() and self._promise is None and self.exception() is None:
-                assert self._communicator is not None
-                self._future = EndedFuture(self._call, self._outputs, self._communicator)
             else:
-                assert self._communicator is not None
-                # A call has one listener, so a retry after a Ctrl-C must find the same promise.
-                self._promise = self._promise or _futures.Promise(self._call, self._outputs)
-                _callback_thread.settle_later(self._promise, self._communicator)
-                self._future = self._promise.future
+                self._future = self._future_in_turn(self._call)
         future: torch.futures.Future[list[Any]] = self._future
         return future
+
+    def _future_in_turn(self, call: _native.Work[Any]) -> Any:
+        assert self._communicator is not None
+        EndedFuture.enqueue_latest()
+        succeeded = self._promise is None and call.done() and self.exception() is None
+        if succeeded and _callback_thread.is_idle(self._communicator):
+            return EndedFuture(call, self._outputs, self._communicator)
+        # A call has one listener, so a retry after a Ctrl-C must find the same promise.
+        self._promise = self._promise or _futures.Promise(call, self._outputs)
+        _callback_thread.settle_later(self._promise, self._communicator)
+        return self._promise.future
 
     def _wait_before_future(self, call: _native.Work[Any]) -> bool:
         """True if it has waited for the call."""

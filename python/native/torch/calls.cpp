@@ -103,6 +103,7 @@ void bind_torch_calls(nb::module_& module) {
   module.def("wait_for_collectives",
              [](PyCommunicator& self) { without_gil([&] { self.core.wait_for_collectives(); }); });
   module.def("fault", fault);
+  module.def("is_closed", [](const PyCommunicator& self) { return self.core.closed(); });
   module.def("hosts", [](const PyCommunicator& self) { return self.core.hosts(); });
 }
 

@@ -274,6 +274,26 @@ def test_a_callback_runs_on_the_worker_until_the_program_has_seen_the_end():
     run_job(2, body, timeout=30)
 
 
+def test_the_future_of_an_ended_call_does_not_overtake_earlier_callbacks():
+    def body(rank):
+        def reduce_slowly(_future):
+            time.sleep(0.2)
+            dist.all_reduce(in_callback)
+
+        in_callback, in_program = values(rank, 4), 100 * values(rank, 4)
+        first, second = start_before_the_peer(rank, 2)
+        while rank == 1 and not second._call.done():
+            time.sleep(0.001)
+        first.get_future().then(reduce_slowly)
+        later = second.get_future()
+        release_the_peer(rank)
+        later.wait()
+        dist.all_reduce(in_program)
+        assert_equal([in_callback, in_program], [total(2, 4), 100 * total(2, 4)])
+
+    run_job(2, body, timeout=30)
+
+
 def test_transfers_end_in_any_order_on_threads_that_end_with_the_group():
     count = 300
 
