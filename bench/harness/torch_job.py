@@ -44,7 +44,14 @@ class Commands:
         if ALL_CPUS not in os.environ:
             cpus = ",".join(map(str, os.sched_getaffinity(0)))
             variables = {ALL_CPUS: cpus, "GLOO_SOCKET_IFNAME": "lo", "CLOSERANKS_REPLACE_GLOO": "0"}
-            sys.exit(run_job([sys.executable, *sys.argv], RANKS, environment=variables))
+            sys.exit(
+                run_job(
+                    [sys.executable, *sys.argv],
+                    RANKS,
+                    bind="BENCH_UNPINNED" not in os.environ,
+                    environment=variables,
+                )
+            )
         dist.init_process_group("closeranks")
         arguments.run(arguments)
         dist.destroy_process_group()

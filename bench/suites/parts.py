@@ -116,15 +116,16 @@ def bfloat16(plan: Plan) -> Findings:
 
 def busy(plan: Plan) -> Findings:
     targets, tables = [], []
-    for what, goal, condition, transport in (
-        ("busy host", 4, hosts.busy, "auto"),
-        ("busy host, TCP", 1.3, hosts.busy, "tcp"),
-        ("quota of one CPU", 1, hosts.quota_of_one_cpu, "auto"),
+    for what, goal, condition, variables in (
+        ("busy host", 4, hosts.busy, {}),
+        ("busy host, unpinned", 4, hosts.busy, {"BENCH_UNPINNED": "1"}),
+        ("busy host, TCP", 1.3, hosts.busy, {"CLOSERANKS_TRANSPORT": "tcp"}),
+        ("quota of one CPU", 1, hosts.quota_of_one_cpu, {}),
     ):
         title = f"{what}: Gloo / closeranks, lowest"
         try:
             with condition():
-                each = _compare(_torch_results(plan, "gloo", CLOSERANKS_TRANSPORT=transport))
+                each = _compare(_torch_results(plan, "gloo", **variables))
         except OSError as error:
             targets.append(Target(title, goal, {"warm": None}))
             tables.append(f"Not measured: {what} ({error}).")

@@ -1,5 +1,7 @@
 #include "base/spin_wait.hpp"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -12,6 +14,7 @@ constexpr Clock::duration kLongestUsefulWakeUp = tuning::kLongestSpin / tuning::
 
 /// A low quantile, since the slow wake-ups of a busy host say nothing about the cost of sleeping.
 std::atomic<Clock::duration> wake_up_time{kLongestUsefulWakeUp};
+std::atomic<TimePoint> no_yield_until{};
 
 }  // namespace
 
@@ -29,15 +32,31 @@ void SpinWait::read_clock() {
   read_at_ = now;
 }
 
-bool SpinWait::expire(bool yielding) {
+bool SpinWait::yield() {
+  // A woken thread goes before the program, whereas one that has yielded goes after.
+  if (role_ == Role::background) return false;
+  if (read_at_ == kNever) read_clock();
+  const TimePoint before = read_at_;
+  if (before < no_yield_until.load(std::memory_order_relaxed)) return false;
+  sched_yield();
+  read_clock();
+  // A stranger may have had the CPU. If it was a peer, a sleep costs little beside so long a turn.
+  if (const Clock::duration lost = read_at_ - before; lost >= tuning::kLongestSpin) {
+    const auto pause = std::min(tuning::kPausePerLongYield * lost, tuning::kLongestPauseInYielding);
+    no_yield_until.store(read_at_ + pause, std::memory_order_relaxed);
+  }
+  expired_ = read_at_ - started_ >= tuning::kLongestSpin;
+  return !expired_;
+}
+
+bool SpinWait::expire() {
   read_clock();
   const Clock::duration wake_up = wake_up_time.load(std::memory_order_relaxed);
   const Clock::duration worthwhile =
       role_ == Role::background
           ? std::max(tuning::kWakeUpsPerBackgroundSpin * wake_up, last_step_)
           : std::max(tuning::kWakeUpsPerSpin * wake_up, tuning::kStepsPerSpin * last_step_);
-  const Clock::duration spent = read_at_ - started_;
-  return expired_ = spent >= tuning::kLongestSpin || (!yielding && spent >= worthwhile);
+  return expired_ = read_at_ - started_ >= std::min(worthwhile, tuning::kLongestSpin);
 }
 
 void SpinWait::restart() {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sched.h>
-
 #include <cstdint>
 #include <utility>
 
@@ -30,21 +28,15 @@ class SpinWait {
   bool pause(bool peer_needs_cpu, const Ready& ready) {
     constexpr int kPollsPerClockReading = 16;
     if (expired_) return false;
-    if (peer_needs_cpu) {
-      // A woken thread goes before the program, whereas one that has yielded goes after.
-      if (role_ == Role::background) return false;
-      if (read_at_ == kNever) read_clock();
-      sched_yield();
-      return !expire(true);
-    }
+    if (peer_needs_cpu) return yield();
     for (int poll = 0; poll < kPollsPerClockReading; ++poll) {
       if (ready()) return true;
       cpu_relax();
     }
-    return !expire(false);
+    return !expire();
   }
-  /// Reads the clock. True if the time for spinning, or for yielding, is over.
-  bool expire(bool yielding = false);
+  /// Reads the clock. True if the time for spinning is over.
+  bool expire();
   /// The waiter has taken a step, and a new wait begins.
   void restart();
   /// The waiter has slept.
@@ -56,6 +48,7 @@ class SpinWait {
   static void record_wake_up(Clock::duration taken);
 
  private:
+  bool yield();
   void read_clock();
 
   Role role_;

@@ -22,6 +22,10 @@ inline constexpr int kStepsPerSpin = 4;
 /// The manual promises a millisecond, and a small call spins in the fast path and again after it.
 inline constexpr std::chrono::nanoseconds kLongestSpin = std::chrono::microseconds(500);
 
+/// After a yield that outlasts a spin, waiters sleep instead for this many times as long.
+inline constexpr int kPausePerLongYield = 8;
+inline constexpr std::chrono::nanoseconds kLongestPauseInYielding = std::chrono::milliseconds(50);
+
 // Slots and copy threads, in bytes.
 
 /// What one thread moves in a step. The second-level cache must hold slots, input and output.

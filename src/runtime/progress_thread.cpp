@@ -33,10 +33,11 @@ void ProgressThread::stop() {
   auto& self = per_process<ProgressThread>();
   self.thread_.stop([] { Endpoint::get().doorbell().ring(kProgressThread); });
   self.take_adopted();
-  self.sweep_at_ = kNever;
   self.polled_ = {};
   self.parked_.clear();
   self.entries_.clear();
+  const std::lock_guard lock(self.mutex_);
+  self.sweep_at_ = kNever;
 }
 
 // Most callers come back to wait before there is any work, so a wake-up would be wasted. If the
@@ -66,7 +67,7 @@ void ProgressThread::run_once(Doorbell& doorbell) {
                  std::min(sweep, parked_.empty() ? kNever : parked_.begin()->first));
 }
 
-/// Returns when the next call is due.
+/// Returns the time of the next sweep, if one is due.
 TimePoint ProgressThread::take_adopted() {
   const TimePoint now = Clock::now();
   std::unique_lock lock(mutex_);
