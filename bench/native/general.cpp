@@ -5,7 +5,7 @@
 namespace {
 
 [[gnu::constructor]] void choose_general_algorithms() {
-  closeranks::internal::tuning::pair_algorithms = false;
+  closeranks::internal::tuning::pairs_trade_slots = false;
 }
 
 }  // namespace

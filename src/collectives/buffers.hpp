@@ -44,7 +44,7 @@ class Buffers {
     if (staged_undo_ != nullptr) staged_undo_->save_promised(bytes);
   }
   /// Not null if the algorithm may instead save the input itself, in the passes that read it: each
-  /// byte at its own offset from here, which is aligned to 16 bytes.
+  /// byte at its own offset from here, which starts a cache line.
   std::byte* room_to_save_input() const {
     const bool in_place =
         staged_undo_ != nullptr && inputs_[0].contiguous() && inputs_[0].same_as(outputs_[0]);

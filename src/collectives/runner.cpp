@@ -18,7 +18,7 @@ CollectiveRunner::CollectiveRunner(Slots& slots, NetTransfers& net, const Topolo
                                    const std::vector<int>& members, Isa isa, bool elastic)
     : CollectiveContext(slots, net, topology, members, isa), elastic_(elastic) {
   // Across hosts, a link may still be sending from a slot after its step.
-  if (tuning::is_pair(size_) && !spans_hosts_) slots.trade_slots();
+  if (size_ == 2 && !spans_hosts_ && tuning::pairs_trade_slots) slots.trade_slots();
 }
 
 bool CollectiveRunner::begin(const ValidatedCall& validated, Undo* undo) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "base/system.hpp"
@@ -8,10 +9,9 @@
 // The thresholds of the collectives, in bytes unless they say otherwise. None changes a result.
 namespace closeranks::internal::tuning {
 
-/// Only a benchmark clears this, before init and on both ranks, to time the general algorithms.
-inline bool pair_algorithms = true;
-/// Whether the ranks of a host take the algorithms that serve exactly two.
-inline bool is_pair(std::size_t ranks) { return ranks == 2 && pair_algorithms; }
+/// Whether two ranks trade their slots, which is all that sets two ranks apart from more. Only a
+/// benchmark clears this, before init and on both ranks.
+inline bool pairs_trade_slots = true;
 
 // For select.cpp.
 
@@ -19,9 +19,7 @@ inline bool is_pair(std::size_t ranks) { return ranks == 2 && pair_algorithms; }
 inline constexpr std::size_t kLargestFastPath = 64 * kKiB;
 
 /// Up to here, one step in which every rank reduces the whole array is faster than two steps.
-inline std::size_t one_shot_limit(int ranks) {
-  return is_pair(ranks) ? 32 * kKiB : 16 * kKiB / ranks + 256;
-}
+constexpr std::size_t one_shot_limit(int ranks) { return 32 * kKiB / std::max(ranks - 1, 1) + 256; }
 
 /// An input that goes inline saves a round trip, but is sent to every host.
 inline constexpr std::size_t kLargestInlinePayload = 120 * kKiB;

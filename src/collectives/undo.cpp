@@ -26,7 +26,7 @@ class SharedRoom {
     return std::move(room_);
   }
   void offer(Bytes room) {
-    constexpr std::size_t kLargestKept = 256 << 20;
+    constexpr std::size_t kLargestKept = (256 << 20) + kCacheLine;
     const std::lock_guard lock(mutex_);
     if (room.size() > room_.size() && room.size() <= kLargestKept) room_.swap(room);
   }
@@ -60,13 +60,14 @@ void Undo::free_memory() {
 }
 
 void Undo::promise(const Region& region) {
-  reserve(region.bytes());
-  saved_.push_back({region, 0});
+  reserve(region.bytes() + kCacheLine);
+  used_ += -reinterpret_cast<std::uintptr_t>(copy_.data() + used_) % kCacheLine;
+  saved_.push_back({region, used_, 0});
 }
 
 void Undo::save_promised(std::size_t bytes) {
-  const auto& [region, done] = saved_.back();
-  region.read(done, region.clip(done, bytes - done), copy_.data() + used_);
+  const auto& [region, start, done] = saved_.back();
+  region.read(done, region.clip(done, bytes - done), copy_.data() + start + done);
   note_saved(bytes);
 }
 
@@ -79,9 +80,8 @@ void Undo::note_saved(std::size_t bytes) {
 
 void Undo::restore() {
   for (; !saved_.empty(); saved_.pop_back()) {
-    const auto& [region, bytes] = saved_.back();
-    used_ -= bytes;
-    region.write(0, bytes, copy_.data() + used_);
+    const auto& [region, start, bytes] = saved_.back();
+    region.write(0, bytes, copy_.data() + start);
   }
   forget();
 }

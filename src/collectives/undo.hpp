@@ -12,15 +12,17 @@ namespace closeranks::internal {
 class Undo {
  public:
   void save(const Region& region) {
-    promise(region);
+    reserve(region.bytes());
+    saved_.push_back({region, used_, 0});
     save_promised(region.bytes());
   }
   /// save() in stages, for an algorithm that has each stage in its cache anyway. promise() makes
-  /// room, and save_promised() extends the copy to the region's first `bytes`.
+  /// room that starts a cache line, and save_promised() extends the copy to the region's first
+  /// `bytes`.
   void promise(const Region& region);
   void save_promised(std::size_t bytes);
-  /// For a caller that writes the promised copy itself. Null if other saves have misaligned it.
-  std::byte* promised_room() { return used_ % 16 == 0 ? copy_.data() + used_ : nullptr; }
+  /// For a caller that writes the promised copy itself.
+  std::byte* promised_room() { return copy_.data() + saved_.back().start; }
   /// That caller has extended the copy to the region's first `bytes`.
   void note_saved(std::size_t bytes);
   /// Puts everything back as it was before it was first saved.
@@ -38,6 +40,7 @@ class Undo {
  private:
   struct Saved {
     Region region;
+    std::size_t start;  ///< In `copy_`.
     std::size_t bytes;
   };
 
