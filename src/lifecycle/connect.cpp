@@ -17,14 +17,21 @@
 namespace closeranks::internal {
 namespace {
 
+std::uint64_t key_check_of(const Address& address) {
+  const Digest digest = hmac_sha256(bytes_of(Endpoint::get().key_of(address)), "check");
+  return Reader(std::as_bytes(std::span(digest))).get<std::uint64_t>();
+}
+
 void place_ranks(Group& group, const std::vector<PeerInfo>& infos) {
   const PeerInfo& mine = infos[group.rank];
   std::map<std::uint64_t, int> machines;
   for (int rank = 0; rank < group.size(); ++rank) {
     const PeerInfo& info = infos[rank];
     if (info.shared_memory != mine.shared_memory || info.fabric != mine.fabric) {
-      throw_unfit(group, rank, "has another CLOSERANKS_TRANSPORT than this rank");
+      throw_unfit(group, rank, concat("has another CLOSERANKS_TRANSPORT than rank ", group.rank));
     }
+    if (are_neighbours(mine, info) && info.key_check != key_check_of(info.address))
+      throw_unfit(group, rank, concat("has another CLOSERANKS_JOB than rank ", group.rank));
     group.machines.push_back(machines.emplace(info.address.host, rank).first->second);
     group.hosts.push_back(mine.shared_memory != 0 ? group.machines.back() : rank);
   }
@@ -59,7 +66,9 @@ void link_remote_ranks(Group& group, const std::vector<PeerInfo>& infos,
 
 PeerInfo own_peer_info(const Settings& settings) {
   if (settings.fabric == Fabric::ucx) start_ucx();
-  return {0, random_word(), settings.shared_memory, settings.fabric, 0, Endpoint::get().address()};
+  const Address& address = Endpoint::get().address();
+  return {0, random_word(), settings.shared_memory, settings.fabric,
+          0, address,       key_check_of(address)};
 }
 
 NetAddress own_net_address(const Settings& settings) {

@@ -23,6 +23,7 @@ struct PeerInfo {
   Fabric fabric;
   std::uint64_t elastic;
   Address address;
+  std::uint64_t key_check;  ///< Tells a neighbour with another CLOSERANKS_JOB from a dead one.
 };
 
 /// Exchanged in a second round, and only if the job needs the network.

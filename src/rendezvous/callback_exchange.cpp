@@ -58,7 +58,7 @@ std::vector<std::string> CallbackExchange::run_round(const std::string& payload)
         block.rank != rank) {
       throw Error(concat("init: entry ", rank, " from all_gather is not what rank ", rank,
                          " passed; all_gather must give every rank's bytes, in the order of the "
-                         "ranks given to init"));
+                         "ranks given to init, and no two may give the same"));
     }
     if (block.size != size_) {
       throw Error(concat("init: rank ", rank, " expects ", block.size, " ranks, not ", size_),

@@ -85,6 +85,17 @@ def test_a_failure_of_one_rank_reaches_all_and_they_can_try_again():
     run_ranks(3, body)
 
 
+def test_neighbours_with_different_secrets_are_told_so():
+    host = Host(2)
+
+    def body(rank):
+        os.environ["CLOSERANKS_JOB"] = f"secret {rank}"
+        with pytest.raises(cr.Error, match="another CLOSERANKS_JOB"):
+            cr.init(**host.arguments(rank))
+
+    run_ranks(2, body)
+
+
 def test_a_wrong_callback_or_argument_is_named():
     def interrupted(_):
         raise KeyboardInterrupt
