@@ -39,7 +39,10 @@ constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
 constexpr std::array kAcceleratorNames{"tpu", "ascend", "nvidia", "amd", "auto", "none"};
 constexpr std::array kTransportNames{"auto", "shm+tcp", "shm+ucx", "tcp", "ucx"};
 constexpr std::array kThreadCounts{"auto", "1", "2", "3", "4", "5", "6", "7", "8"};
-constexpr std::array kLogLevelNames{"warning", "info", "debug"};
+// The last two are NCCL_DEBUG's words for the first and the third.
+constexpr std::array kLogLevelNames{"warning", "info", "debug", "warn", "trace"};
+constexpr std::array kLogLevels{LogLevel::warning, LogLevel::info, LogLevel::debug,
+                                LogLevel::warning, LogLevel::debug};
 constexpr std::array kSwitchNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
 
 std::atomic<bool> gloo_replaced{false};
@@ -197,7 +200,7 @@ Settings read_settings() {
   static std::atomic<bool> names_checked{false};
   if (!names_checked.exchange(true)) warn_about_unknown_names();
   parse_accelerator_choice(environment_value(kAcceleratorSetting));
-  log_level = static_cast<LogLevel>(read_choice(kLog, kLogLevelNames).value_or(0));
+  log_level = kLogLevels.at(read_choice(kLog, kLogLevelNames).value_or(0));
   Settings settings;
   if (const auto isa = read_choice(kIsa, kIsaNames)) settings.isa = static_cast<Isa>(*isa);
   settings.job = environment_value(kJob).value_or("");

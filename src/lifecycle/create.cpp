@@ -122,7 +122,7 @@ std::shared_ptr<CommunicatorImpl> form(Group group, const Waiter& waiter, Second
   const bool leader_lost = group.lost(leader);
   const std::optional<Fault> announced = ControlThread::get().announced(group.id);
   group.tree->add(group);
-  log_new_epoch(group, predecessor != nullptr ? &predecessor->group() : nullptr, during);
+  log_new_epoch(group, predecessor, during);
   auto impl = CommunicatorImpl::make(std::move(group), std::move(segment), timeout, isa,
                                      std::make_unique<CommunicatorShare>());
   try {

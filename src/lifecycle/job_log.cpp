@@ -52,11 +52,15 @@ void log_start(const CommunicatorImpl& impl) {
            settings.threads ? " (CLOSERANKS_THREADS)" : " (by this rank's share of the cores)");
 }
 
-void log_new_epoch(const Group& group, const Group* before, const char* during) {
-  if (!logging(LogLevel::info) || !group.is_root || group.rank != 0 || before == nullptr) return;
+void log_new_epoch(const Group& group, CommunicatorImpl* predecessor, const char* during) {
+  if (!logging(LogLevel::info) || !group.is_root || group.rank != 0 || predecessor == nullptr)
+    return;
+  const Group* before = &predecessor->group();
+  const ErrorState& error_state = predecessor->error_state();
   log_line(LogLevel::info, "epoch ", group.id.epoch, ", after ", during, ", has ",
            spell_ranks(group.members), members_only_in(*before, group, "left"),
-           members_only_in(group, *before, "joined"));
+           members_only_in(group, *before, "joined"),
+           error_state.broken() ? concat(" (", error_state.fault().message, ")") : "");
 }
 
 }  // namespace closeranks::internal

@@ -22,7 +22,10 @@ CollectiveQueue::CollectiveQueue(const Group& group, const Topology& topology, S
       fast_path_(context_, segment.control_block, !log().traced()),
       watchdog_(error_state, control_block_, context_, net_),
       commit_(group, error_state),
-      oversubscribed_(sizing.oversubscribed) {
+      oversubscribed_(sizing.oversubscribed),
+      log_name_(group.is_root || !logging(LogLevel::debug)
+                    ? ""
+                    : concat(" in subgroup ", group.id.communicator % 10'000)) {
   context_.copy_engine().tune(sizing.stream_from, sizing.threads);
 }
 
@@ -170,7 +173,7 @@ bool CollectiveQueue::run_current() {
 void CollectiveQueue::log_algorithm(const CallRecord& record) {
   if (!logging(LogLevel::debug) || record.internal()) [[likely]]
     return;
-  write_log_line(LogLevel::debug, concat("rank ", context_.member(context_.rank()), ": ",
+  write_log_line(LogLevel::debug, concat("rank ", context_.member(context_.rank()), log_name_, ": ",
                                          record.text(), ": ", name_of(context_.algorithm())));
 }
 

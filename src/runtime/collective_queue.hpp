@@ -65,6 +65,7 @@ class CollectiveQueue final : public ProgressQueue {
   CollectiveWatchdog watchdog_;
   TwoPhaseCommit commit_;
   const bool oversubscribed_;
+  const std::string log_name_;  ///< Tells communicators apart in the log.
   CollectiveRequest* first_ = nullptr;
   CollectiveRequest* current_ = nullptr;  ///< The first, or a later one of its batch.
   CollectiveRequest* last_ = nullptr;

@@ -20,8 +20,9 @@ def two_calls(comm):
     comm.barrier(async_op=True).wait()
 
 
-def test_nothing_is_logged_by_default(capfd):
-    run_joined(2, two_calls)
+@pytest.mark.parametrize("level", ["", "WARN"])
+def test_nothing_is_logged_by_default(capfd, level):
+    run_joined(2, two_calls, env={"CLOSERANKS_LOG": level})
     assert capfd.readouterr().err == ""
 
 
@@ -53,7 +54,10 @@ def test_info_reports_a_change_of_members(capfd):
 
     with placed_on((), CLOSERANKS_LOG="info", CLOSERANKS_ELASTIC="1"):
         run_joined(3, body, may_die=[1])
-    assert re.fullmatch(r"epoch 1, after shrink, has .*; rank 1 left", lines_of(capfd, "INFO")[-1])
+    assert re.fullmatch(
+        r"epoch 1, after shrink, has .*; rank 1 left \(.*rank 1 died.*\)",
+        lines_of(capfd, "INFO")[-1],
+    )
 
 
 @pytest.mark.parametrize(
