@@ -1,4 +1,4 @@
-#   make bench             times beside all peers, and the speed targets (BENCH_ARGS=--help)
+#   make bench             times beside all peers, idle and busy, and the speed targets (BENCH_ARGS=--help)
 #   make bench-peers       only installs and builds the peers
 #   make bench-native      C++ beside the MPIs and a bare loop, at any size (BENCH_ARGS=--help)
 #   make bench-torch       torch.distributed beside Gloo (BENCH_ARGS='--max-size 1M')

@@ -1,4 +1,4 @@
-// closeranks through its public API. bench/recovery.py starts the ranks.
+// closeranks through its public API. bench/suites/recovery.py starts the ranks.
 
 #include "closeranks/closeranks.hpp"
 #include "recovery.hpp"

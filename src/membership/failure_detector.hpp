@@ -11,7 +11,7 @@ namespace closeranks::internal {
 
 using ProcessId = std::uint64_t;
 
-/// Tells which processes are dead or silent, from pings and their answers.
+/// Tells which processes are dead or silent, from heartbeats: pings and their answers.
 ///
 /// An answer is also a lease: a promise not to vote against the asker for the heartbeat limit. To
 /// learn of a death while holding the dead process's lease is to *witness* it. The witness knows

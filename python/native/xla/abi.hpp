@@ -5,8 +5,8 @@
 #include <cstdint>
 
 // The part of the C ABI of XLA's foreign function interface that a handler needs. It is declared
-// here so that the module builds without jaxlib; tests/python/xla_abi_check.hpp compares the two.
-// XLA may append fields to a struct, so each starts with its size.
+// here so that the module builds without jaxlib; tests/python/jax_adapter/xla_abi_check.hpp
+// compares the two. XLA may append fields to a struct, so each starts with its size.
 namespace closeranks::python::xla {
 
 inline constexpr int kMajorVersion = 0;

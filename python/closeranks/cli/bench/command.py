@@ -96,6 +96,10 @@ def _bench(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
         launched = arguments.ranks is None and _native.describe_launch()[2] > 1
     except ValueError as error:
         parser.error(str(error))
+    if launched and arguments.compare and "MASTER_ADDR" not in os.environ:
+        parser.error(
+            "--compare gloo needs a launcher that sets torch's variables, such as torchrun"
+        )
     ranks = 1 if launched else arguments.ranks or 2
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if max_size * ranks * _BUFFERS_PER_RANK > memory:

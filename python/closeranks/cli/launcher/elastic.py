@@ -32,7 +32,7 @@ class _Life:
 
     plan: RankPlan
     pid: int
-    member: int | None  # None: it still knocks
+    member: int | None  # None while the process waits to be admitted
     respawns: int = 0
     admitted_at: float = math.inf
     missed: bool = False  # a call of the others failed for want of it
@@ -211,7 +211,7 @@ class ElasticSupervisor(Supervisor):
         """How long `life` may stay once no member works on this host."""
         if not self._finished:
             if life.member is None and not life.spare:
-                return math.inf  # it was started to knock, and has a timeout of its own
+                return math.inf  # a newcomer has a timeout of its own
             if self._elasticity.members_elsewhere:
                 return self._grace.for_other_hosts
             if any(other.belongs for other in self._lives.values()):

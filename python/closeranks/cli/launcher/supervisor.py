@@ -30,7 +30,7 @@ class GracePeriods(NamedTuple):
     after_signal: float = 30.0  # for ranks to obey a terminating signal; then SIGKILL
     after_job: float = 0.5  # for the ranks' helpers to tidy up; then SIGKILL
     # In an elastic job, once no member works on this host; then SIGKILL.
-    for_stragglers: float = 1.0  # for ranks that still knock, or are frozen and evicted
+    for_stragglers: float = 1.0  # for ranks that wait to be admitted, or are frozen and evicted
     for_other_hosts: float = 600.0  # for them, if the job may be going on elsewhere
     after_eviction: float = 1.0  # for a rank that is to be replaced to end; then SIGKILL
 
