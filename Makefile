@@ -5,7 +5,7 @@
 #   make test-clang, test-aarch64, test-install   Clang's warnings, Arm's bits, the packages
 #   make test-shortages   fails every allocation, thread and descriptor of a job in turn
 #   make test-experts   every MoE family of transformers, and pretrained Granite (2.7 GB)
-#   make chaos     1,200 random kills, freezes and partitions; needs root (CHAOS_ARGS=--help)
+#   make chaos     random kills, freezes, outages and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
 #   make soak      20 minutes of calls, kills and rejoins; needs root (SOAK_ARGS=--help)
 #   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)

@@ -46,8 +46,9 @@ inline constexpr std::size_t kSmallestCallForThreads = 8 * kMiB;
 
 // Within the algorithms for several hosts.
 
-/// Of an all_reduce, per rank: a round's result is then sent while it is still in the cache.
-inline constexpr std::size_t kBytesPerRound = kMiB;
+/// How many chunks are started before the first is finished. More would cover a longer round trip,
+/// but leave the cache.
+inline constexpr std::size_t kChunksAhead = 2;
 /// An all_reduce uses fewer owners if their pieces would be smaller, which saves messages.
 inline constexpr std::size_t kSmallestOwnedPiece = 8 * kKiB;
 /// Of one chunk of a reduce-scatter: the scratch memory in each direction, and one rank's piece.

@@ -1,6 +1,7 @@
 #include "control/control_thread.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "base/service_thread.hpp"
 #include "base/settings.hpp"
@@ -11,7 +12,7 @@ namespace {
 
 using News = Mailbox::Item::Kind;
 
-enum class Content : std::uint8_t { membership, payload, fault };
+enum class Content : std::uint8_t { membership, payload, fault, dial_request, death };
 
 constexpr std::chrono::microseconds kRetrySealing{200};
 constexpr std::chrono::milliseconds kRetrySending{10};
@@ -24,20 +25,26 @@ Bytes wrap(Content content, ByteSpan bytes) {
   return message;
 }
 
+Bytes about(Content content, ProcessId process, std::uint64_t number) {
+  const std::array words{process, number};
+  return wrap(content, std::as_bytes(std::span(words)));
+}
+
 }  // namespace
 
 void ControlThread::start() {
   heartbeat_limit_ = read_settings().heartbeat_limit;
   self_ = Endpoint::get().address().process;
   protocol_.emplace(std::chrono::duration_cast<Clock::duration>(heartbeat_limit_));
+  groups_.emplace(*protocol_);
   muted_ = false;
 }
 
 void ControlThread::stop() {
   Mailbox::get().take_all();
+  groups_.reset();
   protocol_.reset();
-  groups_.clear();
-  to_seal_.clear();
+  dial_requests_.clear();
   topics_.clear();
   unsent_.clear();
   ended_.clear();
@@ -105,40 +112,22 @@ void ControlThread::open(const Group& group, const std::weak_ptr<Client>& client
     }
   }
   post([=, this, id = group.id, elastic = group.elastic] {
-    GroupState& opened = open_group(id, participants, elastic);
-    opened.client = client;
-    if (const auto living = client.lock()) {
-      if (const auto fault = announced(id)) living->take_fault(*fault);
-      living->take_news(opened.recovery);
-    }
+    const auto living = client.lock();
+    if (const auto fault = announced(id); fault && living) living->take_fault(*fault);
+    groups_->open(id, participants, elastic, client);
     for (const ProcessId process : watched) protocol_->detector().watch(process, Clock::now());
   });
 }
 
-ControlThread::GroupState& ControlThread::open_group(GroupId group,
-                                                     const Participants& participants,
-                                                     bool elastic) {
-  const auto [entry, added] = groups_.try_emplace(group, GroupState{participants, elastic});
-  if (added) protocol_->open(group, participants, elastic);
-  return entry->second;
-}
-
 void ControlThread::close(GroupId group) {
   post([this, group] {
-    close_group(group);
-    const auto next = groups_.find(group.next());
-    if (next != groups_.end() && !next->second.client) close_group(group.next());
+    for (const GroupId closed : groups_->close(group)) {
+      topics_.erase(closed);
+      Endpoint::get().refuse_segment(closed);
+      const std::lock_guard lock(mutex_);
+      announced_.erase(closed);
+    }
   });
-}
-
-void ControlThread::close_group(GroupId group) {
-  protocol_->close(group);
-  groups_.erase(group);
-  to_seal_.erase(group);
-  topics_.erase(group);
-  Endpoint::get().refuse_segment(group);
-  const std::lock_guard lock(mutex_);
-  announced_.erase(group);
 }
 
 void ControlThread::subscribe(GroupId topic, std::weak_ptr<OobHandler> handler) {
@@ -168,8 +157,8 @@ std::optional<Fault> ControlThread::announced(GroupId group) {
 }
 
 void ControlThread::take_announcement(GroupId group, const Fault& fault) {
-  if (const auto open = groups_.find(group); open != groups_.end() && open->second.client) {
-    if (const auto client = open->second.client->lock()) client->take_fault(fault);
+  if (const auto client = groups_->client_of(group)) {
+    if (*client) static_cast<Client&>(**client).take_fault(fault);
   } else if (!protocol_->has_closed(group)) {
     const std::lock_guard lock(mutex_);
     announced_.emplace(group, fault);
@@ -210,22 +199,27 @@ TimePoint ControlThread::run_once() {
   const TimePoint now = Clock::now();
   for (const Mailbox::Item& item : items) take(item, now);
 
-  seal_all();
+  hear_links(now);
+  groups_->seal_all();
   const MembershipProtocol::Progress progress = protocol_->advance(now);
   for (const auto& [process, message] : progress.outgoing) {
     unsent_[process].push_back(wrap(Content::membership, message));
   }
   if (muted_) unsent_.clear();
-  // The messages go first, since the program may exit on the news.
+  // The messages go first, since the program may exit on the news. A neighbour that finds no
+  // backlog after this process's death knows that it has missed no `suspect`.
+  Endpoint::get().set_backlog(muted_ || !unsent_.empty());
   const bool all_sent = flush();
+  Endpoint::get().set_backlog(muted_ || !unsent_.empty());
   pass_on(progress);
   if (!progress.news.empty()) return now;
-  return std::min({progress.next, to_seal_.empty() ? kNever : now + kRetrySealing,
+  return std::min({progress.next, groups_->sealing() ? now + kRetrySealing : kNever,
                    all_sent ? kNever : now + kRetrySending});
 }
 
 void ControlThread::take(const Mailbox::Item& item, TimePoint now) {
   if (item.kind == News::linked) return protocol_->detector().watch(item.process, now);
+  if (item.kind == News::undialled) return request_dial(item.process, now);
   if (item.kind != News::message) return take_end(item.process, item.kind, now);
   try {
     on_control_message(item.process, item.message, now);
@@ -237,6 +231,11 @@ void ControlThread::take(const Mailbox::Item& item, TimePoint now) {
 void ControlThread::on_control_message(ProcessId sender, ByteSpan message, TimePoint now) {
   Reader reader(message);
   const auto content = reader.get<Content>();
+  if (content == Content::dial_request || content == Content::death) {
+    const auto [process, number] = reader.get<std::array<std::uint64_t, 2>>();
+    return content == Content::death ? take_word_of_death(process, number)
+                                     : take_dial_request(process, number, now);
+  }
   if (content == Content::fault) {
     const auto group = reader.get<GroupId>();
     return take_announcement(group, decode_fault(reader.rest()));
@@ -260,15 +259,75 @@ void ControlThread::on_control_message(ProcessId sender, ByteSpan message, TimeP
 
 void ControlThread::take_end(ProcessId process, News kind, TimePoint now) {
   FailureDetector& detector = protocol_->detector();
-  kind == News::died ? detector.learn_of_death(process, now) : detector.lose_touch(process);
+  if (kind == News::lost_touch) {
+    detector.lose_touch(process);
+  } else {
+    kind == News::died ? detector.learn_of_death(process, now)
+                       : detector.learn_of_last_message(process, now);
+    const auto request = dial_requests_.find(process);
+    if (request != dial_requests_.end()) take_word_of_death(process, request->second.number);
+  }
   if (ended_.emplace(process, kind).second) order_of_ends_.push_back(process);
   if (order_of_ends_.size() > kEndsRemembered) {
     protocol_->forget(order_of_ends_.front());
     ended_.erase(order_of_ends_.front());
+    dial_requests_.erase(order_of_ends_.front());
     order_of_ends_.pop_front();
   }
   const std::lock_guard lock(mutex_);
   routes_.erase(process);
+}
+
+// Pings and their answers may be queued behind data that is still moving.
+void ControlThread::hear_links(TimePoint now) {
+  if (now - links_heard_at_ < heartbeat_limit_ / 20) return;
+  links_heard_at_ = now;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [process, route] : routes_) {
+    if (route.link) protocol_->detector().hear(process, route.link->heard_at());
+  }
+}
+
+void ControlThread::request_dial(ProcessId process, TimePoint now) {
+  constexpr std::chrono::milliseconds kBetweenRequests{300};
+  const DialRequest& latest = dial_requests_[process];
+  if (now >= latest.seen_at + kBetweenRequests) take_dial_request(process, latest.number + 1, now);
+}
+
+// Some process cannot dial `process`. If `process` lives, it may be behind a firewall or NAT that
+// lets it dial out, and else those who had a connection to it know of its death.
+void ControlThread::take_dial_request(ProcessId process, std::uint64_t number, TimePoint now) {
+  DialRequest& latest = dial_requests_[process];
+  if (number <= latest.number) return;
+  latest.number = number;
+  latest.seen_at = now;
+  if (protocol_->detector().dead(process)) return take_word_of_death(process, number);
+  if (process != self_) return flood(about(Content::dial_request, process, number));
+  std::unique_lock lock(mutex_);
+  const auto routes = routes_;
+  lock.unlock();
+  for (const auto& [other, route] : routes) {
+    if (route.link) route.link->want();
+  }
+}
+
+// A link that is open has yet to deliver the last bytes, and finds out for itself.
+void ControlThread::take_word_of_death(ProcessId process, std::uint64_t number) {
+  DialRequest& latest = dial_requests_[process];
+  if (number <= latest.answered) return;
+  latest.answered = number;
+  flood(about(Content::death, process, number));
+  const auto route = route_to(process);
+  if (route && route->link && route->link->state() < Link::State::open) route->link->end(true);
+}
+
+void ControlThread::flood(const Bytes& message) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [process, route] : routes_) {
+    if (route.link ? route.link->state() == Link::State::open : process != self_) {
+      unsent_[process].push_back(message);
+    }
+  }
 }
 
 void ControlThread::deliver(Topic& topic) {
@@ -284,6 +343,9 @@ void ControlThread::deliver(Topic& topic) {
 }
 
 void ControlThread::pass_on(const MembershipProtocol::Progress& progress) {
+  for (const ProcessId process : progress.overdue) {
+    if (const auto route = route_to(process); route && route->link) route->link->note_overdue();
+  }
   for (const ProcessId process : progress.silence_changed) {
     if (const auto route = route_to(process))
       route->peer_liveness->silent = protocol_->detector().silent(process);
@@ -298,40 +360,18 @@ void ControlThread::pass_on(const MembershipProtocol::Progress& progress) {
 }
 
 void ControlThread::take_news(GroupId group, const RecoveryState& recovery) {
-  GroupState& current = groups_.at(group);
-  const Participants& participants = current.participants;
-  if (recovery.agreement_started && !current.recovery.agreement_started) to_seal_.insert(group);
-  current.recovery = recovery;
-  for (const ProcessId process : participants.processes) {
+  const FailureDetector& detector = protocol_->detector();
+  const TimePoint now = Clock::now();
+  for (const ProcessId process : groups_->participants_of(group).processes) {
     const auto route = route_to(process);
     // Another rank may have told of a death that no link of this one will show.
-    if (route && protocol_->detector().dead(process)) route->peer_liveness->silent = true;
-    if (route && route->peer && route->peer->dead()) take_end(process, News::died, Clock::now());
-  }
-  if (recovery.successor && !recovery.evicted) {
-    Participants next{};
-    for (const int rank : recovery.successor->members) {
-      if (rank == participants.rank) next.rank = next.size();
-      next.processes.push_back(participants.processes[rank]);
-      next.ids.push_back(participants.ids[rank]);
+    if (route && detector.dead(process)) route->peer_liveness->silent = true;
+    // Without a lease, only the Mailbox's later news can make this rank a witness.
+    if (route && route->peer && route->peer->dead() && detector.holds_lease(process, now)) {
+      take_end(process, News::died, now);
     }
-    open_group(group.next(), next, current.elastic);
   }
-  if (const auto client = current.client ? current.client->lock() : nullptr) {
-    client->take_news(recovery);
-  }
-}
-
-void ControlThread::seal_all() {
-  std::erase_if(to_seal_, [this](GroupId group) {
-    const auto& known = groups_.at(group).client;
-    const auto client = known ? known->lock() : nullptr;
-    // A client that has gone is about to close the group.
-    if (known && !client) return true;
-    const std::optional<std::uint64_t> prepared = client ? client->try_seal() : 0;
-    if (prepared) protocol_->seal(group, prepared);
-    return prepared.has_value();
-  });
+  groups_->take_news(group, recovery);
 }
 
 /// False if a peer had no room. Messages to a process that is not yet introduced just wait.

@@ -6,11 +6,10 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <vector>
 
 #include "control/group.hpp"
-#include "membership/membership_protocol.hpp"
+#include "membership/group_table.hpp"
 #include "transport/mailbox.hpp"
 #include "transport/shm/control_block.hpp"
 
@@ -23,13 +22,9 @@ namespace closeranks::internal {
 class ControlThread {
  public:
   /// A communicator, as the thread sees it.
-  class Client {
+  class Client : public GroupTable::Client {
    public:
-    virtual void take_news(const RecoveryState& recovery) = 0;
     virtual void take_fault(const Fault& fault) = 0;
-    /// Stops the communicator's collectives and says how many are prepared. Gives nothing if that
-    /// would block.
-    virtual std::optional<std::uint64_t> try_seal() = 0;
 
    protected:
     ~Client() = default;
@@ -83,13 +78,11 @@ class ControlThread {
     std::shared_ptr<Link> link;
   };
 
-  /// A group that is open in the membership protocol. A new epoch opens as soon as the members
-  /// agree on it, so the others never wait for a program that has stopped calling shrink().
-  struct GroupState {
-    Participants participants;
-    bool elastic;
-    std::optional<std::weak_ptr<Client>> client;
-    RecoveryState recovery;
+  /// The latest about one process. Requests are numbered, so that each is passed on only once.
+  struct DialRequest {
+    std::uint64_t number = 0;
+    std::uint64_t answered = 0;
+    TimePoint seen_at;
   };
 
   struct Topic {
@@ -109,9 +102,11 @@ class ControlThread {
   void deliver(Topic& topic);
   void pass_on(const MembershipProtocol::Progress& progress);
   void take_news(GroupId group, const RecoveryState& recovery);
-  GroupState& open_group(GroupId group, const Participants& participants, bool elastic);
-  void close_group(GroupId group);
-  void seal_all();
+  void hear_links(TimePoint now);
+  void request_dial(ProcessId process, TimePoint now);
+  void take_dial_request(ProcessId process, std::uint64_t number, TimePoint now);
+  void take_word_of_death(ProcessId process, std::uint64_t number);
+  void flood(const Bytes& message);
   bool flush();
   std::optional<PeerRoute> route_to(ProcessId process);
 
@@ -126,8 +121,9 @@ class ControlThread {
   // Only the thread uses the rest.
   std::optional<MembershipProtocol> protocol_;
   bool muted_ = false;
-  std::map<GroupId, GroupState> groups_;
-  std::set<GroupId> to_seal_;
+  std::optional<GroupTable> groups_;
+  TimePoint links_heard_at_;
+  std::map<ProcessId, DialRequest> dial_requests_;
   std::map<GroupId, Topic> topics_;
   std::map<ProcessId, std::deque<Bytes>> unsent_;
   /// The processes that ended last, in case one is introduced only after its end.

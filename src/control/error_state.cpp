@@ -75,8 +75,12 @@ bool ErrorState::has_left(int rank) const {
 
 std::string ErrorState::link_trouble(const std::vector<int>& ranks) const {
   for (const int rank : ranks) {
-    const std::string trouble = group_.links[rank] ? group_.links[rank]->trouble() : "";
-    if (!trouble.empty()) return concat(" (no link to rank ", rank, ": ", trouble, ")");
+    const auto& link = group_.links[rank];
+    const std::string trouble = link ? link->trouble() : "";
+    if (trouble.empty()) continue;
+    return link->description().empty()
+               ? concat(" (no link to rank ", rank, ": ", trouble, ")")
+               : concat(" (the link to rank ", rank, " is down: ", trouble, ")");
   }
   return "";
 }
@@ -108,7 +112,7 @@ void ErrorState::report_gone(const std::vector<int>& ranks, const char* during) 
   }
   // Silence may be this rank's own trouble, so only an agreement can blame others for it.
   std::vector<int> certain = ranks;
-  std::erase_if(certain, [this](int rank) { return !group_.ended(rank) && !has_left(rank); });
+  std::erase_if(certain, [this](int rank) { return !group_.died(rank) && !has_left(rank); });
   if (!certain.empty()) tell_launcher_of_loss(ids_of(certain));
   // A remote rank that failed because of another has said so before it went.
   if (const auto earlier = propagator_ ? propagator_->catch_up() : std::nullopt)
@@ -117,14 +121,15 @@ void ErrorState::report_gone(const std::vector<int>& ranks, const char* during) 
   std::vector<int> left;
   std::vector<int> silent;
   for (const int rank : ranks) {
-    (has_left(rank) ? left : group_.ended(rank) ? died : silent).push_back(rank);
+    (has_left(rank) ? left : group_.died(rank) ? died : silent).push_back(rank);
   }
   std::vector<std::string> causes;
   if (!died.empty()) {
     // A rank that closes says so only over the links that it has.
-    const std::string trouble = link_trouble(died);
-    causes.push_back(concat(name(died), " died or exited",
-                            trouble.empty() ? "" : ", or closed its last communicator", trouble));
+    const auto& link = group_.links[died.front()];
+    const bool untold = link && link->description().empty();
+    causes.push_back(
+        concat(name(died), " died or exited", untold ? ", or closed its last communicator" : ""));
   }
   if (!left.empty()) causes.push_back(concat(name(left), " closed the communicator"));
   if (!silent.empty()) {

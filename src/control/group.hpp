@@ -28,6 +28,7 @@ struct Group {
   bool ended(int rank) const {
     return links[rank] ? links[rank]->state() == Link::State::ended : peers[rank]->dead();
   }
+  bool died(int rank) const { return links[rank] ? links[rank]->died() : peers[rank]->dead(); }
   bool lost(int rank) const { return ended(rank) || liveness[rank]->silent.load(); }
   /// Throws std::invalid_argument for an id that is not a member's.
   int rank_of(int member) const;

@@ -186,7 +186,10 @@ class GrowOperation {
     }
 
     std::set<ProcessId> answered;
-    const auto out = [](const Group& pair) { return pair.size() == 0 || pair.ended(1); };
+    // A newcomer cannot dial instead, since it has yet to learn the members' addresses.
+    const auto out = [](const Group& pair) {
+      return pair.size() == 0 || pair.ended(1) || (pair.links[1] && pair.links[1]->unreachable());
+    };
     const auto fit = [&](const Group& pair) {
       return !out(pair) && answered.contains(pair.liveness[1]->process) &&
              pair.liveness[1]->has_answered.load();
@@ -254,6 +257,8 @@ std::shared_ptr<CommunicatorImpl> accept_grant(const JoinGrant& grant,
     locate(group, grant.infos, waiter);
   } catch (...) {
     ControlThread::get().close(grant.id);
+    // The others have left the old epoch, so a shrink() there would make a second job.
+    if (predecessor != nullptr) predecessor->error_state().membership().abstain();
     throw;
   }
   group.tree = std::move(tree);

@@ -58,6 +58,11 @@ void Agreement::consult_detector() {
     } else if (detector_.silent(process)) {
       demote(rank, MemberStatus::suspected);
     }
+    // A rank sends `suspect` before it votes against us, so its last messages do as well as a
+    // lease.
+    if (detector_.heard_to_the_end(process) && !voters_[rank].suspects_us) {
+      status_due_ |= !std::exchange(voters_[rank].witnessed, true);
+    }
   }
 }
 
@@ -77,6 +82,7 @@ void Agreement::receive(int sender, const AgreementMessage& message, TimePoint n
     // The sender will never claim to have witnessed our death, so its lease no longer binds us.
     demote(sender, MemberStatus::suspected);
     voters_[sender].lease_ends = {};
+    voters_[sender].suspects_us = true;
     return;
   }
   if (!in(sender)) return;

@@ -52,6 +52,7 @@ class Agreement {
   struct Voter {
     TimePoint lease_ends;  ///< While the voter is suspected and has not acknowledged that.
     bool witnessed = false;
+    bool suspects_us = false;
     // For the coordinator.
     std::optional<AgreementMessage> status;
     int status_view = 0;  ///< A view is known by its size, since one rank's views are nested.

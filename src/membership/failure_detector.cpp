@@ -29,8 +29,10 @@ void FailureDetector::unwatch(ProcessId process) {
   record.leased_until = record.ping_due = {};
 }
 
-void FailureDetector::hear(ProcessId process, TimePoint now) {
-  records_[process].quiet_since = now;
+void FailureDetector::hear(ProcessId process, TimePoint when) {
+  const auto found = records_.find(process);
+  if (found != records_.end())
+    found->second.quiet_since = std::max(found->second.quiet_since, when);
 }
 
 void FailureDetector::grant_lease(ProcessId process, TimePoint now) {
@@ -48,6 +50,11 @@ void FailureDetector::take_lease(ProcessId process, TimePoint asked, Clock::dura
 void FailureDetector::learn_of_death(ProcessId process, TimePoint now) {
   Record& record = records_[process];
   if (!std::exchange(record.dead, true)) record.witnessed = now < record.leased_until;
+}
+
+void FailureDetector::learn_of_last_message(ProcessId process, TimePoint now) {
+  learn_of_death(process, now);
+  records_[process].heard_to_the_end = true;
 }
 
 void FailureDetector::lose_touch(ProcessId process) { records_[process].out_of_touch = true; }
@@ -68,7 +75,7 @@ bool FailureDetector::any_fading(TimePoint now) const {
 
 FailureDetector::Beat FailureDetector::advance(TimePoint now) {
   excuse_own_freeze(now);
-  Beat beat{{}, {}, kNever};
+  Beat beat{.next = kNever};
   // Peers that went quiet together are reported together. A process that cannot receive would
   // otherwise report each peer as failed in turn, and so use up the others' quorum.
   const Clock::duration grace = any_fading(now) ? limit_ / 2 : Clock::duration();
@@ -86,6 +93,9 @@ FailureDetector::Beat FailureDetector::advance(TimePoint now) {
       if (now >= due && !record.silent) due += grace;
       silent = now >= due;
       if (!silent) beat.next = std::min({beat.next, due, now + beat_for(limit_)});
+      if (!silent && record.awaiting_answer && now >= record.quiet_since + beat_for(limit_)) {
+        beat.overdue.push_back(process);
+      }
     }
     if (std::exchange(record.silent, silent) != silent) beat.changed.push_back(process);
   }

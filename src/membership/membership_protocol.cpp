@@ -32,6 +32,8 @@ void MembershipProtocol::open(GroupId group, Participants participants, bool ela
   GroupRecord& record = groups_[group];
   record.participants = std::move(participants);
   record.elastic = elastic;
+  // The others may have been told that this rank will never vote here.
+  record.recovery.evicted = has_closed(group);
   active_.insert(group);
 }
 
@@ -99,6 +101,7 @@ MembershipProtocol::Progress MembershipProtocol::advance(TimePoint now) {
   const std::set<GroupId> active = std::exchange(active_, {});
   FailureDetector::Beat beat = detector_.advance(now);
   progress_.next = beat.next;
+  progress_.overdue = std::move(beat.overdue);
   progress_.silence_changed = std::move(beat.changed);
   for (const ProcessId process : beat.to_ping) {
     progress_.outgoing.push_back(
@@ -124,7 +127,9 @@ TimePoint MembershipProtocol::advance(GroupId group, GroupRecord& record, TimePo
     return next;
   }
   const bool has_successor = groups_.contains({group.communicator, group.epoch + 1});
-  if ((record.closed || record.recovery.evicted) && record.rounds[kMembers] && !has_successor) {
+  // A commit decision alone can lead to a next epoch, if it upholds a call of grow().
+  const bool has_agreed = record.rounds[kCommitRound] || record.rounds[kMembers];
+  if ((record.closed || record.recovery.evicted) && has_agreed && !has_successor) {
     close({group.communicator, group.epoch + 1});
   }
   if (record.closed) {

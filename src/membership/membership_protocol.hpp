@@ -69,6 +69,7 @@ class MembershipProtocol {
   struct Progress {
     std::vector<Outgoing> outgoing;
     std::vector<std::pair<GroupId, RecoveryState>> news;
+    std::vector<ProcessId> overdue;
     std::vector<ProcessId> silence_changed;
     std::vector<ProcessId> unneeded;  ///< No group that is open here has them any more.
     TimePoint next;

@@ -6,7 +6,7 @@
 namespace closeranks::internal {
 
 /// Raised whenever what ranks say to each other, or the layout of their shared memory, changes.
-inline constexpr std::uint64_t kProtocolVersion = 4;
+inline constexpr std::uint64_t kProtocolVersion = 5;
 
 /// One membership of one communicator.
 struct GroupId {

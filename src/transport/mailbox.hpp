@@ -19,7 +19,9 @@ class Mailbox {
     enum class Kind {
       message,
       linked,      ///< Its link has come into use.
+      undialled,   ///< Its link has never opened, and no dial gets through.
       died,        ///< The kernel of its host says so.
+      drained,     ///< It has died on this host, and all that it ever meant to send has come.
       lost_touch,  ///< Its link has ended, but it may be alive.
     };
 

@@ -28,11 +28,19 @@ LAYOUTS = {
         *[("aabb", "auto"), ("abcde", "auto"), ("aabbc", "auto"), ("abcd", "auto")],
         ("abab", "ucx"),
     ],
+    "outages": [
+        ("aabb", "auto"),
+        ("abc", "auto"),
+        ("ab", "auto"),
+        ("abca", "auto"),
+        ("aab", "tcp"),
+    ],
+    "cuts": [("aabb", "auto"), ("abc", "auto"), ("aabbc", "auto")],
 }
 # A death must be noticed without heartbeats, so for kills their limit is beyond the time limit.
-HEARTBEATS = {"kills": 100, "freezes": 0.5, "partitions": 0.5}
-FULL_COUNTS = {"kills": 1000, "freezes": 100, "partitions": 100}
-FAULTS_PER_JOB = {"kills": 50, "freezes": 20, "partitions": 20}
+HEARTBEATS = {"kills": 100, "freezes": 0.5, "partitions": 0.5, "outages": 1, "cuts": 0.5}
+FULL_COUNTS = {"kills": 1000, "freezes": 100, "partitions": 100, "outages": 500, "cuts": 100}
+FAULTS_PER_JOB = {"kills": 50, "freezes": 20, "partitions": 20, "outages": 25, "cuts": 10}
 
 
 def strike(job, kind, number, spared):
@@ -56,7 +64,7 @@ def run_job(kind, seed, count, *, elastic=True, until=()):
             for number in range(count):
                 # Sparing a rank from the start would soon spare every rank 0.
                 if number == count // (4 if kind == "freezes" else 2):
-                    survivor = job.ranks[0 if kind == "partitions" else -1]
+                    survivor = job.ranks[0 if kind in ("partitions", "cuts") else -1]
                 job.tally[f"{kind} on {letters} over {transport}"] += 1
                 strike(job, kind, number, survivor)
                 if any(defect in until for defect, _ in job.defects):

@@ -3,10 +3,12 @@
 None hits `spared`, who lives long enough to show leaks.
 """
 
+import contextlib
 import signal
 import time
 
 from chaos_rank import ACTIVITIES, IN_CALL, IN_GROW, IN_SHRINK
+from network_faults import DROP, PROHIBIT, RESET, firewall, reset_connections, unplugged
 
 _SECONDS_PER_BYTE = 4e-9
 
@@ -95,23 +97,21 @@ def freeze(job, rng, spared):
     _keep_silent(job, rng, kind, victims, lambda: _send(job, victims, signal.SIGCONT))
 
 
-def partition(job, rng, spared):
+def partition(job, rng, spared, verdict=DROP):
     side = rng.sample(job.hosts, rng.randrange(1, len(job.hosts)))
     sides = [
         [rank for rank in job.ranks if (rank.host in side) == among] for among in (True, False)
     ]
     losers, winners = sorted(sides, key=lambda ranks: (len(ranks), -ranks[0].id))
     if spared in losers:
-        return partition(job, rng, spared)
+        return partition(job, rng, spared, verdict)
     other_side = [host for host in job.hosts if host not in side]
     deafness = [(side, other_side), (other_side, side)][: rng.choice([1, 2])]
     kind = rng.choice(["healed early", "healed near the limit", *["healed after eviction"] * 2])
+    if kind == "healed early" and job.tally["cuts"]:
+        kind = "healed near the limit"
     job.tally["partition: one-way" if len(deafness) == 1 else "partition: two-way"] += 1
     job.tally["partition: a tie"] += len(losers) == len(winners)
-
-    def heal():
-        for host in (host for deaf, _ in deafness for host in deaf):
-            host.run("nft delete table inet chaos")
 
     _await_moment(job, rng, losers[0])
     job.suspects.update(rank.id for rank in losers)
@@ -119,25 +119,71 @@ def partition(job, rng, spared):
         # Connections recover one by one, which makes for cuts that have no two sides. One
         # membership and one outcome must still hold.
         job.suspects.update(rank.id for rank in winners)
-    for deaf, unheard in deafness:
-        for host in deaf:
-            _drop_all_from(host, unheard)
-    _count_activities(job, losers[:1], "cut off")
-    return _keep_silent(job, rng, kind, losers, heal)
+    with contextlib.ExitStack() as firewalls:
+        for deaf, unheard in deafness:
+            for host in deaf:
+                firewalls.enter_context(firewall(host, unheard, verdict))
+        _count_activities(job, losers[:1], "cut off")
+        return _keep_silent(job, rng, kind, losers, firewalls.close)
 
 
-def _drop_all_from(host, senders):
-    # Packets are dropped where they arrive, so that their sender sees no error.
-    rules = f"""
-        table inet chaos {{
-            chain input {{
-                type filter hook input priority 0
-                ip saddr {{ {", ".join(sender.ipv4 for sender in senders)} }} drop
-                ip6 saddr {{ {", ".join(sender.ipv6 for sender in senders)} }} drop
-            }}
-        }}
-    """
-    host.run("nft -f -", rules)
+def cut(job, rng, spared):
+    """A partition by firewalls that answer, so that each side sees the other refuse."""
+    verdict = rng.choice([RESET, RESET, PROHIBIT, DROP])
+    job.tally[f"cut: {verdict}"] += 1
+    partition(job, rng, spared, verdict)
+
+
+def outage(job, rng, spared):
+    """A fault that ends within 80% of the heartbeat limit must cost nothing but time."""
+    host, *others = rng.sample(job.hosts, len(job.hosts))
+    peers = others[: rng.randint(1, len(others))]
+    kind = rng.choice(["reset", "resets", "firewall", "firewall", "flap", "blackout"])
+    span = job.heartbeat * rng.choice([rng.uniform(0, 0.2), rng.uniform(0.2, 0.7)])
+    epoch = job.ranks[0].epoch
+    with contextlib.ExitStack() as scene:
+        if rng.random() < 0.25:
+            scene.enter_context(_between_calls(job))
+        else:
+            _await_moment(job, rng, job.ranks[0])
+        _count_activities(job, job.ranks[:1], "network failed")
+        start = time.monotonic()
+        with contextlib.ExitStack() as fault:
+            if kind == "firewall":
+                fault.enter_context(firewall(host, peers, rng.choice([RESET, PROHIBIT])))
+            elif kind == "blackout":
+                fault.enter_context(firewall(host, peers))
+                fault.enter_context(firewall(peers[0], [host]))
+            elif kind == "flap":
+                fault.enter_context(unplugged(host, others))
+            if kind.startswith("reset") or rng.random() < 0.25:
+                reset_connections(host, peers)
+            while kind != "reset" and time.monotonic() < start + span:
+                time.sleep(0.005)
+                if kind == "resets":
+                    reset_connections(host, peers)
+        # On a busy machine the tools that end a fault can be late.
+        if time.monotonic() > start + 0.8 * job.heartbeat:
+            job.suspects.update(rank.id for rank in job.ranks)
+            job.tally["outages"] -= 1
+            job.tally["outages that overran, and do not count"] += 1
+    job.tally[f"outage: {kind}"] += 1
+    _await_calm(job)
+    if not job.suspects and any(rank.epoch != epoch for rank in job.ranks):
+        job.defects.append(("failed call", f"after {kind} for {span:.2f} s: {job.ranks}"))
+    job.kill(rank for rank in job.ranks if rank.evicted)
+
+
+@contextlib.contextmanager
+def _between_calls(job):
+    steps = max(rank.state.good_steps for rank in job.ranks) + 3
+    for rank in job.ranks:
+        rank.state.rest_after = steps
+    job.wait_until(lambda: any(rank.state.good_steps >= steps for rank in job.ranks), "a rest")
+    time.sleep(0.01)
+    yield
+    for rank in job.ranks:
+        rank.state.rest_after = 0
 
 
 def _keep_silent(job, rng, kind, victims, end):
@@ -187,4 +233,4 @@ def _make_steps(job, ranks):
     return not changed()
 
 
-FAULTS = {"kills": kill, "freezes": freeze, "partitions": partition}
+FAULTS = {"kills": kill, "freezes": freeze, "partitions": partition, "outages": outage, "cuts": cut}

@@ -221,7 +221,7 @@ class Job(contextlib.ExitStack):
                 self._take_defect(survivor, "leak", f"{name}: {series}")
 
     def _await_descriptors(self, rank, most):
-        """Returns how many it has. A liveness probe may hold a socket for 3 s."""
+        """Returns how many it has. A dial to a lost rank holds sockets for a while."""
         deadline = time.monotonic() + 8
         while (count := len(os.listdir(f"/proc/{rank.process.pid}/fd"))) > most:
             if time.monotonic() > deadline:

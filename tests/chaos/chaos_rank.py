@@ -6,6 +6,7 @@ import mmap
 import os
 import random
 import signal
+import time
 import traceback
 import zlib
 from pathlib import Path
@@ -24,7 +25,10 @@ _SET_PARENT_DEATH_SIGNAL = 1
 class SharedState(ctypes.Structure):
     """Shared with the parent, which can thus read what a rank was doing when it was hit."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("activity", "epoch", "committed", "good_steps")]
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in ("activity", "epoch", "committed", "good_steps", "rest_after")
+    ]
 
     @classmethod
     def shared(cls):
@@ -83,6 +87,8 @@ class Rank:
         size = bytes_in_epoch(self._seed, comm.epoch)
         successor = comm
         while successor is comm:
+            while 0 < self._state.rest_after <= self._state.good_steps:
+                time.sleep(0.002)
             self._step(*plan_step(rng, comm, self._arena, size))
             if not self._error and not full and comm.elastic:
                 self._state.activity = IN_GROW

@@ -1,10 +1,11 @@
-"""Hosts that nftables cuts off from each other: one side goes on, and the other is evicted."""
+"""Hosts that nftables cuts off from each other. If that lasts, only one side goes on."""
 
 import pytest
 
 from chaos import run_job
 from clusters import missing
 from namespaces import Host, Unavailable
+from network_faults import RESET
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -29,3 +30,17 @@ def test_only_the_side_with_the_quorum_goes_on(seed, traits):
     assert job.defects == []
     assert job.tally["healed after eviction: some evicted"] > 0
     assert all(job.tally[f"partition: {trait}"] > 0 for trait in traits)
+
+
+def test_firewalls_that_reject_never_leave_two_jobs():
+    job = run_job("cuts", 1, 2)
+    assert job.defects == []
+    assert job.tally[f"cut: {RESET}"] > 0
+    assert job.tally["healed after eviction: some evicted"] > 0
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_brief_fault_of_the_network_costs_only_time(seed):
+    job = run_job("outages", seed, 5)
+    assert job.defects == []
+    assert job.tally["outages"] > 0

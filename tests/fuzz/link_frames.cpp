@@ -1,6 +1,6 @@
-// Two links joined by pipes. A script uses their channels, cuts the bytes into pieces, and forges
-// frames. Until it forges one, all must arrive intact. Memory is freed the moment that its channel
-// is done with it, so that the sanitizer sees any later use.
+// Two links joined by pipes. A script uses their channels, cuts the bytes into pieces, breaks
+// the connection, and forges frames. Until it forges one, all must arrive intact. Memory is freed
+// the moment that its channel is done with it, so that the sanitizer sees any later use.
 
 #include <list>
 #include <optional>
@@ -94,7 +94,7 @@ class LinkPair {
     const int side = choice % 2;
     const int index = choice / 2 % kChannels;
     User& user = sides_[side].users[index];
-    switch (script_.below(10)) {
+    switch (script_.below(12)) {
       case 0:
         return add_buffer(user, true);
       case 1:
@@ -110,6 +110,8 @@ class LinkPair {
         return forge(pipes_[side], index);
       case 6:
         return retire(sides_[side], group_of(index));
+      case 7:
+        return reconnect();
       default:
         poll(user);
     }
@@ -131,6 +133,7 @@ class LinkPair {
         if (user.abandoned || sender.abandoned) continue;
         require(user.channel->status().received == std::min(user.expected, sender.queued));
         require(user.messages_due.empty());
+        if (user.expected >= sender.queued) require(sender.channel->status().sent_all);
       }
     }
   }
@@ -139,6 +142,22 @@ class LinkPair {
   std::size_t moved() const {
     return pipes_[0].bytes.size() + pipes_[0].consumed + pipes_[1].bytes.size() +
            pipes_[1].consumed;
+  }
+
+  /// Each side may still read some of what was on its way.
+  void reconnect() {
+    for (Pipe& pipe : pipes_) {
+      pipe.bytes.resize(pipe.consumed + std::min(pipe.waiting(), script_.size()));
+      pipe.closed = true;
+      pipe.piece = SIZE_MAX;
+    }
+    for (Side& side : sides_) {
+      while (side.link->connection() != ConnectionState::down) side.link->pump();
+    }
+    for (Pipe& pipe : pipes_) pipe = {};
+    for (int side = 0; side < 2; ++side) {
+      sides_[side].link->attach(std::make_unique<PipeStream>(pipes_[side], pipes_[1 - side]));
+    }
   }
 
   void add_buffer(User& user, bool sends) {
@@ -197,8 +216,12 @@ class LinkPair {
   void forge(Pipe& pipe, int index) {
     forged_ = true;
     if (script_.flip()) return append(pipe.bytes, script_.take(script_.get()));
-    const FrameHeader header{static_cast<FrameHeader::Kind>(script_.below(4)), lane_of(index), 0,
-                             group_of(index), script_.get<std::uint64_t>()};
+    const FrameHeader header{static_cast<FrameHeader::Kind>(script_.below(5)),
+                             lane_of(index),
+                             0,
+                             group_of(index),
+                             script_.get<std::uint64_t>(),
+                             script_.size()};
     pipe.forge_frame(header, pattern(0, script_.size()));
   }
 

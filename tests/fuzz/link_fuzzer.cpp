@@ -21,8 +21,9 @@ void fuzz_handshake(Script& script) {
   using State = Handshake::State;
   const Digest key{1};
   const bool same_key = script.flip();
-  std::array sides{Handshake::of_dialler(key, 1, 2, script.flip() ? Fabric::tcp : Fabric::ucx),
-                   Handshake::of_listener(same_key ? key : Digest{2}, 2)};
+  std::array sides{
+      Handshake::of_dialler(key, 1, 2, script.flip() ? Fabric::tcp : Fabric::ucx, Purpose::data),
+      Handshake::of_listener(same_key ? key : Digest{2}, 2)};
   std::array<std::string, 2> said;
   std::array<std::string, 2> heard;
   for (int turn = 0; turn < 4; ++turn) {
@@ -44,7 +45,10 @@ void fuzz_handshake(Script& script) {
     }
     if (sides[hearer].state() == State::proved) {
       require(same_key && heard[hearer] == said[speaker]);
-      sides[hearer].answer();
+      sides[hearer].answer(script.get(), static_cast<Handshake::Decision>(script.below(3)));
+    }
+    if (hearer == 0 && sides[0].state() == State::decided) {
+      require(sides[0].decision() == sides[1].decision() && sides[0].number() == sides[1].number());
     }
     if (same_key && heard[0] == said[1] && heard[1] == said[0]) {
       require(sides[hearer].state() != State::failed);

@@ -49,6 +49,7 @@ class MembershipFuzzer {
       case 5:
         return protocol_.ask_to_shrink(group, draw_ranks(size_));
       case 6:
+        if (script_.flip()) return detector.learn_of_last_message(draw_peer(), now_);
         return detector.learn_of_death(draw_peer(), now_);
       case 7:
         return detector.lose_touch(draw_peer());

@@ -34,6 +34,7 @@ class PipeStream final : public Stream {
 
   std::size_t write(std::span<const iovec> parts) override {
     std::size_t moved = 0;
+    if (outgoing_.closed) return 0;
     for (const iovec& part : parts) {
       const std::size_t count = std::min(part.iov_len, outgoing_.piece - moved);
       append(outgoing_.bytes, {static_cast<const std::byte*>(part.iov_base), count});

@@ -1,4 +1,5 @@
-add_executable(closeranks_simulation epoch.cpp main.cpp network.cpp rank.cpp scenario.cpp world.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(closeranks_simulation ${sources})
 target_link_libraries(closeranks_simulation PRIVATE closeranks_internals)
 if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
   set_target_properties(closeranks_simulation PROPERTIES UNITY_BUILD ON)

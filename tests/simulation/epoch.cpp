@@ -10,6 +10,13 @@ Epoch::Epoch(Stage& stage, const std::vector<int>& processes) : stage_(stage) {
   for (const int process : processes) members.push_back({process});
 }
 
+std::vector<int> Epoch::processes() const {
+  std::vector<int> all;
+  all.reserve(members.size());
+  for (const Member& member : members) all.push_back(member.process);
+  return all;
+}
+
 // Data ignores partitions. That allows every order of events that a real network would, and more.
 Time Epoch::draw_learning_time() {
   return stage_.now + stage_.random.below(stage_.scenario.limit / 5);

@@ -44,7 +44,11 @@ class Epoch {
   /// A survivor takes so many calls to have succeeded, and the next to have failed.
   void settle(std::uint64_t succeeded);
 
+  std::vector<int> processes() const;
+
   std::vector<Member> members;
+  /// A member that the newcomer has not answered says so before it enters the call that would grow.
+  bool newcomer_unfit = false;
 
  private:
   void spread_news();

@@ -1,4 +1,5 @@
-// Runs the production membership code under simulated crashes, freezes and partitions.
+// Runs the production code of membership and links under simulated crashes, freezes, resets and
+// partitions.
 
 #include <getopt.h>
 

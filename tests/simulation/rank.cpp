@@ -5,8 +5,38 @@
 
 namespace closeranks::internal::simulation {
 
-Rank::Rank(Stage& stage, Group& group, MembershipProtocol& protocol, int process)
-    : stage_(stage), group_(group), protocol_(protocol), process_(process) {}
+void Group::record_successor(Stage& stage, std::uint64_t before,
+                             const std::vector<int>& processes) {
+  if (before + 1 < epochs.size()) {
+    return demand(epochs[before + 1].processes() == processes, "two memberships for one epoch");
+  }
+  stage.trace("epoch ", number, ".", before + 1, " has processes ", processes);
+  epochs.emplace_back(stage, processes);
+  Tally& tally = stage.tally;
+  tally.count(Path::epoch);
+  tally.count(Path::third_epoch, before >= 1);
+  tally.count(Path::sole_survivor, processes.size() == 1);
+  tally.count(Path::non_elastic_epoch, !plan.elastic);
+  tally.count(Path::second_group_epoch, number != 0);
+}
+
+Rank::Rank(Stage& stage, Group& group, const Control& control, int process)
+    : stage_(stage),
+      group_(group),
+      protocol_(control.protocol),
+      table_(control.table),
+      transport_(control.transport),
+      process_(process),
+      phase_(group.plan.newcomer == process ? Phase::joining : Phase::connecting) {}
+
+void Rank::take_grant(std::uint64_t epoch_number) {
+  if (phase_ == Phase::joining) {
+    epoch_number_ = epoch_number;
+    move_to(Phase::computing, soon());
+  } else if (epoch_ == nullptr && phase_ == Phase::out) {
+    table_.close({group_.number, epoch_number});
+  }
+}
 
 bool Rank::due(Time time) {
   if (stage_.now < time) stage_.wake(process_, time);
@@ -24,11 +54,15 @@ void Rank::move_to(Phase phase, Time not_before) {
 }
 
 void Rank::step(TimePoint clock) {
-  if (phase_ == Phase::out) return;
-  if (epoch_ == nullptr) open(clock);
-  if (recovery_.evicted) return leave_evicted();
+  if (phase_ == Phase::out || phase_ == Phase::joining) return;
+  clock_ = clock;
+  if (epoch_ == nullptr) open();
+  if (phase_ == Phase::shrinking && recovery().successor && !recovery().evicted) {
+    if (!std::exchange(saw_successor_, true)) not_before_ = soon();
+    if (due(not_before_)) go_on();
+  }
+  if (recovery().evicted) return leave_evicted();
   if (phase_ == Phase::connecting) connect();
-  if (phase_ == Phase::shrinking && recovery_.successor && due(not_before_)) go_on(clock);
   if (phase_ > Phase::connecting && phase_ < Phase::stopped) {
     while (run_call()) continue;
     if (seal_at_ == kForever && notices_fault()) {
@@ -40,26 +74,33 @@ void Rank::step(TimePoint clock) {
   if (phase_ != Phase::stopped && phase_ != Phase::shrinking) return;
   take_decision();
   if (group_.plan.elastic && commit_state_.in_doubt() && !took_decision_) return;
-  if (phase_ == Phase::stopped) {
+  if (recovery().decision && commit_state_.committed_by(*recovery().decision) &&
+      grows_in(committed_ + 1) && !epoch_->newcomer_unfit) {
+    stage_.tally.count(Path::grown_by_decision);
+    stage_.wake(process_, stage_.now);
+    grow();
+  } else if (phase_ == Phase::stopped) {
     if (due(std::max(not_before_, stage_.late_until[process_]))) ask_to_shrink();
-  } else if (stage_.scenario.exclusions && !recovery_.successor && due(deadline_)) {
+  } else if (stage_.scenario.exclusions && !recovery().successor && due(deadline_)) {
     ask_to_shrink();
   }
 }
 
-void Rank::open(TimePoint clock) {
+void Rank::open() {
   epoch_ = &group_.epochs[epoch_number_];
   Participants participants{};
   for (const Epoch::Member& member : epoch_->members) {
     if (member.process == process_) {
       rank_ = participants.rank = participants.size();
     } else {
-      protocol_.detector().watch(member.process, clock);
+      protocol_.detector().watch(member.process, clock_);
     }
     participants.processes.push_back(member.process);
     participants.ids.push_back(stage_.scenario.processes[member.process].id);
   }
-  protocol_.open(id(), std::move(participants), group_.plan.elastic);
+  communicator_ = std::make_shared<Communicator>();
+  table_.open(id(), participants, group_.plan.elastic, communicator_);
+  stage_.tally.count(Path::unclaimed_epoch_agreed, recovery().agreement_started);
   alerted_ = true;
 }
 
@@ -79,7 +120,7 @@ bool Rank::lost_a_member() const {
 }
 
 bool Rank::notices_fault() {
-  if (recovery_.agreement_started || (std::exchange(alerted_, false) && lost_a_member()))
+  if (recovery().agreement_started || (std::exchange(alerted_, false) && lost_a_member()))
     return true;
   // Across hosts, an elastic group has only the membership protocol to spread the word.
   const bool shares_faults = group_.plan.one_host || !group_.plan.elastic;
@@ -93,7 +134,11 @@ bool Rank::run_call() {
   const std::uint64_t call = committed_ + 1;
   const Time learns_at = epoch_->members[rank_].learns_at;
   if (phase_ == Phase::computing) {
-    if (!due(std::max(not_before_, stage_.late_until[process_]))) return false;
+    if (recovery().agreement_started || recovery().evicted ||
+        !due(std::max(not_before_, stage_.late_until[process_])) ||
+        (grows_in(call) && !probe_newcomer())) {
+      return false;
+    }
     phase_ = Phase::entered;
     deadline_ = stage_.now + stage_.scenario.processes[process_].call_timeout;
     epoch_->enter();
@@ -125,6 +170,7 @@ void Rank::commit() {
   commit_state_.commit();
   epoch_->commit(++committed_);
   move_to(Phase::computing, soon());
+  if (grows_in(committed_) && !epoch_->newcomer_unfit) grow();
 }
 
 void Rank::seal() {
@@ -138,24 +184,14 @@ void Rank::seal() {
   move_to(Phase::stopped, soon());
   if (!group_.plan.elastic) return;
   protocol_.start_agreement(id(), "fault");
-  protocol_.seal(id(), abstaining_ ? std::nullopt : std::optional(prepared));
+  if (abstaining_) protocol_.seal(id(), std::nullopt);
+  communicator_->sealed_count = prepared;
   stage_.tally.count(Path::abstained, abstaining_);
 }
 
-void Rank::hear(GroupId group, const RecoveryState& recovery) {
-  if (group.communicator == group_.number && group.epoch == epoch_number_) {
-    if (recovery.successor && !recovery_.successor && phase_ == Phase::shrinking) {
-      not_before_ = soon();
-    }
-    recovery_ = recovery;
-  }
-  // An agreement in any group may have brought word of a death.
-  alert();
-}
-
 void Rank::take_decision() {
-  if (!recovery_.decision || std::exchange(took_decision_, true)) return;
-  const bool upheld = commit_state_.committed_by(*recovery_.decision);
+  if (!recovery().decision || std::exchange(took_decision_, true)) return;
+  const bool upheld = commit_state_.committed_by(*recovery().decision);
   stage_.tally.count(upheld ? Path::doubt_upheld : Path::doubt_rolled_back,
                      commit_state_.in_doubt());
   epoch_->settle(committed_ + (upheld ? 1 : 0));
@@ -165,7 +201,7 @@ void Rank::ask_to_shrink() {
   Random& random = stage_.random;
   std::vector<int> excluded;
   if (stage_.scenario.exclusions && random.one_in(2)) {
-    excluded = recovery_.awaited;
+    excluded = recovery().awaited;
     std::erase_if(excluded, [this](int rank) {
       return stage_.late_until[epoch_->members[rank].process] <= stage_.now;
     });
@@ -183,31 +219,45 @@ void Rank::ask_to_shrink() {
   if (stage_.scenario.exclusions) stage_.wake(process_, deadline_);
 }
 
-void Rank::go_on(TimePoint clock) {
+void Rank::go_on() {
   take_decision();
   const GroupId old = id();
-  if (++epoch_number_ == group_.epochs.size()) {
-    std::vector<int> processes;
-    for (const int rank : recovery_.successor.value().members) {
-      processes.push_back(epoch_->members[rank].process);
-    }
-    stage_.trace("epoch ", group_.number, ".", epoch_number_, " has processes ", processes);
-    group_.epochs.emplace_back(stage_, processes);
-    Tally& tally = stage_.tally;
-    tally.count(Path::epoch);
-    tally.count(Path::third_epoch, epoch_number_ >= 2);
-    tally.count(Path::sole_survivor, processes.size() == 1);
-    tally.count(Path::non_elastic_epoch, !group_.plan.elastic);
-    tally.count(Path::second_group_epoch, group_.number != 0);
-  }
-  open(clock);
-  protocol_.close(old);
+  ++epoch_number_;
+  open();
+  table_.close(old);
   committed_ = 0;
   commit_state_ = {};
-  recovery_ = {};
-  took_decision_ = false;
-  seal_at_ = kForever;
+  took_decision_ = saw_successor_ = false;
+  seal_at_ = probe_until_ = kForever;
   move_to(Phase::computing, soon());
+}
+
+bool Rank::grows_in(std::uint64_t call) const {
+  return call == group_.plan.grow_call && epoch_number_ < group_.grown_epoch.value_or(UINT64_MAX);
+}
+
+/// False while it is too early to say whether the newcomer answers.
+bool Rank::probe_newcomer() {
+  const int newcomer = group_.plan.newcomer.value();
+  if (probe_until_ == kForever) {
+    probe_until_ = stage_.now + stage_.scenario.limit;
+    protocol_.detector().watch(newcomer, clock_);
+  }
+  if (protocol_.detector().has_answered(newcomer)) return true;
+  epoch_->newcomer_unfit |= due(probe_until_);
+  return stage_.now >= probe_until_;
+}
+
+void Rank::grow() {
+  std::vector<int> processes = epoch_->processes();
+  processes.push_back(group_.plan.newcomer.value());
+  stage_.tally.count(Path::grown_epoch, !group_.grown_epoch);
+  group_.grown_epoch = epoch_number_ + 1;
+  group_.record_successor(stage_, epoch_number_, processes);
+  Bytes grant{kGrant};
+  put(grant, epoch_number_ + 1);
+  transport_.send(processes.back(), grant, stage_.now);
+  go_on();
 }
 
 void Rank::leave_evicted() {
@@ -215,7 +265,7 @@ void Rank::leave_evicted() {
   const auto lacks_us = [this](const std::optional<Outcome>& outcome) {
     return outcome && !std::ranges::binary_search(outcome->members, rank_);
   };
-  const bool defeated = !lacks_us(recovery_.decision) && !lacks_us(recovery_.successor);
+  const bool defeated = !lacks_us(recovery().decision) && !lacks_us(recovery().successor);
   const bool by_request = abstaining_ || group_.excluded[process_];
   demand(by_request || group_.plan.fates[process_] != Fate::stays,
          "a rank was evicted without cause");
@@ -231,13 +281,14 @@ void Rank::leave_evicted() {
   evicted_ = true;
   phase_ = Phase::out;
   // Nobody may depend on an evicted rank to close.
-  if (stage_.random.one_in(2)) protocol_.close(id());
+  if (stage_.random.one_in(2)) table_.close(id());
 }
 
 void Rank::close() {
-  if (phase_ == Phase::out) return;
+  // A program cannot close in the middle of grow().
+  if (phase_ == Phase::out || (grows_in(committed_ + 1) && phase_ > Phase::computing)) return;
   stage_.trace("process ", process_, " closes ", group_.number, ".", epoch_number_);
-  protocol_.close(id());
+  if (phase_ != Phase::joining) table_.close(id());
   phase_ = Phase::out;
 }
 

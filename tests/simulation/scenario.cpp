@@ -17,7 +17,8 @@ class Playwright {
   Scenario write() {
     using enum Scenario::Theme;
     scenario_.theme = random_.among({chaos, chaos, chaos, chaos, chaos, coup, coup, deaths, deaths,
-                                     deaths, lateness, partition, job_freeze});
+                                     deaths, lateness, partition, job_freeze, outages});
+    if (random_.one_in(50)) scenario_.theme = death_in_pause;
     if ((size_ == 0 || size_ == 5) && random_.one_in(50)) {
       scenario_.theme = sleepers;
       size_ = 5;
@@ -46,6 +47,12 @@ class Playwright {
       case sleepers:
         write_sleepers();
         break;
+      case outages:
+        write_outages();
+        break;
+      case death_in_pause:
+        write_death_in_pause();
+        break;
     }
     return std::move(scenario_);
   }
@@ -63,10 +70,16 @@ class Playwright {
     const bool crowded = size_ > 16;
     scenario_.latency = crowded ? percent(1, 2) : percent(0, 5);
     scenario_.reaction = !crowded && random_.one_in(8) ? 0 : percent(2, 4);
-    scenario_.confirmation = percent(0, 30);
+    scenario_.confirmation = percent(0, 10);
     const bool same_limits = random_.one_in(2);
+    // Faults of the network spare the processes of one host, so a partition needs a host for each.
+    const bool alone =
+        scenario_.theme == Scenario::Theme::partition || (!crowded && random_.one_in(2));
+    const int hosts =
+        scenario_.theme == Scenario::Theme::death_in_pause ? 1 : random_.between(2, 3);
     for (const int id : random_.permutation(size_)) {
-      scenario_.processes.push_back({id, same_limits ? scenario_.limit : percent(100, 200),
+      const int host = alone && hosts > 1 ? id : random_.below(hosts);
+      scenario_.processes.push_back({id, host, same_limits ? scenario_.limit : percent(100, 200),
                                      percent(120, 250), percent(100, 100'000),
                                      random_.between<Time>(960, 1040)});
     }
@@ -126,16 +139,21 @@ class Playwright {
     scenario_.exclusions = random_.one_in(4);
     scenario_.exits = random_.one_in(2);
     if (random_.one_in(4)) scenario_.confirmation = percent(0, 200);
+    if (GroupPlan& job = scenario_.groups[0]; job.elastic && random_.one_in(3)) {
+      job.newcomer = job.processes.back();
+      job.processes.pop_back();
+      job.grow_call = random_.between(1, 4);
+    }
     for (int count = random_.between(1, 5); count > 0; --count) {
       using enum Fault::Kind;
       Fault& fault = add_at_random(
           random_.among({crash, crash, crash, crash, freeze, freeze, hold, hold, hold_one_way,
-                         hold_one_way, sever, sever, dawdle, abstain, close}));
+                         hold_one_way, sever, reset, reject, reject, dawdle, abstain, close}));
       fault.span = percent(10, 300);
       fault.loses_messages = random_.one_in(3);
       fault.unconfirmed = random_.one_in(8);
       if (fault.kind == freeze && random_.one_in(3)) fault.victims = divide().first;
-      if (fault.kind != hold && fault.kind != hold_one_way && fault.kind != sever) continue;
+      if (fault.kind < hold_one_way || fault.kind > reject) continue;
       std::tie(fault.victims, fault.others) = divide();
       // Those on neither side still reach both.
       if (fault.kind == sever || random_.one_in(2)) fault.victims.resize(1);
@@ -185,7 +203,7 @@ class Playwright {
 
   void write_partition() {
     add_prelude();
-    Fault& fault = add_at_random(Kind::hold);
+    Fault& fault = add_at_random(random_.among({Kind::hold, Kind::hold, Kind::reject}));
     if (fault.ambush) fault.ambush->strikes_sender = false;
     fault.span = kForever;
     std::tie(fault.victims, fault.others) = divide();
@@ -212,6 +230,30 @@ class Playwright {
     expect_all_to_stay();
   }
 
+  /// Each fault ends within 80% of the limit, and must cost nothing but time.
+  void write_outages() {
+    using enum Fault::Kind;
+    scenario_.latency = percent(0, 1) / 4;
+    scenario_.reaction = percent(0, 1) / 4;
+    Time delay = percent(10, 60);
+    for (int count = random_.between(1, 2); count > 0; --count) {
+      Fault& fault = add(random_.among({hold, hold_one_way, reset, reject, close_idle}), delay);
+      fault.span = fault.kind == reset || fault.kind == close_idle ? 0 : percent(50, 80);
+      std::tie(fault.victims, fault.others) = divide();
+      delay = fault.span + percent(25, 50);
+    }
+    add(dawdle, delay + scenario_.limit / 2);
+    expect_all_to_stay();
+  }
+
+  void write_death_in_pause() {
+    const Time span = percent(250, 1000);
+    add(Kind::freeze, percent(60, 100)).span = span;
+    scenario_.faults.back().victims = random_.permutation(size_);
+    add(Kind::crash, random_.below(span)).victims = divide().first;
+    expect_all_to_stay();
+  }
+
   /// Two of five freeze. The others go on, and then two or all three of them die without a word.
   /// The sleepers wake to be most of the living, and must not take that for a quorum.
   void write_sleepers() {
@@ -219,7 +261,7 @@ class Playwright {
     const std::vector<int> sleepers = {order[0], order[1]};
     scenario_.faults = {
         {Kind::freeze, percent(60, 100), 8 * scenario_.limit, sleepers},
-        {Kind::crash, 7 * scenario_.limit, 0, {order[2], order[3]}, {}, {}, true},
+        {Kind::crash, 7 * scenario_.limit, 0, {order[2], order[3]}, {}, {}, random_.one_in(2)},
     };
     if (random_.one_in(2)) {
       scenario_.faults.back().victims.push_back(order[4]);
@@ -240,14 +282,16 @@ class Playwright {
 Scenario draw_scenario(Random& random, int size) { return Playwright(random, size).write(); }
 
 const char* name_of(Scenario::Theme theme) {
-  constexpr std::array kNames = {"chaos",     "coup",       "deaths",  "lateness",
-                                 "partition", "job freeze", "sleepers"};
+  constexpr std::array kNames = {"chaos",    "coup",      "deaths",
+                                 "lateness", "partition", "job freeze",
+                                 "sleepers", "outages",   "death in a pause"};
   return kNames.at(static_cast<std::size_t>(theme));
 }
 
 const char* name_of(Fault::Kind kind) {
-  constexpr std::array kNames = {"crash", "freeze", "one-way hold", "hold",
-                                 "sever", "dawdle", "abstain",      "close"};
+  constexpr std::array kNames = {"crash",  "freeze",  "one-way hold", "hold",
+                                 "sever",  "reset",   "reject",       "idle close",
+                                 "dawdle", "abstain", "close"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

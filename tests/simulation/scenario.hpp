@@ -20,8 +20,11 @@ struct Fault {
     freeze,
     hold_one_way,  ///< Messages from the victims to the others wait, as in a partition.
     hold,          ///< In both directions.
-    sever,
-    dawdle,  ///< The program is late, but the membership protocol answers.
+    sever,         ///< Both ends give up the link, as for a fault of their own.
+    reset,
+    reject,      ///< A firewall resets all that goes from the victims to the others.
+    close_idle,  ///< A proxy closes the liveness connections.
+    dawdle,      ///< The program is late, but the membership protocol answers.
     abstain,
     close,
   };
@@ -51,10 +54,13 @@ struct GroupPlan {
   bool elastic;
   bool one_host;
   std::vector<Fate> fates;  ///< By process.
+  std::optional<int> newcomer;
+  std::uint64_t grow_call = 0;  ///< In each epoch, until the newcomer is admitted.
 };
 
 struct ProcessPlan {
   int id;
+  int host;
   Time heartbeat_limit;
   Time call_timeout;
   Time clock_offset;
@@ -70,7 +76,9 @@ struct Scenario {
     lateness,
     partition,
     job_freeze,
-    sleepers
+    sleepers,
+    outages,
+    death_in_pause,
   };
 
   int size() const { return static_cast<int>(processes.size()); }
@@ -79,7 +87,7 @@ struct Scenario {
   Time limit;               ///< The least heartbeat limit. The greatest is at most twice that.
   Time latency;             ///< The most that a message takes, unless its channel is slow.
   Time reaction;            ///< How long a process lets its work pile up.
-  Time confirmation;        ///< The most that news of a death takes.
+  Time confirmation;        ///< The most that a dying process takes to close its sockets.
   bool slow_channels;       ///< Some take a good part of the limit.
   bool exclusions = false;  ///< Ranks may exclude others when they shrink.
   bool exits = false;       ///< A process may exit once it is out of all its groups.

@@ -34,6 +34,16 @@ enum class Path : std::uint8_t {
   sleeper_defeated,
   non_elastic_epoch,
   second_group_epoch,
+  refusal,
+  link_resumed,
+  stalled_connection_replaced,
+  crossed_dials,
+  link_given_up,
+  outage_outlasted,
+  death_in_pause_survived,
+  grown_epoch,
+  grown_by_decision,
+  unclaimed_epoch_agreed,
 };
 
 inline constexpr std::array kPathNames = {
@@ -63,8 +73,18 @@ inline constexpr std::array kPathNames = {
     "sleepers defeated after the others went on",
     "later epochs of non-elastic groups",
     "later epochs of second groups",
+    "dials refused by a firewall",
+    "links resumed",
+    "stalled connections replaced",
+    "dials that crossed",
+    "links given up",
+    "jobs that outlasted their network's faults",
+    "jobs that went on after a death in a pause",
+    "epochs made by grow",
+    "grow calls upheld by a commit decision",
+    "agreements in epochs that a rank had yet to enter",
 };
-static_assert(kPathNames.size() == static_cast<std::size_t>(Path::second_group_epoch) + 1);
+static_assert(kPathNames.size() == static_cast<std::size_t>(Path::unclaimed_epoch_agreed) + 1);
 
 struct Tally {
   void count(Path path, bool reached = true) {

@@ -29,9 +29,16 @@ World::World(std::uint64_t seed, int size, Tally& tally, bool tracing)
   const Scenario& scenario = stage_.scenario;
   stage_.trace(name_of(scenario.theme), " among ", scenario.size(), " processes");
   for (const ProcessPlan& plan : scenario.processes) {
-    stage_.trace("process ", processes_.size(), " has id ", plan.id, " and a limit of ",
-                 plan.heartbeat_limit / 1000, " us");
-    processes_.emplace_back(plan);
+    stage_.trace("process ", processes_.size(), " on host ", plan.host, " has id ", plan.id,
+                 " and a limit of ", plan.heartbeat_limit / 1000, " us");
+    processes_.emplace_back(stage_, network_, static_cast<int>(processes_.size()));
+  }
+  for (const int one : scenario.groups[0].processes) {
+    for (const int other : scenario.groups[0].processes) {
+      if (one > other || network_.local(one, other)) continue;
+      LinkEnd::connect_at_once(*processes_[one].transport.end_to(other),
+                               *processes_[other].transport.end_to(one));
+    }
   }
   for (const GroupPlan& plan : scenario.groups) {
     groups_.push_back({groups_.size(), plan, {}, std::vector<bool>(scenario.size())});
@@ -39,8 +46,12 @@ World::World(std::uint64_t seed, int size, Tally& tally, bool tracing)
     group.epochs.emplace_back(stage_, plan.processes);
     stage_.trace("epoch ", group.number, ".0 has processes ", plan.processes,
                  plan.elastic ? ", elastic" : "", plan.one_host ? ", on one host" : "");
-    for (const int index : plan.processes) {
-      processes_[index].ranks.emplace_back(stage_, group, processes_[index].protocol, index);
+    std::vector<int> indices = plan.processes;
+    if (plan.newcomer) indices.push_back(*plan.newcomer);
+    for (const int index : indices) {
+      Process& process = processes_[index];
+      process.ranks.emplace_back(
+          stage_, group, Control{process.protocol, process.table, process.transport}, index);
     }
   }
 }
@@ -71,8 +82,19 @@ void World::run() {
   }
   Tally& tally = stage_.tally;
   tally.count(Path::job_thawed, scenario.theme == Scenario::Theme::job_freeze);
+  tally.count(Path::death_in_pause_survived, scenario.theme == Scenario::Theme::death_in_pause);
+  if (scenario.theme == Scenario::Theme::outages) {
+    for (const Group& group : groups_) demand(group.epochs.size() == 1, "an outage failed a call");
+    tally.count(Path::outage_outlasted);
+  }
   const auto recovery = static_cast<double>(stage_.now - calm_from_);
   tally.slowest_recovery = std::max(tally.slowest_recovery, recovery / scenario.limit);
+}
+
+bool World::cut_for_good(int one, int other) const {
+  const LinkEnd* end = processes_[one].transport.end_to(other);
+  return end != nullptr &&
+         (end->link().state() == Link::State::ended || network_.cut_for_good(one, other));
 }
 
 // All the living ranks that are still in make up one epoch, which works.
@@ -90,7 +112,7 @@ bool World::settled(const Group& group) const {
   if (present != last.size() || !last.worked_after(calm_from_)) return false;
   for (const Epoch::Member& one : last.members) {
     for (const Epoch::Member& other : last.members) {
-      if (network_.cut_for_good(one.process, other.process)) return false;
+      if (cut_for_good(one.process, other.process)) return false;
     }
   }
   return true;
@@ -104,12 +126,16 @@ void World::step(int index) {
   stage_.tally.count(Path::step);
 
   const TimePoint clock = process.clock(stage_.now);
-  network_.deliver(index,
-                   [&](const Network::Delivery& delivery) { take(process, delivery, clock); });
+  for (const Mailbox::Item& item : process.transport.receive(process.protocol.detector(), clock)) {
+    take(process, item, clock);
+  }
   for (Rank& rank : process.ranks) rank.step(clock);
+  process.table.seal_all();
   MembershipProtocol::Progress progress = process.protocol.advance(clock);
   stage_.wake(index, process.time_of(progress.next));
   spread_news(index, progress);
+  for (const ProcessId peer : progress.overdue)
+    process.transport.note_overdue(static_cast<int>(peer));
 
   const unsigned kinds_sent = inspect(index, progress.outgoing);
   const bool ambushed = springs_ambush(kinds_sent);
@@ -120,7 +146,7 @@ void World::step(int index) {
                        std::ranges::count(fault->victims, index) != 0;
   for (auto& [receiver, message] : progress.outgoing) {
     if (freezes && stage_.random.one_in(3)) departure = stage_.now + fault->span;
-    network_.send(index, static_cast<int>(receiver), std::move(message), departure);
+    process.transport.send(static_cast<int>(receiver), message, departure);
   }
   if (ambushed) inflict_next_fault();
   if (process.dead) {
@@ -129,29 +155,33 @@ void World::step(int index) {
     stage_.tally.count(
         Path::coordinator_died_deciding,
         (kinds_sent & bit(AgreementMessage::Kind::decide)) != 0 && !progress.news.empty());
-  } else if (stage_.scenario.exits && std::ranges::none_of(process.ranks, &Rank::epoch) &&
+  } else if (stage_.scenario.exits && std::ranges::all_of(process.ranks, &Rank::out) &&
              stage_.random.one_in(4)) {
     stage_.trace("process ", index, " exits");
     kill(index, false, true);
   }
 }
 
-void World::take(Process& process, const Network::Delivery& delivery, TimePoint clock) {
-  using Kind = Network::Delivery::Kind;
-  if (delivery.kind == Kind::message) {
+void World::take(Process& process, const Mailbox::Item& item, TimePoint clock) {
+  using Kind = Mailbox::Item::Kind;
+  if (item.kind == Kind::message) {
     stage_.tally.count(Path::message);
-    return process.protocol.receive(delivery.sender, delivery.message, clock);
+    if (item.message[0] != kGrant)
+      return process.protocol.receive(item.process, item.message, clock);
+    return process.ranks[0].take_grant(
+        Reader(ByteSpan(item.message).subspan(1)).get<std::uint64_t>());
   }
   FailureDetector& detector = process.protocol.detector();
-  if (delivery.kind == Kind::lost_touch) return detector.lose_touch(delivery.sender);
-  detector.learn_of_death(delivery.sender, clock);
-  stage_.trace("the process with id ", process.plan.id, " learns that process ", delivery.sender,
-               " died", detector.witnessed(delivery.sender) ? ", as a witness" : "");
+  if (item.kind == Kind::lost_touch) return detector.lose_touch(item.process);
+  detector.learn_of_death(item.process, clock);
+  if (item.kind == Kind::drained) detector.learn_of_last_message(item.process, clock);
+  stage_.trace("the process with id ", process.plan.id, " learns that process ", item.process,
+               " died", detector.witnessed(item.process) ? ", as a witness" : "");
   std::ranges::for_each(process.ranks, &Rank::alert);
 }
 
 void World::spread_news(int index, const MembershipProtocol::Progress& progress) {
-  std::vector<Rank>& ranks = processes_[index].ranks;
+  Process& process = processes_[index];
   for (const auto& [group, recovery] : progress.news) {
     Epoch& epoch = groups_.at(group.communicator).epochs.at(group.epoch);
     for (const Round round : {Round::commit, Round::members}) {
@@ -163,10 +193,18 @@ void World::spread_news(int index, const MembershipProtocol::Progress& progress)
                    ", committed ", outcome->committed);
       epoch.record(round, *outcome);
     }
-    for (Rank& rank : ranks) rank.hear(group, recovery);
+    if (recovery.successor && !recovery.evicted) {
+      std::vector<int> next;
+      for (const int rank : recovery.successor->members)
+        next.push_back(epoch.members[rank].process);
+      groups_.at(group.communicator).record_successor(stage_, group.epoch, next);
+    }
+    process.table.take_news(group, recovery);
   }
-  if (!progress.silence_changed.empty()) std::ranges::for_each(ranks, &Rank::alert);
-  if (!progress.news.empty() || !progress.silence_changed.empty()) stage_.wake(index, stage_.now);
+  // An agreement in any group may have brought word of a death.
+  if (progress.news.empty() && progress.silence_changed.empty()) return;
+  std::ranges::for_each(process.ranks, &Rank::alert);
+  stage_.wake(index, stage_.now);
 }
 
 unsigned World::inspect(int sender, const std::vector<MembershipProtocol::Outgoing>& outgoing) {
@@ -245,11 +283,11 @@ void World::inflict(const Fault& fault, int victim) {
     case Kind::hold_one_way:
     case Kind::hold:
     case Kind::sever:
+    case Kind::reset:
+    case Kind::reject:
+    case Kind::close_idle:
       for (const int other : fault.others) {
-        if (other == victim) continue;
-        network_.hold(victim, other, end);
-        if (fault.kind == Kind::hold) network_.hold(other, victim, end);
-        if (fault.kind == Kind::sever) network_.sever(victim, other);
+        if (!network_.local(victim, other)) disturb_link(fault, victim, other);
       }
       return disturb_until(end);
     case Kind::dawdle:
@@ -264,10 +302,38 @@ void World::inflict(const Fault& fault, int victim) {
   }
 }
 
+void World::disturb_link(const Fault& fault, int victim, int other) {
+  using Kind = Fault::Kind;
+  Random& random = stage_.random;
+  const Time end = stage_.now + fault.span;
+  for (const auto& [sender, receiver] : {std::pair(victim, other), std::pair(other, victim)}) {
+    LinkEnd& link_end = *processes_[sender].transport.end_to(receiver);
+    const bool first = sender == victim;
+    const bool alive = !processes_[sender].dead;
+    if (fault.kind == Kind::hold || (fault.kind == Kind::hold_one_way && first)) {
+      network_.hold(sender, receiver, end);
+    } else if (fault.kind == Kind::reject) {
+      network_.reject(sender, receiver, end);
+    } else if (fault.kind == Kind::sever) {
+      network_.hold(sender, receiver, kForever);
+      // An end that is never told has only the silence to go by.
+      if (alive && !random.one_in(4)) link_end.give_up();
+    } else if (fault.kind == Kind::reset && first && alive) {
+      link_end.reset(Purpose::data, random.one_in(2));
+      if (random.one_in(2)) link_end.reset(Purpose::liveness, random.one_in(2));
+    } else if (fault.kind == Kind::close_idle && first) {
+      link_end.close_liveness();
+    }
+    // A firewall that comes up may also reset the connections that it finds.
+    if (fault.kind == Kind::reject && alive && random.one_in(3))
+      link_end.reset(Purpose::liveness, true);
+  }
+}
+
 void World::kill(int index, bool loses_messages, bool confirmed) {
   if (std::exchange(processes_[index].dead, true)) return;
   stage_.tally.count(Path::crash);
-  network_.crash(index, loses_messages, confirmed);
+  processes_[index].transport.die(loses_messages, !confirmed);
 }
 
 void World::disturb_until(Time time) {

@@ -22,8 +22,10 @@ class World {
 
  private:
   struct Process {
-    explicit Process(const ProcessPlan& its_plan)
-        : plan(its_plan), protocol(Clock::duration(its_plan.heartbeat_limit)) {}
+    Process(Stage& stage, Network& network, int index)
+        : plan(stage.scenario.processes[index]),
+          protocol(Clock::duration(plan.heartbeat_limit)),
+          transport(stage, network, index) {}
 
     TimePoint clock(Time time) const;
     /// When its clock will first show `reading` or more.
@@ -31,13 +33,15 @@ class World {
 
     const ProcessPlan& plan;
     MembershipProtocol protocol;
+    GroupTable table{protocol};
+    Transport transport;
     std::vector<Rank> ranks;
     bool dead = false;
     Time frozen_until = 0;
   };
 
   void step(int index);
-  void take(Process& process, const Network::Delivery& delivery, TimePoint clock);
+  void take(Process& process, const Mailbox::Item& item, TimePoint clock);
   void spread_news(int index, const MembershipProtocol::Progress& progress);
   /// Returns a bit for each AgreementMessage::Kind in the mail.
   unsigned inspect(int sender, const std::vector<MembershipProtocol::Outgoing>& outgoing);
@@ -46,9 +50,11 @@ class World {
 
   void inflict_next_fault();
   void inflict(const Fault& fault, int victim);
+  void disturb_link(const Fault& fault, int victim, int other);
   void kill(int index, bool loses_messages, bool confirmed);
   void disturb_until(Time time);
 
+  bool cut_for_good(int one, int other) const;
   bool settled(const Group& group) const;
 
   Stage stage_;

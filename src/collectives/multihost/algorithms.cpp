@@ -1,8 +1,11 @@
 #include "collectives/multihost/algorithms.hpp"
 
 #include <algorithm>
+#include <list>
 
+#include "collectives/multihost/all_gather.hpp"
 #include "collectives/multihost/partials.hpp"
+#include "collectives/multihost/reduce_scatter.hpp"
 #include "collectives/tuning.hpp"
 
 namespace closeranks::internal {
@@ -13,6 +16,22 @@ std::vector<Region> split_evenly(const Region& whole, std::size_t ranks) {
   std::vector<Region> pieces(ranks);
   for (std::size_t rank = 0; rank < ranks; ++rank) pieces[rank] = whole.range(rank * piece, piece);
   return pieces;
+}
+
+Task reduce_scatterv(CollectiveContext& context, PartialFormat& partials,
+                     std::span<const Region> pieces, Region output) {
+  ReduceScatter reduction(context, partials, pieces, output);
+  for (std::size_t index = 0; index < reduction.chunks() + tuning::kChunksAhead; ++index) {
+    if (index < reduction.chunks()) co_await reduction.start(index);
+    if (index >= tuning::kChunksAhead) co_await reduction.finish(index - tuning::kChunksAhead);
+  }
+}
+
+Task all_gatherv(CollectiveContext& context, std::span<const Region> pieces, int fan_out,
+                 OverlappedWork overlapped) {
+  AllGather gather(context, {pieces.begin(), pieces.end()}, fan_out);
+  if (overlapped) overlapped();
+  co_await gather.finish();
 }
 
 namespace multihost {
@@ -30,17 +49,26 @@ void copy_own_piece(CollectiveContext& context) {
 
 }  // namespace
 
-// A round's result goes out while it is still in the cache, and comes back to memory that has just
-// been read.
+// One pipeline: a chunk's result goes out while it is still in the cache, and the partials of later
+// chunks keep the network busy for the round trip.
 Task all_reduce(CollectiveContext& context) {
-  const Region& input = context.inputs()[0];
-  const std::size_t round = tuning::kBytesPerRound * context.size();
-  for (std::size_t start = 0; start < input.bytes(); start += round) {
-    const std::vector<Region> inputs = split_evenly(input.range(start, round), context.size());
-    const std::vector<Region> outputs =
-        split_evenly(context.outputs()[0].range(start, round), context.size());
-    co_await reduce_scatterv(context, Partials::of(context), inputs, outputs[context.rank()]);
-    co_await all_gatherv(context, outputs, context.topology().hosts(), nullptr);
+  constexpr std::size_t kAhead = tuning::kChunksAhead;
+  const std::vector<Region> inputs = split_evenly(context.inputs()[0], context.size());
+  const std::vector<Region> outputs = split_evenly(context.outputs()[0], context.size());
+  ReduceScatter reduction(context, Partials::of(context), inputs, outputs[context.rank()]);
+  const std::size_t chunks = reduction.chunks();
+  std::list<AllGather> gathers;
+  for (std::size_t index = 0; index < chunks + 2 * kAhead; ++index) {
+    if (index < chunks) co_await reduction.start(index);
+    if (index >= kAhead && index < chunks + kAhead) {
+      co_await reduction.finish(index - kAhead);
+      std::vector<Region> results = outputs;
+      for (Region& piece : results) piece = reduction.part(index - kAhead, piece);
+      gathers.emplace_back(context, std::move(results), context.topology().hosts());
+    }
+    if (index < 2 * kAhead) continue;
+    co_await gathers.front().finish();
+    gathers.pop_front();
   }
 }
 

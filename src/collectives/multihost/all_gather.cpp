@@ -1,50 +1,41 @@
+#include "collectives/multihost/all_gather.hpp"
+
 #include <algorithm>
 
-#include "collectives/multihost/algorithms.hpp"
-
 namespace closeranks::internal {
-namespace {
 
-/// This host's edges in the tree that carries one rank's piece. That rank's host is the root.
-struct Relay {
-  Relay(const Topology& topology, int source, int fan_out) {
-    const int hosts = topology.hosts();
-    const auto proxy_at = [&](int node) {
-      return topology.proxy((topology.host_of(source) + node) % hosts, source);
-    };
-    const int node = (topology.own_host() + hosts - topology.host_of(source)) % hosts;
-    if (node != 0) from = proxy_at((node - 1) / fan_out);
-    for (int child = node * fan_out + 1; child <= (node + 1) * fan_out && child < hosts; ++child) {
-      to.push_back(proxy_at(child));
-    }
+AllGather::Relay::Relay(const Topology& topology, int source, int fan_out) {
+  const int hosts = topology.hosts();
+  const auto proxy_at = [&](int node) {
+    return topology.proxy((topology.host_of(source) + node) % hosts, source);
+  };
+  const int node = (topology.own_host() + hosts - topology.host_of(source)) % hosts;
+  if (node != 0) from = proxy_at((node - 1) / fan_out);
+  for (int child = node * fan_out + 1; child <= (node + 1) * fan_out && child < hosts; ++child) {
+    to.push_back(proxy_at(child));
   }
-
-  int from = -1;
-  std::vector<int> to;
-  std::uint64_t start = 0;  ///< Where the piece begins in the bytes that come from `from`.
-};
-
-}  // namespace
+}
 
 // A proxy receives a piece straight into its own output, and forwards the piece from there.
-Task all_gatherv(CollectiveContext& context, std::span<const Region> pieces, int fan_out,
-                 OverlappedWork overlapped) {
+AllGather::AllGather(CollectiveContext& context, std::vector<Region> pieces, int fan_out)
+    : context_(context), pieces_(std::move(pieces)) {
   const Topology& topology = context.topology();
-  NetTransfers& net = context.net();
-  Slots& slots = context.slots();
-  const auto own = static_cast<std::size_t>(topology.local_rank());
-  std::vector<Relay> relays;
-  for (const int source : topology.proxied()[own]) {
-    Relay& relay = relays.emplace_back(topology, source, fan_out);
-    const Region& piece = pieces[source];
+  for (const int source : topology.proxied()[topology.local_rank()]) {
+    Relay& relay = relays_.emplace_back(topology, source, fan_out);
+    const Region& piece = pieces_[source];
     if (relay.from < 0 || piece.bytes() == 0) continue;
-    relay.start = net.expect(relay.from, piece).position - piece.bytes();
+    relay.start = context.net().expect(relay.from, piece).position - piece.bytes();
   }
-  if (pieces[topology.rank()].bytes() != 0) {
-    for (const int target : relays[0].to) net.send(target, pieces[topology.rank()]);
+  if (const Region& own = pieces_[topology.rank()]; own.bytes() != 0) {
+    for (const int target : relays_[0].to) context.net().send(target, own);
   }
-  if (overlapped) overlapped();
+}
 
+Task AllGather::finish() {
+  const Topology& topology = context_.topology();
+  NetTransfers& net = context_.net();
+  Slots& slots = context_.slots();
+  const auto own = static_cast<std::size_t>(topology.local_rank());
   const std::size_t room = slots.capacity();
   std::vector<Region> parts(slots.size());
   for (int round = 0; round < topology.most_proxied(); ++round) {
@@ -52,18 +43,18 @@ Task all_gatherv(CollectiveContext& context, std::span<const Region> pieces, int
       for (std::size_t local = 0; local < parts.size(); ++local) {
         const std::vector<int>& sources = topology.proxied()[local];
         parts[local] =
-            round < std::ssize(sources) ? pieces[sources[round]].range(offset, room) : Region();
+            round < std::ssize(sources) ? pieces_[sources[round]].range(offset, room) : Region();
       }
       if (std::ranges::max(parts, {}, &Region::bytes).bytes() == 0) break;
       if (round != 0 && parts[own].bytes() != 0) {
-        const Relay& relay = relays[round];
+        const Relay& relay = relays_[round];
         net.need_received({relay.from, relay.start + offset + parts[own].bytes()});
         co_await net.arrival();
         for (const int target : relay.to) net.send(target, parts[own]);
       }
       if (slots.size() == 1) continue;
       parts[own].read(0, parts[own].bytes(), slots.outbox(room));
-      co_await context.step();
+      co_await context_.step();
       for (std::size_t local = 0; local < parts.size(); ++local) {
         if (local != own)
           parts[local].write(0, parts[local].bytes(), slots.inbox(static_cast<int>(local), room));

@@ -80,7 +80,10 @@ void NetTransfers::arm(Sleepers kind) {
 
 void NetTransfers::release(bool failed) {
   if (failed) channels_.abandon();
-  for (const int rank : used_) in_use_[rank] = false;
+  for (const int rank : used_) {
+    channels_[rank].send_receipt();
+    in_use_[rank] = false;
+  }
   used_.clear();
   needs_.clear();
 }

@@ -1,37 +1,11 @@
-#include <algorithm>
-#include <array>
+#include "collectives/multihost/reduce_scatter.hpp"
 
-#include "collectives/multihost/algorithms.hpp"
+#include <algorithm>
+
 #include "collectives/shm/lanes.hpp"
-#include "collectives/tuning.hpp"
 
 namespace closeranks::internal {
 namespace {
-
-/// The elements [first, first + limit) of every piece, on their way.
-struct Chunk {
-  std::size_t first;
-  std::size_t limit;
-  std::byte* incoming;
-  std::byte* outgoing;
-  std::vector<const std::byte*> by_host;
-  std::vector<NetTransfers::Mark> sent;
-  std::vector<NetTransfers::Mark> expected;
-};
-
-struct Job {
-  Region part(const Chunk& chunk, int owner) const {
-    return pieces[owner].range(chunk.first * partials.item_size(),
-                               chunk.limit * partials.item_size());
-  }
-  std::size_t count(const Chunk& chunk, int owner) const {
-    return part(chunk, owner).bytes() / partials.item_size();
-  }
-
-  CollectiveContext& context;
-  std::span<const Region> pieces;
-  PartialFormat& partials;
-};
 
 /// Every host must come to the same answer, so the answer follows the host that needs the most
 /// room.
@@ -48,26 +22,60 @@ std::size_t elements_per_chunk(const Topology& topology, const PartialFormat& pa
                   tuning::kLargestChunk / partials.item_size());
 }
 
-void expect_partials(Job& job, Chunk& chunk) {
-  const Topology& topology = job.context.topology();
-  const std::size_t count = job.count(chunk, topology.rank());
-  std::byte* next = chunk.incoming + job.partials.kept_bytes(count);
+}  // namespace
+
+ReduceScatter::ReduceScatter(CollectiveContext& context, PartialFormat& partials,
+                             std::span<const Region> pieces, const Region& output)
+    : context_(context),
+      partials_(partials),
+      pieces_(pieces),
+      output_(output),
+      limit_(elements_per_chunk(context.topology(), partials)) {
+  const Topology& topology = context.topology();
+  const std::size_t longest = std::ranges::max(pieces, {}, &Region::bytes).bytes();
+  chunks_ = (longest / partials.item_size() + limit_ - 1) / limit_;
+  std::size_t incoming = partials.kept_bytes(limit_);
+  for (int host = 0; host < topology.hosts(); ++host) {
+    if (host != topology.own_host()) incoming += partials.sent_bytes(host, limit_);
+  }
+  const std::size_t outgoing =
+      partials.same_as_input()
+          ? 0
+          : topology.most_proxied() * partials.sent_bytes(topology.own_host(), limit_);
+  const std::span used = std::span(ring_).first(std::min(chunks_, ring_.size()));
+  std::byte* scratch = context.scratch(used.size() * (incoming + outgoing));
+  for (Chunk& chunk : used) {
+    chunk = {scratch, scratch + incoming};
+    scratch += incoming + outgoing;
+  }
+  for (int owner = 0; partials.same_as_input() && owner < context.size(); ++owner) {
+    overwrites_sent_input_ |= owner != context.rank() && pieces[owner].may_overlap(output);
+  }
+}
+
+void ReduceScatter::expect_partials(std::size_t index) {
+  Chunk& chunk = chunk_at(index);
+  const Topology& topology = context_.topology();
+  const std::size_t count = own_count(index);
+  std::byte* next = chunk.incoming + partials_.kept_bytes(count);
   chunk.by_host.assign(topology.hosts(), chunk.incoming);
   for (int host = 0; count != 0 && host < topology.hosts(); ++host) {
     if (host == topology.own_host()) continue;
-    const Region room(next, job.partials.sent_bytes(host, count));
-    chunk.expected.push_back(job.context.net().expect(topology.proxy(host, topology.rank()), room));
+    const Region room(next, partials_.sent_bytes(host, count));
+    chunk.expected.push_back(context_.net().expect(topology.proxy(host, topology.rank()), room));
     chunk.by_host[host] = next;
     next += room.bytes();
   }
 }
 
-void send_input_as_it_is(Job& job, Chunk& chunk) {
-  const Topology& topology = job.context.topology();
+void ReduceScatter::send_input_as_it_is(std::size_t index) {
+  Chunk& chunk = chunk_at(index);
+  chunk.sent.clear();
+  const Topology& topology = context_.topology();
   for (const int owner : topology.proxied()[0]) {
-    const Region part = job.part(chunk, owner);
+    const Region part = this->part(index, pieces_[owner]);
     if (owner != topology.rank()) {
-      if (part.bytes() != 0) chunk.sent.push_back(job.context.net().send(owner, part));
+      if (part.bytes() != 0) chunk.sent.push_back(context_.net().send(owner, part));
     } else if (part.contiguous()) {
       chunk.by_host[topology.own_host()] = part.at(0);
     } else {
@@ -78,10 +86,11 @@ void send_input_as_it_is(Job& job, Chunk& chunk) {
 
 // In each round, every rank of the host reduces the host's inputs for one owner: first for itself,
 // then for the remote ranks that it is the proxy for.
-Task send_host_partials(Job& job, Chunk& chunk) {
-  const Topology& topology = job.context.topology();
-  Slots& slots = job.context.slots();
-  const std::size_t item_size = job.partials.item_size();
+Task ReduceScatter::send_host_partials(std::size_t index) {
+  Chunk& chunk = chunk_at(index);
+  const Topology& topology = context_.topology();
+  Slots& slots = context_.slots();
+  const std::size_t item_size = partials_.item_size();
   // With the most ranks, a lane has no room for a grain of the widest items. Those are never
   // compressed, so a smaller multiple does for them.
   const std::size_t grain = std::min<std::size_t>(item_size, sizeof(float)) * PartialFormat::kGrain;
@@ -94,7 +103,7 @@ Task send_host_partials(Job& job, Chunk& chunk) {
     std::size_t longest = 0;
     for (std::size_t local = 0; local < parts.size(); ++local) {
       const std::vector<int>& owners = topology.proxied()[local];
-      parts[local] = round < std::ssize(owners) ? job.part(chunk, owners[round]) : Region();
+      parts[local] = round < std::ssize(owners) ? part(index, pieces_[owners[round]]) : Region();
       longest = std::max(longest, parts[local].bytes());
     }
     const std::size_t count = parts[own].bytes() / item_size;
@@ -104,64 +113,44 @@ Task send_host_partials(Job& job, Chunk& chunk) {
         parts[local].read(offset, parts[local].clip(offset, lane),
                           slots.outbox(slots.capacity()) + local * lane);
       }
-      co_await job.context.step();
-      job.partials.make(own * lane, {partials, offset / item_size,
-                                     parts[own].clip(offset, lane) / item_size, count, round == 0});
+      co_await context_.step();
+      partials_.make(own * lane, {partials, offset / item_size,
+                                  parts[own].clip(offset, lane) / item_size, count, round == 0});
     }
     if (round == 0 || count == 0) continue;
     const int owner = topology.proxied()[own][round];
-    const Region made(partials, job.partials.sent_bytes(topology.own_host(), count));
-    chunk.sent.push_back(job.context.net().send(owner, made));
+    const Region made(partials, partials_.sent_bytes(topology.own_host(), count));
+    chunk.sent.push_back(context_.net().send(owner, made));
     outgoing += made.bytes();
   }
 }
 
-}  // namespace
+void ReduceScatter::need_sent(Chunk& chunk) {
+  for (const NetTransfers::Mark mark : chunk.sent) context_.net().need_sent(mark);
+  chunk.sent.clear();
+}
 
-// Two chunks are under way at a time, so the network stays busy while one is being finished.
-Task reduce_scatterv(CollectiveContext& context, PartialFormat& partials,
-                     std::span<const Region> pieces, Region output) {
-  const Topology& topology = context.topology();
-  NetTransfers& net = context.net();
-  Job job{context, pieces, partials};
-  const std::size_t item_size = job.partials.item_size();
-  const std::size_t longest = std::ranges::max(pieces, {}, &Region::bytes).bytes() / item_size;
-  const std::size_t limit = elements_per_chunk(topology, job.partials);
-  std::size_t incoming = partials.kept_bytes(limit);
-  for (int host = 0; host < topology.hosts(); ++host) {
-    if (host != topology.own_host()) incoming += partials.sent_bytes(host, limit);
+Task ReduceScatter::start(std::size_t index) {
+  expect_partials(index);
+  if (partials_.same_as_input()) {
+    send_input_as_it_is(index);
+    co_return;
   }
-  const std::size_t outgoing =
-      partials.same_as_input()
-          ? 0
-          : topology.most_proxied() * partials.sent_bytes(topology.own_host(), limit);
-  std::byte* scratch = context.scratch(2 * (incoming + outgoing));
-  std::array<Chunk, 2> chunks{};
-  for (Chunk& chunk : chunks) {
-    chunk = {0, limit, scratch, scratch + incoming};
-    scratch += incoming + outgoing;
-  }
+  // The link may have to replay the partials that this chunk's scratch memory last held.
+  need_sent(chunk_at(index));
+  co_await context_.net().arrival();
+  co_await send_host_partials(index);
+}
 
-  for (std::size_t index = 0; index * limit < longest + limit; ++index) {
-    Chunk& next = chunks[index % 2];
-    next.first = index * limit;
-    expect_partials(job, next);
-    if (job.partials.same_as_input()) {
-      send_input_as_it_is(job, next);
-    } else {
-      co_await send_host_partials(job, next);
-    }
-    if (index == 0) continue;
-
-    Chunk& due = chunks[(index - 1) % 2];
-    for (const NetTransfers::Mark mark : due.sent) net.need_sent(mark);
-    for (const NetTransfers::Mark mark : due.expected) net.need_received(mark);
-    due.sent.clear();
-    due.expected.clear();
-    co_await net.arrival();
-    partials.finish(due.by_host, job.count(due, topology.rank()),
-                    output.range(partials.result_bytes(due.first), partials.result_bytes(limit)));
-  }
+Task ReduceScatter::finish(std::size_t index) {
+  Chunk& chunk = chunk_at(index);
+  if (overwrites_sent_input_) need_sent(chunk);
+  for (const NetTransfers::Mark mark : chunk.expected) context_.net().need_received(mark);
+  chunk.expected.clear();
+  co_await context_.net().arrival();
+  partials_.finish(
+      chunk.by_host, own_count(index),
+      output_.range(partials_.result_bytes(index * limit_), partials_.result_bytes(limit_)));
 }
 
 }  // namespace closeranks::internal

@@ -151,6 +151,7 @@ bool P2pQueue::follow_link(int peer) {
          transport_.channel(peer).status().received >= with.receiving.front()->position) {
     finished.splice(finished.end(), with.receiving, with.receiving.begin());
   }
+  if (!finished.empty()) transport_.channel(peer).send_receipt();
   for (Transfer* transfer : finished) end(*transfer);
   return !finished.empty();
 }

@@ -66,6 +66,11 @@ bool Channel::poll() {
   return std::exchange(events_seen_, flow_->events) != flow_->events;
 }
 
+void Channel::send_receipt() {
+  const std::lock_guard lock(link_->mutex_);
+  if (link_->reader_.receipt().due == Receipt::Due::now) link_->move_bytes(false);
+}
+
 void Channel::arm(Sleepers kind) {
   const std::lock_guard lock(link_->mutex_);
   if (kind == kProgressThread) {
@@ -79,8 +84,7 @@ void Channel::arm(Sleepers kind) {
 
 void Channel::abandon() {
   const std::lock_guard lock(link_->mutex_);
-  link_->writer_.release_memory_of(*flow_);
-  flow_->abandon();
+  link_->abandon(*flow_);
 }
 
 }  // namespace closeranks::internal

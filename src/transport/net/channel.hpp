@@ -22,7 +22,8 @@ class Channel {
   void send_control(Bytes text) { post(FrameHeader::Kind::control, std::move(text)); }
   std::optional<Bytes> take_message();
 
-  /// Each returns the position at which the region ends. Its memory is in use until then.
+  /// Each returns the position at which the region ends. Its memory is in use until status() has
+  /// reached that position.
   std::uint64_t send(const Region& region);
   std::uint64_t expect(const Region& region);
 
@@ -41,6 +42,8 @@ class Channel {
 
   /// Moves what can be moved. False if nothing on this channel has since the last call.
   bool poll();
+  /// Before the caller stops polling: the peer's call may be waiting to hear what has been read.
+  void send_receipt();
   /// Asks for the doorbell to be rung when something moves.
   void arm(Sleepers kind);
   /// Lets go of all regions, and discards what else arrives. The link stays usable.

@@ -20,42 +20,56 @@ struct Route {
   std::vector<IpAddress> addresses;  ///< Likeliest first.
 };
 
-/// Tries a route's addresses in turn. One that is slow to answer stays in the race.
+/// Tries to make one connection, for as long as it lives. The likeliest address has a head start,
+/// and the others join the race in batches that double. Each address gets a fresh socket at every
+/// interval, because TCP's own retransmissions soon lie seconds apart.
 class Dial {
  public:
-  Dial(Route route, std::uint64_t self);
+  Dial(Route route, std::uint64_t self, Purpose purpose);
 
-  const Route& route() const { return route_; }
+  Purpose purpose() const { return purpose_; }
   void add_interests(std::vector<pollfd>& interests) const;
-  /// `polled` has the entries that add_interests() gave, among others.
-  void advance(const std::vector<pollfd>& polled, TimePoint now);
 
-  /// The socket, once the peer has taken it.
-  Fd take_socket() { return std::move(won_); }
-  /// Whether the peer has our proof, and so may have taken the connection.
-  bool committed() const { return chosen_.has_value(); }
-  bool hopeless() const { return attempts_.empty() && untried_.empty(); }
+  struct Won {
+    PendingConnection connection;
+    IpAddress address;
+  };
+  /// Tells `connector` what the peer and its host answer. Returns the connection, once the peer has
+  /// taken it. `ready` has the descriptors for which poll() has reported an event.
+  std::optional<Won> advance(const std::vector<int>& ready, Connector& connector, TimePoint now);
+  /// Returns when the next is due.
+  TimePoint start_attempts(Clock::duration interval, TimePoint now);
+
+  /// Whether it waits for the peer's process, or for a descriptor, and not for the network.
+  bool held_up() const;
+  /// Whether each address has failed, or has not answered within an interval.
+  bool stuck() const;
   /// What has become of each address.
   std::string account() const;
 
  private:
-  struct Attempt {
-    std::size_t address;
-    PendingConnection connection;
+  struct Target {
+    IpAddress address;
+    std::string outcome = "not tried yet";
+    std::list<PendingConnection> attempts;  ///< Oldest first.
+    TimePoint started_at = kNever;          ///< Of the latest attempt.
+    TimePoint retry_at = kNever;            ///< After a failure, which may be brief.
+    int failures = 0;
+    bool had_its_turn = false;
   };
 
-  void start_next(TimePoint now);
-  bool goes_on(Attempt& attempt, TimePoint now);
+  void start(Target& target, TimePoint now);
+  void fail(Target& target, int error, std::string outcome, TimePoint now);
+  void commit_to(const PendingConnection& chosen, TimePoint now);
 
   Route route_;
   std::uint64_t self_;
-  std::vector<std::string> outcomes_;
-  std::list<std::size_t> untried_;
-  std::list<Attempt> attempts_;
-  std::optional<std::size_t> chosen_;
-  TimePoint next_start_{};
-  int retries_left_ = 3;
-  Fd won_;
+  Purpose purpose_;
+  std::vector<Target> targets_;
+  std::size_t racing_ = 0;  ///< So many of the first targets have joined the race.
+  TimePoint next_batch_{};
+  bool short_of_descriptors_ = false;
+  bool turned_away_ = false;
 };
 
 }  // namespace closeranks::internal

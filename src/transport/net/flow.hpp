@@ -52,9 +52,11 @@ struct Flow {
   std::list<Region> sending;  ///< What is not yet in a frame.
   std::uint64_t queued = 0;
   std::uint64_t framed = 0;
-  std::uint64_t sent = 0;
+  std::uint64_t sent =
+      0;                ///< Up to here the bytes are acknowledged or copied, and the memory free.
+  int lent_frames = 0;  ///< Frames that point into that memory.
   std::uint64_t allowed = kBulkWindow;
-  std::uint64_t link_position = 0;  ///< Where in the link's bytes its last frame ended.
+  std::uint64_t link_position = 0;  ///< Where in the link's bytes its last body ends.
   bool in_line = false;
 
   std::list<Bytes> inbox;

@@ -9,15 +9,18 @@ namespace closeranks::internal {
 namespace {
 
 constexpr std::uint64_t kMagic = mix(hash_text("closeranks link"), kProtocolVersion);
-constexpr char kTaken = 'y';
-constexpr char kDeclined = 'n';
 
 }  // namespace
 
 Handshake Handshake::of_dialler(const Digest& key, std::uint64_t self, std::uint64_t target,
-                                Fabric fabric) {
+                                Fabric fabric, Purpose purpose) {
   Handshake handshake(key, true);
-  handshake.hello_ = {kMagic, self, target, fabric == Fabric::ucx, {random_word(), random_word()}};
+  handshake.hello_ = {kMagic,
+                      self,
+                      target,
+                      fabric == Fabric::ucx,
+                      purpose == Purpose::data,
+                      {random_word(), random_word()}};
   handshake.output_ = bytes_of(handshake.hello_);
   handshake.state_ = State::awaiting_proof;
   return handshake;
@@ -34,9 +37,9 @@ std::size_t Handshake::wanted() const {
     case State::listening:
       return sizeof(Hello) - input_.size();
     case State::awaiting_proof:
-      return (dialling_ ? sizeof(Nonce) : 0) + sizeof(Digest) - input_.size();
+      return (dialling_ ? sizeof(Nonce) : sizeof(Answer)) + sizeof(Digest) - input_.size();
     case State::awaiting_decision:
-      return 1 - input_.size();
+      return sizeof(Answer) + sizeof(Digest) - input_.size();
     default:
       return 0;
   }
@@ -49,36 +52,35 @@ void Handshake::feed(std::string_view bytes) {
 
 Handshake::State Handshake::after(std::string_view message) {
   Reader reader(std::as_bytes(std::span(message)));
-  if (state_ == State::awaiting_decision) {
-    return message[0] == kTaken ? State::accepted : State::declined;
+  const auto if_proved = [&](const char* step, State next) {
+    return same_digest(reader.get<Digest>(), proof(step)) ? next : State::failed;
+  };
+  if (state_ == State::awaiting_proof && dialling_) {
+    listener_nonce_ = reader.get<Nonce>();
+    return if_proved("listener", State::proved);
   }
-  if (state_ == State::awaiting_proof) {
-    if (dialling_) listener_nonce_ = reader.get<Nonce>();
-    return same_digest(reader.get<Digest>(), proof(!dialling_)) ? State::proved : State::failed;
+  if (state_ != State::listening) {
+    answer_ = reader.get<Answer>();
+    return dialling_ ? if_proved("decision", State::decided) : if_proved("dialler", State::proved);
   }
   const auto hello = reader.get<Hello>();
   if (hello.magic != kMagic || hello.target != hello_.target) return State::failed;
   hello_ = hello;
   listener_nonce_ = {random_word(), random_word()};
-  output_.append(bytes_of(listener_nonce_)).append(bytes_of(proof(false)));
+  output_.append(bytes_of(listener_nonce_)).append(bytes_of(proof("listener")));
   return State::awaiting_proof;
 }
 
-void Handshake::answer(bool take) {
-  if (dialling_) {
-    output_ += bytes_of(proof(true));
-    state_ = State::awaiting_decision;
-  } else {
-    output_ += take ? kTaken : kDeclined;
-    state_ = take ? State::accepted : State::declined;
-  }
+void Handshake::answer(std::uint64_t number, Decision decision) {
+  answer_ = {number, decision};
+  output_.append(bytes_of(answer_)).append(bytes_of(proof(dialling_ ? "dialler" : "decision")));
+  state_ = dialling_ ? State::awaiting_decision : State::decided;
 }
 
-// The role is part of the proof, so neither side's can be played back as the other's.
-Digest Handshake::proof(bool of_dialler) const {
-  std::string message = of_dialler ? "dialler" : "listener";
-  return hmac_sha256(bytes_of(key_),
-                     message.append(bytes_of(hello_)).append(bytes_of(listener_nonce_)));
+// The step is part of the proof, so that none can be played back as another.
+Digest Handshake::proof(std::string step) const {
+  step.append(bytes_of(hello_)).append(bytes_of(listener_nonce_)).append(bytes_of(answer_));
+  return hmac_sha256(bytes_of(key_), step);
 }
 
 }  // namespace closeranks::internal

@@ -9,17 +9,16 @@
 #include <thread>
 
 #include "base/descriptor_limit.hpp"
-#include "base/log.hpp"
 #include "base/system.hpp"
 #include "platform/network/listening.hpp"
 #include "transport/shm/endpoint.hpp"
-#include "transport/ucx/ucx.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 constexpr std::chrono::milliseconds kTick{20};
-constexpr std::chrono::seconds kLongestLinger{2};
+constexpr std::chrono::seconds kLeastLinger{2};
+constexpr std::size_t kEndedLinksRemembered = 1024;
 
 // Each unauthenticated connection costs a descriptor. When there are too many, the oldest is
 // dropped, but only after it has had time to answer.
@@ -44,17 +43,19 @@ void Network::stop() {
   std::unique_lock lock(self.mutex_);
   const auto links = std::exchange(self.links_, {});
   lock.unlock();
-  for (const auto& [process, link] : links) link->give_up();
+  // A peer dials as soon as a connection closes, and a refusal confirms the end.
+  self.listener_ = {};
+  for (const auto& [process, link] : links) link->end();
   lock.lock();
   self.incoming_.clear();
-  self.dials_.clear();
-  self.connected_to_.clear();
-  self.probes_.clear();
+  self.connections_.clear();
+  self.active_.clear();
   self.routes_.clear();
+  self.ended_.clear();
+  self.next_attempt_ = kNever;
   self.changed_links_ = {};
   self.pollables_.clear();
   self.groups_.clear();
-  self.listener_ = {};
   for (Fd* own : {&self.epoll_, &self.wake_event_}) own->reset();
 }
 
@@ -62,6 +63,7 @@ void Network::start() {
   Endpoint& endpoint = Endpoint::get();
   process_ = endpoint.address().process;
   key_ = endpoint.key_of(endpoint.address());
+  heartbeat_limit_ = std::chrono::duration_cast<Clock::duration>(read_settings().heartbeat_limit);
   listener_ = listen_for_links();
   port_ = listener_.port();
   epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
@@ -77,11 +79,15 @@ void Network::start() {
       std::atexit([] { per_process<Network>().linger(); });
 }
 
-// Once the process has gone, its host resets a connection rather than send a lost packet again.
+// Once the process has gone, its host resets a connection rather than send a lost packet again, and
+// nobody replays. So it outlasts an outage, but waits only briefly for a peer that is silent
+// already.
 void Network::linger() {
-  const Deadline give_up(kLongestLinger);
+  const Deadline soonest(kLeastLinger);
+  const Deadline latest(heartbeat_limit_);
   for (const auto& link : open_links()) {
-    while (!link->acknowledged() && !give_up.passed()) {
+    const auto silent = [&] { return Clock::now() - link->heard_at() > heartbeat_limit_ * 6 / 5; };
+    while (!link->acknowledged() && !(soonest.passed() && (latest.passed() || silent()))) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
@@ -106,7 +112,9 @@ std::shared_ptr<Link> Network::find_link(std::uint64_t process) {
 std::shared_ptr<Link> Network::link_to(const Route& route) {
   auto link = find_link(route.process);
   const std::lock_guard lock(mutex_);
+  if (link->state() == Link::State::ended) return link;
   routes_.insert_or_assign(route.process, route);
+  changed_links_.push_back(route.process);
   return link;
 }
 
@@ -121,23 +129,6 @@ void Network::on_link_change(std::uint64_t process) {
   eventfd_write(wake_event_.get(), 1);
 }
 
-void Network::connect(Link& link, Fd socket, Fabric fabric) {
-  const auto address = peer_address_of(socket);
-  if (address) connected_to_[link.process()] = *address;
-  const std::string description = concat(fabric == Fabric::ucx ? "UCX" : "TCP", " to ",
-                                         address ? address->text() : "a closed socket");
-  log_line(LogLevel::debug, "a link has opened: ", description);
-  try {
-    if (fabric == Fabric::ucx) start_ucx();
-    link.attach(fabric == Fabric::ucx ? make_ucx_stream(std::move(socket))
-                                      : make_tcp_stream(std::move(socket)),
-                description);
-  } catch (const Error& error) {
-    link.set_trouble(error.what());
-    link.give_up();
-  }
-}
-
 void Network::serve() {
   enum { kLinks, kListener, kRequests };
   const bool room = incoming_.size() < kMostIncoming;
@@ -145,21 +136,26 @@ void Network::serve() {
                              {room ? listener_.descriptor() : -1, POLLIN, 0},
                              {wake_event_.get(), POLLIN, 0}};
   for (const PendingConnection& incoming : incoming_) polled.push_back(incoming.interest());
-  for (const auto& [process, dial] : dials_) dial.add_interests(polled);
-  for (const LivenessProbe& probe : probes_) polled.push_back(probe.interest());
-  poll(polled.data(), polled.size(), kTick.count());
+  for (const std::uint64_t process : active_) connections_.at(process).add_interests(polled);
+  const TimePoint wake = std::min(next_attempt_, Clock::now() + kTick);
+  const auto wait = std::chrono::ceil<std::chrono::milliseconds>(wake - Clock::now());
+  poll(polled.data(), polled.size(), std::max(0, static_cast<int>(wait.count())));
+  std::vector<int> ready;
+  for (const pollfd& entry : polled) {
+    if (entry.revents != 0) ready.push_back(entry.fd);
+  }
+  std::ranges::sort(ready);
 
   const TimePoint now = Clock::now();
   if (eventfd_t count = 0; polled[kRequests].revents != 0) eventfd_read(wake_event_.get(), &count);
   if (polled[kLinks].revents != 0) handle_link_events();
-  handle_link_changes(now);
-  advance_probes(polled, now);
+  handle_link_changes();
   const unsigned shortages = descriptor_shortages();
-  advance_dials(polled, now);
-  accept_incoming(polled[kListener].revents != 0, polled);
+  accept_incoming(polled[kListener].revents != 0, ready, now);
+  advance_connections(ready, now);
   track_shortage(descriptor_shortages() != shortages, now);
   if (now >= next_tick_) {
-    tick();
+    for (const auto& link : open_links()) link->service(false);
     progress_all();
     next_tick_ = now + kTick;
   }
@@ -175,103 +171,97 @@ void Network::track_shortage(bool noted, TimePoint now) {
       noted ? now - short_since_ > kBriefShortage : out_of_descriptors_ && now <= short_until_;
 }
 
-void Network::accept_incoming(bool waiting, const std::vector<pollfd>& polled) {
+void Network::accept_incoming(bool waiting, const std::vector<int>& ready, TimePoint now) {
   const bool full = incoming_.size() >= kMostIncoming;
   incoming_.remove_if([&](PendingConnection& incoming) {
-    if (std::ranges::find(polled, incoming.socket.get(), &pollfd::fd)->revents == 0) {
+    if (!std::ranges::binary_search(ready, incoming.socket.get())) {
       return (full ? incoming.prove_by_when_full : incoming.prove_by).passed();
     }
     incoming.advance();
     if (incoming.handshake.state() != Handshake::State::proved) return incoming.failed();
-    accept_or_decline(incoming);
+    const std::uint64_t process = incoming.handshake.dialler();
+    if (find_link(process)->state() == Link::State::ended) {
+      incoming.answer(0, Handshake::Decision::link_ended);
+    } else {
+      activate(process)->accept_or_decline(incoming, now);
+    }
     return true;
   });
   while (waiting && incoming_.size() < kMostIncoming) {
     Fd socket = listener_.accept();
     if (!socket) break;
-    incoming_.push_back({std::move(socket), Handshake::of_listener(key_, process_), true,
-                         Deadline(kTimeToAuthenticate), Deadline(kTimeToAuthenticateWhenFull)});
+    auto& incoming =
+        incoming_.emplace_back(std::move(socket), Handshake::of_listener(key_, process_), true);
+    incoming.prove_by = Deadline(kTimeToAuthenticate);
+    incoming.prove_by_when_full = Deadline(kTimeToAuthenticateWhenFull);
   }
 }
 
-// When two processes dial each other at once, the one with the lower id keeps its dial if that has
-// got far enough to have been taken.
-void Network::accept_or_decline(PendingConnection& incoming) {
-  const std::uint64_t process = incoming.handshake.dialler();
-  const std::shared_ptr<Link> link = find_link(process);
-  const auto own = dials_.find(process);
-  const bool outranked = own != dials_.end() && own->second.committed() && process_ < process;
-  const bool take = link->state() < Link::State::open && !outranked;
-  incoming.answer(take);
-  if (!take || incoming.failed()) return;
-  dials_.erase(process);
-  connect(*link, std::move(incoming.socket), incoming.handshake.fabric());
-}
-
-void Network::handle_link_changes(TimePoint now) {
+/// Null if the link's end has been reported.
+Connections* Network::activate(std::uint64_t process) {
   const std::lock_guard lock(mutex_);
-  for (const std::uint64_t process : std::exchange(changed_links_, {})) {
+  const auto link = links_.find(process);
+  if (link == links_.end()) return nullptr;
+  if (link->second->state() == Link::State::ended && std::ranges::count(ended_, process) != 0) {
+    return nullptr;
+  }
+  const auto entry =
+      connections_.try_emplace(process, link->second, *services_, process_, heartbeat_limit_).first;
+  if (const auto route = routes_.find(process); route != routes_.end()) {
+    entry->second.set_route(route->second);
+  }
+  active_.insert(process);
+  return &entry->second;
+}
+
+void Network::handle_link_changes() {
+  std::unique_lock lock(mutex_);
+  std::vector<std::uint64_t> changed = std::exchange(changed_links_, {});
+  std::erase_if(changed, [this](std::uint64_t process) {
     const auto link = links_.find(process);
-    const Link::State state = link == links_.end() ? Link::State::ended : link->second->state();
-    if (state == Link::State::dialling) dials_.try_emplace(process, routes_.at(process), process_);
-    if (state != Link::State::ended ||
-        std::ranges::count(probes_, process, &LivenessProbe::process) != 0)
-      continue;
-    // A refusal from any address but one that the process offered and has used proves nothing.
-    const auto address = connected_to_.extract(process);
-    const auto route = routes_.find(process);
-    if (address && route != routes_.end() &&
-        std::ranges::count(route->second.addresses, address.mapped()) != 0) {
-      probes_.emplace_back(process, address.mapped(), route->second.port, now);
-    } else {
-      Mailbox::get().drop({Mailbox::Item::Kind::lost_touch, process});
-    }
-  }
-}
-
-void Network::advance_probes(const std::vector<pollfd>& polled, TimePoint now) {
-  using Kind = Mailbox::Item::Kind;
-  probes_.remove_if([&](LivenessProbe& probe) {
-    const auto finding = probe.advance(polled, now);
-    if (!finding) return false;
-    Mailbox::get().drop(
-        {finding == LivenessProbe::Finding::dead ? Kind::died : Kind::lost_touch, probe.process()});
-    return true;
+    return link == links_.end() ||
+           (link->second->state() == Link::State::unused && !connections_.contains(process));
   });
+  lock.unlock();
+  for (const std::uint64_t process : changed) activate(process);
 }
 
-void Network::advance_dials(const std::vector<pollfd>& polled, TimePoint now) {
-  for (auto entry = dials_.begin(); entry != dials_.end();) {
-    Dial& dial = entry->second;
-    const std::shared_ptr<Link> link = find_link(entry->first);
-    dial.advance(polled, now);
-    if (Fd socket = dial.take_socket()) {
-      connect(*link, std::move(socket), dial.route().fabric);
-    } else {
-      link->set_trouble(dial.account());
-      if (dial.hopeless()) link->give_up();
-    }
-    entry = link->state() == Link::State::dialling ? std::next(entry) : dials_.erase(entry);
+void Network::advance_connections(const std::vector<int>& ready, TimePoint now) {
+  std::vector<std::uint64_t> due(active_.begin(), active_.end());
+  if (now >= next_tick_) {
+    due.clear();
+    for (const auto& [process, connections] : connections_) due.push_back(process);
   }
+  active_.clear();
+  next_attempt_ = kNever;
+  for (const std::uint64_t process : due) {
+    Connections& connections = connections_.at(process);
+    const TimePoint next = connections.advance(ready, now);
+    next_attempt_ = std::min(next_attempt_, next);
+    if (next != kNever) active_.insert(process);
+    if (connections.finished()) retire(process);
+  }
+}
+
+void Network::retire(std::uint64_t process) {
+  connections_.erase(process);
+  ended_.push_back(process);
+  const std::lock_guard lock(mutex_);
+  routes_.erase(process);
+  for (; ended_.size() > kEndedLinksRemembered; ended_.pop_front()) links_.erase(ended_.front());
 }
 
 void Network::handle_link_events() {
   std::array<epoll_event, 64> events{};
   const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
-  for (int index = 0; index < ready; ++index) find_link(events[index].data.u64)->service(true);
-}
-
-void Network::tick() {
-  {
-    const std::lock_guard lock(mutex_);
-    std::erase_if(links_, [this](const auto& entry) {
-      const bool spent =
-          entry.second->state() == Link::State::ended && entry.second.use_count() == 1;
-      // A process may have ended before this one got to see its route; what it said is still due.
-      return spent && !connected_to_.contains(entry.first) && routes_.erase(entry.first) != 0;
-    });
+  for (const epoll_event& event : std::span(events).first(std::max(ready, 0))) {
+    const std::uint64_t process = event.data.u64;
+    if ((event.events & EPOLLRDHUP) == 0) {
+      find_link(process)->service(true);
+    } else if (Connections* connections = activate(process)) {
+      connections->check_liveness();
+    }
   }
-  for (const auto& link : open_links()) link->service(false);
 }
 
 void Network::progress(GroupId group) {

@@ -1,19 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "base/handles.hpp"
 #include "base/service_thread.hpp"
 #include "base/socket/listening_socket.hpp"
-#include "transport/net/dial.hpp"
-#include "transport/net/link.hpp"
-#include "transport/net/liveness_probe.hpp"
+#include "transport/net/connections.hpp"
 
 namespace closeranks::internal {
 
@@ -54,14 +54,12 @@ class Network {
 
   void serve();
   void track_shortage(bool noted, TimePoint now);
-  void accept_incoming(bool waiting, const std::vector<pollfd>& polled);
-  void accept_or_decline(PendingConnection& incoming);
-  void connect(Link& link, Fd socket, Fabric fabric);
-  void handle_link_changes(TimePoint now);
-  void advance_probes(const std::vector<pollfd>& polled, TimePoint now);
-  void advance_dials(const std::vector<pollfd>& polled, TimePoint now);
+  void accept_incoming(bool waiting, const std::vector<int>& ready, TimePoint now);
+  Connections* activate(std::uint64_t process);
+  void handle_link_changes();
+  void advance_connections(const std::vector<int>& ready, TimePoint now);
+  void retire(std::uint64_t process);
   void handle_link_events();
-  void tick();
   void progress(GroupId group);
   void progress_all();
 
@@ -70,6 +68,7 @@ class Network {
   std::atomic<bool> out_of_descriptors_{false};
   std::uint64_t process_ = 0;
   Digest key_{};
+  Clock::duration heartbeat_limit_{};
   ListeningSocket listener_;
   std::uint16_t port_ = 0;
   Fd epoll_;
@@ -82,14 +81,16 @@ class Network {
   TimePoint short_since_;
   TimePoint short_until_;
   std::list<PendingConnection> incoming_;
-  std::map<std::uint64_t, Dial> dials_;
-  std::map<std::uint64_t, IpAddress> connected_to_;
-  std::list<LivenessProbe> probes_;
+  std::map<std::uint64_t, Connections> connections_;
+  std::set<std::uint64_t> active_;  ///< Those that are dialling, or have news.
+  TimePoint next_attempt_ = kNever;
+  /// The links that ended last are kept, since a new one would start again from the first byte.
+  std::deque<std::uint64_t> ended_;
 
   std::mutex mutex_;
   std::map<std::uint64_t, std::shared_ptr<Link>> links_;
   std::map<std::uint64_t, Route> routes_;
-  std::vector<std::uint64_t> changed_links_;  ///< From links that are wanted, or have ended.
+  std::vector<std::uint64_t> changed_links_;
   std::map<GroupId, std::weak_ptr<Pollable>> pollables_;
 };
 

@@ -3,9 +3,9 @@
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <system_error>
 
 #include "base/socket/tcp.hpp"
+#include "transport/net/stream.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -22,6 +22,21 @@ void send_output(PendingConnection& connection) {
 
 }  // namespace
 
+void close_by_reset(const Fd& socket, bool reset) {
+  const linger option{reset ? 1 : 0, 0};
+  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &option, sizeof option);
+}
+
+PendingConnection::PendingConnection(Fd socket, Handshake handshake, bool connected)
+    : socket(std::move(socket)), handshake(std::move(handshake)), connected(connected) {
+  close_by_reset(this->socket, true);
+}
+
+Fd PendingConnection::release() {
+  close_by_reset(socket, false);
+  return std::move(socket);
+}
+
 void PendingConnection::advance() {
   if (!connected) {
     error = connection_error(socket);
@@ -29,18 +44,18 @@ void PendingConnection::advance() {
   } else if (std::string bytes(handshake.wanted(), '\0'); !bytes.empty()) {
     const ssize_t got = recv(socket.get(), bytes.data(), bytes.size(), 0);
     if (got > 0) handshake.feed({bytes.data(), static_cast<std::size_t>(got)});
-    if (got == 0 || (got < 0 && errno != EAGAIN)) error = ECONNRESET;
+    if (got == 0 || (got < 0 && errno != EAGAIN)) error = got == 0 ? ECONNRESET : errno;
   }
   if (!failed()) send_output(*this);
 }
 
-void PendingConnection::answer(bool take) {
-  handshake.answer(take);
+void PendingConnection::answer(std::uint64_t number, Handshake::Decision decision) {
+  handshake.answer(number, decision);
   send_output(*this);
 }
 
 std::string PendingConnection::failure() const {
-  if (error != 0) return std::generic_category().message(error);
+  if (error != 0) return describe_errno(error);
   return "it does not hold the job's secret; is CLOSERANKS_JOB the same on all hosts?";
 }
 

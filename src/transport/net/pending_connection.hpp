@@ -10,15 +10,23 @@
 
 namespace closeranks::internal {
 
-/// A handshake on a socket, which may still be connecting.
+/// Chooses how the peer learns that `socket` has been closed, whether by this process or its death.
+void close_by_reset(const Fd& socket, bool reset);
+
+/// A handshake on a socket, which may still be connecting. The socket closes by a reset, since the
+/// peer may have taken it for a liveness connection, where a FIN means a death.
 struct PendingConnection {
+  PendingConnection(Fd socket, Handshake handshake, bool connected);
+
   pollfd interest() const {
     return {socket.get(), static_cast<short>(connected ? POLLIN : POLLOUT), 0};
   }
 
   /// Goes as far as it can, once poll() has reported interest().
   void advance();
-  void answer(bool take = true);
+  void answer(std::uint64_t number, Handshake::Decision decision = {});
+  /// The socket, which closes by a FIN from now on.
+  Fd release();
   bool failed() const { return error != 0 || handshake.state() == Handshake::State::failed; }
   std::string failure() const;
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "base/handles.hpp"
 
@@ -22,8 +23,10 @@ class Stream {
   virtual std::size_t write(std::span<const iovec> parts) = 0;
   /// Gives as many bytes as have arrived, and returns their number.
   virtual std::size_t read(std::span<const iovec> parts) = 0;
-  /// Whether the peer has gone and read() has given all that will ever come.
+  /// Whether the connection is over and read() has given all that will ever come.
   virtual bool ended() const = 0;
+  /// Why the stream has ended. Empty if the peer closed it, or nothing more is known.
+  virtual std::string failure() const { return {}; }
   /// How many of the last bytes written would be lost if this process ended now.
   virtual std::size_t unsent() = 0;
   /// The same, if the network also lost what it is carrying now.
@@ -37,6 +40,9 @@ class Stream {
   /// room to write if that is wanted. Zero means that there is something to do already.
   virtual std::uint32_t prepare_to_sleep(bool wants_room) = 0;
 };
+
+/// Such as "Connection refused, errno 111".
+std::string describe_errno(int error);
 
 /// `socket` is connected to a peer that has proved who it is.
 std::unique_ptr<Stream> make_tcp_stream(Fd socket);

@@ -1,13 +1,17 @@
 #include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <system_error>
 
 #include "transport/net/stream.hpp"
 
 #include "base/system.hpp"
+#include "base/text.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -33,7 +37,7 @@ class TcpStream final : public Stream {
   std::size_t write(std::span<const iovec> parts) override {
     const msghdr message = message_of(parts);
     const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
-    if (sent < 0) throw_if_own_fault("send");
+    if (sent < 0) is_lasting_error("send");
     return sent < 0 ? 0 : static_cast<std::size_t>(sent);
   }
 
@@ -43,12 +47,12 @@ class TcpStream final : public Stream {
                             ? recv(socket_.get(), parts[0].iov_base, parts[0].iov_len, 0)
                             : recvmsg(socket_.get(), &message, 0);
     if (got > 0) return static_cast<std::size_t>(got);
-    if (got < 0) throw_if_own_fault("receive");
-    ended_ = got == 0 || (errno != EAGAIN && errno != EINTR && errno != ENOMEM);
+    ended_ = got == 0 || is_lasting_error("receive");
     return 0;
   }
 
   bool ended() const override { return ended_; }
+  std::string failure() const override { return error_ == 0 ? "" : describe_errno(error_); }
 
   // The kernel goes on sending for a process that has ended, but only until the peer sends it
   // something: then it resets the connection and drops whatever has not left.
@@ -63,6 +67,14 @@ class TcpStream final : public Stream {
   }
 
  private:
+  // The kernel gives a connection's error only once, to whichever call comes first.
+  bool is_lasting_error(const char* action) {
+    throw_if_own_fault(action);
+    if (errno == EAGAIN || errno == EINTR || errno == ENOMEM || errno == ENOBUFS) return false;
+    if (error_ == 0) error_ = errno;
+    return true;
+  }
+
   std::size_t queued(unsigned long request) const {
     int bytes = 0;
     return ioctl(socket_.get(), request, &bytes) == 0 ? static_cast<std::size_t>(bytes) : 0;
@@ -70,11 +82,19 @@ class TcpStream final : public Stream {
 
   Fd socket_;
   bool ended_ = false;
+  int error_ = 0;
 };
 
 }  // namespace
 
+std::string describe_errno(int error) {
+  return concat(std::generic_category().message(error), ", errno ", error);
+}
+
 std::unique_ptr<Stream> make_tcp_stream(Fd socket) {
+  // A heartbeat has to wait behind whatever the kernel has taken.
+  constexpr int kMostUnsent = 512 << 10;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMostUnsent, sizeof kMostUnsent);
   return std::make_unique<TcpStream>(std::move(socket));
 }
 

@@ -201,9 +201,6 @@ void Endpoint::serve() {
   constexpr int kSweepMilliseconds = 5000;
   std::array<epoll_event, 64> events{};
   const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), kSweepMilliseconds);
-  // What a process sent comes before its death.
-  std::partition(events.begin(), events.begin() + std::max(ready, 0),
-                 [](const epoll_event& event) { return (event.data.u64 & kProcessBit) == 0; });
   for (int index = 0; index < ready; ++index) {
     const std::uint64_t key = events[index].data.u64;
     const auto number = static_cast<int>(key);
@@ -256,15 +253,21 @@ bool Endpoint::read_packets(Incoming& incoming) {
 }
 
 void Endpoint::mark_dead(std::uint64_t process) {
+  // What a process sent comes before its death.
+  for (auto& [descriptor, incoming] : incoming_) {
+    if (incoming.process == process) read_packets(incoming);
+  }
   const std::lock_guard lock(mutex_);
   const auto found = peers_.extract(process);
   if (!found) return;
   Peer& peer = *found.mapped();
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, peer.socket_.get(), nullptr);
   if (peer.pidfd_) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, peer.pidfd_.get(), nullptr);
+  using Kind = Mailbox::Item::Kind;
+  const Kind kind = peer.page().has_backlog.load() ? Kind::died : Kind::drained;
   peer.dead_ = true;
   peer.disconnect();
-  Mailbox::get().drop({Mailbox::Item::Kind::died, process});
+  Mailbox::get().drop({kind, process});
   doorbell().ring(kAllSleepers);
 }
 

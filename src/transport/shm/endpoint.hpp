@@ -56,6 +56,7 @@ class Peer {
     Doorbell doorbell;
     alignas(2 * kCacheLine) LivenessFutex liveness_futex;
     std::atomic<int> last_cpu;
+    alignas(2 * kCacheLine) std::atomic<bool> has_backlog;
   };
 
   Page& page() const { return *reinterpret_cast<Page*>(doorbell_page_.data()); }
@@ -94,6 +95,9 @@ class Endpoint {
 
   /// Sends as much of the start of a message as the peer has room for, and returns the rest.
   static ByteSpan send_control_message(const Peer& peer, ByteSpan message);
+
+  /// Whether control messages have yet to be sent. Peers read this after the process's death.
+  void set_backlog(bool backlog) const { self_->page().has_backlog = backlog; }
 
   /// False if the peer has died or is not reading.
   bool send_segment(const Peer& peer, GroupId group, const Fd& segment) const;

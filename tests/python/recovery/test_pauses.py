@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import closeranks as cr
-from ranks import FORK, run_ranks
+from ranks import FORK, run_joined, run_ranks
 
 TIMEOUT = 2
 
@@ -61,3 +61,28 @@ def test_a_pause_counts_against_no_deadline(transport):
     pids, joined, resumed = FORK.RawArray("i", size), FORK.Barrier(size), FORK.Event()
     results = run_ranks(size, body, env={"CLOSERANKS_TRANSPORT": transport})
     assert results == [right for _, right in WAITS.values() for _ in range(2)]
+
+
+@pytest.mark.parametrize(("size", "victims"), [(2, [0]), (5, [0, 1, 3])])
+def test_deaths_during_a_pause_leave_the_survivors_their_quorum(size, victims):
+    def body(comm):
+        pids = comm.all_gather(np.array([os.getpid()])).ravel()
+        comm.barrier()
+        if comm.rank == size - 1:
+            everyone, dying, living = (
+                " ".join(map(str, each)) for each in (pids, pids[victims], pids[survivors])
+            )
+            script = f"kill -STOP {everyone}; sleep 0.7; kill -KILL {dying}; kill -CONT {living}"
+            subprocess.run(script, shell=True, check=True)
+        if comm.rank in victims:
+            signal.pause()
+        while comm.size > len(survivors):
+            with pytest.raises(cr.RankFailure):
+                comm.barrier()
+            comm = comm.shrink()
+        return comm.members
+
+    survivors = [rank for rank in range(size) if rank not in victims]
+    settings = {"CLOSERANKS_ELASTIC": "1", "CLOSERANKS_HEARTBEAT": "0.5"}
+    results = run_joined(size, body, env=settings, may_die=victims)
+    assert [results[rank] for rank in survivors] == [survivors] * len(survivors)

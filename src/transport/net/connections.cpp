@@ -1,0 +1,159 @@
+#include "transport/net/connections.hpp"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/log.hpp"
+#include "base/system.hpp"
+#include "transport/ucx/ucx.hpp"
+
+namespace closeranks::internal {
+namespace {
+
+// No firewall forgets the connection, and only an outage of several limits breaks it.
+void keep_link_alive(const Fd& socket, Clock::duration heartbeat_limit) {
+  constexpr int kMostProbes = 12;
+  const auto half = std::chrono::duration_cast<std::chrono::seconds>(heartbeat_limit / 2);
+  const int seconds = static_cast<int>(std::clamp<std::int64_t>(half.count(), 1, 30));
+  const int enabled = 1;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof seconds);
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_KEEPCNT, &kMostProbes, sizeof kMostProbes);
+  setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &enabled, sizeof enabled);
+}
+
+}  // namespace
+
+Connections::Connections(std::shared_ptr<Link> link, const LinkServices& services,
+                         std::uint64_t self, Clock::duration heartbeat_limit)
+    : link_(std::move(link)),
+      services_(services),
+      self_(self),
+      heartbeat_limit_(heartbeat_limit),
+      connector_(heartbeat_limit, self < link_->process()) {}
+
+void Connections::add_interests(std::vector<pollfd>& interests) const {
+  if (dial_) dial_->add_interests(interests);
+}
+
+void Connections::accept_or_decline(PendingConnection& incoming, TimePoint now) {
+  using Decision = Handshake::Decision;
+  const Purpose purpose = incoming.handshake.purpose();
+  const bool admitted = connector_.admits(purpose, incoming.handshake.number());
+  connector_.hear_of(purpose, incoming.handshake.number());
+  // If this process dies once the peer has the answer, the peer must get a FIN.
+  close_by_reset(incoming.socket, !admitted);
+  incoming.answer(connector_.highest(purpose), admitted ? Decision::taken : Decision::declined);
+  if (admitted && !incoming.failed()) take(incoming, false, now);
+}
+
+void Connections::take(PendingConnection& connection, bool dialled_here, TimePoint now) {
+  const Purpose purpose = connection.handshake.purpose();
+  if (dial_ && dial_->purpose() == purpose) dial_.reset();
+  if (!dialled_here) address_ = peer_address_of(connection.socket);
+  keep_link_alive(connection.socket, heartbeat_limit_);
+  connector_.connected(purpose, dialled_here, now);
+  if (purpose == Purpose::liveness) return take_liveness(connection.release());
+  take_data(connection.release(), connection.handshake);
+}
+
+void Connections::take_liveness(Fd socket) {
+  drop_liveness();
+  liveness_ = std::move(socket);
+  link_->expect_end(false);
+  epoll_event event{EPOLLRDHUP | EPOLLONESHOT, {}};
+  event.data.u64 = link_->process();
+  epoll_ctl(services_.epoll, EPOLL_CTL_ADD, liveness_.get(), &event);
+}
+
+void Connections::drop_liveness() {
+  if (!liveness_) return;
+  epoll_ctl(services_.epoll, EPOLL_CTL_DEL, liveness_.get(), nullptr);
+  close_by_reset(liveness_, true);
+  liveness_.reset();
+}
+
+void Connections::take_data(Fd socket, const Handshake& handshake) {
+  const bool ucx = handshake.fabric() == Fabric::ucx;
+  const std::string description =
+      concat(ucx ? "UCX" : "TCP", " to ", address_ ? address_->text() : "a closed socket");
+  if (link_->state() == Link::State::open) {
+    log_line(LogLevel::info, "a link has resumed: ", description);
+  } else {
+    log_line(LogLevel::debug, "a link has opened: ", description);
+  }
+  try {
+    if (ucx) connector_.forbid_resuming();
+    link_->attach(ucx ? make_ucx_stream(std::move(socket)) : make_tcp_stream(std::move(socket)),
+                  description);
+  } catch (const Error& error) {
+    link_->set_trouble(error.what());
+    link_->end();
+  }
+}
+
+void Connections::check_liveness() {
+  if (!liveness_) return;
+  char byte = 0;
+  const ssize_t got = recv(liveness_.get(), &byte, 1, 0);
+  if (got < 0 && errno == EAGAIN) return;
+  drop_liveness();
+  connector_.liveness_ended(got == 0);
+  link_->expect_end(got == 0);
+  // What an earlier dial has met says nothing about this end.
+  dial_.reset();
+  link_->pump();
+}
+
+// A link stays on its network, since the others may be far slower.
+Route Connections::route_to_dial() const {
+  Route route = route_.value();
+  if (address_ && std::ranges::count(route.addresses, *address_) != 0)
+    route.addresses = {*address_};
+  return route;
+}
+
+TimePoint Connections::advance(const std::vector<int>& ready, TimePoint now) {
+  if (auto won = dial_ ? dial_->advance(ready, connector_, now) : std::nullopt) {
+    address_ = won->address;
+    take(won->connection, true, now);
+  }
+  const Connector::Plan plan =
+      connector_.advance(now, link_->connection(), dial_ && dial_->held_up());
+  if (dial_ && (now >= next_report_ || plan.end == Connector::End::unreachable)) report_dial(now);
+  if (plan.end != Connector::End::none) link_->end(plan.end == Connector::End::died);
+  if (link_->state() == Link::State::ended) {
+    finish();
+    return kNever;
+  }
+  if (dial_ && dial_->purpose() != plan.dial) dial_.reset();
+  if (!dial_ && plan.dial && route_) dial_.emplace(route_to_dial(), self_, *plan.dial);
+  return dial_ ? dial_->start_attempts(plan.interval, now) : kNever;
+}
+
+// The peer may be able to dial although it cannot be dialled, or others may know of its death.
+void Connections::report_dial(TimePoint now) {
+  next_report_ = now + std::chrono::milliseconds(10);
+  const bool first = link_->state() != Link::State::open;
+  const char* advice =
+      "; if it is running, set CLOSERANKS_INTERFACE to an interface that joins the hosts";
+  link_->set_trouble(dial_->account() + (first ? advice : ""), dial_->stuck());
+  if (!first || !dial_->stuck() || now < next_request_) return;
+  next_request_ = now + 4 * connector_.interval();
+  services_.mailbox.drop({Mailbox::Item::Kind::undialled, link_->process()});
+}
+
+void Connections::finish() {
+  using Kind = Mailbox::Item::Kind;
+  dial_.reset();
+  drop_liveness();
+  if (std::exchange(finished_, true)) return;
+  services_.mailbox.drop({link_->died() ? Kind::died : Kind::lost_touch, link_->process()});
+}
+
+}  // namespace closeranks::internal
