@@ -43,7 +43,7 @@ target_include_directories(closeranks
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
-target_link_libraries(closeranks PUBLIC Threads::Threads)
+target_link_libraries(closeranks PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
 # Whatever links the static library keeps its copy to itself, and calls it directly.
 target_compile_options(closeranks PRIVATE -fno-semantic-interposition)
 target_link_options(closeranks INTERFACE LINKER:--exclude-libs,libcloseranks.a)

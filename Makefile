@@ -143,13 +143,13 @@ CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
 # It shares the wheel's build, so that the library is optimised only once.
 test-cpp-plain: build/wheel/.built FORCE
-	@scripts/require libgtest-dev libucx-dev pkg-config
+	@scripts/require libgtest-dev libssl-dev libucx-dev pkg-config
 	cmake -S . -B build/python --log-level=WARNING -DCLOSERANKS_TESTS=ON
 	cmake --build build/python
 	$(CTEST) build/python
 
 test-cpp-%: $(TOOLS)/.cmake FORCE
-	@scripts/require libgtest-dev libucx-dev
+	@scripts/require libgtest-dev libssl-dev libucx-dev
 	cmake -S . -B build/$* -G Ninja --log-level=WARNING \
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_WERROR=ON $(FLAGS_$*)
 	cmake --build build/$*
@@ -208,7 +208,7 @@ lint-python: $(LINTERS)/.ready $(NEWEST)/.closeranks
 	$(LINTERS)/bin/mypy --python-executable $(NEWEST)/bin/python python examples bench
 
 lint-cpp: $(LINTERS)/.ready $(TOOLS)/.cmake
-	@scripts/require git clang-format clang-tidy libgtest-dev libucx-dev
+	@scripts/require git clang-format clang-tidy libgtest-dev libssl-dev libucx-dev
 	clang-format --dry-run -Werror $(CPP_FILES)
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_BENCH=ON \

@@ -17,8 +17,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
+_Result = TypeVar("_Result")
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _NEW_MOUNTS, _NEW_NETWORK = 0x20000, 0x40000000
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
@@ -89,18 +92,22 @@ class Host:
         """A command line that runs `words` here, in the process that it starts as."""
         return [sys.executable, "-IS", os.path.abspath(__file__), self.path, *map(str, words)]
 
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        """Calls `function` on a thread that is here. A socket that it opens stays here."""
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_join_network, self.path).result()
+            return thread.submit(function).result()
+
     def run(self, line: str, stdin: str = "") -> str:
         """Runs a tool such as ip or tc here, and returns its output."""
 
         def run_here() -> subprocess.CompletedProcess[str]:
-            _join_network(self.path)
             environment = os.environ | {"PATH": _TOOL_PATH}
             return subprocess.run(
                 line.split(), input=stdin, env=environment, capture_output=True, text=True
             )
 
-        with ThreadPoolExecutor(1) as thread:
-            ended = thread.submit(run_here).result()
+        ended = self.call(run_here)
         if ended.returncode != 0:
             raise RuntimeError(f"{line}: {ended.stderr}{stdin}")
         return ended.stdout

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 import closeranks as cr
 from closeranks.cli.bench.cases import format_size
 from harness.cluster_job import MASTER_PORT, TIMEOUT_SECONDS, Failed, report, run_main, start_job
+from harness.delay_line import delay_line
 from harness.flags import add_sizes, positive_count
 from namespaces import Cluster
 
@@ -35,11 +36,14 @@ class Placement(NamedTuple):
     hosts: int
     ranks_per_host: int
     transport: str
+    round_trip: float = 0
 
 
 PLACEMENTS = {
     "shaped-2x1": Placement(2, 1, "auto"),
     "shaped-2x2": Placement(2, 2, "auto"),
+    "10ms-2x1": Placement(2, 1, "auto", round_trip=0.010),
+    "10ms-2x2": Placement(2, 2, "auto", round_trip=0.010),
     "loopback-tcp": Placement(1, 2, "tcp"),
     "shared-memory": Placement(1, 2, "auto"),
 }
@@ -114,7 +118,11 @@ def run_rank(arguments: argparse.Namespace) -> None:
 def measure(name: str, arguments: argparse.Namespace) -> None:
     placement = PLACEMENTS[name]
     os.environ["CLOSERANKS_TRANSPORT"] = placement.transport
-    with Cluster(placement.hosts) as cluster:
+    os.environ["CLOSERANKS_ENCRYPT"] = str(int(arguments.encrypt))
+    with Cluster(0 if placement.round_trip else placement.hosts) as cluster:
+        if placement.round_trip:
+            hosts = [cluster.add_host() for _ in range(placement.hosts)]
+            cluster.enter_context(delay_line(hosts, placement.round_trip))
         shaper = f"tbf rate {arguments.rate}mbit burst 256k latency 10ms"
         for host in cluster.hosts if placement.hosts > 1 else ():
             host.run(f"tc qdisc add dev eth0 root {shaper}")
@@ -133,6 +141,7 @@ def main() -> None:
     add("--placements", nargs="+", choices=PLACEMENTS, default=list(PLACEMENTS))
     add_sizes(parser, "of float32", "1k 64k 1M 16M")
     add("--rate", type=positive_count, default=1000, help="of the shaped link, in Mbit/s (1000)")
+    add("--encrypt", action="store_true", help="with CLOSERANKS_ENCRYPT=1")
     add("--rounds", type=positive_count, default=7, help="turns for each contender (7)")
     add("--as-rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -27,13 +27,14 @@ constexpr const char* kInterface = "CLOSERANKS_INTERFACE";
 constexpr const char* kPorts = "CLOSERANKS_PORTS";
 constexpr const char* kStore = "CLOSERANKS_STORE";
 constexpr const char* kElastic = "CLOSERANKS_ELASTIC";
+constexpr const char* kEncrypt = "CLOSERANKS_ENCRYPT";
 constexpr const char* kHeartbeat = "CLOSERANKS_HEARTBEAT";
 constexpr const char* kJoin = "CLOSERANKS_JOIN";
 constexpr const char* kLog = "CLOSERANKS_LOG";
 constexpr const char* kThreads = "CLOSERANKS_THREADS";
 constexpr auto kKnownNames = std::to_array<std::string_view>(
-    {kAcceleratorSetting, kElastic, kHeartbeat, kInterface, kIsa, kJob, kJoin, kLog, kPorts,
-     kReplaceGloo, kStore, kThreads, kTransport});
+    {kAcceleratorSetting, kElastic, kEncrypt, kHeartbeat, kInterface, kIsa, kJob, kJoin, kLog,
+     kPorts, kReplaceGloo, kStore, kThreads, kTransport});
 
 constexpr std::array kIsaNames{"portable", "avx2", "avx512", "neon"};
 constexpr std::array kAcceleratorNames{"tpu", "ascend", "nvidia", "amd", "auto", "none"};
@@ -214,6 +215,7 @@ Settings read_settings() {
   settings.ports = read_ports();
   settings.store = read_store();
   settings.elastic = read_switch(kElastic);
+  settings.encrypt = read_switch(kEncrypt);
   settings.join = read_switch(kJoin);
   settings.heartbeat_limit = read_heartbeat_limit().value_or(settings.heartbeat_limit);
   if (const std::size_t threads = read_choice(kThreads, kThreadCounts).value_or(0); threads != 0) {

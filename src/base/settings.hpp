@@ -32,6 +32,7 @@ struct Settings {
   std::vector<std::uint16_t> ports;  ///< Sorted. Empty if any port will do.
   std::string store;
   bool elastic = false;
+  bool encrypt = false;
   bool join = false;
   std::optional<int> threads;
   std::chrono::duration<double> heartbeat_limit{10};

@@ -7,6 +7,7 @@
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "control/control_thread.hpp"
+#include "lifecycle/encryption.hpp"
 #include "platform/identity.hpp"
 #include "platform/network/listening.hpp"
 #include "platform/network/rendezvous_host.hpp"
@@ -30,6 +31,7 @@ void place_ranks(Group& group, const std::vector<PeerInfo>& infos) {
     if (info.shared_memory != mine.shared_memory || info.fabric != mine.fabric) {
       throw_unfit(group, rank, concat("has another CLOSERANKS_TRANSPORT than rank ", group.rank));
     }
+    compare_encryption(group, rank, info.encrypt != 0, mine.encrypt != 0);
     if (are_neighbours(mine, info) && info.key_check != key_check_of(info.address))
       throw_unfit(group, rank, concat("has another CLOSERANKS_JOB than rank ", group.rank));
     group.machines.push_back(machines.emplace(info.address.host, rank).first->second);
@@ -65,13 +67,19 @@ void link_remote_ranks(Group& group, const std::vector<PeerInfo>& infos,
 }  // namespace
 
 PeerInfo own_peer_info(const Settings& settings) {
+  check_encryption(settings);
   if (settings.fabric == Fabric::ucx) start_ucx();
   const Address& address = Endpoint::get().address();
-  return {0, random_word(), settings.shared_memory, settings.fabric,
+  return {0, random_word(), settings.shared_memory, settings.encrypt, settings.fabric,
           0, address,       key_check_of(address)};
 }
 
 NetAddress own_net_address(const Settings& settings) {
+  if (Network::get().encrypts() != settings.encrypt) {
+    throw std::invalid_argument(
+        "CLOSERANKS_ENCRYPT has changed since this process's open communicators were made, and all "
+        "share the same links");
+  }
   const std::vector<IpAddress> chosen = addresses_for_links(settings.interface);
   return {Network::get().port(), network_namespace_id(),
           chosen.empty() ? IpAddress::parse("127.0.0.1").value() : chosen.front(),

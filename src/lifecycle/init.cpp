@@ -14,6 +14,7 @@
 #include "lifecycle/comm_tree.hpp"
 #include "lifecycle/connect.hpp"
 #include "lifecycle/create.hpp"
+#include "lifecycle/encryption.hpp"
 #include "lifecycle/grow.hpp"
 #include "lifecycle/status/status_server.hpp"
 #include "platform/identity.hpp"
@@ -113,16 +114,17 @@ std::shared_ptr<CommunicatorImpl> init_over(AddressExchange& exchange, int rank,
   waiter.check();
 
   // A round is progress, so the timeout starts again: a callback may have taken longer than that.
-  const auto all_gather = [&](const std::string& text) {
-    std::vector<std::string> texts = exchange.all_gather(text, waiter);
+  const auto all_gather = [&](const Group& group, int round, const std::string& text) {
+    std::vector<std::string> texts =
+        exchange.all_gather(encrypt_entry(settings, round, rank, text), waiter);
     waiter = Waiter(options.timeout, watch);
-    return texts;
+    return decrypt_entries(settings, round, group, std::move(texts));
   };
   try {
     Group group{{}, rank, members, options.elastic.value_or(settings.elastic)};
     mine.size = group.members.size();
     mine.elastic = group.elastic ? 1 : 0;
-    const auto infos = decode_infos<PeerInfo>(group, all_gather(mine.encode()));
+    const auto infos = decode_infos<PeerInfo>(group, all_gather(group, 0, mine.encode()));
     compare_expectations(group, infos);
     group.id = {infos[0].communicator, 0};
     const auto local = [&](const PeerInfo& other) { return are_neighbours(mine, other); };
@@ -131,7 +133,8 @@ std::shared_ptr<CommunicatorImpl> init_over(AddressExchange& exchange, int rank,
       waiter = Waiter(options.timeout, watch);
     }
     const auto net_addresses = [&] {
-      return decode_infos<NetAddress>(group, all_gather(own_net_address(settings).encode()));
+      return decode_infos<NetAddress>(group,
+                                      all_gather(group, 1, own_net_address(settings).encode()));
     };
     locate(group, infos, net_addresses, waiter);
     return form_first_epoch(std::move(group), waiter, isa, parent);

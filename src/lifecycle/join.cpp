@@ -111,10 +111,10 @@ std::shared_ptr<CommunicatorImpl> join_as_newcomer(const SendJoinRequest& send_r
   };
   while (!grant) {
     if (waiter.deadline().passed()) {
-      throw Timeout(
-          concat("init timed out after ", timeout.count(),
-                 " s waiting for the job to admit this process in grow(); it must have "
-                 "the job's CLOSERANKS_JOB, MASTER_PORT, CLOSERANKS_TRANSPORT and version"));
+      throw Timeout(concat("init timed out after ", timeout.count(),
+                           " s waiting for the job to admit this process in grow(); it must have "
+                           "the job's CLOSERANKS_JOB, MASTER_PORT, CLOSERANKS_TRANSPORT, "
+                           "CLOSERANKS_ENCRYPT and version"));
     }
     send_request(mine.encode());
     if (!sleep_until(Waiter(kBetweenRequests), read_oob_messages)) waiter.check();

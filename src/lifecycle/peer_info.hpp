@@ -19,7 +19,8 @@ struct PeerInfo {
 
   std::uint64_t size;
   std::uint64_t communicator;  ///< Rank 0's value is the new communicator's id.
-  std::uint32_t shared_memory;
+  std::uint16_t shared_memory;
+  std::uint16_t encrypt;
   Fabric fabric;
   std::uint64_t elastic;
   Address address;

@@ -14,6 +14,7 @@ from chaos_faults import FAULTS
 from chaos_job import Job, Stuck
 
 # A letter for each rank names its host. Job `seed` takes layout `seed` modulo their number.
+# Outages and cuts are encrypted in the jobs with odd seeds.
 LAYOUTS = {
     "kills": [
         *[("aaaaa", "auto"), ("aaaa", "tcp"), ("aabbb", "auto"), ("aaa", "auto")],
@@ -38,8 +39,8 @@ LAYOUTS = {
     "cuts": [("aabb", "auto"), ("abc", "auto"), ("aabbc", "auto")],
 }
 # A death must be noticed without heartbeats, so for kills their limit is beyond the time limit.
-HEARTBEATS = {"kills": 100, "freezes": 0.5, "partitions": 0.5, "outages": 1, "cuts": 0.5}
-FULL_COUNTS = {"kills": 1000, "freezes": 100, "partitions": 100, "outages": 500, "cuts": 100}
+HEARTBEATS = {"kills": 100, "freezes": 0.5, "partitions": 0.5, "outages": 2, "cuts": 0.5}
+FULL_COUNTS = {"kills": 1000, "freezes": 100, "partitions": 100, "outages": 1000, "cuts": 200}
 FAULTS_PER_JOB = {"kills": 50, "freezes": 20, "partitions": 20, "outages": 25, "cuts": 10}
 
 
@@ -57,7 +58,8 @@ def strike(job, kind, number, spared):
 def run_job(kind, seed, count, *, elastic=True, until=()):
     """Returns the job. It ends early on a defect named in `until`, or when it cannot regrow."""
     letters, transport = LAYOUTS[kind][seed % len(LAYOUTS[kind])]
-    with Job(seed, letters, transport, HEARTBEATS[kind], elastic) as job:
+    encrypted = kind in ("outages", "cuts") and seed % 2 == 1
+    with Job(seed, letters, transport, HEARTBEATS[kind], elastic, encrypted) as job:
         try:
             job.start()
             survivor = None
@@ -66,6 +68,7 @@ def run_job(kind, seed, count, *, elastic=True, until=()):
                 if number == count // (4 if kind == "freezes" else 2):
                     survivor = job.ranks[0 if kind in ("partitions", "cuts") else -1]
                 job.tally[f"{kind} on {letters} over {transport}"] += 1
+                job.tally[f"{kind} with encryption"] += encrypted
                 strike(job, kind, number, survivor)
                 if any(defect in until for defect, _ in job.defects):
                     break

@@ -139,7 +139,7 @@ def outage(job, rng, spared):
     host, *others = rng.sample(job.hosts, len(job.hosts))
     peers = others[: rng.randint(1, len(others))]
     kind = rng.choice(["reset", "resets", "firewall", "firewall", "flap", "blackout"])
-    span = job.heartbeat * rng.choice([rng.uniform(0, 0.2), rng.uniform(0.2, 0.7)])
+    span = job.heartbeat * rng.uniform(*rng.choices([(0, 0.1), (0.1, 0.7)], [3, 1])[0])
     epoch = job.ranks[0].epoch
     with contextlib.ExitStack() as scene:
         if rng.random() < 0.25:

@@ -59,7 +59,7 @@ class Process:
 class Job(contextlib.ExitStack):
     """A letter for each rank names its host. `tally` counts events; `defects` lists the bad."""
 
-    def __init__(self, seed, letters, transport, heartbeat, elastic=True):
+    def __init__(self, seed, letters, transport, heartbeat, elastic=True, encrypted=False):
         super().__init__()
         self.seed, self.heartbeat, self.elastic = seed, heartbeat, elastic
         self.tally, self.defects = collections.Counter(), []
@@ -77,6 +77,7 @@ class Job(contextlib.ExitStack):
             "CLOSERANKS_TRANSPORT": transport,
             "CLOSERANKS_HEARTBEAT": str(heartbeat),
             "CLOSERANKS_ELASTIC": str(int(elastic)),
+            "CLOSERANKS_ENCRYPT": str(int(encrypted)),
             # More would start with the first large call, and pass for a leak.
             "CLOSERANKS_THREADS": "1",
             "UCX_TLS": "tcp",

@@ -34,7 +34,7 @@ constexpr unsigned kSecondsPerJob = 100;
 }  // namespace
 
 void run_processes(const Job& job, const std::function<void(int)>& body) {
-  const std::string name = std::to_string(internal::random_word());
+  const std::string name = "test job " + std::to_string(internal::random_word());
   std::vector<pid_t> processes;
   std::fflush(nullptr);
   for (int rank = 0; rank < job.size; ++rank) {

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "streams.hpp"
+#include "transport/net/tls_stream.hpp"
 
 namespace closeranks::testing {
 namespace {
@@ -23,6 +24,12 @@ class StreamContract : public ::testing::TestWithParam<std::string> {
 
   static Traffic open(const TestListener& point, int rank, unsigned seed) {
     if (GetParam() == "tcp") return Traffic(internal::make_tcp_stream(point.connect(rank)), seed);
+    if (GetParam() == "tls") {
+      using Role = internal::TlsSession::Role;
+      return Traffic(internal::make_tls_stream(internal::make_tcp_stream(point.connect(rank)),
+                                               rank == 0 ? Role::server : Role::client, {1}),
+                     seed);
+    }
     keep_ucx_on_loopback();
     internal::start_ucx();
     return Traffic(internal::make_ucx_stream(point.connect(rank)), seed);
@@ -233,7 +240,7 @@ TEST_P(StreamContract, OutlivesTheDeathOfAnotherPeer) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Transports, StreamContract, ::testing::Values("tcp", "ucx"),
+INSTANTIATE_TEST_SUITE_P(Transports, StreamContract, ::testing::Values("tcp", "tls", "ucx"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

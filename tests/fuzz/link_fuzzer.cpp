@@ -6,11 +6,14 @@
 #include <array>
 #include <string>
 
+#include "base/crypto/aead.hpp"
 #include "control/fault_message.hpp"
 #include "fuzzing.hpp"
 #include "lifecycle/join_grant.hpp"
 #include "lifecycle/peer_info.hpp"
+#include "pipes.hpp"
 #include "transport/net/handshake.hpp"
+#include "transport/net/tls_stream.hpp"
 #include "transport/ucx/wire_up.hpp"
 
 namespace closeranks::internal {
@@ -54,6 +57,58 @@ void fuzz_handshake(Script& script) {
       require(sides[hearer].state() != State::failed);
     }
   }
+}
+
+/// Two TLS streams, between which the script changes, adds and drops bytes. Whatever is read must
+/// be what was written.
+void fuzz_tls(Script& script) {
+  using Role = TlsSession::Role;
+  std::array<Pipe, 2> pipes;
+  const std::array streams{
+      make_tls_stream(std::make_unique<PipeStream>(pipes[0], pipes[1]), Role::client, {1}),
+      make_tls_stream(std::make_unique<PipeStream>(pipes[1], pipes[0]), Role::server, {1})};
+  std::array<std::size_t, 2> written{};
+  std::array<std::size_t, 2> read{};
+  const auto byte_at = [](std::size_t position) { return std::byte(position % 251); };
+  const auto move = [&](int side, std::size_t to_write, std::size_t to_read) {
+    Bytes bytes(std::max(to_write, to_read));
+    for (std::size_t at = 0; at < to_write; ++at) bytes[at] = byte_at(written[side] + at);
+    const auto split = [&](std::size_t count) {
+      return std::array{iovec{bytes.data(), count / 3},
+                        iovec{bytes.data() + count / 3, count - count / 3}};
+    };
+    written[side] += streams[side]->write(split(to_write));
+    const std::size_t got = streams[side]->read(split(to_read));
+    for (std::size_t at = 0; at < got; ++at) require(bytes[at] == byte_at(read[side]++));
+    require(read[side] <= written[1 - side]);
+  };
+  constexpr std::size_t kMostBytes = 70'000;
+  bool meddled = false;
+  for (int act = 0; act < 40 && !script.over(); ++act) {
+    Pipe& pipe = pipes[act % 2];
+    const int meddling = pipe.waiting() == 0 ? 0 : script.below(12);
+    const std::size_t at = pipe.consumed + script.size() % (pipe.waiting() + 1);
+    if (meddling == 1 && at < pipe.bytes.size()) pipe.bytes[at] ^= std::byte{script.get()};
+    if (meddling == 2) append(pipe.bytes, script.take(script.get()));
+    if (meddling == 3) pipe.consumed = at;
+    if (meddling == 4) pipe.piece = script.size();
+    meddled |= meddling >= 1 && meddling <= 3;
+    const std::size_t to_write = script.size() % kMostBytes;
+    move(act % 2, to_write, script.size() % kMostBytes);
+  }
+  for (Pipe& pipe : pipes) pipe.piece = SIZE_MAX;
+  for (int turn = 0; !meddled && (read[0] != written[1] || read[1] != written[0]); ++turn) {
+    require(turn < 200 && !streams[turn % 2]->ended());
+    move(turn % 2, 0, kMostBytes);
+  }
+}
+
+void fuzz_encrypted_message(Script& script) {
+  std::string bytes = encrypt_message("key", "context", "text");
+  const std::string whole = bytes;
+  bytes.resize(script.get() % (bytes.size() + 1));
+  bytes += as_text(script.rest());
+  require(decrypt_message("key", "context", bytes).has_value() == (bytes == whole));
 }
 
 void fuzz_fault_message(Script& script) {
@@ -126,14 +181,16 @@ void or_refusal(Script& script) {
   }
 }
 
-constexpr std::array<void (*)(Script&), 8> kParts{fuzz_handshake,
-                                                  fuzz_frames,
-                                                  fuzz_ranks,
-                                                  or_refusal<fuzz_fault_message>,
-                                                  or_refusal<fuzz_peer_info>,
-                                                  or_refusal<fuzz_net_address>,
-                                                  or_refusal<fuzz_join_grant>,
-                                                  fuzz_ucx_wire_up};
+constexpr std::array<void (*)(Script&), 10> kParts{fuzz_handshake,
+                                                   fuzz_frames,
+                                                   fuzz_ranks,
+                                                   or_refusal<fuzz_fault_message>,
+                                                   or_refusal<fuzz_peer_info>,
+                                                   or_refusal<fuzz_net_address>,
+                                                   or_refusal<fuzz_join_grant>,
+                                                   fuzz_ucx_wire_up,
+                                                   fuzz_tls,
+                                                   fuzz_encrypted_message};
 
 }  // namespace
 }  // namespace closeranks::internal

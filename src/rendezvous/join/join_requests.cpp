@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/crypto/aead.hpp"
 #include "base/handles.hpp"
+#include "base/settings.hpp"
 #include "rendezvous/join/join_transport.hpp"
 #include "rendezvous/join/signing.hpp"
 
 namespace closeranks::internal {
 namespace {
+
+constexpr const char* kRequestContext = "join request";
 
 template <class End>
 using MakeEnd = std::unique_ptr<End> (*)(const JobAddress&);
@@ -28,6 +32,7 @@ class JoinListener {
     if (servers_.empty()) {
       const JobAddress job = job_address_for_member();
       key_ = job.key;
+      encrypt_ = read_settings().encrypt;
       servers_ =
           ends_for<JoinServer>(job, unix_join_server, udp_join_server, directory_join_server);
     }
@@ -38,7 +43,9 @@ class JoinListener {
 
     std::vector<std::string> infos;
     for (const std::string& bytes : signed_bytes) {
-      if (auto info = verify(key_, JoinMessage::request, bytes)) infos.push_back(std::move(*info));
+      auto info = verify(key_, JoinMessage::request, bytes);
+      if (info && encrypt_) info = decrypt_message(key_, kRequestContext, *info);
+      if (info) infos.push_back(std::move(*info));
     }
     return infos;
   }
@@ -51,6 +58,7 @@ class JoinListener {
  private:
   std::mutex mutex_;
   std::string key_;
+  bool encrypt_ = false;
   std::vector<std::shared_ptr<JoinServer>> servers_;
 };
 
@@ -60,8 +68,10 @@ SendJoinRequest join_request_sender() {
   const JobAddress job = job_address_for_newcomer();
   auto clients =
       ends_for<JoinClient>(job, unix_join_client, udp_join_client, directory_join_client);
-  return [key = job.key, clients = std::move(clients)](const std::string& info) {
-    const std::string signed_bytes = sign(key, JoinMessage::request, info);
+  return [key = job.key, encrypt = read_settings().encrypt,
+          clients = std::move(clients)](const std::string& info) {
+    const std::string signed_bytes = sign(
+        key, JoinMessage::request, encrypt ? encrypt_message(key, kRequestContext, info) : info);
     for (const auto& client : clients) client->send_request(signed_bytes);
   };
 }

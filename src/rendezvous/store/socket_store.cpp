@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "base/settings.hpp"
 #include "base/socket/tcp.hpp"
 #include "base/socket/unix.hpp"
 #include "base/system.hpp"
@@ -89,7 +90,7 @@ Fd SocketStore::connect_on_this_host() {
 }
 
 bool SocketStore::handshake(const Fd& socket, const Waiter& waiter) {
-  session_ = {StoreSession::Role::client, job_};
+  session_ = {StoreSession::Role::client, job_, read_settings().encrypt};
   hung_up_ = false;
   while (!session_.open() && !lost() && send_all(socket, session_.take_reply(), waiter) &&
          waiter.await(socket.get(), POLLIN)) {
@@ -100,7 +101,7 @@ bool SocketStore::handshake(const Fd& socket, const Waiter& waiter) {
         "init: the store belongs to another job, or CLOSERANKS_JOB differs between this rank and "
         "rank 0");
   }
-  return session_.open();
+  return session_.open() && send_all(socket, session_.take_reply(), waiter);
 }
 
 bool SocketStore::pull(const Fd& socket) {
@@ -115,7 +116,7 @@ bool SocketStore::pull(const Fd& socket) {
 void SocketStore::set(const std::string& key, const std::string& value) {
   failed_here_ |= key == kFailureKey;
   // If this fails the entry never shows up, and the caller sees the loss or the deadline.
-  send_all(socket_, encode({key, value}), waiter_);
+  send_all(socket_, session_.wrap(encode({key, value})), waiter_);
 }
 
 std::optional<std::string> SocketStore::get(const std::string& key) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/service_thread.hpp"
+#include "base/settings.hpp"
 #include "base/system.hpp"
 #include "rendezvous/store/store.hpp"
 #include "rendezvous/store/store_socket.hpp"
@@ -25,7 +26,8 @@ constexpr int kReadsPerRound = 32;
 StoreServer::StoreServer(ListeningSocket listener, Fd first_client, std::string job)
     : listener_(std::move(listener)),
       stop_(eventfd(0, EFD_CLOEXEC), "create an event"),
-      job_(std::move(job)) {
+      job_(std::move(job)),
+      encrypt_(read_settings().encrypt) {
   add_client(std::move(first_client));
   thread_ = start_thread("cr-store", [this] { serve(); });
 }
@@ -50,7 +52,8 @@ void StoreServer::serve() try {
 bool StoreServer::sleep_until_needed() {
   std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.descriptor(), POLLIN, 0}};
   for (const Client& client : clients_) {
-    const bool behind = client.session.open() && client.log_sent < log_.encoded().size();
+    const bool behind = client.session.open() &&
+                        (client.log_sent < log_.encoded().size() || !client.unsent.empty());
     watched.push_back(
         {client.socket.get(), static_cast<short>(POLLIN | (behind ? POLLOUT : 0)), 0});
   }
@@ -63,7 +66,7 @@ bool StoreServer::sleep_until_needed() {
 
 void StoreServer::add_client(Fd socket) {
   clients_.push_back(
-      {std::move(socket), Deadline(kTimeToProve), {StoreSession::Role::server, job_}});
+      {std::move(socket), Deadline(kTimeToProve), {StoreSession::Role::server, job_, encrypt_}});
 }
 
 void StoreServer::accept_clients() {
@@ -102,10 +105,19 @@ bool StoreServer::listen_to(Client& client) {
 }
 
 void StoreServer::send_log(Client& client) {
-  const std::string_view unsent = log_.encoded().substr(client.log_sent);
-  if (!client.session.open() || unsent.empty()) return;
-  const ssize_t sent = send(client.socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
-  if (sent > 0) client.log_sent += static_cast<std::size_t>(sent);
+  constexpr std::size_t kBytesAtOnce = 64 << 10;
+  while (client.session.open()) {
+    if (client.unsent.empty()) {
+      const std::string_view next = log_.encoded().substr(client.log_sent, kBytesAtOnce);
+      if (next.empty()) return;
+      client.unsent = client.session.wrap(next);
+      client.log_sent += next.size();
+    }
+    const ssize_t sent =
+        send(client.socket.get(), client.unsent.data(), client.unsent.size(), MSG_NOSIGNAL);
+    if (sent <= 0) return;
+    client.unsent.erase(0, static_cast<std::size_t>(sent));
+  }
 }
 
 }  // namespace closeranks::internal

@@ -31,6 +31,7 @@ class StoreServer {
     StoreSession session;
     bool readable = true;
     std::size_t log_sent = 0;
+    std::string unsent;  ///< The bytes for the last part of that much of the log.
   };
 
   void serve();
@@ -43,6 +44,7 @@ class StoreServer {
   ListeningSocket listener_;
   Fd stop_;
   std::string job_;
+  const bool encrypt_;
   std::list<Client> clients_;
   EntryLog log_;
   std::thread thread_;

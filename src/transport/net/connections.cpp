@@ -10,6 +10,7 @@
 
 #include "base/log.hpp"
 #include "base/system.hpp"
+#include "transport/net/tls_stream.hpp"
 #include "transport/ucx/ucx.hpp"
 
 namespace closeranks::internal {
@@ -30,12 +31,11 @@ void keep_link_alive(const Fd& socket, Clock::duration heartbeat_limit) {
 }  // namespace
 
 Connections::Connections(std::shared_ptr<Link> link, const LinkServices& services,
-                         std::uint64_t self, Clock::duration heartbeat_limit)
+                         LinkSettings settings)
     : link_(std::move(link)),
       services_(services),
-      self_(self),
-      heartbeat_limit_(heartbeat_limit),
-      connector_(heartbeat_limit, self < link_->process()) {}
+      settings_(settings),
+      connector_(settings.heartbeat_limit, settings.self < link_->process()) {}
 
 void Connections::add_interests(std::vector<pollfd>& interests) const {
   if (dial_) dial_->add_interests(interests);
@@ -56,10 +56,10 @@ void Connections::take(PendingConnection& connection, bool dialled_here, TimePoi
   const Purpose purpose = connection.handshake.purpose();
   if (dial_ && dial_->purpose() == purpose) dial_.reset();
   if (!dialled_here) address_ = peer_address_of(connection.socket);
-  keep_link_alive(connection.socket, heartbeat_limit_);
+  keep_link_alive(connection.socket, settings_.heartbeat_limit);
   connector_.connected(purpose, dialled_here, now);
   if (purpose == Purpose::liveness) return take_liveness(connection.release());
-  take_data(connection.release(), connection.handshake);
+  take_data(connection.release(), connection.handshake, dialled_here);
 }
 
 void Connections::take_liveness(Fd socket) {
@@ -78,10 +78,12 @@ void Connections::drop_liveness() {
   liveness_.reset();
 }
 
-void Connections::take_data(Fd socket, const Handshake& handshake) {
+void Connections::take_data(Fd socket, const Handshake& handshake, bool dialled_here) {
   const bool ucx = handshake.fabric() == Fabric::ucx;
-  const std::string description =
-      concat(ucx ? "UCX" : "TCP", " to ", address_ ? address_->text() : "a closed socket");
+  const std::string description = concat(ucx                 ? "UCX"
+                                         : settings_.encrypt ? "TLS"
+                                                             : "TCP",
+                                         " to ", address_ ? address_->text() : "a closed socket");
   if (link_->state() == Link::State::open) {
     log_line(LogLevel::info, "a link has resumed: ", description);
   } else {
@@ -89,11 +91,16 @@ void Connections::take_data(Fd socket, const Handshake& handshake) {
   }
   try {
     if (ucx) connector_.forbid_resuming();
-    link_->attach(ucx ? make_ucx_stream(std::move(socket)) : make_tcp_stream(std::move(socket)),
-                  description);
+    auto stream = ucx ? make_ucx_stream(std::move(socket)) : make_tcp_stream(std::move(socket));
+    if (settings_.encrypt) {
+      const auto role = dialled_here ? TlsSession::Role::client : TlsSession::Role::server;
+      stream = make_tls_stream(std::move(stream), role, handshake.session_key());
+    }
+    link_->attach(std::move(stream), description);
   } catch (const Error& error) {
+    // OpenSSL may have the memory by the next connection.
     link_->set_trouble(error.what());
-    link_->end();
+    if (ucx) link_->end();
   }
 }
 
@@ -132,7 +139,7 @@ TimePoint Connections::advance(const std::vector<int>& ready, TimePoint now) {
     return kNever;
   }
   if (dial_ && dial_->purpose() != plan.dial) dial_.reset();
-  if (!dial_ && plan.dial && route_) dial_.emplace(route_to_dial(), self_, *plan.dial);
+  if (!dial_ && plan.dial && route_) dial_.emplace(route_to_dial(), settings_.self, *plan.dial);
   return dial_ ? dial_->start_attempts(plan.interval, now) : kNever;
 }
 

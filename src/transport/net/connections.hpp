@@ -10,12 +10,18 @@
 
 namespace closeranks::internal {
 
+/// What is the same for all the links of a process.
+struct LinkSettings {
+  std::uint64_t self;
+  Clock::duration heartbeat_limit;
+  bool encrypt;
+};
+
 /// Keeps one link connected: it does on sockets what the Connector decides. Only the network's
 /// thread uses it. Destroying it tells the peer that this process has ended.
 class Connections {
  public:
-  Connections(std::shared_ptr<Link> link, const LinkServices& services, std::uint64_t self,
-              Clock::duration heartbeat_limit);
+  Connections(std::shared_ptr<Link> link, const LinkServices& services, LinkSettings settings);
 
   /// The peer may connect before its route is known here.
   void set_route(const Route& route) { route_ = route; }
@@ -33,7 +39,7 @@ class Connections {
  private:
   void take(PendingConnection& connection, bool dialled_here, TimePoint now);
   void take_liveness(Fd socket);
-  void take_data(Fd socket, const Handshake& handshake);
+  void take_data(Fd socket, const Handshake& handshake, bool dialled_here);
   void drop_liveness();
   Route route_to_dial() const;
   void report_dial(TimePoint now);
@@ -41,8 +47,7 @@ class Connections {
 
   const std::shared_ptr<Link> link_;
   const LinkServices& services_;
-  const std::uint64_t self_;
-  const Clock::duration heartbeat_limit_;
+  const LinkSettings settings_;
   Connector connector_;
   std::optional<Route> route_;
   std::optional<IpAddress> address_;  ///< Of the latest connection.

@@ -77,6 +77,8 @@ void Handshake::answer(std::uint64_t number, Decision decision) {
   state_ = dialling_ ? State::awaiting_decision : State::decided;
 }
 
+Digest Handshake::session_key() const { return proof("session key"); }
+
 // The step is part of the proof, so that none can be played back as another.
 Digest Handshake::proof(std::string step) const {
   step.append(bytes_of(hello_)).append(bytes_of(listener_nonce_)).append(bytes_of(answer_));

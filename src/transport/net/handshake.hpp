@@ -46,6 +46,9 @@ class Handshake {
   std::uint64_t number() const { return answer_.number; }
   Decision decision() const { return answer_.decision; }
 
+  /// For this connection alone, once both ends are proved.
+  Digest session_key() const;
+
   /// How many bytes feed() takes at most, so that none of the stream after the handshake is read.
   std::size_t wanted() const;
   void feed(std::string_view bytes);

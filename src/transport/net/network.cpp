@@ -61,9 +61,11 @@ void Network::stop() {
 
 void Network::start() {
   Endpoint& endpoint = Endpoint::get();
-  process_ = endpoint.address().process;
+  const Settings settings = read_settings();
+  settings_ = {endpoint.address().process,
+               std::chrono::duration_cast<Clock::duration>(settings.heartbeat_limit),
+               settings.encrypt};
   key_ = endpoint.key_of(endpoint.address());
-  heartbeat_limit_ = std::chrono::duration_cast<Clock::duration>(read_settings().heartbeat_limit);
   listener_ = listen_for_links();
   port_ = listener_.port();
   epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
@@ -84,9 +86,11 @@ void Network::start() {
 // already.
 void Network::linger() {
   const Deadline soonest(kLeastLinger);
-  const Deadline latest(heartbeat_limit_);
+  const Deadline latest(settings_.heartbeat_limit);
   for (const auto& link : open_links()) {
-    const auto silent = [&] { return Clock::now() - link->heard_at() > heartbeat_limit_ * 6 / 5; };
+    const auto silent = [&] {
+      return Clock::now() - link->heard_at() > settings_.heartbeat_limit * 6 / 5;
+    };
     while (!link->acknowledged() && !(soonest.passed() && (latest.passed() || silent()))) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
@@ -190,8 +194,8 @@ void Network::accept_incoming(bool waiting, const std::vector<int>& ready, TimeP
   while (waiting && incoming_.size() < kMostIncoming) {
     Fd socket = listener_.accept();
     if (!socket) break;
-    auto& incoming =
-        incoming_.emplace_back(std::move(socket), Handshake::of_listener(key_, process_), true);
+    auto& incoming = incoming_.emplace_back(std::move(socket),
+                                            Handshake::of_listener(key_, settings_.self), true);
     incoming.prove_by = Deadline(kTimeToAuthenticate);
     incoming.prove_by_when_full = Deadline(kTimeToAuthenticateWhenFull);
   }
@@ -205,8 +209,7 @@ Connections* Network::activate(std::uint64_t process) {
   if (link->second->state() == Link::State::ended && std::ranges::count(ended_, process) != 0) {
     return nullptr;
   }
-  const auto entry =
-      connections_.try_emplace(process, link->second, *services_, process_, heartbeat_limit_).first;
+  const auto entry = connections_.try_emplace(process, link->second, *services_, settings_).first;
   if (const auto route = routes_.find(process); route != routes_.end()) {
     entry->second.set_route(route->second);
   }

@@ -37,6 +37,7 @@ class Network {
   static void stop();
 
   std::uint16_t port() const { return port_; }
+  bool encrypts() const { return settings_.encrypt; }
   /// Whether connections have been held up for a while by a lack of descriptors.
   bool out_of_descriptors() const { return out_of_descriptors_.load(); }
   Groups& groups() { return groups_; }
@@ -66,9 +67,8 @@ class Network {
   std::mutex starting_;
   ServiceThread thread_;
   std::atomic<bool> out_of_descriptors_{false};
-  std::uint64_t process_ = 0;
+  LinkSettings settings_{};
   Digest key_{};
-  Clock::duration heartbeat_limit_{};
   ListeningSocket listener_;
   std::uint16_t port_ = 0;
   Fd epoll_;

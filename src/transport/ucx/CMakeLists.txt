@@ -14,7 +14,6 @@ if(ucx_minor GREATER_EQUAL 13)
   target_sources(closeranks PRIVATE channel.cpp library.cpp ring.cpp ucx_stream.cpp wire_up.cpp
     worker.cpp)
   target_include_directories(closeranks SYSTEM PRIVATE ${CLOSERANKS_UCX_INCLUDE_DIR})
-  target_link_libraries(closeranks PRIVATE ${CMAKE_DL_LIBS})
   target_compile_definitions(closeranks_internals INTERFACE CLOSERANKS_HAS_UCX)
 else()
   message(STATUS "UCX transport: left out, for lack of the headers of UCX 1.13 or newer")

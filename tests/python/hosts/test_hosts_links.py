@@ -72,7 +72,8 @@ def test_a_link_that_stays_down_is_no_death_and_the_error_quotes_errno():
                 fault.enter_context(firewall(hosts[1], hosts[:1], RESET))
             blocked.wait()
             with pytest.raises(cr.RankFailure) as caught:
-                comm.barrier()
+                while True:
+                    comm.barrier()
             blocked.wait()
         return str(caught.value)
 
