@@ -5,6 +5,7 @@
 #   make test-clang, test-aarch64, test-install   Clang's warnings, Arm's bits, the packages
 #   make test-shortages   fails every allocation, thread and descriptor of a job in turn
 #   make test-experts   every MoE family of transformers, and pretrained Granite (2.7 GB)
+#   make test-slurm   jobs under a real Slurm of two nodes; needs root
 #   make chaos     random kills, freezes, outages and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
 #   make soak      20 minutes of calls, kills and rejoins; needs root (SOAK_ARGS=--help)
@@ -227,3 +228,4 @@ include tests/aarch64/aarch64.mk
 include tests/fuzz/fuzz.mk
 include tests/package/installs.mk
 include tests/simulation/simulation.mk
+include tests/slurm/slurm.mk

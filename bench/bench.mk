@@ -16,6 +16,7 @@
 #   make bench-wire        shaped links: float32, bfloat16 and wire=, beside plain TCP; needs root
 #   make bench-link-faults what a reset costs, and how soon a remote death is known; needs root
 #   make bench-scale       start-up, sockets and memory from 2 to 128 ranks; needs root
+#   make bench-messages    requests to the store, and messages in a call, up to 128 ranks; needs root
 
 BENCH_BUILD := build/bench
 BENCH_PYTHON := PYTHONPATH=bench:scripts $(NEWEST)/bin/python
@@ -23,7 +24,8 @@ BENCH_LOOP := bench/native/loop.cpp bench/native/options.cpp bench/native/trial.
 
 .PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-jax bench-scale \
 	bench-recovery bench-codecs bench-wire bench-experts bench-programs bench-mpis bench-peers \
-	bench-overhead bench-decode bench-training bench-growth bench-moe bench-link-faults
+	bench-overhead bench-decode bench-training bench-growth bench-moe bench-link-faults \
+	bench-messages
 
 bench: $(NEWEST)/.closeranks bench-programs bench-peers
 	$(BENCH_PYTHON) bench/suites/suite.py $(BENCH_ARGS)
@@ -77,6 +79,10 @@ bench-moe: $(NEWEST)/.closeranks
 	@echo "==> The first run downloads Granite from Hugging Face (2.7 GB)"
 	$(BENCH_PYTHON) bench/suites/expert_model.py memory $(BENCH_ARGS)
 	$(BENCH_PYTHON) bench/suites/expert_model.py speed $(BENCH_ARGS)
+
+bench-messages: $(NEWEST)/.closeranks
+	@scripts/require iproute2 nftables
+	OMP_NUM_THREADS=1 TORCH_CPP_LOG_LEVEL=ERROR $(BENCH_PYTHON) bench/suites/scale_messages.py $(BENCH_ARGS)
 
 bench-wire bench-scale: bench-%: $(NEWEST)/.closeranks
 	@scripts/require iproute2

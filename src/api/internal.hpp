@@ -38,6 +38,7 @@
 
 // Dtypes, memory, settings, text and threads.
 #include "base/dtype.hpp"
+#include "base/parse_seconds.hpp"
 #include "base/region.hpp"
 #include "base/serialize.hpp"
 #include "base/setting_names.hpp"

@@ -13,6 +13,7 @@
 
 #include "base/accelerator_choice.hpp"
 #include "base/log.hpp"
+#include "base/parse_seconds.hpp"
 #include "base/setting_names.hpp"
 #include "base/text.hpp"
 
@@ -76,27 +77,6 @@ std::optional<std::size_t> read_choice(const char* name, const Choices& choices)
 }
 
 bool read_switch(const char* name) { return read_choice(name, kSwitchNames).value_or(0) % 2 == 1; }
-
-/// A number, and a unit unless it is seconds.
-std::optional<double> parse_seconds(std::string_view text) {
-  struct Unit {
-    std::array<std::string_view, 4> names;
-    double seconds;
-  };
-  constexpr Unit kUnits[] = {{{"s", "sec", "second", "seconds"}, 1},
-                             {{"ms", "msec", "millisecond", "milliseconds"}, 1e-3},
-                             {{"m", "min", "minute", "minutes"}, 60},
-                             {{"h", "hr", "hour", "hours"}, 3600}};
-  double number = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  if (error != std::errc()) return std::nullopt;
-  const std::string name = rest == end ? "s" : folded({rest, end});
-  for (const Unit& unit : kUnits) {
-    if (std::ranges::count(unit.names, name) != 0) return number * unit.seconds;
-  }
-  return std::nullopt;
-}
 
 std::optional<std::chrono::duration<double>> read_heartbeat_limit() {
   constexpr double kShortest = 0.2;

@@ -170,7 +170,12 @@ std::shared_ptr<CommunicatorImpl> init_through_job_store(const Identity& identit
     const Phase phase = Phase::of_init(identity.rank, members);
     return JobStore(identity, options.timeout);
   }();
-  return join_through(store, identity.rank, members, options, nullptr);
+  try {
+    return join_through(store, identity.rank, members, options, nullptr);
+  } catch (const Timeout& error) {
+    if (identity.rank != 0) throw;
+    throw Timeout(error.what() + advice_on_absent_ranks(identity.place), error.members());
+  }
 }
 
 }  // namespace

@@ -31,4 +31,11 @@ bool Ancestor::began_with(const char* variable) const {
   return false;
 }
 
+std::vector<std::string> Ancestor::arguments() const {
+  std::vector<std::string> words;
+  std::ifstream file(concat("/proc/", pid, "/cmdline"));
+  for (std::string word; std::getline(file, word, '\0');) words.push_back(word);
+  return words;
+}
+
 }  // namespace closeranks::internal

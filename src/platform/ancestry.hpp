@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace closeranks::internal {
 
@@ -14,6 +15,8 @@ struct Ancestor {
 
   /// Whether it was started with the value that `variable` has here. False if that is hidden.
   bool began_with(const char* variable) const;
+  /// Its command line. Empty if that is hidden.
+  std::vector<std::string> arguments() const;
 
   pid_t pid = 0;
   pid_t parent = 0;

@@ -19,6 +19,7 @@
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "platform/launchers.hpp"
+#include "platform/slurm.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -83,16 +84,14 @@ RendezvousAddress choose_place(const Launch& launch) {
   const bool master_is_here = master.empty() || names_loopback(master);
   if (launch.hosts == Launch::Hosts::one) return {};
   if (launch.hosts == Launch::Hosts::unknown && master_is_here) return {};
-  if (master_is_here && !launch.host_list.empty()) {
-    if (const auto host = first_host(launch.host_list))
-      return {Kind::tcp, *host, choose_port(launch)};
-    throw std::invalid_argument(
-        concat("SLURM_STEP_NODELIST is '", launch.host_list, "', which is not a list of hosts"));
+  if (const auto& hosts = launch.first_hosts; master_is_here && !hosts.empty()) {
+    return {Kind::tcp, hosts[0], choose_port(launch), "", {hosts.begin() + 1, hosts.end()}};
   }
   if (master.empty()) {
     throw std::invalid_argument(
         "the ranks are on more than one host and cannot find each other: set MASTER_ADDR to rank "
-        "0's host, or set CLOSERANKS_STORE, on all of them");
+        "0's host, or set CLOSERANKS_STORE, on all of them (Open MPI's mpirun passes a variable to "
+        "other hosts only with -x, as in `-x MASTER_ADDR`)");
   }
   return {Kind::tcp, master, choose_port(launch)};
 }
@@ -147,6 +146,17 @@ Identity identity_from_environment() {
   return identity;
 }
 
+std::string advice_on_absent_ranks(const RendezvousAddress& place) {
+  const Launch launch = read_launch();
+  if (place.kind == Kind::this_host && launch.hosts == Launch::Hosts::unknown) {
+    return "; rank 0 listens only on its own host, because MASTER_ADDR is loopback or unset. If "
+           "there are ranks on other hosts, set it to this host's name for rank 0 too";
+  }
+  if (std::string_view(launch.launcher) != "Slurm") return "";
+  return concat("; SLURM_STEP_NUM_TASKS is ", launch.size,
+                ". If this process has only inherited Slurm's variables, unset them");
+}
+
 JobAddress job_address_for_member() {
   const Settings settings = read_settings();
   if (settings.join) return job_address_for_newcomer();
@@ -168,6 +178,11 @@ JobAddress job_address_for_newcomer() {
   }
   // The newcomer's own launch may be on one host while the job is on several.
   if (launch.hosts == Launch::Hosts::one) launch.hosts = Launch::Hosts::unknown;
+  if (std::vector<std::string> hosts = hosts_of_slurm_job();
+      hosts.size() > 1 && std::string_view(launch.launcher) == "Slurm") {
+    launch.hosts = Launch::Hosts::several;
+    launch.first_hosts = {hosts[0]};
+  }
   return job_address(with_run_id(launch), read_settings());
 }
 

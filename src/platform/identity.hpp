@@ -19,6 +19,7 @@ struct RendezvousAddress {
   std::string host;
   std::uint16_t port = 0;
   std::string directory;
+  std::vector<std::string> other_hosts;  ///< Where else rank 0 may be.
 };
 
 /// This process's place in its job, as its launcher describes it.
@@ -33,6 +34,9 @@ struct Identity {
 
 /// Throws std::invalid_argument if the variables are malformed, incomplete or in conflict.
 Identity identity_from_environment();
+
+/// What to add when ranks have not come to the store at `place`: a likely cause, or nothing.
+std::string advice_on_absent_ranks(const RendezvousAddress& place);
 
 /// Where a running job can be found by a process that was not launched with it.
 struct JobAddress {

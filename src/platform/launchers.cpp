@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <sstream>
 #include <stdexcept>
 #include <utility>
 
@@ -11,13 +10,12 @@
 #include "platform/ancestry.hpp"
 #include "platform/parsing.hpp"
 #include "platform/peer_signs.hpp"
+#include "platform/slurm.hpp"
 
 namespace closeranks::internal {
 namespace {
 
 using Hosts = Launch::Hosts;
-
-constexpr const char* kDigits = "0123456789";
 
 std::string text_of(const char* name) { return environment_value(name).value_or(""); }
 
@@ -70,14 +68,14 @@ std::optional<Launch> read_pmi() {
 std::optional<Launch> read_srun() {
   // A batch script has SLURM_PROCID and SLURM_NTASKS too, but none of the step's variables.
   const std::string step = text_of("SLURM_STEP_ID");
-  if (!environment_value("SLURM_STEP_NUM_TASKS") || in_interactive_step()) return std::nullopt;
+  if (!environment_value("SLURM_STEP_NUM_TASKS") || only_inherits_slurm_step()) return std::nullopt;
   auto launch = read_ranks("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   if (!launch) return launch;
   if (const auto nodes = read_number("SLURM_STEP_NUM_NODES")) {
     launch->hosts = *nodes == 1 ? Hosts::one : Hosts::several;
   }
   if (const auto job = environment_value("SLURM_JOB_ID")) launch->id = concat(*job, ".", step);
-  launch->host_list = text_of("SLURM_STEP_NODELIST");
+  if (launch->hosts != Hosts::one) launch->first_hosts = hosts_of_first_task();
   return launch;
 }
 
@@ -95,32 +93,6 @@ std::optional<Launch> read_cluster_launcher() {
   if (hydra) return hydra;
   if (auto srun = read_srun()) return srun;
   return read_pmi();
-}
-
-/// Whether `text` is like "01-03,7".
-bool valid_ranges(const std::string& text) {
-  std::istringstream ranges(text + ",");
-  for (std::string range; std::getline(ranges, range, ',');) {
-    if (const auto dash = range.find('-'); dash > 0 && dash < range.size() - 1)
-      range.erase(dash, 1);
-    if (range.empty() || range.find_first_not_of(kDigits) != std::string::npos) return false;
-  }
-  return true;
-}
-
-/// This host's entry in a list like "4(x2),3".
-std::optional<int> slurm_tasks_here() {
-  int node = read_number("SLURM_NODEID").value_or(0);
-  for (const std::string& run : split_list(text_of("SLURM_STEP_TASKS_PER_NODE"))) {
-    int tasks = 0;
-    int nodes = 1;
-    std::istringstream numbers(run);
-    if (!(numbers >> tasks)) break;
-    if (!numbers.eof()) numbers.ignore(2) >> nodes;
-    if (node < nodes) return tasks;
-    node -= nodes;
-  }
-  return std::nullopt;
 }
 
 Launch read_innermost_launch() {
@@ -186,23 +158,6 @@ std::optional<int> read_number(const char* name) {
   if (!text) return std::nullopt;
   if (const auto number = whole_number(*text)) return number;
   throw std::invalid_argument(concat(name, " is '", *text, "', which is not a whole number"));
-}
-
-std::optional<std::string> first_host(const std::string& host_list) {
-  std::string host;
-  for (std::size_t at = 0; at < host_list.size() && host_list[at] != ','; ++at) {
-    if (host_list[at] == ']') return std::nullopt;
-    if (host_list[at] != '[') {
-      host += host_list[at];
-      continue;
-    }
-    const auto close = host_list.find(']', at);
-    const std::string ranges = host_list.substr(at + 1, close - at - 1);
-    if (close == std::string::npos || !valid_ranges(ranges)) return std::nullopt;
-    host += ranges.substr(0, ranges.find_first_not_of(kDigits));
-    at = close;
-  }
-  return host.empty() ? std::nullopt : std::optional(host);
 }
 
 }  // namespace closeranks::internal

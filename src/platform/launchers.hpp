@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace closeranks::internal {
 
@@ -15,8 +16,9 @@ struct Launch {
   int rank = 0;
   int size = 1;
   Hosts hosts = Hosts::unknown;
-  std::string id;         ///< Tells this launch from others. Empty if the launcher has none.
-  std::string host_list;  ///< In Slurm's notation, and only under Slurm.
+  std::string id;  ///< Tells this launch from others. Empty if the launcher has none.
+  /// Where rank 0 may be, likeliest first. Only Slurm tells.
+  std::vector<std::string> first_hosts;
   const char* launcher = "none";
   const char* variable = nullptr;  ///< One that the launcher has set, if there is a launcher.
 };
@@ -37,9 +39,5 @@ LocalPlace read_local_place();
 
 /// Throws std::invalid_argument if the variable holds anything but a whole number.
 std::optional<int> read_number(const char* name);
-
-/// The first name in a Slurm host list, such as node01 in "node[01-03,7],gpu[1-2]x[3-4]". Nothing
-/// if the list is malformed.
-std::optional<std::string> first_host(const std::string& host_list);
 
 }  // namespace closeranks::internal

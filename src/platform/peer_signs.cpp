@@ -11,6 +11,7 @@
 #include "base/text.hpp"
 #include "platform/ancestry.hpp"
 #include "platform/parsing.hpp"
+#include "platform/slurm.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -56,14 +57,12 @@ bool runs_inside(const char* mark, const char* sign) {
 
 }  // namespace
 
-bool in_interactive_step() { return environment_value("SLURM_STEP_ID") == "4294967290"; }
-
 void require_no_peers(const char* variable) {
   // Any shell or pod may have exported WORLD_SIZE, so its place among the ancestors proves nothing.
   const bool by_launcher = variable != nullptr && std::string_view(variable) != "WORLD_SIZE";
   for (const auto& [name, least] : kPeerSigns) {
     const int value = whole_number(environment_value(name).value_or("")).value_or(0);
-    if (value < least || (is_slurms(name) && in_interactive_step())) continue;
+    if (value < least || (is_slurms(name) && only_inherits_slurm_step())) continue;
     if (by_launcher && runs_inside(variable, name)) continue;
     const std::string shown = concat(name, " is ", value, ", so this process is one of several");
     if (variable == nullptr) {
@@ -75,7 +74,7 @@ void require_no_peers(const char* variable) {
     throw std::invalid_argument(
         concat("two launchers conflict: ", shown, ", but the launch that set ", variable,
                " has one rank. Unset the variables that were inherited, or start the process with "
-               "`closeranks run -n 1` if it is to work alone"));
+               "`closeranks run -n 1 --nnodes 1` if it is to work alone"));
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "platform/launchers.hpp"
+#include "platform/slurm.hpp"
 #include "ranks.hpp"
 
 namespace closeranks::testing {
@@ -28,7 +29,8 @@ std::string describe(const std::string& variables) {
   const auto [rank, size, job, place] = identity_under(variables);
   const std::array kinds{"here", "tcp ", "directory "};
   return concat(rank, "/", size, " ", kinds.at(static_cast<std::size_t>(place.kind)), place.host,
-                place.port == 0 ? "" : concat(" ", place.port), place.directory);
+                place.port == 0 ? "" : concat(" ", place.port), place.directory,
+                place.other_hosts.empty() ? "" : " or ", internal::join(place.other_hosts));
 }
 
 void in_own_process(const std::function<void()>& body) {
@@ -39,6 +41,8 @@ const std::string kBatch = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_
 const std::string kSrun = kBatch +
                           "SLURM_STEP_ID=3 SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 "
                           "SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=node[07-08] ";
+const std::string kHeterogeneous =
+    "MASTER_PORT=99 SLURM_HET_SIZE=2 SLURM_JOB_NODELIST_PACK_GROUP_0=node08 ";
 const std::string kOpenMpi =
     "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4 "
     "PMIX_NAMESPACE=prterun-a-1@1 ";
@@ -58,6 +62,11 @@ TEST(Identity, FollowsTheInnermostLauncher) {
       {kSrun + "MASTER_PORT=99 RANK=5 WORLD_SIZE=8", "5/8 tcp node07 99"},
       {kSrun + "MASTER_PORT=99 PMI_RANK=5 PMI_SIZE=8", "5/8 tcp node07 99"},
       {kSrun + "MASTER_PORT=99 MASTER_ADDR=head", "5/8 tcp head 99"},
+      {kSrun + "MASTER_PORT=99 SLURM_DISTRIBUTION=arbitrary", "5/8 tcp node07 99 or node08"},
+      {kSrun + kHeterogeneous, "5/8 tcp node08 99 or node07"},
+      {kSrun + kHeterogeneous + "SLURM_JOB_NODELIST_PACK_GROUP_0=x", "5/8 tcp node07 99 or node08"},
+      {kSrun + kHeterogeneous + "SLURM_PROCID=0 SLURMD_NODENAME=node08", "0/8 tcp node08 99"},
+      {kSrun + "CLOSERANKS_PORTS=21000-21003", "5/8 tcp node07 21003"},
       {kSrun + kTorchrun, "3/4 tcp head 100"},
       {kTorchrun + "MASTER_PORT=65535", "3/4 tcp head 65534"},
       {kSrun + kOpenMpi, "1/4 here"},
@@ -124,13 +133,25 @@ TEST(Identity, StepsShareKeyAndPortOnlyWithThemselves) {
   });
 }
 
-TEST(Identity, FindsTheFirstHostOfAList) {
-  EXPECT_EQ(internal::first_host("node[01-03,7],gpu[1-2]x[3-4]"), "node01");
-  EXPECT_EQ(internal::first_host("gpu[1-2]x[3-4]-ib,node1"), "gpu1x3-ib");
-  EXPECT_EQ(internal::first_host("n[7,9-11]"), "n7");
-  EXPECT_EQ(internal::first_host("a-1.site,b[1-2]"), "a-1.site");
-  for (const char* bad : {"", ",a", "a[", "a[]", "a]", "a[1-]", "a[-1]", "a[1,]", "a[x]"}) {
-    EXPECT_EQ(internal::first_host(bad), std::nullopt) << bad;
+TEST(Identity, CountsTheTasksOfAHostInAHeterogeneousStep) {
+  in_own_process([] {
+    identity_under(kSrun + "SLURM_STEP_TASKS_PER_NODE=7,1 SLURM_NODEID=1 SLURM_LOCALID=4 " +
+                   "SLURM_GTIDS=1,2,3,4,5,6,7");
+    const internal::LocalPlace place = internal::read_local_place();
+    EXPECT_EQ(std::pair(place.rank, place.size), std::pair(4, 7));
+  });
+}
+
+TEST(Identity, ExpandsAListOfHosts) {
+  const auto hosts = [](const char* list) {
+    return internal::join(internal::expand_host_list(list), " ");
+  };
+  EXPECT_EQ(hosts("node[08-10,7],gpu"), "node08 node09 node10 node7 gpu");
+  EXPECT_EQ(hosts("gpu[1-2]x[3-4]-ib"), "gpu1x3-ib gpu1x4-ib gpu2x3-ib gpu2x4-ib");
+  EXPECT_EQ(hosts("a-1.site,n[9-11]"), "a-1.site n9 n10 n11");
+  for (const char* bad : {"", ",a", "a[", "a[]", "a]", "a[1-]", "a[-1]", "a[1,]", "a[x]", "a[2-1]",
+                          "a[0-2147483647]", "a[0-999][0-999]"}) {
+    EXPECT_EQ(hosts(bad), "") << bad;
   }
 }
 

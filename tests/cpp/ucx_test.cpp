@@ -33,6 +33,23 @@ TEST(RdmaPorts, AreFoundWhenActive) {
   fs::remove_all(sysfs);
 }
 
+TEST(RdmaPorts, FollowTheInterfacesThatUcxMayUse) {
+  const fs::path sysfs = fs::temp_directory_path() / std::to_string(random_word());
+  for (const char* device : {"class/infiniband/mlx5_0", "class/infiniband/mlx5_1",
+                             "class/net/bond0/lower_ib1/device/infiniband/mlx5_1"}) {
+    fs::create_directories(sysfs / device / "ports/1");
+    std::ofstream(sysfs / device / "ports/1/state") << "4: ACTIVE\n";
+  }
+  const auto ip = [](const char* text) { return IpAddress::parse(text).value_or(IpAddress()); };
+  std::vector<Interface> own{{"docker0", ip("172.17.0.1")}, {"bond0", ip("10.0.0.1")}};
+  using Names = std::vector<std::string>;
+  EXPECT_EQ(ucx_devices(own, {}, sysfs), Names());
+  own.push_back({"eth0", ip("10.1.0.1"), {}, true});
+  EXPECT_EQ(ucx_devices(own, {}, sysfs), (Names{"eth0", "mlx5_0:1", "mlx5_1:1"}));
+  EXPECT_EQ(ucx_devices(own, {"10.0.0.1"}, sysfs), (Names{"bond0", "mlx5_1:1"}));
+  fs::remove_all(sysfs);
+}
+
 TEST(RdmaPorts, LeaveUcxUnloadedWhenThereAreNone) {
   if (!active_rdma_ports("/sys").empty()) GTEST_SKIP() << "this host has RDMA";
   EXPECT_FALSE(ucx_has_rdma());

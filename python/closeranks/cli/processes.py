@@ -87,6 +87,11 @@ def kill_session(session: int) -> None:
         time.sleep(0.005)
 
 
+def parent_of(pid: int) -> int | None:
+    status = _read_status(pid)
+    return None if status is None else status.parent
+
+
 def is_stopped(pid: int) -> bool:
     """By a signal, that is, and not by a debugger."""
     status = _read_status(pid)

@@ -1,6 +1,7 @@
 """Makes actors into ranks, and reports what kept them from joining."""
 
 import contextlib
+import inspect
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,6 +36,13 @@ def join(
     `actors`.
     """
     _check_timeout(timeout)
+    # Importing Ray Client's class would need gRPC. Its handles turn into real ones in a task.
+    if actors and all(type(actor).__name__ == "ClientActorHandle" for actor in actors):
+        task: Any = ray.remote(_join_for_client)
+        placed = task.options(num_cpus=0, max_retries=0, scheduling_strategy="DEFAULT")
+        if failure := ray.get(placed.remote(list(actors), name, timeout, elastic)):
+            raise failure
+        return
     if not all(isinstance(actor, ActorHandle) for actor in actors):
         raise TypeError("actors must hold Ray actor handles, as returned by Class.remote()")
     if not actors or len(set(actors)) != len(actors):
@@ -65,21 +73,24 @@ def spawn(
 ) -> list[Any]:
     """Start an actor in each bundle of `group`, `join` them, and return them in that order.
 
-    `actor_class` is a class under `@ray.remote`, whose constructor gets `args` and `kwargs`. Each
-    actor takes all the resources of its bundle. If they cannot join, they are killed.
+    `actor_class` is a class under `@ray.remote`, or what its `options()` returns. Its constructor
+    gets `args` and `kwargs`. Each actor takes all the resources of its bundle, whatever the options
+    ask for. If they cannot join, they are killed.
     """
     _check_timeout(timeout)
+    actor_class, options = _without_options(actor_class)
     actors = []
     try:
         for index, bundle in enumerate(group.bundle_specs):
             custom = dict(bundle)
-            placed = actor_class.options(
-                num_cpus=custom.pop("CPU", 0),
-                num_gpus=custom.pop("GPU", 0),
-                memory=custom.pop("memory", None),
-                resources=custom,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-            )
+            placement = {
+                "num_cpus": custom.pop("CPU", 0),
+                "num_gpus": custom.pop("GPU", 0),
+                "memory": custom.pop("memory", None),
+                "resources": custom,
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
+            }
+            placed = actor_class.options(**options | placement)
             actors.append(placed.remote(*args, **(kwargs or {})))
         join(actors, name=name, timeout=timeout, elastic=elastic)
     except BaseException:
@@ -87,6 +98,27 @@ def spawn(
             ray.kill(actor)
         raise
     return actors
+
+
+def _without_options(actor_class: Any) -> tuple[Any, dict[str, Any]]:
+    """What `options()` returns takes no more options, and keeps its own in a closure."""
+    if hasattr(actor_class, "options"):
+        return actor_class, {}
+    if type(actor_class).__name__ != "ActorOptionWrapper":
+        raise TypeError("actor_class must be a class under @ray.remote, or its options()")
+    enclosed = inspect.getclosurevars(actor_class.remote).nonlocals
+    return enclosed["actor_cls"], enclosed["updated_options"]
+
+
+def _join_for_client(
+    actors: list[Any], name: str, timeout: float, elastic: bool | None
+) -> Exception | None:
+    """Returns the error, since Ray would wrap a raised one in a type of its own."""
+    try:
+        join(actors, name=name, timeout=timeout, elastic=elastic)
+    except (Error, ValueError) as error:
+        return error
+    return None
 
 
 def _check_timeout(timeout: float) -> None:

@@ -1,14 +1,17 @@
 """How ranks find each other when torch's store cannot be relied on."""
 
+import contextlib
 import importlib
+import os
 import secrets
+import socket
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import numpy as np
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import Store, TCPStore
 
 from closeranks import _native
 from closeranks._errors import Timeout
@@ -64,6 +67,29 @@ def join_within(
     infos = [bytes.fromhex(text) for text in texts]
     tree = parent if as_child else None
     return _native.join_by_peer_infos(infos, members, int(name), timeout, elastic, tree)
+
+
+def rendezvous_by_launcher(timeout: timedelta) -> Iterator[tuple[Store, int, int]]:
+    """The ranks meet as in closeranks.init(), and rank 0 tells them where torch's store is.
+
+    Across hosts that store takes the port that ours has just left, which firewalls let through.
+    """
+    port = _native.describe_store()[1]
+    with contextlib.closing(_native.join_job(timeout, False)) as job:
+        rank, size = job.rank, job.size
+        # After a meeting at a TCP store, each rank knows how it reaches rank 0.
+        host = _native.rendezvous_host() if port else "localhost"
+        if not port and job.nodes > 1:
+            host = os.environ.get("MASTER_ADDR") or socket.gethostname()
+        address = np.zeros(256, np.uint8)
+        if rank == 0:
+            store = TCPStore(host, port, size, True, timeout, False, multi_tenant=True)
+            text = f"{host} {store.port}".encode()
+            address[: len(text)] = list(text)
+        named, number = job.broadcast(address, root=0).tobytes().rstrip(b"\0").decode().split()
+        if rank != 0:
+            store = TCPStore(host if port else named, int(number), size, False, timeout, False)
+    yield store, rank, size
 
 
 class _NoStore(Store):

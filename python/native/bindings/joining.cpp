@@ -154,6 +154,7 @@ void bind_joining(nb::module_& module) {
   module.def("replace_gloo_requested", [] { return internal::read_settings().replace_gloo; });
   module.def("note_gloo_replaced", internal::note_gloo_replaced);
   module.def("set_rendezvous_host", internal::set_rendezvous_host);
+  module.def("rendezvous_host", internal::rendezvous_host);
   module.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const auto isa : internal::supported_isas()) names.emplace_back(internal::name_of(isa));

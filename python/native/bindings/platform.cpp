@@ -119,9 +119,13 @@ nb::dict describe_host(const std::string& root) {
 }
 
 nb::tuple describe_launch() {
-  internal::identity_from_environment();  // For its checks.
   const internal::Launch launch = internal::read_launch();
   return nb::make_tuple(launch.launcher, launch.rank, launch.size);
+}
+
+nb::tuple describe_store() {
+  const internal::RendezvousAddress place = internal::identity_from_environment().place;
+  return nb::make_tuple(place.other_hosts.empty() ? place.host : "", place.port);
 }
 
 /// Raises what init() would for a bad setting. Returns the instruction set that it would use.
@@ -150,6 +154,9 @@ void bind_platform(nb::module_& module) {
            nb::arg("local_size").none(), nb::arg("hosts"));
   module.def("describe_host", describe_host);
   module.def("describe_launch", describe_launch);
+  module.def("describe_store", describe_store);
+  module.def("parse_seconds",
+             [](const std::string& text) { return internal::parse_seconds(text); });
   module.def("check_settings", check_settings);
   module.def("setting_names", internal::setting_names);
 }

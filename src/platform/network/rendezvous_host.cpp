@@ -6,6 +6,7 @@
 #include <climits>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "base/handles.hpp"
 #include "platform/identity.hpp"
@@ -36,6 +37,12 @@ void set_rendezvous_host(const std::string& host) {
   if (std::exchange(known.name, host) != host) known.addresses.reset();
 }
 
+std::string rendezvous_host() {
+  auto& known = per_process<RendezvousHost>();
+  const std::lock_guard lock(known.mutex);
+  return known.name.empty() ? default_rendezvous_host() : known.name;
+}
+
 // The lock is not held during the look-up, which checks for interrupts and so may take the GIL.
 std::vector<IpAddress> rendezvous_addresses() {
   auto& known = per_process<RendezvousHost>();
@@ -43,8 +50,7 @@ std::vector<IpAddress> rendezvous_addresses() {
   if (known.addresses) return *known.addresses;
   const std::string name = known.name;
   lock.unlock();
-  std::vector<IpAddress> found =
-      resolve(name.empty() ? default_rendezvous_host() : name, Waiter(kTimeToResolveRendezvous));
+  std::vector<IpAddress> found = resolve(rendezvous_host(), Waiter(kTimeToResolveRendezvous));
   lock.lock();
   if (known.name == name) known.addresses = found;
   return found;

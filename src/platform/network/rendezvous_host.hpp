@@ -11,8 +11,9 @@ namespace closeranks::internal {
 /// A name or an address, from the store that this process has used last.
 void set_rendezvous_host(const std::string& host);
 
-/// Of the host that was set, else of the one that the launcher's variables name, else of this
-/// host's own name. Empty if the name does not resolve soon.
+/// The host that was set, else the one that the launcher's variables name, else this one.
+std::string rendezvous_host();
+/// Empty if its name does not resolve soon.
 std::vector<IpAddress> rendezvous_addresses();
 
 }  // namespace closeranks::internal

@@ -15,7 +15,7 @@ class PollTimer {
   explicit PollTimer(int ranks)
       : longest_(std::clamp<Clock::duration>(ranks * std::chrono::milliseconds(4),
                                              kInterruptInterval, std::chrono::milliseconds(500))),
-        shortest_(std::min<Clock::duration>(ranks * std::chrono::microseconds(200), longest_)) {}
+        shortest_(std::min<Clock::duration>(ranks * std::chrono::microseconds(500), longest_)) {}
 
   Clock::duration longest() const { return longest_; }
 

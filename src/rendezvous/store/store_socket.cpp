@@ -25,6 +25,9 @@ constexpr Span kTimeForHandshake{10};
 // The last attempt is the one that the error reports, so it must have a chance.
 constexpr Span kLeastTime{0.1};
 constexpr std::chrono::seconds kLookUpInterval{2};
+// Every rank may be looking for the store on every host.
+constexpr std::chrono::milliseconds kPauseForEachOtherHost{20};
+constexpr std::size_t kMostFailuresListed = 16;
 
 Waiter at_most(Span limit, Deadline deadline) {
   return Waiter(std::clamp<Span>(deadline.when() - Clock::now(), kLeastTime, limit));
@@ -59,10 +62,13 @@ Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline,
                                   const std::map<std::string, std::string>& failures) {
   std::vector<std::string> tried;
   tried.reserve(failures.size());
-  for (const auto& [address, why] : failures) tried.push_back(concat(address, " (", why, ")"));
+  for (const auto& [address, why] : failures) {
+    if (tried.size() < kMostFailuresListed) tried.push_back(concat(address, " (", why, ")"));
+  }
   throw Timeout(
       concat("init timed out after ", timeout.count(), " s waiting for rank 0 at ", place.host,
-             ": ", tried.empty() ? "the name did not resolve" : "tried " + join(tried),
+             place.other_hosts.empty() ? "" : " or on another host of the step", ": ",
+             tried.empty() ? "the name did not resolve" : "tried " + join(tried),
              "; MASTER_ADDR and MASTER_PORT, or CLOSERANKS_STORE, give its address"),
       {0});
 }
@@ -92,19 +98,28 @@ bool send_all(const Fd& socket, std::string_view bytes, const Waiter& waiter) {
 Fd connect_to_store(const RendezvousAddress& place, Span timeout, const StoreHandshake& handshake) {
   const Waiter waiter(timeout, watch_descriptors());
   std::map<std::string, std::string> failures;
-  std::vector<IpAddress> addresses;
-  TimePoint next_look_up = Clock::now();
+  std::vector<std::string> hosts = place.other_hosts;
+  hosts.insert(hosts.begin(), place.host);
+  std::vector<std::vector<IpAddress>> addresses(hosts.size());
+  TimePoint next_look_up;
+  TimePoint next_round;
   do {
+    if (Clock::now() < next_round) continue;
     // A scheduler may publish the name only once rank 0's host is up.
-    if (Clock::now() >= next_look_up) {
-      if (auto found = resolve(place.host, waiter); !found.empty()) addresses = std::move(found);
-      next_look_up = Clock::now() + kLookUpInterval;
+    const bool look_up = Clock::now() >= next_look_up;
+    for (std::size_t index = 0; index < hosts.size(); ++index) {
+      if (index > 0 && waiter.deadline().passed()) break;
+      if (look_up && (hosts.size() == 1 || addresses[index].empty())) {
+        if (auto found = resolve(hosts[index], waiter); !found.empty()) addresses[index] = found;
+        next_look_up = Clock::now() + kLookUpInterval;
+      }
+      for (const IpAddress& address : addresses[index]) {
+        std::string& failure = failures[address.text(place.port)];
+        if (Fd socket = attempt(address, place.port, waiter.deadline(), handshake, failure))
+          return socket;
+      }
     }
-    for (const IpAddress& address : addresses) {
-      std::string& failure = failures[address.text(place.port)];
-      if (Fd socket = attempt(address, place.port, waiter.deadline(), handshake, failure))
-        return socket;
-    }
+    next_round = Clock::now() + std::ssize(place.other_hosts) * kPauseForEachOtherHost;
   } while (waiter.pause());
   throw_unreached(place, timeout, failures);
 }

@@ -24,12 +24,14 @@ struct Default {
   const char* rival = name;
 };
 
-constexpr std::array<Default, 4> kDefaults{{
+constexpr std::array<Default, 5> kDefaults{{
     {"UCX_HANDLE_ERRORS", "UCX_HANDLE_ERRORS=none", "UCX_ERROR_SIGNALS"},
     {"UCX_DEBUG_SIGNO", "UCX_DEBUG_SIGNO=0"},  // Or it swallows SIGHUP.
     {"UCX_LOG_LEVEL", "UCX_LOG_LEVEL=fatal"},
     // Or it patches munmap and its kin, for a cache of registrations. The rings keep their own.
     {"UCX_MEM_EVENTS", "UCX_MEM_EVENTS=no"},
+    // Or it starts the GPUs' drivers, which then ignore CUDA_VISIBLE_DEVICES and break in a fork.
+    {"UCX_MODULES", "UCX_MODULES=^cuda,rocm,ze,gaudi"},
 }};
 
 /// Adds the defaults to the environment for as long as it lives. UCX acts on them while it loads,

@@ -6,7 +6,8 @@ namespace closeranks::internal::ucx {
 
 // clang-format off
 #define CLOSERANKS_UCP_FUNCTIONS(EACH)                                                    \
-  EACH(am_recv_data_nbx) EACH(am_send_nbx) EACH(cleanup) EACH(context_print_info)         \
+  EACH(am_recv_data_nbx) EACH(am_send_nbx) EACH(cleanup) EACH(config_modify)              \
+  EACH(config_read) EACH(config_release) EACH(context_print_info)                         \
   EACH(ep_close_nbx) EACH(ep_create) EACH(get_version) EACH(init_version) EACH(mem_map)   \
   EACH(mem_unmap) EACH(request_free) EACH(worker_arm) EACH(worker_create)                 \
   EACH(worker_destroy) EACH(worker_get_efd) EACH(worker_progress) EACH(worker_query)      \

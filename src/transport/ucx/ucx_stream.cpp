@@ -5,7 +5,9 @@
 #include <exception>
 
 #include "base/system.hpp"
+#include "base/text.hpp"
 #include "closeranks/errors.hpp"
+#include "platform/network/rendezvous_host.hpp"
 #include "transport/ucx/devices.hpp"
 #include "transport/ucx/ucx.hpp"
 #include "transport/ucx/worker.hpp"
@@ -92,11 +94,16 @@ void shut_down_at_exit() {
 
 // On a thread that takes no signals, because the threads that UCX starts inherit its mask.
 std::unique_ptr<Worker> make_worker() {
+  const std::string devices = environment_value("UCX_NET_DEVICES")
+                                  ? ""
+                                  : join(ucx_devices(list_interfaces(rendezvous_addresses()),
+                                                     read_settings().interface, "/sys"),
+                                         ",");
   std::unique_ptr<Worker> worker;
   std::exception_ptr failure;
   start_thread("cr-ucx", [&] {
     try {
-      worker = std::make_unique<Worker>();
+      worker = std::make_unique<Worker>(devices);
     } catch (...) {
       failure = std::current_exception();
     }

@@ -11,15 +11,21 @@
 namespace closeranks::internal::ucx {
 namespace {
 
-// How soon the thread control block that polling has stopped without a word.
+// How soon the thread notices that polling has stopped without a word.
 constexpr int kStandBackMilliseconds = 1;
 
-ucp_context_h make_context() {
+ucp_context_h make_context(const std::string& devices) {
+  ucp_config_t* read = nullptr;
+  ucp().check(ucp().config_read(nullptr, nullptr, &read), "read its configuration");
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(read, ucp().config_release);
+  if (!devices.empty()) {
+    ucp().check(ucp().config_modify(read, "NET_DEVICES", devices.c_str()), "choose its devices");
+  }
+  // Only with tag matching does UCX avoid transports that cannot wake a sleeper, such as EFA's.
   const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
-                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+                            .features = UCP_FEATURE_AM | UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
   ucp_context_h context = nullptr;
-  ucp().check(ucp().init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, nullptr, &context),
-              "start");
+  ucp().check(ucp().init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, read, &context), "start");
   return context;
 }
 
@@ -48,8 +54,8 @@ void close_at_once(ucp_ep_h endpoint) {
 
 }  // namespace
 
-Worker::Worker()
-    : context_(make_context(), ucp().cleanup),
+Worker::Worker(const std::string& devices)
+    : context_(make_context(devices), ucp().cleanup),
       worker_(make_worker(context()), ucp().worker_destroy),
       address_(address_of(handle())),
       sockets_(epoll_create1(EPOLL_CLOEXEC), "create an epoll set") {

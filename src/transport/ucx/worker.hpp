@@ -22,7 +22,8 @@ namespace closeranks::internal::ucx {
 /// it. Once made, it lasts as long as the process.
 class Worker final : public ChannelOwner {
  public:
-  Worker();
+  /// `devices` is a list as in UCX_NET_DEVICES. If it is empty, UCX's own setting holds.
+  explicit Worker(const std::string& devices);
 
   ucp_context_h context() const override { return context_.get(); }
   ucp_worker_h handle() const override { return worker_.get(); }

@@ -63,6 +63,7 @@ def test_names_every_problem_with_its_fix(host, tmp_path):
     host.add_tpus("v5e", 1)
     host.add_nvidia(0, reachable=False)
     host.add_ascends(2)
+    host.write("sys/class/infiniband/fake0/ports/1/state", "4: ACTIVE")
     host.write("proc/self/mountinfo", "30 23 0:26 / /cg rw - cgroup2 cgroup2 rw")
     host.write("proc/self/cgroup", "0::/pod/job")
     host.write("cg/pod/memory.max", 100 << 20)
@@ -111,6 +112,7 @@ def test_names_every_problem_with_its_fix(host, tmp_path):
         r"torch is 2\.9\.1.* => pip install 'torch>=2.14'",
         "TPU_LIBRARY_PATH is '/nowhere'",
         "huge pages are off",
+        r"will use TCP, .* fake0:1 => install UCX .* CLOSERANKS_TRANSPORT=shm\+ucx",
         r"1 nvidia device\(s\), but /dev has none",
         "ascend runtime was not found => install CANN",
         "ASCEND_RT_VISIBLE_DEVICES='7' hides every ascend device => .*from 0 to 1",

@@ -165,6 +165,13 @@ def test_a_replacement_that_nobody_admits_is_dismissed(launcher):
     assert "was still waiting to join" in job.lines[-1]
 
 
+def test_a_frozen_rank_0_that_the_other_gave_up_on_ends_the_job(launcher):
+    launcher.write_script(JOIN + "    lose(0, signal.SIGSTOP)")
+    job = start_impatiently(launcher, 2, env=QUICK_HEARTBEAT, elastic=True)
+    assert job.finish() != 0
+    assert "which was frozen" in job.output
+
+
 def test_a_frozen_rank_does_not_hold_up_the_end(launcher):
     launcher.write_script(JOIN + "    lose(2, signal.SIGSTOP)")
     job = start_impatiently(launcher, 3, env=QUICK_HEARTBEAT, elastic=True)

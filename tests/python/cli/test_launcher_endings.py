@@ -208,3 +208,17 @@ def test_leaves_no_descendant_when_the_supervisor_is_killed(launcher):
     assert job.finish() == 137
     assert job.lines[-1] == "closeranks: the job's supervisor was killed by SIGKILL"
     assert launcher.survivors() == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable"), [(["--shutdown-timeout", " 200 MS"], "3600"), ([], "0.2")]
+)
+def test_the_time_after_sigterm_can_be_set(launcher, flags, variable):
+    source = "signal.signal(signal.SIGTERM, signal.SIG_IGN); say('ready'); time.sleep(3600)"
+    job = launcher.run(1, source, flags, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": variable})
+    job.expect("ready")
+    job.process.terminate()
+    assert job.finish(20) == 128 + signal.SIGTERM
+    assert "killed rank 0, which did not stop" in job.output
+    refused = launcher.run(1, "", ["--shutdown-timeout=-1"])
+    assert refused.finish() == 2 and "expected a time such as 90" in refused.output

@@ -114,6 +114,15 @@ def test_hosts_that_share_only_link_local_addresses(cluster, tmp_path, store):
         assert run_ranks(3, body) == [[f"link{rank}"] for rank in range(3)]
 
 
+@pytest.mark.parametrize(("choice", "expected"), [("", "eth0"), ("eno1", "eno1")])
+def test_ucx_takes_the_same_network(cluster, choice, expected):
+    add_hosts_on_two_networks(cluster, 2)
+    for number, host in enumerate(cluster.hosts):
+        cluster.plug(host, "docker0", f"island{number}", "172.17.0.1/16")
+    with placed_on(cluster.hosts, CLOSERANKS_TRANSPORT="shm+ucx", CLOSERANKS_INTERFACE=choice):
+        assert run_joined(2, exchange_and_look, patience=20) == [[expected]] * 2
+
+
 def test_a_rank_listens_only_where_it_is_told(cluster):
     add_hosts_on_two_networks(cluster, 2)
     first = cluster.hosts[0]

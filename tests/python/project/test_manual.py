@@ -48,7 +48,8 @@ def all_samples():
         # test_every_block_runs_or_says_why_not reports this, without ending the collection.
         with contextlib.suppress(ValueError):
             for sample in samples_of(page.read_text()):
-                yield pytest.param(sample, id=f"{page.name}:{sample.line}")
+                if "slurm" not in sample.options:
+                    yield pytest.param(sample, id=f"{page.name}:{sample.line}")
 
 
 def imports(sample, module):

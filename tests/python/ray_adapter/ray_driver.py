@@ -63,7 +63,9 @@ def check_async_actors():
 
 def check_a_placement_group():
     group = placement_group([{"other": 0.1, "GPU": 1}, {"head": 0.1, "CPU": 1}])
-    spawned = cr.ray.spawn(Worker, group, kwargs={"factor": 2})
+    kind = Worker.options(max_restarts=1, max_task_retries=3, num_cpus=9)
+    spawned = cr.ray.spawn(kind, group, kwargs={"factor": 2})
+    assert [each._ray_max_task_retries for each in spawned] == [3, 3]
     assert totals(spawned) == [(0, 0, 0, 6), (1, 1, 0, 6)]
     assert [len(ray.get(each.run.remote(lambda: ray.get_gpu_ids()))) for each in spawned] == [1, 0]
     assert ray.get(spawned[0].run.remote(cr.ray.count_nodes)) == 2

@@ -137,3 +137,32 @@ def test_init_works_again_after_it_timed_out():
 
     timed_out = FORK.Barrier(3)
     run_ranks(3, body)
+
+
+def test_torchs_own_backends_are_left_alone_under_srun():
+    program = """
+    import pytest, torch.distributed as dist
+    with pytest.raises(ValueError, match="RANK expected"):
+        dist.init_process_group("gloo")
+    import closeranks.torch
+    closeranks.torch.replace_gloo()
+    dist.init_process_group("gloo")
+    assert closeranks.torch.communicator().size == 1
+    """
+    unset = dict.fromkeys(LAUNCHER_VARIABLES, "")
+    run_program(1, program, env=unset | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"})
+
+
+def test_rank_0_says_that_it_listened_only_on_its_host():
+    def body(rank):
+        set_only(
+            {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "CLOSERANKS_JOB": job}
+        )
+        with pytest.raises(
+            cr.Timeout, match=r"only on its own host, because MASTER_ADDR"
+        ) as caught:
+            cr.init(timeout=0.1)
+        assert caught.value.members == [1]
+
+    job = os.urandom(8).hex()
+    run_ranks(1, body)

@@ -23,6 +23,11 @@ _HOW_TO_GET_RUNTIME = {
     "amd": "install ROCm or set ROCM_PATH, unless your framework brings its own",
 }
 
+_GET_UCX = (
+    "install UCX 1.13 or newer with its headers and then closeranks again; "
+    "a container also needs /dev/infiniband"
+)
+
 
 def check_cpus(host: Facts, ranks: int, findings: Findings) -> Facts:
     nodes: dict[int, list[int]] = {}
@@ -49,12 +54,14 @@ def check_cpus(host: Facts, ranks: int, findings: Findings) -> Facts:
 
 
 def check_network(host: Facts, findings: Findings) -> Facts:
-    if host["rdma_ports"] and not host["ucx_has_rdma"]:
+    if host["rdma_ports"] and "ucx" not in os.environ.get("CLOSERANKS_TRANSPORT", "").lower():
+        fix = "to try RDMA, set CLOSERANKS_TRANSPORT=shm+ucx on all hosts"
         findings.warning(
-            f"UCX cannot use the RDMA ports {', '.join(host['rdma_ports'])}",
-            "install UCX 1.13 or newer with its headers and then closeranks again; "
-            "a container also needs /dev/infiniband",
+            f"hosts will use TCP, though this one has RDMA: {', '.join(host['rdma_ports'])}",
+            fix if host["ucx_has_rdma"] else f"{_GET_UCX}. Then, {fix}",
         )
+    elif host["rdma_ports"] and not host["ucx_has_rdma"]:
+        findings.warning(f"UCX cannot use the RDMA ports {', '.join(host['rdma_ports'])}", _GET_UCX)
     return {"interfaces": host["interfaces"], "rdma_ports": host["rdma_ports"]}
 
 

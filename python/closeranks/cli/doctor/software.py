@@ -68,6 +68,7 @@ def _suggest(name: str, known: list[str]) -> str:
 
 def check_launcher(findings: Findings) -> Facts | None:
     try:
+        _native.describe_store()  # For its checks.
         name, rank, size = _native.describe_launch()
     except ValueError as error:
         findings.error(

@@ -8,10 +8,13 @@ import os
 import shutil
 import sys
 
+from closeranks import _native
+from closeranks.cli.launcher import outer_launcher
 from closeranks.cli.launcher.elastic import MOST_RESPAWNS_IN_A_ROW
 from closeranks.cli.launcher.jax_plan import for_jax
 from closeranks.cli.launcher.job import run_job
 from closeranks.cli.launcher.plan import Nodes, has_secret, is_newcomer
+from closeranks.cli.launcher.supervisor import GracePeriods
 
 # Far beyond any host's CPUs: a larger number is a slip that would swamp the machine.
 _MAX_RANKS = 4096
@@ -30,7 +33,8 @@ On a host with TPUs, NPUs or GPUs each rank also gets the variables for its devi
 `closeranks doctor -n N` shows. CLOSERANKS_ACCELERATOR=none leaves them out.
 
 For a job on several hosts, run it on each with the same N. Set CLOSERANKS_JOB to one
-secret on all of them, or anyone who can reach the master's port can join the job.
+secret on all of them, or anyone who can reach the master's port can join the job. Under
+srun or mpirun, start one for each host with --nnodes, and leave out --node-rank.
 """
 
 _ELASTIC_DESCRIPTION = """\
@@ -48,6 +52,7 @@ examples:
   closeranks run -n 2 ./build/program
   closeranks run -n 4 --jax train.py
   closeranks run -n 4 --nnodes 2 --node-rank 0 --master-addr host0 train.py
+  srun -N 2 --ntasks-per-node 1 closeranks run -n 4 --nnodes 2 train.py
   closeranks run -n 4 --respawn train.py
   export CLOSERANKS_JOB=$(openssl rand -hex 16)
   closeranks run -n 4 --elastic --master-port 29400 train.py
@@ -83,6 +88,16 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="set up jax.distributed.initialize(), and run JAX's CPU collectives on closeranks",
     )
+    parser.add_argument(
+        "--shutdown-timeout",
+        "--shutdown_timeout",
+        metavar="T",
+        type=_seconds,
+        default=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip()
+        or GracePeriods().after_signal,
+        help="how long ranks may take to end after SIGTERM or Ctrl-C, such as 90 or 5min "
+        f"(default: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, or {GracePeriods().after_signal:g} s)",
+    )
     _add_elastic_flags(parser)
     _add_node_flags(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -106,7 +121,7 @@ def _add_elastic_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_node_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("several hosts")
-    group.add_argument("--nnodes", metavar="M", type=int, default=1, help="number of hosts")
+    group.add_argument("--nnodes", metavar="M", type=int, help="number of hosts (default: 1)")
     for flag, metavar, kind, text in (
         ("node-rank", "I", int, "this host's number, from 0; its ranks start at I*N"),
         ("master-addr", "HOST", str, "name or address of host 0"),
@@ -121,7 +136,29 @@ def _add_node_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{flag.replace('-', '_')}", type=kind, help=argparse.SUPPRESS)
 
 
+def _follow_outer_launcher(arguments: argparse.Namespace) -> None:
+    """Fills in the flags that srun's or mpirun's variables stand for."""
+    task = outer_launcher.own_task()
+    if task is not None and arguments.nnodes is None and not is_newcomer(os.environ):
+        raise ValueError(
+            f"{task.launcher} has started {task.size} copies of this launcher: pass "
+            f"--nnodes {task.size} if they are one job, or --nnodes 1 if each is a job of its own"
+        )
+    if arguments.nnodes is None:
+        arguments.nnodes = 1
+    if task is None or arguments.nnodes != task.size:
+        return
+    if arguments.node_rank is None:
+        arguments.node_rank = task.rank
+    if not arguments.master_addr:
+        host, port = _native.describe_store()
+        arguments.master_addr = host
+        if arguments.master_port is None and host:
+            arguments.master_port = port
+
+
 def _nodes(arguments: argparse.Namespace) -> Nodes:
+    _follow_outer_launcher(arguments)
     total, this, port = arguments.nnodes, arguments.node_rank, arguments.master_port
     if total < 1:
         raise ValueError(f"--nnodes must be at least 1, not {total}")
@@ -148,6 +185,13 @@ def rank_count(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    seconds = _native.parse_seconds(text.strip())
+    if seconds is None or not seconds >= 0:
+        raise argparse.ArgumentTypeError(f"expected a time such as 90, 90s or 5min, not '{text}'")
+    return seconds
+
+
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
@@ -164,6 +208,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         bind=not arguments.no_bind,
         elastic=arguments.elastic,
         respawn=arguments.respawn,
+        grace=GracePeriods(after_signal=arguments.shutdown_timeout),
         amend=for_jax if arguments.jax else None,
     )
 

@@ -82,6 +82,7 @@ class ElasticSupervisor(Supervisor):
         self._founded = False
         self._finished = False
         self._suspended = False
+        self._given_up_on = False  # a rank has failed by itself while all the others were frozen
         self._idle_since = math.inf
         self._review_at = 0.0
 
@@ -93,11 +94,11 @@ class ElasticSupervisor(Supervisor):
     def _next_deadline(self) -> float:
         return min(super()._next_deadline(), self._review_at)
 
-    def _on_signal(self, number: int) -> None:
+    def _on_signal(self, number: int, delivered: bool) -> None:
         if number in (signal.SIGSTOP, signal.SIGCONT):
             self._suspended = number == signal.SIGSTOP
             self._idle_since = math.inf
-        super()._on_signal(number)
+        super()._on_signal(number, delivered)
 
     def _on_admission(self, admission: Admission) -> None:
         if not (self._founded or self._stopping):
@@ -147,6 +148,9 @@ class ElasticSupervisor(Supervisor):
         if not life.spare:
             self._failures.append(failure)
             self._ended[life.pid] = life
+            others = [other.pid for other in self._lives.values() if other.belongs]
+            if code > 0 and others and all(map(processes.is_stopped, others)):
+                self._given_up_on = True
         if self._founded:
             self._go_on_after(failure, life)
         else:
@@ -191,6 +195,7 @@ class ElasticSupervisor(Supervisor):
             life.frozen = processes.is_stopped(life.pid)
         if any(life.working for life in lives):
             self._idle_since = math.inf
+            self._given_up_on = False
             if self._elasticity.respawn:
                 self._kill_evicted(lives, now)
             return
@@ -215,7 +220,8 @@ class ElasticSupervisor(Supervisor):
             if self._elasticity.members_elsewhere:
                 return self._grace.for_other_hosts
             if any(other.belongs for other in self._lives.values()):
-                return math.inf  # whoever stopped the job may let it go on
+                # Whoever stopped the job may let it go on.
+                return self._grace.after_signal if self._given_up_on else math.inf
         if life.member is None or (life.frozen and life.missed):
             return self._grace.for_stragglers
         return self._grace.after_signal

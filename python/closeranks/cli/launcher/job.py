@@ -15,11 +15,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from closeranks.cli import output, processes
+from closeranks.cli.launcher import outer_launcher
 from closeranks.cli.launcher.elastic import Elasticity, ElasticSupervisor
 from closeranks.cli.launcher.plan import Nodes, RankPlan, is_newcomer, plan_ranks, reserve_port
 from closeranks.cli.launcher.rank_reports import LossReports
 from closeranks.cli.launcher.ranks import Ranks
 from closeranks.cli.launcher.supervisor import (
+    ALREADY_DELIVERED,
     TERMINATING_SIGNALS,
     USER_SIGNALS,
     GracePeriods,
@@ -27,6 +29,7 @@ from closeranks.cli.launcher.supervisor import (
 )
 
 _RELAYED_SIGNALS = (*TERMINATING_SIGNALS, *USER_SIGNALS, signal.SIGTSTP, signal.SIGWINCH)
+_SENT_BY_SLURM = (*TERMINATING_SIGNALS, *USER_SIGNALS)
 _DEFAULT_GRACE = GracePeriods()
 _ONE_NODE = Nodes()
 _USAGE_ERROR = 2  # as argparse has it
@@ -87,6 +90,11 @@ def _run_plans(
             if supervisor == 0:
                 to_supervisor.close()
                 _supervise(plans, to_launcher, grace, elasticity, mask)
+            # Another thread, such as one of a BLAS, could take the signals that this one awaits.
+            daemon = outer_launcher.slurm_daemon()
+            if daemon is not None and len(os.listdir("/proc/self/task")) == 1:
+                signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, *_SENT_BY_SLURM, signal.SIGCHLD})
+                _relay_by_sender(supervisor, to_supervisor, daemon)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return _wait_for(supervisor)
@@ -118,6 +126,21 @@ def _supervise(
         os._exit(status)
 
 
+def _relay_by_sender(supervisor: int, to_supervisor: socket.socket, slurm_daemon: int) -> None:
+    """Until the supervisor ends. A handler would not learn who sent a signal."""
+    numbers = [number for number in _SENT_BY_SLURM if signal.getsignal(number) != signal.SIG_IGN]
+    while not os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+        received = signal.sigwaitinfo([*numbers, signal.SIGCHLD])
+        if received.si_signo != signal.SIGCHLD:
+            delivered = outer_launcher.is_from(slurm_daemon, received)
+            _relay(to_supervisor, received.si_signo + ALREADY_DELIVERED * delivered)
+
+
+def _relay(to_supervisor: socket.socket, number: int) -> None:
+    with contextlib.suppress(OSError):
+        to_supervisor.send(bytes([number]), socket.MSG_DONTWAIT)
+
+
 def _wait_for(supervisor: int) -> int:
     # Until the supervisor is reaped, no other session can have its id.
     ending = os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT)
@@ -131,8 +154,7 @@ def _wait_for(supervisor: int) -> int:
 @contextlib.contextmanager
 def _relaying_signals(to_supervisor: socket.socket) -> Iterator[None]:
     def relay(number: int, _frame: object = None) -> None:
-        with contextlib.suppress(OSError):
-            to_supervisor.send(bytes([number]), socket.MSG_DONTWAIT)
+        _relay(to_supervisor, number)
 
     def suspend(_number: int, _frame: object) -> None:
         relay(signal.SIGSTOP)

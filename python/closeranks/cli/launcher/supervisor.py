@@ -19,6 +19,9 @@ from closeranks.cli.launcher.ranks import Ranks
 TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
+# Added to a signal's number if the ranks have had the signal from its sender.
+ALREADY_DELIVERED = 0x80
+
 # timeout(1) and the like signal both a process and its group, which is one request.
 _ECHO_SECONDS = 0.2
 
@@ -92,7 +95,7 @@ class Supervisor:
                 if not (numbers := self._launcher.recv(64)):
                     return
                 for number in numbers:
-                    self._on_signal(number)
+                    self._on_signal(number % ALREADY_DELIVERED, number >= ALREADY_DELIVERED)
             self._enforce_deadlines()
 
     def _read_reports(self) -> None:
@@ -125,23 +128,25 @@ class Supervisor:
         deadline = clock.now() + self._grace.after_failure
         self._terminate_at = min(self._terminate_at, deadline)
 
-    def _on_signal(self, number: int) -> None:
+    def _on_signal(self, number: int, delivered: bool) -> None:
         if number in (signal.SIGSTOP, signal.SIGCONT):
             clock.set_paused(number == signal.SIGSTOP)
         if number in USER_SIGNALS:
             # These would kill a rank's children, such as data loaders, which expect none.
-            self._ranks.signal_ranks(number)
+            if not delivered:
+                self._ranks.signal_ranks(number)
         elif number not in TERMINATING_SIGNALS:
             self._ranks.signal_groups(number)
         elif time.monotonic() - self._received.get(number, -math.inf) > _ECHO_SECONDS:
             if number == signal.SIGINT and self._stopping:
                 self._kill_at = clock.now()
             else:
-                self._stop(number)
+                self._stop(None if delivered else number)
             self._received[number] = time.monotonic()
 
-    def _stop(self, number: int) -> None:
-        self._ranks.signal_groups(number)
+    def _stop(self, number: int | None) -> None:
+        if number is not None:
+            self._ranks.signal_groups(number)
         self._ranks.signal_groups(signal.SIGCONT)  # a frozen rank cannot obey
         self._stopping = True
         self._terminate_at = math.inf

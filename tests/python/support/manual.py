@@ -11,6 +11,7 @@ A comment on the line before a block changes that:
 
     <!-- run: ranks=4 NAME=value -->   Another number of ranks, and variables for them.
     <!-- run: hosts=2 -->              Commands for each of these hosts, with NODE and HOST0 set.
+    <!-- run: slurm=2 -->              A script for sbatch, which only `make test-slurm` runs.
     <!-- output -->                    Lines that the sample before must print, in any order.
     <!-- not run: the reason -->
 """
