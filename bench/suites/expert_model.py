@@ -16,10 +16,12 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.configuration_utils import DistributedConfig
 
 import closeranks as cr
@@ -28,7 +30,7 @@ from harness.flags import positive_count
 from harness.tables import markdown_table
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-DECODE_STEPS = 12
+DECODE_STEPS = 8
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -87,33 +89,42 @@ def time_steps(model: Any, tokens: torch.Tensor, comm: cr.Communicator) -> list[
     return comm.all_reduce(torch.tensor(times), "max").tolist()
 
 
+def own_memory(model: torch.nn.Module) -> None:
+    """transformers leaves weights in the mapped file, where they are not aligned."""
+    for parameter in model.parameters():
+        local = getattr(parameter, "_local_tensor", parameter)
+        local.data = local.data.clone()
+
+
 def measure_speed(arguments: argparse.Namespace, comm: cr.Communicator) -> list[list[str]]:
     # Prose, because random tokens would choose other experts than a real prompt does.
     prose = (Path(__file__).parents[2] / "LICENSE").read_text().split()
     ids = transformers.AutoTokenizer.from_pretrained(arguments.model).encode(" ".join(prose))
     shape = comm.size * arguments.batch, arguments.prompt + DECODE_STEPS
     tokens = torch.tensor(ids)[torch.arange(shape[0] * shape[1]) % len(ids)].view(shape)
-    prefills, decodes = collections.defaultdict(list), collections.defaultdict(list)
-
-    def take_turn(name: str, model: Any, own_tokens: torch.Tensor) -> None:
-        time_steps(model, own_tokens, comm)
-        prefill, *steps = time_steps(model, own_tokens, comm)
-        prefills[name].append(prefill)
-        decodes[name].extend(steps)
-
     ours = ExpertParallel.from_pretrained(arguments.model, comm, dtype=arguments.dtype).model
-    for turn in range(arguments.rounds):
-        take_turn("ExpertParallel", ours, tokens.chunk(comm.size)[comm.rank])
-        for backend, label in (("gloo", "Gloo"), ("closeranks", "closeranks")):
-            store = (arguments.folder / f"{backend}{turn}").as_uri()
-            dist.init_process_group(backend, store, rank=comm.rank, world_size=comm.size)
-            layout = DistributedConfig(ep_size=comm.size, tp_size=comm.size, tp_plan={})
-            theirs = transformers.AutoModelForCausalLM.from_pretrained(
-                arguments.model, dtype=arguments.dtype, distributed_config=layout
-            )
-            take_turn(f"transformers' own, on {label}", theirs, tokens)
-            del theirs
-            dist.destroy_process_group()
+    store = (arguments.folder / "store").as_uri()
+    dist.init_process_group("gloo", store, rank=comm.rank, world_size=comm.size)
+    layout = DistributedConfig(ep_size=comm.size, tp_size=comm.size, tp_plan={})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=arguments.dtype, distributed_config=layout
+    )
+    own_memory(theirs)
+    contenders = {
+        "ExpertParallel": (ours, tokens.chunk(comm.size)[comm.rank], None),
+        "transformers' own, on Gloo": (theirs, tokens, dist.group.WORLD),
+        "transformers' own, on closeranks": (theirs, tokens, dist.new_group(backend="closeranks")),
+    }
+    prefills, decodes = collections.defaultdict(list), collections.defaultdict(list)
+    for turn in range(1 + arguments.rounds):
+        for name, (model, own_tokens, group) in contenders.items():
+            # Their layers ask the mesh for its group in each call, so one model serves both.
+            with mock.patch.object(DeviceMesh, "get_group", lambda *_, group=group: group):
+                prefill, *steps = time_steps(model, own_tokens, comm)
+            if turn > 0:
+                prefills[name].append(prefill)
+                decodes[name].extend(steps)
+    dist.destroy_process_group()
 
     rows = [["", "prefill, ms", "ratio", "decode step, ms", "ratio"]]
     for name in prefills:

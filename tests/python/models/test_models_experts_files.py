@@ -80,6 +80,10 @@ def test_a_checkpoint_that_cannot_give_the_model_is_refused(tmp_path):
         file.unlink()
         with pytest.raises(ValueError, match="replicas"):
             ExpertParallel.from_pretrained(tmp_path, comm, replicas=0)
+        with pytest.raises(ValueError, match="must be float32"):
+            ExpertParallel.from_pretrained(tmp_path, comm, dtype=torch.float64)
+        with pytest.raises(FileNotFoundError, match="no such folder"):
+            ExpertParallel.from_pretrained(tmp_path / "absent", comm)
         with pytest.raises(OSError, match=r"model\.safetensors"):
             ExpertParallel.from_pretrained(tmp_path, comm)
         oracle.config.quantization_config = {"quant_method": "fp8"}

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from closeranks import Experts, _native
 from closeranks.torch._moe import autograd, guards
 from closeranks.torch._moe.compute import run_experts
-from closeranks.torch._moe.layout import stacked_names
+from closeranks.torch._moe.layout import DTYPES, stacked_names
 from closeranks.torch._moe.stack import Stack
-
-_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 class Layers:
@@ -65,7 +63,7 @@ class Layers:
     ) -> Tensor:
         guards.refuse_earlier_ddp()
         if self._generating:
-            self._serve_until(index, top_k_index.size(-1), _DTYPES.index(hidden_states.dtype))
+            self._serve_until(index, top_k_index.size(-1), DTYPES.index(hidden_states.dtype))
         return self._run(index, hidden_states, top_k_index, top_k_weights)
 
     def _run(self, index: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -114,6 +112,6 @@ class Layers:
                 return
             module = self._modules[earliest >> 40][1]
             hidden = module.down_proj.new_whole(0).size(2 if module.is_transposed else 1)
-            x = torch.empty(0, hidden, dtype=_DTYPES[earliest & 0xFF])
+            x = torch.empty(0, hidden, dtype=DTYPES[earliest & 0xFF])
             ids = torch.empty(0, earliest >> 8 & 0xFFFFFFFF, dtype=torch.int64)
             self._run(earliest >> 40, x, ids, ids.float())

@@ -5,7 +5,18 @@ from typing import Any
 import torch
 from torch import nn
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def to_dtype(dtype: torch.dtype | str | None) -> torch.dtype | str:
+    """The `dtype` of from_pretrained, as transformers takes it."""
+    name = str("auto" if dtype is None else dtype).strip().lower().removeprefix("torch.")
+    if name == "auto":
+        return name
+    found: torch.dtype | None = getattr(torch, name, None)
+    if found is None or found not in DTYPES:
+        raise ValueError(f"dtype is {dtype!r}, but must be float32, bfloat16, float16 or auto")
+    return found
 
 
 def projections_of(module: Any) -> tuple[str, str]:
@@ -68,7 +79,7 @@ def _obstacle(path: str, module: nn.Module) -> str | None:
         tensor = getattr(module, name)
         if type(tensor) is not nn.Parameter or tensor.dim() != (2 if "bias" in name else 3):
             return f"{name} is sharded or quantized"
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in DTYPES:
             return f"{name} is {tensor.dtype}, and not float32, bfloat16 or float16"
         if tensor.device.type not in ("cpu", "meta"):
             return f"{name} is on {tensor.device}, and not on the CPU"

@@ -31,11 +31,15 @@ def build_skeleton(kind: Any, config: Any, dtype: torch.dtype) -> Any:
 
 def read_config(name: str) -> tuple[Any, Any]:
     """Returns the model's class and its configuration."""
+    if name.startswith(("/", ".")) and not os.path.isdir(name):  # No name of the hub does.
+        raise FileNotFoundError(f"cannot load {name}: there is no such folder")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"cannot load {name}: its weights are quantized")
     named = getattr(transformers, (config.architectures or ["-"])[0], None)
-    return named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
+    if kind := named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
+        return kind, config
+    raise ValueError(f"cannot load {name}: transformers has no class {config.architectures}")
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from closeranks import Communicator, Error, Experts, _native
 from closeranks.torch._moe import gradients
 from closeranks.torch._moe.layers import Layers
-from closeranks.torch._moe.layout import find_experts, stacked_parameters
+from closeranks.torch._moe.layout import find_experts, stacked_parameters, to_dtype
 from closeranks.torch._moe.messages import exchange, run_together
 from closeranks.torch._moe.rebalancing import Move, Weights
 
@@ -66,16 +66,14 @@ class ExpertParallel:
         """
         from closeranks.torch._moe.loading import Checkpoint, build_skeleton, read_config
 
-        name = os.fspath(name_or_folder)
-        if isinstance(dtype, str):
-            dtype = dtype.strip().lower().removeprefix("torch.")
+        name, dtype = os.path.expanduser(name_or_folder), to_dtype(dtype)
         options: dict[str, Any] = {"replicas": replicas, "wire": wire, "drop_missing": drop_missing}
         kind, config = read_config(name)
         # A trial on the meta device refuses a model or an option before the download.
         trial = cls(
             build_skeleton(kind, config, torch.float32), comm, placement=placement, **options
         )
-        checkpoint = Checkpoint.find(name, kind, config, dtype or "auto")
+        checkpoint = Checkpoint.find(name, kind, config, dtype)
         self = cls(checkpoint.load_without_experts(), comm, placement=trial.placement, **options)
         if local_experts := self._layers.experts.local_experts:
             for stack, stacked in checkpoint.load_experts(local_experts).items():
@@ -177,6 +175,8 @@ class ExpertParallel:
         move.fetch(comm, routes, self._load(comm, load, lost, sorted({*lost} & {*taken})))
         move.commit()
         self._is_newcomer = False
+        if load and lost:
+            self._trained = True  # Its values need not be the checkpoint's.
         return taken
 
     def _has_trained(self) -> bool:
@@ -203,7 +203,7 @@ class ExpertParallel:
         if not comm.agree(load or not mine or (self._checkpoint and not self._trained)):
             why = "a rank has no checkpoint to read them from"
             if self._trained:
-                why = "the model's experts have been trained since it was loaded or saved"
+                why = "the model's experts have been trained or changed since their checkpoint"
             raise Error(
                 f"rebalance: no replica is left of experts {lost}, and {why}. Pass `load`, or "
                 "start again from a checkpoint. The communicator still works"

@@ -45,7 +45,7 @@ def save(layers: Layers, folder: str | os.PathLike[str], comm: Communicator) -> 
     groups: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
     for name in layers.stacks:
         groups[re.sub(r"(\.\d+)\.\D*$", r"\1", name), name.rpartition(".")[2]].append(name)
-    writer = _Writer(layers, Path(folder).absolute(), 1 + len(groups))
+    writer = _Writer(layers, Path(folder).expanduser().absolute(), 1 + len(groups))
 
     def on_root(action: Callable[[], object]) -> None:
         run_together(comm, "save_pretrained", action if comm.rank == 0 else None)

@@ -43,7 +43,8 @@ class Stack(nn.ParameterDict):
                 self[str(expert)] = before[str(expert)]
             else:
                 self[str(expert)] = nn.Parameter(arrivals[expert], self.trainable)
-        self._pack()
+        if list(before) != list(self):
+            self._pack()
         self.mark_unchanged()
 
     @torch.inference_mode(False)
