@@ -72,8 +72,8 @@ Connector::Plan Connector::advance(TimePoint now, ConnectionState data, bool hel
   const Clock::duration interval = expired ? limit : this->interval();
   if (!has_liveness_) return {End::none, Purpose::liveness, interval};
   // Past the limit, an old connection is left to TCP's retransmissions.
-  const bool needs_data =
-      data == ConnectionState::down || (data == ConnectionState::overdue && !expired && now >= on_trial_until_);
+  const bool needs_data = data == ConnectionState::down ||
+                          (data == ConnectionState::overdue && !expired && now >= on_trial_until_);
   if (!needs_data || !resumable_ || now < peers_turn_until_) return {};
   return {End::none, Purpose::data, interval};
 }

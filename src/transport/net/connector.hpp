@@ -71,7 +71,7 @@ class Connector {
   ConnectionState data_ = ConnectionState::down;
   TimePoint last_advance_ = kNever;
   Clock::duration waited_{};    ///< With `data_` as it is.
-  TimePoint on_trial_until_;  ///< A new data connection has so long to answer the overdue ping.
+  TimePoint on_trial_until_;    ///< A new data connection has so long to answer the overdue ping.
   TimePoint peers_turn_until_;  ///< Whoever dials the liveness connection dials the other next.
 };
 
