@@ -65,6 +65,11 @@ std::shared_ptr<CommunicatorImpl> form_first_epoch(Group group, const Waiter& wa
   group.tree = parent != nullptr ? parent->group().tree : CommTree::found(group.id.communicator);
   auto impl = form(std::move(group), waiter, waiter.timeout(), isa, "init", parent);
   await_all_ranks(*impl, waiter, "init");
+  // The first barrier opens links, so a rank that is short of descriptors may fail in it after
+  // others have passed. The second needs no new link, and keeps those from going on alone.
+  if (!impl->group().elastic &&
+      std::ranges::any_of(impl->group().links, [](const auto& link) { return link != nullptr; }))
+    impl->run({Collective::init}, Mode::blocking);
   if (parent == nullptr) tell_launcher_of_admission(impl->group().members[impl->rank()]);
   return impl;
 }
