@@ -81,7 +81,7 @@ def small_calls(group: Any, x: torch.Tensor) -> dict[str, Call]:
         "blocking": functools.partial(dist.all_reduce, x, group=group),
         "async, and wait": lambda: start().wait(),
         "get_future().wait()": lambda: start().get_future().wait(),
-        "functional": lambda: functional.wait_tensor(functional.all_reduce(x, "sum", group)),
+        "functional": lambda: functional.wait_tensor(functional.all_reduce(x, "sum", group)),  # type: ignore[no-untyped-call]
         "both send, then recv": lambda: (send(), recv()),
         "send and recv in turn": lambda: (first(), second()),
     }

@@ -195,13 +195,11 @@ TEST(Faults, ExitingAfterTheLastCallFailsNobody) {
   }
 }
 
-// A wire format, which no caller can give a barrier, makes each host's summary deny its inline
-// payloads.
-TEST(Faults, ABarrierRefusesSummariesThatDenyTheirRiders) {
+TEST(Faults, ACallThatHasNoAlgorithmRaisesOnAllRanks) {
   run_processes({2}, [](int /*rank*/) {
     setenv("CLOSERANKS_TRANSPORT", "tcp", 1);
     const auto impl = internal::join_job({});
-    expect_error<Error>("malformed message", [&] {
+    expect_error<Error>("no algorithm for a wire format", [&] {
       impl->run({.collective = internal::Collective::barrier, .wire = Wire::int8}, Mode::blocking);
     });
   });

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-_KEYS = (torch.DispatchKey.Negative, torch.DispatchKey.Conjugate)  # type: ignore[attr-defined]
+_KEYS = (torch.DispatchKey.Negative, torch.DispatchKey.Conjugate)
 _OPS = """
     allreduce_ allreduce_coalesced_ reduce_ broadcast_ allgather_ allgather_coalesced_
     _allgather_base_ allgather_into_tensor_coalesced_ gather_ gather_into_tensor_ scatter_
@@ -32,7 +32,7 @@ def register(is_ours: Callable[[dist.ProcessGroup], bool]) -> torch.library.Libr
             return op.redispatch(keys.remove(_KEYS[0]).remove(_KEYS[1]), *args, **kwargs)
         return default.call_boxed(keys, *args, **kwargs)
 
-    library = torch.library.Library("c10d", "IMPL")
+    library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     for name in _OPS.split():
         op = getattr(torch.ops.c10d, name).default
         for key in _KEYS:
