@@ -58,6 +58,10 @@ def stacks_of(module: nn.Module) -> dict[str, Stack]:
     return {name: each for name, each in module.named_modules() if isinstance(each, Stack)}
 
 
+def any_is_expert(parameters: Iterable[Tensor]) -> bool:
+    return not {each for stack in _stacks for each in stack.matrices}.isdisjoint(parameters)
+
+
 def refuse_stock_save(model: nn.Module) -> None:
     for owner in model.modules():
         if hasattr(type(owner), "_from_config") and stacks_of(owner):
@@ -125,7 +129,7 @@ def _check_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         dist.all_gather_object(of_all, held, parent.process_group)
         if any(each != held for each in of_all):
             _refuse_wrapping("DistributedDataParallel")
-    elif {each for stack in _stacks for each in stack.matrices} & set(child.parameters()):
+    elif any_is_expert(child.parameters()):
         _refuse_wrapping("replicate")  # It hands DDP a bare list of parameters.
 
 

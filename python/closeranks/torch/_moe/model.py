@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from closeranks import Communicator, Error, Experts, _native
+from closeranks.torch._messages import exchange, run_together
 from closeranks.torch._moe import gradients
 from closeranks.torch._moe.layers import Layers
 from closeranks.torch._moe.layout import find_experts, stacked_parameters, to_dtype
-from closeranks.torch._moe.messages import exchange, run_together
 from closeranks.torch._moe.rebalancing import Move, Weights
 
 if TYPE_CHECKING:
@@ -216,5 +216,5 @@ class ExpertParallel:
                 for expert, matrix in zip(mine, matrices, strict=True):
                     weights[name][expert] = stack.conform(matrix, name)
 
-        run_together(comm, f"rebalance: loading experts {lost}", read if mine else None)
+        run_together(comm, f"rebalance: loading experts {lost}", read if mine else lambda: None)
         return weights

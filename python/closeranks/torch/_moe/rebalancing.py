@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from closeranks import Communicator, Experts
+from closeranks.torch._messages import exchange
 from closeranks.torch._moe import guards
 from closeranks.torch._moe.layers import Layers
-from closeranks.torch._moe.messages import exchange
 from closeranks.torch._moe.stack import Route, Stack
 
 Weights = dict[str, dict[int, Tensor]]  # by the name of a stack, and then by expert

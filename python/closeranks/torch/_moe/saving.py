@@ -21,9 +21,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from closeranks import Communicator, Error, _native
+from closeranks.torch._messages import exchange, run_together
 from closeranks.torch._moe.layers import Layers
 from closeranks.torch._moe.loading import Checkpoint, build_skeleton
-from closeranks.torch._moe.messages import exchange, run_together
 from closeranks.torch._moe.stack import Stack
 
 _INDEX = "model.safetensors.index.json"
@@ -48,7 +48,7 @@ def save(layers: Layers, folder: str | os.PathLike[str], comm: Communicator) -> 
     writer = _Writer(layers, Path(folder).expanduser().absolute(), 1 + len(groups))
 
     def on_root(action: Callable[[], object]) -> None:
-        run_together(comm, "save_pretrained", action if comm.rank == 0 else None)
+        run_together(comm, "save_pretrained", action if comm.rank == 0 else lambda: None)
 
     with writer.resources:
         on_root(writer.begin)
