@@ -51,9 +51,9 @@ def say(message: str) -> None:
 
 
 def main() -> None:
+    full_size = int(os.environ["WORLD_SIZE"])  # From here on it follows the job's size.
     # In a replacement, this waits until the others call grow().
     dist.init_process_group("closeranks")
-    full_size = int(os.environ["WORLD_SIZE"])
     torch.manual_seed(0)
     module, optimizer = make_learner()
     model, step = None, 0

@@ -160,7 +160,7 @@ std::string advice_on_absent_ranks(const RendezvousAddress& place) {
 JobAddress job_address_for_member() {
   const Settings settings = read_settings();
   if (settings.join) return job_address_for_newcomer();
-  Launch launch = with_run_id(read_launch());
+  Launch launch = with_run_id(original_launch());
   // A job on one host opens itself to the network only if it has a secret.
   if (launch.size == 1) launch.hosts = Launch::Hosts::one;
   if (launch.hosts == Launch::Hosts::one && !settings.job.empty()) {
@@ -172,7 +172,7 @@ JobAddress job_address_for_member() {
 JobAddress job_address_for_newcomer() {
   Launch launch;
   try {
-    launch = read_launch();
+    launch = original_launch();
   } catch (const std::invalid_argument&) {
     launch = {};  // A newcomer gets a new rank, so a bad one does not matter.
   }

@@ -6,11 +6,13 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <stdexcept>
 
 #include "base/descriptor_limit.hpp"
 #include "base/handles.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
+#include "platform/launchers.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -44,7 +46,11 @@ void tell_launcher_of_eviction(const std::vector<int>& members) {
 }
 
 void tell_launcher_of_admission(int member) {
-  tell_launcher(concat("joined ", environment_value("RANK").value_or(""), " ", member), 0);
+  try {
+    tell_launcher(concat("joined ", original_launch().rank, " ", member), 0);
+  } catch (const std::invalid_argument&) {
+    // No launcher of ours has set these variables.
+  }
 }
 
 }  // namespace closeranks::internal

@@ -2,9 +2,11 @@
 
 #include <unistd.h>
 
+#include <mutex>
 #include <stdexcept>
 #include <utility>
 
+#include "base/handles.hpp"
 #include "base/settings.hpp"
 #include "base/text.hpp"
 #include "platform/ancestry.hpp"
@@ -121,12 +123,33 @@ Launch read_innermost_launch() {
   return launch;
 }
 
+struct KeptLaunch {
+  std::mutex mutex;
+  std::optional<Launch> launch;
+};
+
 }  // namespace
 
 Launch read_launch() {
   Launch launch = read_innermost_launch();
   if (launch.size == 1) require_no_peers(launch.variable);
   return launch;
+}
+
+void keep_launch() {
+  KeptLaunch& kept = per_process<KeptLaunch>();
+  const std::lock_guard lock(kept.mutex);
+  try {
+    if (!kept.launch) kept.launch = read_launch();
+  } catch (const std::invalid_argument&) {
+    // The ranks have met in a way that needs no launcher.
+  }
+}
+
+Launch original_launch() {
+  KeptLaunch& kept = per_process<KeptLaunch>();
+  const std::lock_guard lock(kept.mutex);
+  return kept.launch ? *kept.launch : read_launch();
 }
 
 LocalPlace read_local_place() {

@@ -27,6 +27,11 @@ struct Launch {
 /// Throws std::invalid_argument if that would be a world of one whose process has peers.
 Launch read_launch();
 
+/// Call it before rewriting RANK and its kin for a change of members. The launcher and newcomers
+/// go on knowing this process by the launch as it was, which original_launch() then returns.
+void keep_launch();
+Launch original_launch();
+
 /// A rank's place among those of its host.
 struct LocalPlace {
   int rank = 0;

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from closeranks import _mesh, _native
 from closeranks._native import Communicator
-from closeranks.torch import _ddp, _stale, _world
+from closeranks.torch import _ddp, _sampler, _stale, _variables, _world
 
 if TYPE_CHECKING:
     from closeranks.torch._group import Group
@@ -26,6 +26,7 @@ def job_members() -> list[int]:
 
 def adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> None:
     may_differ = group._backend.joined and not group._backend.communicator.elastic
+    before = group._backend.communicator.members if group._backend.joined else None
     group._backend.adopt(communicator)
     is_job, name = group is dist.group.WORLD, _native.group_name(communicator)
     _stale.invalidate(None if is_job else group.group_name, alone=dist.get_world_size() == 1)
@@ -34,6 +35,9 @@ def adopt(group: "Group", communicator: Communicator, keeps_store: bool) -> None
         for subgroup in _world.subgroups():
             _ddp.restart(subgroup)  # Or its models' hooks might fire in a later backward.
         _world.renumber_job(group, name, keeps_store)
+        _variables.rewrite(communicator)
+        if before not in (None, communicator.members):
+            _sampler.note_change()
     elif group in across_jobs:
         _world.renumber_subgroup(group, name, list(range(communicator.size)))
     else:

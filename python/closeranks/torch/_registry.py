@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from closeranks import _native, _torch_store
-from closeranks.torch import _lazy_views, _membership, _stale, _world
+from closeranks.torch import _lazy_views, _membership, _stale, _variables, _world
 from closeranks.torch._backend import NAME, Backend
 from closeranks.torch._group import Group
 from closeranks.torch._rendezvous import (
@@ -62,6 +62,7 @@ def _create(options: Any, _backend_options: object) -> Group | Backend:
     if is_job and joined is not None and joined.epoch > 0:
         _stale.invalidate(None, alone=False)
         _world.name_newcomers_job(_native.group_name(joined))
+        _variables.rewrite(joined)
     elif is_job:
         _stale.begin_job(backend.rank(), backend.size())
     if _shares_group_with_other_backends():

@@ -154,6 +154,7 @@ void bind_platform(nb::module_& module) {
            nb::arg("local_size").none(), nb::arg("hosts"));
   module.def("describe_host", describe_host);
   module.def("describe_launch", describe_launch);
+  module.def("keep_launch", internal::keep_launch);
   module.def("describe_store", describe_store);
   module.def("parse_seconds",
              [](const std::string& text) { return internal::parse_seconds(text); });
