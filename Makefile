@@ -8,6 +8,7 @@
 #   make test-slurm   jobs under a real Slurm of two nodes; needs root
 #   make chaos     random kills, freezes, outages and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
+#   make chaos-fsdp   200 kills in FSDP2 training, which must keep its bits (CHAOS_ARGS=--help)
 #   make soak      20 minutes of calls, kills and rejoins; needs root (SOAK_ARGS=--help)
 #   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)
 #   make lint      lint-cpp and lint-python
@@ -32,7 +33,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
-.PHONY: test-experts
+.PHONY: test-experts chaos-fsdp
 .PHONY: chaos-experts soak tools downloads test-clang test-shortages lint-layers lint-planted-bugs
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
@@ -186,6 +187,9 @@ chaos: $(NEWEST)/.closeranks
 
 chaos-experts: $(NEWEST)/.closeranks
 	$(CHAOS_PYTHON) tests/chaos/chaos_experts.py $(CHAOS_ARGS)
+
+chaos-fsdp: $(NEWEST)/.closeranks
+	$(CHAOS_PYTHON) tests/chaos/chaos_fsdp.py $(CHAOS_ARGS)
 
 soak: $(NEWEST)/.closeranks
 	@scripts/require iproute2

@@ -5,19 +5,28 @@
 
 from closeranks.torch import _version  # noqa: F401, I001 (checks torch before the rest needs it)
 
+from typing import TYPE_CHECKING, Any
+
 from closeranks.torch import moe, parallel
 from closeranks.torch._compression import compress_all_gather, compress_ddp, compress_reduce_scatter
 from closeranks.torch._device_mesh import device_mesh
 from closeranks.torch._recovery import grow, recover
 from closeranks.torch._registry import communicator, register as _register, replace_gloo
 
+if TYPE_CHECKING:
+    from closeranks.torch._snapshot.snapshot import Snapshot, SnapshotLost
+    from closeranks.torch._trainer import make_elastic
+
 __all__ = [
+    "Snapshot",
+    "SnapshotLost",
     "communicator",
     "compress_all_gather",
     "compress_ddp",
     "compress_reduce_scatter",
     "device_mesh",
     "grow",
+    "make_elastic",
     "moe",
     "parallel",
     "recover",
@@ -25,3 +34,13 @@ __all__ = [
 ]
 
 _register()
+
+
+def __getattr__(name: str) -> Any:
+    """These import torch's checkpoint package, which takes a second that most jobs can save."""
+    if name not in ("Snapshot", "SnapshotLost", "make_elastic"):
+        raise AttributeError(f"module 'closeranks.torch' has no attribute {name!r}")
+    from closeranks.torch._snapshot.snapshot import Snapshot, SnapshotLost
+    from closeranks.torch._trainer import make_elastic
+
+    return {"Snapshot": Snapshot, "SnapshotLost": SnapshotLost, "make_elastic": make_elastic}[name]

@@ -261,3 +261,29 @@ def test_a_distributed_checkpoint_resumes_in_another_placement(tmp_path):
         assert_same_weights(start, oracle, TOLERANCE)
 
     run_job(3, body)
+
+
+def test_a_snapshot_brings_back_trained_experts_into_another_placement():
+    oracle = make_small()
+    trained = copy.deepcopy(oracle)
+    train_one_process(trained, [3, 3, 2])
+
+    def body(comm):
+        snapshot, parallel = cr.torch.Snapshot(), ExpertParallel(copy.deepcopy(oracle), comm)
+        optimizer = make_optimizer(parallel.model)
+        train(parallel, optimizer, comm, [0, 1])
+        with pytest.raises(ValueError, match="must also hold their model"):
+            snapshot.save({"optimizer": optimizer}, comm)
+        snapshot.save({"model": parallel.model, "optimizer": optimizer}, comm)
+        if comm.rank == 0:
+            die()
+        with pytest.raises(cr.RankFailure):
+            comm.barrier()
+        comm = comm.shrink()
+        parallel = ExpertParallel(copy.deepcopy(oracle), comm)
+        optimizer = make_optimizer(parallel.model)
+        assert snapshot.load({"model": parallel.model, "optimizer": optimizer}, comm)
+        train(parallel, optimizer, comm, [2])
+        assert_same_weights(parallel.model, trained, TOLERANCE)
+
+    run_joined(3, body, env=ELASTIC, may_die=[0])

@@ -173,6 +173,31 @@ def check_restarted_and_new_actors_rejoin():
     assert [total[-1] for total in totals([first, extra])] == [3, 3]
 
 
+def check_a_snapshot_fills_a_restarted_actor():
+    def save():
+        import torch
+
+        comm = cr.ray.communicator()
+        cr.kept = cr.torch.Snapshot()
+        cr.kept.save({f"x{comm.rank}": torch.arange(5000) * (2 + comm.rank)}, comm)
+
+    def load(join):
+        import torch
+
+        snapshot, state = getattr(cr, "kept", cr.torch.Snapshot()), {"x0": torch.zeros(5000)}
+        join()
+        assert snapshot.load(state, cr.ray.communicator())
+        return state["x0"].tolist()
+
+    victim, survivor = start_on("head", max_restarts=1), start_on("other")
+    cr.ray.join([victim, survivor], elastic=True)
+    ray.get([each.run.remote(save) for each in (victim, survivor)], timeout=28)
+    os.kill(ray.get(victim.run.remote(os.getpid)), signal.SIGKILL)
+    rejoining = victim.run.options(max_task_retries=-1).remote(lambda: load(cr.ray.rejoin))
+    loaded = ray.get([rejoining, survivor.run.remote(lambda: load(admit_one))], timeout=28)
+    assert loaded == [list(range(0, 10_000, 2))] * 2
+
+
 def check_bad_arguments():
     for wrong, error in [([], ValueError), (actors[:1] * 2, ValueError), ([Worker], TypeError)]:
         with pytest.raises(error, match="actors must"):
