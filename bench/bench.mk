@@ -12,6 +12,7 @@
 #   make bench-recovery    recovery beside Open MPI's ULFM (BENCH_ARGS=--help)
 #   make bench-experts     dispatch + combine beside torch code and Open MPI (BENCH_ARGS=--help)
 #   make bench-moe         Granite: memory, and speed beside transformers (BENCH_ARGS=--help)
+#   make bench-snapshot    SmolLM2: a save beside a copy, and recovery beside torchrun's restart
 #   make bench-jax         a jitted psum under `closeranks run --jax`, beside Gloo (BENCH_ARGS=--help)
 #   make bench-wire        shaped links: float32, bfloat16 and wire=, beside plain TCP; needs root
 #   make bench-link-faults what a reset costs, and how soon a remote death is known; needs root
@@ -25,7 +26,7 @@ BENCH_LOOP := bench/native/loop.cpp bench/native/options.cpp bench/native/trial.
 .PHONY: bench bench-native bench-torch bench-resources bench-tcp bench-jax bench-scale \
 	bench-recovery bench-codecs bench-wire bench-experts bench-programs bench-mpis bench-peers \
 	bench-overhead bench-decode bench-training bench-growth bench-moe bench-link-faults \
-	bench-messages
+	bench-messages bench-snapshot
 
 bench: $(NEWEST)/.closeranks bench-programs bench-peers
 	$(BENCH_PYTHON) bench/suites/suite.py $(BENCH_ARGS)
@@ -79,6 +80,10 @@ bench-moe: $(NEWEST)/.closeranks
 	@echo "==> The first run downloads Granite from Hugging Face (2.7 GB)"
 	$(BENCH_PYTHON) bench/suites/expert_model.py memory $(BENCH_ARGS)
 	$(BENCH_PYTHON) bench/suites/expert_model.py speed $(BENCH_ARGS)
+
+bench-snapshot: $(NEWEST)/.closeranks
+	@echo "==> The first run downloads SmolLM2 from Hugging Face (270 MB)"
+	PYTHONPATH=bench:examples $(NEWEST)/bin/python bench/suites/snapshot.py $(BENCH_ARGS)
 
 bench-messages: $(NEWEST)/.closeranks
 	@scripts/require iproute2 nftables

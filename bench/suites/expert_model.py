@@ -8,7 +8,6 @@ speed    Prefill and decode on 2 ranks, in turn with transformers' own expert pa
 import argparse
 import collections
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -27,6 +26,7 @@ from transformers.distributed.configuration_utils import DistributedConfig
 import closeranks as cr
 from closeranks.torch.moe import ExpertParallel
 from harness.flags import positive_count
+from harness.memory import memory_mib, reset_peak
 from harness.tables import markdown_table
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -46,15 +46,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive_count, default=3, help="(default: 3)")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     return parser.parse_args()
-
-
-def memory_mib(field: str) -> float:
-    (kib,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    return int(kib) / 1024
-
-
-def reset_peak() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
 
 
 def measure_memory(arguments: argparse.Namespace, comm: cr.Communicator) -> list[list[str]]:
