@@ -225,6 +225,7 @@ def test_staging_at_8_ranks_is_small_and_does_not_grow_with_the_message():
         grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak)
         assert 0 < shared_bytes() == before <= comm.size * 2**24
         assert grown < x.nbytes / 2
+        comm.barrier()  # A rank that exits takes its page out of the others' maps.
 
     run_joined(8, body)
 

@@ -22,7 +22,7 @@ def test_it_trains_through_a_kill_as_one_process_would(launcher):
         each.save_pretrained(launcher.directory / "model")
     (launcher.directory / "text").write_text(text := " ".join(map(str, range(2000))))
 
-    flags = "--model model --text text --steps 4 --plot losses.svg".split()
+    flags = ["--model=model", "--text=text", "--steps=4", "--plot=losses.svg"]
     job = launcher.start([sys.executable, EXAMPLE, *flags])
     assert job.finish(360) == 0, job.output
     assert "undisturbed" in (launcher.directory / "losses.svg").read_text()

@@ -78,7 +78,7 @@ def _check_plan(ranks: int, findings: Findings) -> list[Facts]:
 
 def _test(ranks: int, findings: Findings) -> Facts:
     environment = {k: v for k, v in os.environ.items() if k not in _LEFT_OUT_OF_TEST}
-    command = [*own_module_command("closeranks"), "run", "-n", str(ranks)]
+    command = [*own_module_command("closeranks"), "run", "-n", str(ranks), "--nnodes", "1"]
     started = time.monotonic()
     failure = _failure_of(
         [*command, *own_module_command(_TEST_RANK)], environment | _bootstrap.CPUS_ONLY
