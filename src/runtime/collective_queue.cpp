@@ -128,7 +128,7 @@ bool CollectiveQueue::advance_locked() {
 bool CollectiveQueue::must_stop() {
   error_state_.refresh();
   // After the fast path, peers may have finished this very call, and the fault be about their next.
-  const bool refused = !std::exchange(retaking_, false) && error_state_.broken();
+  const bool refused = !retaking_ && error_state_.broken();
   if (!context_.running()) return refused;
   return context_.spans_hosts() &&
          error_state_.propagator()->failed_remotely(context_.call_number());
@@ -137,6 +137,7 @@ bool CollectiveQueue::must_stop() {
 /// True if the first request, with all its batch, has its result; or if the vote has ended.
 bool CollectiveQueue::run_current() {
   const bool resuming = context_.running();
+  const bool published = std::exchange(retaking_, false) || resuming;
   const std::uint64_t call = context_.call_number() + (resuming ? 0 : 1);
   CoalescedCall* const pack = current_->validated.coalesced.get();
   Undo* const undo = commit_.undo();
@@ -158,7 +159,7 @@ bool CollectiveQueue::run_current() {
     error_state_.report_own(
         concat("failed in ", current_->validated.call.traits().name, ": ", describe(error)));
     // On one host the others may have committed the call already.
-    if (undo != nullptr && resuming && !context_.spans_hosts() && !context_.last_step_due())
+    if (undo != nullptr && published && !context_.spans_hosts() && !context_.last_step_due())
       error_state_.membership().abstain();
     context_.end(false);
     return false;

@@ -259,18 +259,21 @@ Work CommunicatorImpl::launch(Mode mode, Start&& start, Arguments&&... arguments
   return work_for(request);
 }
 
-void CommunicatorImpl::validate_or_reject(ValidatedCall& validated, Mode mode,
-                                          std::unique_lock<std::mutex>* turn) {
+void CommunicatorImpl::validate_or_reject(ValidatedCall& validated, Mode mode) {
   prepare_or_reject(validated.call.collective, mode, [&] {
-    // An exception must release the lock, which the rejection takes too.
-    std::unique_lock<std::mutex> held;
-    if (turn != nullptr) held.swap(*turn);
     // The barriers of init and split are part of a call that has begun.
     if (validated.call.collective != Collective::init && !closed()) require_reserve();
     validated.blocking = mode == Mode::blocking;
     compute_signature(validated, rank(), size(), isa_);
-    if (turn != nullptr) held.swap(*turn);
   });
+}
+
+// Peers may have finished the call from what the fast path published, so a rejection comes too
+// late.
+void CommunicatorImpl::sign_again(ValidatedCall& validated) {
+  const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
+  validated.blocking = true;
+  compute_signature(validated, rank(), size(), isa_);
 }
 
 Work CommunicatorImpl::run_batch(std::vector<Call> calls, Mode mode, Results results) {
@@ -327,7 +330,7 @@ Work CommunicatorImpl::run(Call&& call, Mode mode, std::unique_lock<std::mutex> 
   const ReserveScope reserve;
   const auto start = [&](CollectiveRequest& request) {
     const Call& own = request.validated.call;
-    validate_or_reject(request.validated, mode, &turn);
+    turn ? sign_again(request.validated) : validate_or_reject(request.validated, mode);
     if (own.timeout) request.deadline = Deadline(*own.timeout);
     collectives_.submit(request, std::move(turn));
     if (mode == Mode::async) collectives_.linger(request);
@@ -416,8 +419,9 @@ void CommunicatorImpl::close(bool failing) {
   for (ProgressQueue* queue : queues()) {
     attend(*queue, [&] { return queue->drive_until_idle(); });
   }
+  const bool broken = error_state_.broken();
   leave();
-  services_->await_stop();
+  services_->await_stop(broken);
 }
 
 }  // namespace closeranks::internal

@@ -34,7 +34,7 @@ class ServiceShare {
   virtual ~ServiceShare() = default;
   virtual void release() = 0;
   /// After release(): waits for the services to stop, if this was the last share.
-  virtual void await_stop() = 0;
+  virtual void await_stop(bool broken) = 0;
 };
 
 /// The state behind a communicator in every language. Pending requests keep the object alive.
@@ -137,8 +137,8 @@ class CommunicatorImpl final : public std::enable_shared_from_this<CommunicatorI
   Work work_for(const std::shared_ptr<Request>& request);
   void abandon(Request& request) noexcept;
   Work run(Call&& call, Mode mode, std::unique_lock<std::mutex> turn);
-  void validate_or_reject(ValidatedCall& validated, Mode mode,
-                          std::unique_lock<std::mutex>* turn = nullptr);
+  void validate_or_reject(ValidatedCall& validated, Mode mode);
+  void sign_again(ValidatedCall& validated);
   void leave();
   void trace_membership(TraceEvent::Kind change) const;
   void flush_fault();

@@ -75,7 +75,7 @@ void release(void* block) noexcept {
 }  // namespace
 
 void arm_shortage(Shortage shortage, long n) {
-  const rlimit limit{kDescriptorLimit, kDescriptorLimit};
+  const rlimit limit{kDescriptorLimit, kDescriptorLimit + 2};  // The last two are for pipe().
   setrlimit(RLIMIT_NOFILE, &limit);
   armed_shortage = shortage;
   requests_left = n;
@@ -135,6 +135,18 @@ COUNT_DESCRIPTOR(memfd_create, (const char* name, unsigned flags), (name, flags)
 COUNT_DESCRIPTOR(socket, (int family, int type, int protocol), (family, type, protocol))
 COUNT_DESCRIPTOR(socketpair, (int family, int type, int code, int* ends),
                  (family, type, code, ends))
+
+// UBSan checks an object's type through a pipe, and without one reports that the type is wrong.
+[[gnu::visibility("default")]] int pipe(int ends[2]) noexcept {
+  const std::lock_guard lock(fillers_mutex);
+  rlimit before{};
+  getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit raised{before.rlim_max, before.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  const int result = pipe2(ends, 0);
+  setrlimit(RLIMIT_NOFILE, &before);
+  return result;
+}
 
 ssize_t __real_recvmsg(int fd, msghdr* message, int flags);
 ssize_t __wrap_recvmsg(int fd, msghdr* message, int flags) {

@@ -11,6 +11,7 @@
 #include <optional>
 #include <thread>
 
+#include "base/memory_reserve.hpp"
 #include "injection.hpp"
 #include "ranks.hpp"
 
@@ -200,6 +201,26 @@ TEST_P(RunningShort, NamesTheCauseAndCanBeRetried) {
   }
   EXPECT_GT(runs, 2);
   std::cout << runs << " runs\n";
+}
+
+// A rejection would replace what the fast path has published, and peers could see either.
+TEST(FastPathCall, FinishesOncePublishedThoughNewCallsAreRefused) {
+  run_processes({2}, [](int rank) {
+    alarm(kSecondsPerRun);
+    Communicator comm = init({kTimeout});
+    std::vector<std::byte> taken_from_reserve;
+    if (rank == 0) {
+      const internal::ReserveScope reserve;
+      arm_shortage(Shortage::memory, 1);
+      taken_from_reserve.resize(1 << 20);
+    } else {
+      // Rank 0 stops spinning meanwhile, and takes the general path.
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    }
+    check_sum(comm, 3, Mode::blocking);
+    disarm_shortage();
+    comm.close();
+  });
 }
 
 std::vector<Scenario> scenarios() {
