@@ -72,7 +72,10 @@ class Rank {
 
   void supervise(TimePoint now) {
     queue_.supervise(now, nullptr);
-    p2p_.supervise(now, transfers_.empty() ? nullptr : &transfers_.front());
+    // A program waits for its transfers in turn, and only the awaited one is timed.
+    const auto awaited =
+        std::ranges::find_if(transfers_, [](const Transfer& each) { return !each.done.load(); });
+    p2p_.supervise(now, awaited == transfers_.end() ? nullptr : &*awaited);
   }
 
   bool done() const {
