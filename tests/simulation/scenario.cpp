@@ -134,8 +134,14 @@ class Playwright {
     for (GroupPlan& group : scenario_.groups) group.fates.assign(size_, Fate::stays);
   }
 
+  /// A call on slow channels takes longer, and one that cannot fit its timeout never finishes.
+  void slow_down_channels() {
+    scenario_.slow_channels = true;
+    for (ProcessPlan& process : scenario_.processes) process.call_timeout += scenario_.limit / 2;
+  }
+
   void write_chaos() {
-    scenario_.slow_channels = size_ <= 16 && random_.one_in(3);
+    if (size_ <= 16 && random_.one_in(3)) slow_down_channels();
     scenario_.exclusions = random_.one_in(4);
     scenario_.exits = random_.one_in(2);
     if (random_.one_in(4)) scenario_.confirmation = percent(0, 200);
@@ -166,7 +172,7 @@ class Playwright {
   /// leases still run and its messages are on their way. Chaos seldom comes this close to a split.
   void write_coup() {
     using enum AgreementMessage::Kind;
-    scenario_.slow_channels = size_ <= 16;
+    if (size_ <= 16) slow_down_channels();
     scenario_.confirmation = percent(0, 5);
     const int other = random_.below(size_);
     const Time start = percent(30, 80);

@@ -9,7 +9,7 @@ SIMULATE_CXX := $(CXX) -std=c++20 -O2 -Iinclude
 # Each of these is compiled as one unit, as the library's layers are.
 SIMULATE_UNIT_world := $(wildcard tests/simulation/*.cpp) src/transport/doorbell.cpp \
 	$(patsubst %,src/base/%.cpp,array copy descriptor_limit dtype handles memory_reserve \
-		pool_allocator region system)
+		pool_allocator region spin_wait system)
 SIMULATE_UNIT_links := $(patsubst %,src/transport/net/%.cpp,connector flow frame_reader frame_writer link)
 SIMULATE_UNIT_membership := $(wildcard src/membership/*.cpp)
 SIMULATE_OBJECTS := $(patsubst %,$(SIMULATE_BUILD)/%.o,world links membership)
