@@ -76,7 +76,7 @@ std::optional<std::size_t> read_choice(const char* name, const Choices& choices)
   return parse_choice(name, environment_value(name), choices);
 }
 
-bool read_switch(const char* name) { return read_choice(name, kSwitchNames).value_or(0) % 2 == 1; }
+bool read_switch(const char* name) { return parse_switch(name, environment_value(name)); }
 
 std::optional<std::chrono::duration<double>> read_heartbeat_limit() {
   constexpr double kShortest = 0.2;
@@ -176,6 +176,10 @@ std::optional<std::string> environment_value(const char* name) {
 }
 
 void note_gloo_replaced() { gloo_replaced = true; }
+
+bool parse_switch(const char* name, const std::optional<std::string>& value) {
+  return parse_choice(name, value, kSwitchNames).value_or(0) % 2 == 1;
+}
 
 Settings read_settings() {
   static std::atomic<bool> names_checked{false};

@@ -41,6 +41,9 @@ struct Settings {
 /// Warns about unknown names and throws std::invalid_argument for a bad value.
 Settings read_settings();
 
+/// For a setting that is on or off. Throws as read_settings() does.
+bool parse_switch(const char* name, const std::optional<std::string>& value);
+
 /// From now on the settings are read as under CLOSERANKS_REPLACE_GLOO=1.
 void note_gloo_replaced();
 

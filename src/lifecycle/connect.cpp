@@ -45,7 +45,7 @@ void place_ranks(Group& group, const std::vector<PeerInfo>& infos) {
 }
 
 void link_remote_ranks(Group& group, const std::vector<PeerInfo>& infos,
-                       const std::vector<NetAddress>& theirs) {
+                       const std::vector<NetAddress>& theirs, bool probes) {
   const std::vector<IpAddress> rendezvous = rendezvous_addresses();
   const std::vector<Interface> interfaces = list_interfaces(rendezvous);
   // UCX has no way back to TCP, so only the user chooses it.
@@ -55,6 +55,7 @@ void link_remote_ranks(Group& group, const std::vector<PeerInfo>& infos,
     const Address& address = infos[rank].address;
     Route route{address.process, Endpoint::get().key_of(address),
                 use_ucx ? Fabric::ucx : Fabric::tcp, theirs[rank].port};
+    if (!group.elastic) route.opening = probes ? Opening::to_probe : Opening::on_demand;
     if (theirs[rank].network_namespace == theirs[group.rank].network_namespace) {
       route.addresses = {theirs[rank].within_namespace};
     } else {
@@ -95,12 +96,13 @@ bool are_neighbours(const PeerInfo& first, const PeerInfo& second) {
 }
 
 void locate(Group& group, const std::vector<PeerInfo>& infos,
-            const std::function<std::vector<NetAddress>()>& net_addresses, const Waiter& waiter) {
+            const std::function<std::vector<NetAddress>()>& net_addresses, const Waiter& waiter,
+            bool probes) {
   place_ranks(group, infos);
   group.peers.resize(infos.size());
   group.links.resize(infos.size());
   if (std::ranges::count(group.hosts, group.hosts[group.rank]) != group.size()) {
-    link_remote_ranks(group, infos, net_addresses());
+    link_remote_ranks(group, infos, net_addresses(), probes);
   }
   for (int rank = 0; rank < group.size(); ++rank) {
     const Address& address = infos[rank].address;
@@ -114,7 +116,8 @@ void locate(Group& group, const std::vector<PeerInfo>& infos,
   }
 }
 
-void locate(Group& group, const std::vector<FullPeerInfo>& infos, const Waiter& waiter) {
+void locate(Group& group, const std::vector<FullPeerInfo>& infos, const Waiter& waiter,
+            bool probes) {
   std::vector<PeerInfo> plain;
   plain.reserve(infos.size());
   for (const FullPeerInfo& full : infos) plain.push_back(full.info);
@@ -126,12 +129,12 @@ void locate(Group& group, const std::vector<FullPeerInfo>& infos, const Waiter& 
     }
     return found;
   };
-  locate(group, plain, net_addresses, waiter);
+  locate(group, plain, net_addresses, waiter, probes);
 }
 
 Group pair_with(const FullPeerInfo& mine, const FullPeerInfo& other, const Waiter& waiter) {
   Group pair{{}, 0, {0, 1}};
-  locate(pair, {mine, other}, waiter);
+  locate(pair, {mine, other}, waiter, true);
   return pair;
 }
 

@@ -23,10 +23,13 @@ NetAddress own_net_address(const Settings& settings);
 bool are_neighbours(const PeerInfo& first, const PeerInfo& second);
 
 /// Fills in the hosts, peers and links of a group that has its rank and members. `net_addresses` is
-/// called only if some rank is remote. A rank that has died is no error here.
+/// called only if some rank is remote. A rank that has died is no error here. `probes` is for
+/// pair_with().
 void locate(Group& group, const std::vector<PeerInfo>& infos,
-            const std::function<std::vector<NetAddress>()>& net_addresses, const Waiter& waiter);
-void locate(Group& group, const std::vector<FullPeerInfo>& infos, const Waiter& waiter);
+            const std::function<std::vector<NetAddress>()>& net_addresses, const Waiter& waiter,
+            bool probes = false);
+void locate(Group& group, const std::vector<FullPeerInfo>& infos, const Waiter& waiter,
+            bool probes = false);
 
 /// Connects to one process, as rank 1 of a group in which this one is rank 0. Throws
 /// closeranks::Error if it cannot.

@@ -21,7 +21,7 @@ struct SplitNumbers {
 
 class CommunicatorShare final : public ServiceShare {
   void release() override { services_.reset(); }
-  void await_stop() override { Services::await_stop(); }
+  void await_stop(bool broken) override { Services::await_stop(broken); }
 
   std::optional<Services> services_{std::in_place};
 };

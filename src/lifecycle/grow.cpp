@@ -89,8 +89,8 @@ class GrowOperation {
       if (std::ssize(candidates_) >= count_) return candidates_.empty() ? nullptr : send_grants();
       if (expired) {
         throw Timeout(concat("grow timed out after ", waiter_.timeout().count(), " s with ",
-                             candidates_.size(), " of ", count_,
-                             " newcomers; nothing has changed"));
+                             candidates_.size(), " of ", count_, " newcomers; nothing has changed",
+                             trouble_));
       }
       or_abort([&] { waiter_.pause(); });
     }
@@ -181,6 +181,7 @@ class GrowOperation {
         waiter_.check();  // This rank may be short of descriptors, and the newcomer fit.
         continue;
       }
+      if (const auto& link = pairs[index].links[1]; link && link->unreachable()) continue;
       ControlThread::get().watch(process_of(candidates[index]));
       ControlThread::get().send({process_of(candidates[index])}, kToNewcomers, introduction);
     }
@@ -198,6 +199,11 @@ class GrowOperation {
       for (const auto& [sender, payload] : inbox->take_all()) answered.insert(sender);
       return std::ranges::all_of(pairs, [&](const Group& pair) { return out(pair) || fit(pair); });
     });
+    for (const Group& pair : pairs) {
+      if (pair.size() != 0 && pair.links[1] && pair.links[1]->unreachable())
+        trouble_ =
+            "; a newcomer asked to join, but could not be dialled: " + pair.links[1]->trouble();
+    }
     std::vector<std::uint8_t> reachable(pairs.size());
     std::ranges::transform(pairs, reachable.begin(), fit);
     old_.run_plain({Collective::all_reduce, reachable, reachable, Op::min}, Mode::blocking);
@@ -243,6 +249,7 @@ class GrowOperation {
   const TakeJoinRequests& source_;
   std::set<ProcessId> members_;
   std::vector<FullPeerInfo> candidates_;
+  std::string trouble_;
 };
 
 }  // namespace

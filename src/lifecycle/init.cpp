@@ -108,7 +108,6 @@ std::shared_ptr<CommunicatorImpl> init_over(AddressExchange& exchange, int rank,
   require_reserve();
   const Settings settings = read_settings();
   const Isa isa = choose_isa(settings.isa);
-  PeerInfo mine = own_peer_info(settings);
   const Phase phase = Phase::of_init(rank, members);
   const auto watch = [&, throw_if_short = watch_descriptors()] {
     throw_if_short();
@@ -127,6 +126,7 @@ std::shared_ptr<CommunicatorImpl> init_over(AddressExchange& exchange, int rank,
   };
   try {
     Group group{{}, rank, members, options.elastic.value_or(settings.elastic)};
+    PeerInfo mine = own_peer_info(settings);
     mine.size = group.members.size();
     mine.elastic = group.elastic ? 1 : 0;
     const auto infos = decode_infos<PeerInfo>(group, all_gather(group, 0, mine.encode()));

@@ -114,7 +114,8 @@ std::shared_ptr<CommunicatorImpl> join_as_newcomer(const SendJoinRequest& send_r
       throw Timeout(concat("init timed out after ", timeout.count(),
                            " s waiting for the job to admit this process in grow(); it must have "
                            "the job's CLOSERANKS_JOB, MASTER_PORT, CLOSERANKS_TRANSPORT, "
-                           "CLOSERANKS_ENCRYPT and version"));
+                           "CLOSERANKS_ENCRYPT and version, and members on other hosts must be "
+                           "able to dial it, at CLOSERANKS_PORTS behind a firewall"));
     }
     send_request(mine.encode());
     if (!sleep_until(Waiter(kBetweenRequests), read_oob_messages)) waiter.check();

@@ -7,6 +7,7 @@
 #include "base/memory_reserve.hpp"
 #include "base/pool_allocator.hpp"
 #include "base/thread_pool.hpp"
+#include "base/waiter.hpp"
 #include "control/control_thread.hpp"
 #include "lifecycle/status/status_server.hpp"
 #include "rendezvous/join/join_requests.hpp"
@@ -35,7 +36,9 @@ class Lifetime {
  public:
   void acquire() {
     std::unique_lock lock(mutex_);
-    await(lock, [this] { return state_ != State::stopping; });
+    while (!await(
+        lock, [this] { return state_ != State::stopping; }, kInterruptInterval)) {
+    }
     if (state_ == State::stopped) start();
     state_ = State::running;
     ++shares_;
@@ -47,20 +50,27 @@ class Lifetime {
   }
 
   void await_stop() {
+    const auto ready = [this] {
+      return shares_ != 0 || state_ == State::stopped || state_ == State::agreeing;
+    };
     std::unique_lock lock(mutex_);
-    await(lock,
-          [this] { return shares_ != 0 || state_ == State::stopped || state_ == State::agreeing; });
+    while (!await(lock, ready, kInterruptInterval)) {
+      lock.unlock();
+      check_interrupt();
+      lock.lock();
+    }
   }
 
  private:
   enum class State { stopped, running, agreeing, stopping };
 
   template <class Ready>
-  void await(std::unique_lock<std::mutex>& lock, Ready&& ready) {
+  bool await(std::unique_lock<std::mutex>& lock, Ready&& ready, Clock::duration limit) {
     ++waiters_;
-    changed_.wait(lock, ready);
+    const bool in_time = changed_.wait_for(lock, limit, ready);
     --waiters_;
     if (state_ == State::stopped && thread_.joinable()) thread_.join();
+    return in_time;
   }
 
   void start() {
@@ -111,6 +121,15 @@ Services::~Services() {
   if (!fork_guard_.inherited()) per_process<Lifetime>().release();
 }
 
-void Services::await_stop() { per_process<Lifetime>().await_stop(); }
+// A broken communicator has no last bytes that are worth outlasting an outage for.
+void Services::await_stop(bool broken) {
+  Network::hurry(broken);
+  try {
+    per_process<Lifetime>().await_stop();
+  } catch (...) {
+    Network::hurry(true);
+    throw;
+  }
+}
 
 }  // namespace closeranks::internal

@@ -28,6 +28,7 @@ std::vector<std::string> StoreExchange::all_gather(const std::string& mine, cons
   PollTimer timer(size());
   for (bool in_time = true;; in_time = waiter.pause()) {
     if (in_time && rank_ != 0 && !store_.mirrored() && !timer.due()) continue;
+    store_.keep_connected();
     const bool lost = store_.lost();
     const bool summarised = rank_ != 0 && read_summary();
     // An error names all who are absent. Until then rank 0 waits for one rank at a time.

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <system_error>
 
 #include "base/system.hpp"
 #include "base/text.hpp"
@@ -89,6 +90,15 @@ int connection_error(const Fd& socket) {
   int error = 0;
   socklen_t length = sizeof error;
   return getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length) == 0 ? error : errno;
+}
+
+std::string describe_errno(int error) {
+  return concat(std::generic_category().message(error), ", errno ", error);
+}
+
+void close_by_reset(const Fd& socket, bool reset) {
+  const linger option{reset ? 1 : 0, 0};
+  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &option, sizeof option);
 }
 
 void probe_while_idle(const Fd& socket) {

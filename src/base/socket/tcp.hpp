@@ -27,4 +27,10 @@ int connection_error(const Fd& socket);
 /// Turns on TCP keepalive, so that no firewall forgets the connection.
 void probe_while_idle(const Fd& socket);
 
+/// Chooses how the peer learns that `socket` has been closed, whether by this process or its death.
+void close_by_reset(const Fd& socket, bool reset);
+
+/// Such as "Connection refused, errno 111".
+std::string describe_errno(int error);
+
 }  // namespace closeranks::internal

@@ -58,6 +58,7 @@ void JobStore::compare_sizes() {
 
 std::optional<std::string> JobStore::await(const std::string& key) {
   while (true) {
+    store_->keep_connected();
     const bool lost = store_->lost();
     auto value = store_->get(key);
     if (value || lost || !waiter_.pause()) return value;

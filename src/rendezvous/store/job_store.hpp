@@ -20,6 +20,7 @@ class JobStore final : public Store {
   std::optional<std::string> get(const std::string& key) override;
   /// Throws Error if the ranks disagree on the size of the job.
   bool lost() const override;
+  void keep_connected() override { opened().keep_connected(); }
   bool mirrored() const override { return store_ && store_->mirrored(); }
 
  private:

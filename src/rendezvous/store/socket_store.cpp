@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 
 #include "base/settings.hpp"
 #include "base/socket/tcp.hpp"
@@ -21,6 +22,9 @@ namespace {
 
 constexpr std::chrono::seconds kTimeForOwnThread{30};
 constexpr int kMillisecondsForServerToClose = 1000;
+constexpr std::chrono::seconds kTimeForOneReconnection{1};
+// Tells this store from that of a later init on the same port.
+constexpr const char* kStoreId = "store-id";
 
 std::string socket_name(const std::string& job) {
   return concat("closeranks/job/", geteuid(), "/", public_name(job));
@@ -34,18 +38,21 @@ SocketStore::SocketStore(const Identity& identity, const Waiter& waiter)
     socket_ = serve(identity.place);
     if (!handshake(socket_, Waiter(kTimeForOwnThread)))
       throw Error("init: the store did not start");
+    if (identity.place.kind == RendezvousAddress::Kind::tcp)
+      SocketStore::set(kStoreId, concat(random_word()));
   } else if (identity.place.kind == RendezvousAddress::Kind::this_host) {
     socket_ = connect_on_this_host();
   } else {
     socket_ = connect_to_store(identity.place, waiter.timeout(),
                                std::bind_front(&SocketStore::handshake, this));
+    remote_ = identity.place;
     if (const auto reached = peer_address_of(socket_)) set_rendezvous_host(reached->text());
   }
 }
 
 // A retry must not reach the store of the attempt that has failed, which rank 0 is about to close.
 SocketStore::~SocketStore() {
-  if (server_ || lost() || !(failed_here_ || log_.find(kFailureKey))) return;
+  if (server_ || ended() || !(failed_here_ || log_.find(kFailureKey))) return;
   pollfd hang_up{socket_.get(), POLLRDHUP, 0};
   poll(&hang_up, 1, kMillisecondsForServerToClose);
 }
@@ -92,7 +99,7 @@ Fd SocketStore::connect_on_this_host() {
 bool SocketStore::handshake(const Fd& socket, const Waiter& waiter) {
   session_ = {StoreSession::Role::client, job_, read_settings().encrypt};
   hung_up_ = false;
-  while (!session_.open() && !lost() && send_all(socket, session_.take_reply(), waiter) &&
+  while (!session_.open() && !ended() && send_all(socket, session_.take_reply(), waiter) &&
          waiter.await(socket.get(), POLLIN)) {
     pull(socket);
   }
@@ -105,18 +112,64 @@ bool SocketStore::handshake(const Fd& socket, const Waiter& waiter) {
 }
 
 bool SocketStore::pull(const Fd& socket) {
-  if (lost()) return false;
+  if (ended()) return false;
   const auto bytes = receive_some(socket);
+  if (!bytes && errno != 0) note_breakage(describe_errno(errno));
   hung_up_ = !bytes;
   if (!bytes || bytes->empty()) return false;
   session_.hear(*bytes, log_);
+  if (session_.failed()) note_breakage("bytes arrived damaged");
   return true;
+}
+
+// A reset says nothing about rank 0, since a firewall can send one.
+void SocketStore::note_breakage(std::string cause) {
+  if (!remote_ || !breakage_.empty()) return;
+  breakage_ = std::move(cause);
+  reconnect_by_ = Deadline(read_settings().heartbeat_limit);
+  hung_up_ = true;
+  close_by_reset(socket_, true);  // The server takes a FIN for a death.
+  socket_.reset();
+}
+
+void SocketStore::keep_connected() {
+  if (breakage_.empty()) return;
+  try {
+    socket_ = connect_to_store(remote_.value(), kTimeForOneReconnection,
+                               std::bind_front(&SocketStore::rejoin, this));
+    breakage_.clear();
+  } catch (const Timeout&) {
+    hung_up_ = true;
+    if (!reconnect_by_.passed()) return;
+    throw RankFailure(
+        concat("init: the connection to rank 0's store broke (", breakage_,
+               "), and rank 0 could not be reached again within CLOSERANKS_HEARTBEAT"),
+        {0});
+  }
+}
+
+/// The server replays its log, and takes this rank's entries again without harm.
+bool SocketStore::rejoin(const Fd& socket, const Waiter& waiter) {
+  const auto known = log_.find(kStoreId);
+  const EntryLog before = std::exchange(log_, {});
+  bool answered = handshake(socket, waiter);
+  while (answered && !log_.find(kStoreId)) {
+    answered = pull(socket) || (!ended() && waiter.await(socket.get(), POLLIN));
+  }
+  if (answered && known.value_or(*log_.find(kStoreId)) == log_.find(kStoreId))
+    return send_all(socket, session_.wrap(own_entries_), waiter);
+  log_ = before;
+  hung_up_ = true;
+  return answered;  // With another store there, this init's is lost.
 }
 
 void SocketStore::set(const std::string& key, const std::string& value) {
   failed_here_ |= key == kFailureKey;
+  const std::string entry = encode({key, value});
+  own_entries_ += entry;
   // If this fails the entry never shows up, and the caller sees the loss or the deadline.
-  send_all(socket_, session_.wrap(encode({key, value})), waiter_);
+  if (!ended() && !send_all(socket_, session_.wrap(entry), waiter_) && errno != EAGAIN)
+    note_breakage(describe_errno(errno));
 }
 
 std::optional<std::string> SocketStore::get(const std::string& key) {

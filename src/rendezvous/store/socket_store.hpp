@@ -20,7 +20,8 @@ class SocketStore final : public Store {
 
   void set(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key) override;
-  bool lost() const override { return hung_up_ || session_.failed(); }
+  bool lost() const override { return ended() && breakage_.empty(); }
+  void keep_connected() override;
   bool mirrored() const override { return true; }
 
  private:
@@ -28,6 +29,9 @@ class SocketStore final : public Store {
   Fd connect_on_this_host();
   bool handshake(const Fd& socket, const Waiter& waiter);
   bool pull(const Fd& socket);
+  bool ended() const { return hung_up_ || session_.failed(); }
+  void note_breakage(std::string cause);
+  bool rejoin(const Fd& socket, const Waiter& waiter);
 
   const Waiter& waiter_;
   std::string job_;
@@ -35,6 +39,10 @@ class SocketStore final : public Store {
   Fd socket_;
   StoreSession session_;
   EntryLog log_;
+  std::optional<RendezvousAddress> remote_;  ///< Of a store that was reached over TCP.
+  std::string own_entries_;                  ///< Encoded, for a new connection.
+  std::string breakage_;  ///< Why the connection broke, until there is a new one.
+  Deadline reconnect_by_;
   bool hung_up_ = false;
   bool failed_here_ = false;
 };

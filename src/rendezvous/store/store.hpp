@@ -21,6 +21,9 @@ class Store {
   virtual std::optional<std::string> get(const std::string& key) = 0;
   /// Whether the rank that served the store has gone. Keys that get() has found stay readable.
   virtual bool lost() const { return false; }
+  /// For a caller that waits for keys: connects again if the connection has broken. Throws Error if
+  /// the outage outlasts the heartbeat limit.
+  virtual void keep_connected() {}
   /// Whether the store sends every entry to every rank, so that get() makes no request.
   virtual bool mirrored() const { return false; }
 };

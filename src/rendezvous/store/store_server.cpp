@@ -4,10 +4,12 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <cerrno>
 #include <vector>
 
 #include "base/service_thread.hpp"
 #include "base/settings.hpp"
+#include "base/socket/tcp.hpp"
 #include "base/system.hpp"
 #include "rendezvous/store/store.hpp"
 #include "rendezvous/store/store_socket.hpp"
@@ -21,13 +23,21 @@ constexpr int kSweepMilliseconds = 1000;
 constexpr int kAcceptsPerRound = 16;
 constexpr int kReadsPerRound = 32;
 
+bool is_tcp(const Fd& socket) {
+  int domain = AF_UNIX;
+  socklen_t length = sizeof domain;
+  getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &domain, &length);
+  return domain != AF_UNIX;
+}
+
 }  // namespace
 
 StoreServer::StoreServer(ListeningSocket listener, Fd first_client, std::string job)
     : listener_(std::move(listener)),
       stop_(eventfd(0, EFD_CLOEXEC), "create an event"),
       job_(std::move(job)),
-      encrypt_(read_settings().encrypt) {
+      encrypt_(read_settings().encrypt),
+      heartbeat_limit_(read_settings().heartbeat_limit) {
   add_client(std::move(first_client));
   thread_ = start_thread("cr-store", [this] { serve(); });
 }
@@ -42,6 +52,7 @@ void StoreServer::serve() try {
     running = sleep_until_needed();
     accept_clients();
     clients_.remove_if([this](Client& client) { return !listen_to(client); });
+    report_lapsed_clients();
     for (Client& client : clients_) send_log(client);
   }
 } catch (const std::exception& error) {
@@ -90,18 +101,32 @@ bool StoreServer::listen_to(Client& client) {
   for (int reads = 0; client.readable && reads < kReadsPerRound; ++reads) {
     const auto bytes = receive_some(client.socket);
     if (!bytes) {
-      const std::string key = gone_after(session.last_key());
-      if (session.open() && key.size() <= kLongestKey) log_.add({key, "1"});
+      // Over TCP, a reset may be a firewall's, and the client then comes back.
+      const bool may_return = errno != 0 && is_tcp(client.socket);
+      if (session.open())
+        lapsed_[session.last_key()] = Deadline(heartbeat_limit_ * (may_return ? 1 : 0));
       return false;
     }
     if (bytes->empty()) break;
+    const bool was_open = session.open();
     session.hear(*bytes, log_);
+    if (!session.last_key().empty()) lapsed_.erase(session.last_key());
+    if (was_open && session.failed()) close_by_reset(client.socket, true);
     // The handshake's few bytes always fit a new socket's buffer.
     const std::string reply = session.take_reply();
     if (!reply.empty()) send(client.socket.get(), reply.data(), reply.size(), MSG_NOSIGNAL);
     if (session.failed()) return false;
   }
   return session.open() || !client.prove_by.passed();
+}
+
+void StoreServer::report_lapsed_clients() {
+  std::erase_if(lapsed_, [this](const auto& lapse) {
+    if (!lapse.second.passed()) return false;
+    if (const std::string key = gone_after(lapse.first); key.size() <= kLongestKey)
+      log_.add({key, "1"});
+    return true;
+  });
 }
 
 void StoreServer::send_log(Client& client) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <string>
 #include <thread>
 
@@ -39,13 +40,17 @@ class StoreServer {
   void add_client(Fd socket);
   void accept_clients();
   bool listen_to(Client& client);
+  void report_lapsed_clients();
   void send_log(Client& client);
 
   ListeningSocket listener_;
   Fd stop_;
   std::string job_;
   const bool encrypt_;
+  const std::chrono::duration<double> heartbeat_limit_;
   std::list<Client> clients_;
+  /// By its last key, when each client whose connection has ended counts as gone.
+  std::map<std::string, Deadline> lapsed_;
   EntryLog log_;
   std::thread thread_;
 };

@@ -45,8 +45,7 @@ Fd attempt(const IpAddress& address, std::uint16_t port, Deadline deadline,
   // While nobody listens, the kernel may give a socket the very port that it dials. A reset frees
   // the port at once.
   if (error == 0 && port_of(socket) == port) {
-    const linger reset{1, 0};
-    setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    close_by_reset(socket, true);
     error = ECONNREFUSED;
   }
   if (error == 0 && handshake(socket, at_most(kTimeForHandshake, deadline))) {
@@ -79,6 +78,7 @@ std::optional<std::string> receive_some(const Fd& socket) {
   std::array<char, 8192> bytes{};
   const ssize_t length = recv(socket.get(), bytes.data(), bytes.size(), 0);
   if (length > 0) return std::string(bytes.data(), static_cast<std::size_t>(length));
+  if (length == 0) errno = 0;
   if (length < 0 && (errno == EAGAIN || errno == EINTR)) return "";
   return std::nullopt;
 }

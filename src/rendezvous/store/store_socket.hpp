@@ -12,7 +12,8 @@
 // A store's use of stream sockets.
 namespace closeranks::internal {
 
-/// What has arrived, up to a bound, which may be no bytes. Nothing once the peer has hung up.
+/// What has arrived, up to a bound, which may be no bytes. Nothing once the connection has ended:
+/// errno is then 0 if the peer has closed it in good order.
 std::optional<std::string> receive_some(const Fd& socket);
 
 /// False if the peer has gone or time has run out.

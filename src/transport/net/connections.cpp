@@ -31,11 +31,18 @@ void keep_link_alive(const Fd& socket, Clock::duration heartbeat_limit) {
 }  // namespace
 
 Connections::Connections(std::shared_ptr<Link> link, const LinkServices& services,
-                         LinkSettings settings)
+                         LinkSettings settings, bool& first_choice_works)
     : link_(std::move(link)),
       services_(services),
       settings_(settings),
+      first_choice_works_(first_choice_works),
       connector_(settings.heartbeat_limit, settings.self < link_->process()) {}
+
+void Connections::set_route(const Route& route) {
+  constexpr std::chrono::minutes kTimeForNewcomer{10};
+  route_ = route;
+  if (route.opening == Opening::to_probe) connector_.allow_for_opening(kTimeForNewcomer);
+}
 
 void Connections::add_interests(std::vector<pollfd>& interests) const {
   if (dial_) dial_->add_interests(interests);
@@ -59,6 +66,7 @@ void Connections::take(PendingConnection& connection, bool dialled_here, TimePoi
   keep_link_alive(connection.socket, settings_.heartbeat_limit);
   connector_.connected(purpose, dialled_here, now);
   if (purpose == Purpose::liveness) return take_liveness(connection.release());
+  if (dialled_here && link_->state() != Link::State::open) note_address();
   take_data(connection.release(), connection.handshake, dialled_here);
 }
 
@@ -125,11 +133,26 @@ Route Connections::route_to_dial() const {
   return route;
 }
 
+// Once the first choice has worked for one link, a failure there is most likely an outage, and
+// must not move this link to a slower network for good.
+bool Connections::prefers_first_address() const {
+  return first_choice_works_ && route_ && route_->opening == Opening::on_demand;
+}
+
+void Connections::note_address() {
+  const IpAddress& first = route_.value().addresses.front();
+  if (address_ == first) return;
+  log_line(prefers_first_address() ? LogLevel::warning : LogLevel::info, "a link goes to ",
+           address_.value().text(), ", because ", first.text(), " could not be reached");
+}
+
 TimePoint Connections::advance(const std::vector<int>& ready, TimePoint now) {
   if (auto won = dial_ ? dial_->advance(ready, connector_, now) : std::nullopt) {
     address_ = won->address;
     take(won->connection, true, now);
   }
+  if (route_ && address_ && !route_->addresses.empty())
+    first_choice_works_ |= route_->addresses.front() == address_;
   const Connector::Plan plan =
       connector_.advance(now, link_->connection(), dial_ && dial_->held_up());
   if (dial_ && (now >= next_report_ || plan.end == Connector::End::unreachable)) report_dial(now);
@@ -139,7 +162,11 @@ TimePoint Connections::advance(const std::vector<int>& ready, TimePoint now) {
     return kNever;
   }
   if (dial_ && dial_->purpose() != plan.dial) dial_.reset();
-  if (!dial_ && plan.dial && route_) dial_.emplace(route_to_dial(), settings_.self, *plan.dial);
+  if (!dial_ && plan.dial && route_) {
+    const TimePoint others_from =
+        now + settings_.heartbeat_limit * (prefers_first_address() ? 3 : 0) / 5;
+    dial_.emplace(route_to_dial(), settings_.self, *plan.dial, others_from);
+  }
   return dial_ ? dial_->start_attempts(plan.interval, now) : kNever;
 }
 
@@ -148,7 +175,8 @@ void Connections::report_dial(TimePoint now) {
   next_report_ = now + std::chrono::milliseconds(10);
   const bool first = link_->state() != Link::State::open;
   const char* advice =
-      "; if it is running, set CLOSERANKS_INTERFACE to an interface that joins the hosts";
+      "; if it is running, set CLOSERANKS_INTERFACE to an interface that joins the hosts, or "
+      "CLOSERANKS_PORTS to ports that their firewalls let through";
   link_->set_trouble(dial_->account() + (first ? advice : ""), dial_->stuck());
   if (!first || !dial_->stuck() || now < next_request_) return;
   next_request_ = now + 4 * connector_.interval();

@@ -21,10 +21,12 @@ struct LinkSettings {
 /// thread uses it. Destroying it tells the peer that this process has ended.
 class Connections {
  public:
-  Connections(std::shared_ptr<Link> link, const LinkServices& services, LinkSettings settings);
+  /// All links share `first_choice_works`: whether any has opened at its likeliest address.
+  Connections(std::shared_ptr<Link> link, const LinkServices& services, LinkSettings settings,
+              bool& first_choice_works);
 
   /// The peer may connect before its route is known here.
-  void set_route(const Route& route) { route_ = route; }
+  void set_route(const Route& route);
   void add_interests(std::vector<pollfd>& interests) const;
   /// For a peer that has proved who it is.
   void accept_or_decline(PendingConnection& incoming, TimePoint now);
@@ -42,12 +44,15 @@ class Connections {
   void take_data(Fd socket, const Handshake& handshake, bool dialled_here);
   void drop_liveness();
   Route route_to_dial() const;
+  bool prefers_first_address() const;
+  void note_address();
   void report_dial(TimePoint now);
   void finish();
 
   const std::shared_ptr<Link> link_;
   const LinkServices& services_;
   const LinkSettings settings_;
+  bool& first_choice_works_;
   Connector connector_;
   std::optional<Route> route_;
   std::optional<IpAddress> address_;  ///< Of the latest connection.

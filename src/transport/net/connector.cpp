@@ -6,8 +6,6 @@
 namespace closeranks::internal {
 namespace {
 
-// A short heartbeat limit must not keep a link from finding its address.
-constexpr std::chrono::seconds kLeastTimeToOpen{2};
 constexpr std::chrono::seconds kLongestInterval{1};
 // An outage may take 80% of the limit, which leaves time for four attempts.
 constexpr int kAttemptsPerLimit = 20;
@@ -15,7 +13,7 @@ constexpr int kAttemptsPerLimit = 20;
 }  // namespace
 
 Clock::duration Connector::limit() const {
-  return has_opened_ ? limit_ : std::max<Clock::duration>(limit_, kLeastTimeToOpen);
+  return has_opened_ ? limit_ : std::max(limit_, time_to_open_);
 }
 
 Clock::duration Connector::interval() const {

@@ -35,6 +35,8 @@ class Connector {
   void hear_of(Purpose purpose, std::uint64_t number);
   /// This end has taken a connection.
   void connected(Purpose purpose, bool dialled_here, TimePoint now);
+  /// A link that has never opened is dialled for so long, if that exceeds the limit.
+  void allow_for_opening(Clock::duration time) { time_to_open_ = time; }
   /// The link will have no other data connection.
   void forbid_resuming() { resumable_ = false; }
 
@@ -61,6 +63,8 @@ class Connector {
 
   const Clock::duration limit_;
   const bool has_lower_id_;
+  /// A short heartbeat limit must not keep a link from finding its address.
+  Clock::duration time_to_open_ = std::chrono::seconds(2);
   std::array<std::uint64_t, 2> highest_{};  ///< By Purpose.
   bool has_liveness_ = false;
   bool has_opened_ = false;

@@ -16,8 +16,8 @@ constexpr std::size_t kMostAttemptsPerAddress = 4;
 
 }  // namespace
 
-Dial::Dial(Route route, std::uint64_t self, Purpose purpose)
-    : route_(std::move(route)), self_(self), purpose_(purpose) {
+Dial::Dial(Route route, std::uint64_t self, Purpose purpose, TimePoint others_from)
+    : route_(std::move(route)), self_(self), purpose_(purpose), others_from_(others_from) {
   for (const IpAddress& address : route_.addresses) targets_.push_back({address});
 }
 
@@ -85,6 +85,7 @@ void Dial::fail(Target& target, int error, std::string outcome, TimePoint now) {
 }
 
 TimePoint Dial::start_attempts(Clock::duration interval, TimePoint now) {
+  if (racing_ > 0) next_batch_ = std::max(next_batch_, others_from_);
   if (racing_ < targets_.size() && now >= next_batch_) {
     racing_ = std::min(2 * racing_ + 1, targets_.size());
     next_batch_ = now + kHeadStart;
@@ -132,7 +133,9 @@ bool Dial::held_up() const {
 }
 
 bool Dial::stuck() const {
-  return std::ranges::all_of(targets_, &Target::had_its_turn) && !held_up();
+  const bool only_first = !targets_.empty() && Clock::now() < others_from_;
+  const auto allowed = std::span(targets_).first(only_first ? 1 : targets_.size());
+  return std::ranges::all_of(allowed, &Target::had_its_turn) && !held_up();
 }
 
 std::string Dial::account() const {

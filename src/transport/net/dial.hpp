@@ -11,6 +11,13 @@
 
 namespace closeranks::internal {
 
+/// When a link is first dialled.
+enum class Opening : std::uint8_t {
+  at_once,    ///< As its communicator forms.
+  on_demand,  ///< Perhaps in the middle of the job.
+  to_probe,   ///< For a join request, whose sender may become reachable only later.
+};
+
 /// How to reach a remote process.
 struct Route {
   std::uint64_t process;
@@ -18,6 +25,7 @@ struct Route {
   Fabric fabric;
   std::uint16_t port;
   std::vector<IpAddress> addresses;  ///< Likeliest first.
+  Opening opening = Opening::at_once;
 };
 
 /// Tries to make one connection, for as long as it lives. The likeliest address has a head start,
@@ -25,7 +33,8 @@ struct Route {
 /// interval, because TCP's own retransmissions soon lie seconds apart.
 class Dial {
  public:
-  Dial(Route route, std::uint64_t self, Purpose purpose);
+  /// No other address is tried before `others_from`, whatever becomes of the likeliest.
+  Dial(Route route, std::uint64_t self, Purpose purpose, TimePoint others_from);
 
   Purpose purpose() const { return purpose_; }
   void add_interests(std::vector<pollfd>& interests) const;
@@ -42,7 +51,7 @@ class Dial {
 
   /// Whether it waits for the peer's process, or for a descriptor, and not for the network.
   bool held_up() const;
-  /// Whether each address has failed, or has not answered within an interval.
+  /// Whether each address that may be tried has failed, or has not answered within an interval.
   bool stuck() const;
   /// What has become of each address.
   std::string account() const;
@@ -68,6 +77,7 @@ class Dial {
   std::vector<Target> targets_;
   std::size_t racing_ = 0;  ///< So many of the first targets have joined the race.
   TimePoint next_batch_{};
+  TimePoint others_from_;
   bool short_of_descriptors_ = false;
   bool turned_away_ = false;
 };

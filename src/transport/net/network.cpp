@@ -59,7 +59,11 @@ void Network::stop() {
   for (Fd* own : {&self.epoll_, &self.wake_event_}) own->reset();
 }
 
+void Network::hurry(bool hurried) { per_process<Network>().hurried_ = hurried; }
+
 void Network::start() {
+  first_choice_works_ = false;
+  hurried_ = false;
   Endpoint& endpoint = Endpoint::get();
   const Settings settings = read_settings();
   settings_ = {endpoint.address().process,
@@ -91,7 +95,8 @@ void Network::linger() {
     const auto silent = [&] {
       return Clock::now() - link->heard_at() > settings_.heartbeat_limit * 6 / 5;
     };
-    while (!link->acknowledged() && !(soonest.passed() && (latest.passed() || silent()))) {
+    while (!link->acknowledged() &&
+           !(soonest.passed() && (hurried_ || latest.passed() || silent()))) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
@@ -209,7 +214,9 @@ Connections* Network::activate(std::uint64_t process) {
   if (link->second->state() == Link::State::ended && std::ranges::count(ended_, process) != 0) {
     return nullptr;
   }
-  const auto entry = connections_.try_emplace(process, link->second, *services_, settings_).first;
+  const auto entry =
+      connections_.try_emplace(process, link->second, *services_, settings_, first_choice_works_)
+          .first;
   if (const auto route = routes_.find(process); route != routes_.end()) {
     entry->second.set_route(route->second);
   }

@@ -35,6 +35,8 @@ class Network {
   static Network& get();
   /// Ends all links, once their last bytes are acknowledged. get() starts it again.
   static void stop();
+  /// Whether stop() and the exit wait only briefly for a link that is in an outage.
+  static void hurry(bool hurried);
 
   std::uint16_t port() const { return port_; }
   bool encrypts() const { return settings_.encrypt; }
@@ -67,6 +69,7 @@ class Network {
   std::mutex starting_;
   ServiceThread thread_;
   std::atomic<bool> out_of_descriptors_{false};
+  std::atomic<bool> hurried_{false};
   LinkSettings settings_{};
   Digest key_{};
   ListeningSocket listener_;
@@ -77,6 +80,7 @@ class Network {
   std::optional<LinkServices> services_;
 
   // Only the thread uses these.
+  bool first_choice_works_ = false;
   TimePoint next_tick_;
   TimePoint short_since_;
   TimePoint short_until_;

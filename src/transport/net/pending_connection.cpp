@@ -22,11 +22,6 @@ void send_output(PendingConnection& connection) {
 
 }  // namespace
 
-void close_by_reset(const Fd& socket, bool reset) {
-  const linger option{reset ? 1 : 0, 0};
-  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &option, sizeof option);
-}
-
 PendingConnection::PendingConnection(Fd socket, Handshake handshake, bool connected)
     : socket(std::move(socket)), handshake(std::move(handshake)), connected(connected) {
   close_by_reset(this->socket, true);

@@ -10,9 +10,6 @@
 
 namespace closeranks::internal {
 
-/// Chooses how the peer learns that `socket` has been closed, whether by this process or its death.
-void close_by_reset(const Fd& socket, bool reset);
-
 /// A handshake on a socket, which may still be connecting. The socket closes by a reset, since the
 /// peer may have taken it for a liveness connection, where a FIN means a death.
 struct PendingConnection {

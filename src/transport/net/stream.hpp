@@ -41,9 +41,6 @@ class Stream {
   virtual std::uint32_t prepare_to_sleep(bool wants_room) = 0;
 };
 
-/// Such as "Connection refused, errno 111".
-std::string describe_errno(int error);
-
 /// `socket` is connected to a peer that has proved who it is.
 std::unique_ptr<Stream> make_tcp_stream(Fd socket);
 

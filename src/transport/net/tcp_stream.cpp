@@ -10,6 +10,7 @@
 
 #include "transport/net/stream.hpp"
 
+#include "base/socket/tcp.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 
@@ -86,10 +87,6 @@ class TcpStream final : public Stream {
 };
 
 }  // namespace
-
-std::string describe_errno(int error) {
-  return concat(std::generic_category().message(error), ", errno ", error);
-}
 
 std::unique_ptr<Stream> make_tcp_stream(Fd socket) {
   // A heartbeat has to wait behind whatever the kernel has taken.
