@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+import sys
 from collections import deque
 from typing import Any, Generic
 
@@ -22,6 +23,7 @@ class Quantized(Generic[Array]):
     dimensions and is float32, or for "mx" uint8 in E8M0, where b stands for 2**(b - 127). `dtype`
     names the dtype of the values. Blocks start afresh after every `row_length` codes: that is the
     last extent, or after a gather along the last dimension the last extent of one rank's part.
+    `column_length` is the same for the dimension before, and matters if a `block` has several rows.
     """
 
     codes: Array
@@ -30,15 +32,22 @@ class Quantized(Generic[Array]):
     scaling: str
     dtype: str
     row_length: int
+    block: tuple[int, int] | None = None
+    column_length: int | None = None
 
     def dequantize(self, dtype: Any = None) -> Array:
         """The values, in their original dtype unless another is given."""
+        scales: Any = self.scales
+        if "e8m0" in (kind := str(getattr(scales, "dtype", ""))):
+            scales = scales.view(sys.modules["torch"].uint8 if "torch" in kind else "uint8")
         return _native.dequantize(
             self.codes,
-            self.scales,
+            scales,
             self.format,
             self.scaling,
             self.row_length,
+            self.column_length,
+            self.block,
             self.dtype,
             self.dtype if dtype is None else dtype_name(dtype),
         )
@@ -50,12 +59,14 @@ class Quantized(Generic[Array]):
         """
         self._check_agreement(comm)
         codes = comm.all_gather(self.codes, dim)
-        return dataclasses.replace(self, codes=codes, scales=comm.all_gather(self.scales, dim))
+        scales = comm.all_gather(self.scales, dim)
+        rows = self.column_length or (1, 1, *self.codes.shape)[-2]  # type: ignore[attr-defined]
+        return dataclasses.replace(self, codes=codes, scales=scales, column_length=rows)
 
     def _check_agreement(self, comm: Communicator) -> None:
         # The codes of different formats look alike to the communicator's own check.
-        fields = ("format", "scaling", "dtype", "row_length")
-        own = np.array([[str(getattr(self, field)) for field in fields]], "S20")
+        fields = ("format", "scaling", "dtype", "row_length", "block")
+        own = np.array([[str(getattr(self, field)) for field in fields]], "S24")
         for field, passed in zip(fields, comm.all_gather(own).T.astype(str), strict=True):
             odd = [rank for rank, value in enumerate(passed) if value != passed[0]]
             if odd:
@@ -119,6 +130,8 @@ def quantize(
     *,
     target: float | None = None,
     seed: int | None = None,
+    block: tuple[int, int] | None = None,
+    scale_rounding: str | None = None,
 ) -> Quantized[Array]:
     """Scale float32, bfloat16 or float16 values and round them to "e4m3", "e5m2", "hif8" or "int8".
 
@@ -127,6 +140,9 @@ def quantize(
     A row's last block may be short. The scale takes the largest finite magnitude to `target`, by
     default 448, 57344, 15 or 127. With a `seed`, rounding is stochastic.
 
+    `block` gives "block" or "mx" another shape over the last two dimensions, such as (128, 128).
+    `scale_rounding` makes each scale a power of two: "up" as for "mx", or by the rule of "ocp".
+
     Finite values stay finite. Inf and NaN stay non-finite and leave their neighbours alone, except
     in int8, where they make their scale NaN.
     """
@@ -134,9 +150,12 @@ def quantize(
         kind, assumed_amax = "tensor", scaling._assumed_amax
     else:
         kind, assumed_amax = scaling, 0.0
-    codes, scales, dtype, row_length, amax = _native.quantize(
-        x, format, kind, target, assumed_amax, checked_seed(seed)
+    codes, scales, dtype, row_length, column_length, amax = _native.quantize(
+        x, format, kind, target, assumed_amax, checked_seed(seed), block, scale_rounding
     )
     if isinstance(scaling, DelayedScaling):
         scaling._observe(amax)
-    return Quantized(codes, scales, format, kind, dtype, row_length)
+    if block is None:
+        return Quantized(codes, scales, format, kind, dtype, row_length)
+    shape = int(block[0]), int(block[1])
+    return Quantized(codes, scales, format, kind, dtype, row_length, shape, column_length)

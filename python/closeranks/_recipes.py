@@ -61,9 +61,19 @@ class Recipe:
         scaling: str | DelayedScaling = "tensor",
         *,
         seed: int | None = None,
+        block: tuple[int, int] | None = None,
+        scale_rounding: str | None = None,
     ) -> Quantized[Array]:
         """`closeranks.quantize` with the role's format and target."""
-        return quantize(x, self.format(role), scaling, target=self.target(role), seed=seed)
+        return quantize(
+            x,
+            self.format(role),
+            scaling,
+            target=self.target(role),
+            seed=seed,
+            block=block,
+            scale_rounding=scale_rounding,
+        )
 
     def dtype(self, role: str, framework: str = "torch") -> Any:
         """The role's dtype in "torch", "torch_npu" or "numpy", whose package this imports.

@@ -129,13 +129,20 @@ std::int32_t largest_finite_magnitude(DType dtype, const std::byte* values, std:
 float scale_for(float amax, const ScaleRule& rule) {
   constexpr std::int32_t kSmallestNormal = 1 << 23;
   constexpr std::int32_t kSmallestE8m0 = kSmallestNormal / 2;
+  if (amax == 0 && !rule.e8m0) return 1;
+  if (rule.rounding == ScaleRounding::ocp) {
+    const auto exponent = [](float value) { return bits_as<std::int32_t>(value) >> 23; };
+    const std::int32_t biased = exponent(amax) - exponent(rule.target) + 127;
+    return bits_as<float>(biased > 0 ? biased << 23 : kSmallestE8m0);
+  }
+  const bool power_of_two = rule.rounding == ScaleRounding::up;
   const float scale = amax / rule.target;
   auto bits = bits_as<std::int32_t>(scale);
   constexpr std::int32_t kLargestE8m0 = kInfinityBits - kSmallestNormal;
-  if (rule.power_of_two && bits > kLargestE8m0) bits = kLargestE8m0;
+  if (power_of_two && bits > kLargestE8m0) bits = kLargestE8m0;
   // A subnormal scale is so coarse that rounding it down would push amax out of range.
   if (bits < kSmallestNormal && double{scale} * rule.target < amax) ++bits;
-  if (!rule.power_of_two) return bits == 0 ? 1 : bits_as<float>(bits);
+  if (!power_of_two) return bits_as<float>(bits);
   return bits_as<float>(bits <= kSmallestE8m0 ? kSmallestE8m0
                                               : (bits + kSmallestNormal - 1) & kInfinityBits);
 }

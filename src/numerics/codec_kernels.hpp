@@ -18,11 +18,19 @@ struct ScaledBlocks {
   std::size_t scale_stride;  ///< Likewise for scales.
 };
 
+/// The last two give a power of two that E8M0 holds.
+enum class ScaleRounding : std::uint8_t {
+  none,
+  up,   ///< No value exceeds the target.
+  ocp,  ///< 2^(floor(log2 amax) - floor(log2 target)), under which the largest values may clip.
+};
+
 /// A block's scale takes its largest finite magnitude, its amax, to `target`.
 struct ScaleRule {
   float target;
-  bool power_of_two;   ///< Rounds the scale up to one that E8M0 holds.
+  ScaleRounding rounding;
   float assumed_amax;  ///< If not zero, stands in for the block's own.
+  bool e8m0 = false;   ///< A block of zeros then gets the smallest scale, and otherwise 1.
 };
 
 /// Which values become the format's largest when they exceed it. NaN never does.

@@ -36,7 +36,7 @@ Quantized quantize(const Array& values, Wire format, Scaling scaling,
 }
 
 void Quantized::dequantize(const Array& values) const {
-  quantizer_for(format).dequantize(codes, scales, scaling, row_length, dtype, values);
+  quantizer_for(format).dequantize(codes, scales, scaling, {1, row_length}, dtype, values);
 }
 
 }  // namespace closeranks

@@ -17,6 +17,7 @@ namespace closeranks::internal {
 namespace {
 
 constexpr auto kScalings = std::to_array<std::string_view>({"tensor", "row", "block", "mx"});
+constexpr auto kScaleRoundings = std::to_array<std::string_view>({"none", "up", "ocp"});
 constexpr float kUnitScale = 1;
 
 /// Blocks that one call of a kernel takes, and their scales.
@@ -79,25 +80,21 @@ void for_each_batch(std::size_t start, std::size_t count, std::size_t block_size
 
 bool has_blocks(Scaling scaling) { return scaling == Scaling::block || scaling == Scaling::mx; }
 
-std::size_t block_size_of(Scaling scaling, std::size_t row_length) {
-  if (!has_blocks(scaling)) return row_length;
-  return std::min<std::size_t>(scaling == Scaling::mx ? 32 : 128, row_length);
+Extents block_of(Scaling scaling, std::optional<Extents> given) {
+  if (!given) return {1, has_blocks(scaling) ? (scaling == Scaling::mx ? 32U : 128U) : SIZE_MAX};
+  if (!has_blocks(scaling)) throw std::invalid_argument("only 'block' and 'mx' take a block");
+  if (given->rows == 0 || given->columns == 0) throw std::invalid_argument("the block is empty");
+  return *given;
 }
 
-std::size_t scales_per_row(Scaling scaling, std::size_t row_length) {
-  if (row_length == 0) return has_blocks(scaling) ? 0 : 1;
-  return (row_length - 1) / block_size_of(scaling, row_length) + 1;
-}
-
-/// As for_each_batch, for `count` values in rows that have their own scales.
+/// As for_each_batch, for `count` values in the runs of a grid.
 template <class Visit>
-void for_each_batch_in_rows(std::size_t count, Scaling scaling, std::size_t row_length,
-                            const Visit& visit) {
-  const std::size_t block_size = block_size_of(scaling, row_length);
-  if (row_length % block_size == 0) return for_each_batch(0, count, block_size, 0, visit);
-  for (std::size_t row = 0; row < count / row_length; ++row) {
-    for_each_batch(row * row_length, row_length, block_size,
-                   row * scales_per_row(scaling, row_length), visit);
+void for_each_batch_in_runs(std::size_t count, const BlockGrid& grid, const Visit& visit) {
+  const auto [height, width] = grid.block();
+  const std::size_t length = grid.run_length();
+  if (height == 1 && length % width == 0) return for_each_batch(0, count, width, 0, visit);
+  for (std::size_t run = 0; run < count / length; ++run) {
+    for_each_batch(run * length, length, width, grid.first_scale_of(run), visit);
   }
 }
 
@@ -126,7 +123,7 @@ void for_each_batch_in_grid(const Array& codes, const Array& scales, const Visit
   }
 }
 
-bool scales_fit(const Array& codes, const Array& scales, Scaling scaling, std::size_t row_length) {
+bool scales_fit(const Array& codes, const Array& scales, Scaling scaling, const BlockGrid& blocks) {
   if (scaling == Scaling::tensor) {
     return scales.count() == 1 ||
            std::equal(codes.axes().begin(), codes.axes().end(), scales.axes().begin(),
@@ -134,17 +131,16 @@ bool scales_fit(const Array& codes, const Array& scales, Scaling scaling, std::s
                         return grid.extent > 0 && whole.extent % grid.extent == 0;
                       });
   }
-  return row_length > 0 && codes.count() % row_length == 0 &&
-         scales.count() == codes.count() / row_length * scales_per_row(scaling, row_length);
+  return blocks.fits(codes.count(), scales.count());
 }
 
 void check_scales(const Array& codes, const Array& scales, Scaling scaling,
-                  std::size_t row_length) {
+                  const BlockGrid& blocks) {
   if (scales.dtype() != DType::float32 &&
       (scales.dtype() != DType::uint8 || scaling != Scaling::mx)) {
     throw TypeError(concat("scales cannot be ", ItemType::of(scales).text()));
   }
-  if (codes.count() > 0 && !scales_fit(codes, scales, scaling, row_length)) {
+  if (codes.count() > 0 && !scales_fit(codes, scales, scaling, blocks)) {
     throw std::invalid_argument(
         concat(scales.count(), " scales do not fit ", codes.count(), " codes with '",
                kScalings.at(static_cast<std::size_t>(scaling)), "' scaling"));
@@ -162,27 +158,45 @@ DType own_dtype(Wire format) {
   return format == Wire::int8 ? DType::int8 : DType::uint8;
 }
 
+template <class Choice>
+Choice choice_named(const char* what, std::string_view name, const auto& names) {
+  const auto* found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) {
+    throw std::invalid_argument(
+        concat("unknown ", what, " '", name, "'; choose from ", join(names)));
+  }
+  return static_cast<Choice>(found - names.begin());
+}
+
 }  // namespace
 
 Scaling scaling_named(std::string_view name) {
-  const auto* found = std::find(kScalings.begin(), kScalings.end(), name);
-  if (found == kScalings.end()) {
-    throw std::invalid_argument(
-        concat("unknown scaling '", name, "'; choose from ", join(kScalings)));
-  }
-  return static_cast<Scaling>(found - kScalings.begin());
+  return choice_named<Scaling>("scaling", name, kScalings);
+}
+
+ScaleRounding scale_rounding_named(std::string_view name) {
+  return choice_named<ScaleRounding>("scale_rounding", name, kScaleRoundings);
+}
+
+std::size_t column_length_of(const Array& array) {
+  const auto axes = array.axes();
+  return array.flat() || axes.size() < 2 ? 1 : axes[axes.size() - 2].extent;
 }
 
 std::size_t row_length_of(const Array& array) {
   return array.flat() || array.axes().empty() ? array.count() : array.axes().back().extent;
 }
 
-std::vector<std::int64_t> shape_of_scales(const Array& values, Scaling scaling) {
+std::vector<std::int64_t> shape_of_scales(const Array& values, Scaling scaling,
+                                          std::optional<Extents> block) {
   std::vector<std::int64_t> shape;
   for (const Array::Axis& axis : values.axes()) {
     shape.push_back(scaling == Scaling::tensor || values.flat() ? 1 : axis.extent);
   }
-  if (!shape.empty()) shape.back() = scales_per_row(scaling, row_length_of(values));
+  const auto [height, width] = block_of(scaling, block);
+  if (shape.empty()) return shape;
+  shape.back() = has_blocks(scaling) ? (row_length_of(values) + width - 1) / width : 1;
+  if (shape.size() > 1) shape.end()[-2] = (shape.end()[-2] + height - 1) / height;
   return shape;
 }
 
@@ -200,7 +214,7 @@ void Quantizer::encode(const Array& values, const Array& codes, bool saturate,
 
 void Quantizer::decode(const Array& codes, const Array& values) const {
   check_unscaled(values, codes);
-  dequantize(codes, Array(&kUnitScale, 1), Scaling::tensor, 0, DType::float32, values);
+  dequantize(codes, Array(&kUnitScale, 1), Scaling::tensor, {}, DType::float32, values);
 }
 
 float Quantizer::quantize(const Array& values, const QuantizeOptions& options, const Array& codes,
@@ -208,9 +222,15 @@ float Quantizer::quantize(const Array& values, const QuantizeOptions& options, c
   check(values, codes);
   const std::size_t row_length =
       options.scaling == Scaling::tensor ? values.count() : row_length_of(values);
-  check_scales(codes, scales, options.scaling, row_length);
-  const ScaleRule rule{options.target.value_or(kernels_.target), options.scaling == Scaling::mx,
-                       options.assumed_amax};
+  const BlockGrid grid({column_length_of(values), row_length},
+                       block_of(options.scaling, options.block));
+  check_scales(codes, scales, options.scaling, grid);
+  const bool e8m0 = options.scaling == Scaling::mx;
+  const ScaleRule rule{options.target.value_or(kernels_.target),
+                       options.rounding.value_or(e8m0 ? ScaleRounding::up : ScaleRounding::none),
+                       options.assumed_amax, e8m0};
+  if (e8m0 && rule.rounding == ScaleRounding::none)
+    throw std::invalid_argument("'mx' keeps powers of two, so scale_rounding must be up or ocp");
   if (!(rule.target >= 1 && rule.target <= kernels_.largest)) {
     throw std::invalid_argument(concat("target is ", rule.target, ", but for ", name_of(format_),
                                        " it must be from 1 to ", kernels_.largest));
@@ -218,20 +238,30 @@ float Quantizer::quantize(const Array& values, const QuantizeOptions& options, c
   const auto from = DenseBytes::to_read(values);
   const auto to = DenseBytes::to_write(codes);
   const auto all_scales = DenseBytes::to_write(scales);
-  std::uint32_t amax = 0;  // As bits, which put NaN above Inf.
+  // As bits, which put NaN above Inf.
+  std::uint32_t amax = 0;
+  const bool tall = values.count() > 0 && grid.block().rows > 1;
+  if (tall) {
+    amax = std::bit_cast<std::uint32_t>(
+        scale_tall_blocks(values, from.data(), grid, rule, scales.dtype(), all_scales.data()));
+  }
+  const bool may_clip = rule.assumed_amax != 0 || rule.rounding == ScaleRounding::ocp;
   const auto quantize_batch = [&](Batch& batch) {
     const ScaledBlocks blocks = batch.of(values.dtype());
     const std::byte* given = from.data() + batch.start * values.item_size();
-    const float largest = kernels_.find_scales(blocks, rule, given, batch.scale_bytes());
-    amax = std::max(amax, std::bit_cast<std::uint32_t>(largest));
-    // Only an assumed amax lets a value exceed the format.
-    const CodeRounding rounding{rule.assumed_amax != 0 ? Saturation::finite : Saturation::none,
+    if (tall) {
+      batch.load_scales(all_scales.data(), scales.dtype());
+    } else {
+      const float largest = kernels_.find_scales(blocks, rule, given, batch.scale_bytes());
+      amax = std::max(amax, std::bit_cast<std::uint32_t>(largest));
+      batch.store_scales(all_scales.data(), scales.dtype());
+    }
+    const CodeRounding rounding{may_clip ? Saturation::finite : Saturation::none,
                                 options.seed.has_value(), options.seed.value_or(0), batch.start};
     kernels_.encode(blocks, rounding, given, batch.scale_bytes(), to.data() + batch.start);
-    batch.store_scales(all_scales.data(), scales.dtype());
   };
   if (values.count() > 0) {
-    for_each_batch_in_rows(values.count(), options.scaling, row_length, quantize_batch);
+    for_each_batch_in_runs(values.count(), grid, quantize_batch);
   } else if (scales.dtype() == DType::float32) {
     for (std::size_t index = 0; index < scales.count(); ++index) {
       std::memcpy(all_scales.data() + index * sizeof(float), &kUnitScale, sizeof(float));
@@ -242,10 +272,39 @@ float Quantizer::quantize(const Array& values, const QuantizeOptions& options, c
   return std::bit_cast<float>(amax);
 }
 
-void Quantizer::dequantize(const Array& codes, const Array& scales, Scaling scaling,
-                           std::size_t row_length, DType original, const Array& values) const {
+/// The kernel takes a block in one piece, so each is gathered first. Returns the largest magnitude.
+float Quantizer::scale_tall_blocks(const Array& values, const std::byte* dense,
+                                   const BlockGrid& grid, const ScaleRule& rule, DType scale_dtype,
+                                   std::byte* scales) const {
+  const std::size_t item = values.item_size();
+  const std::size_t length = grid.run_length();
+  std::vector<std::byte> gathered(grid.block().rows * grid.block().columns * item);
+  std::uint32_t amax = 0;
+  Batch batch{};
+  for (std::size_t top = 0; top < values.count() / length; top += grid.height_at(top)) {
+    for (std::size_t left = 0; left < length; left += grid.block().columns, ++batch.first_scale) {
+      const std::size_t width = std::min(grid.block().columns, length - left);
+      for (std::size_t row = 0; row < grid.height_at(top); ++row) {
+        std::memcpy(&gathered[row * width * item], dense + ((top + row) * length + left) * item,
+                    width * item);
+      }
+      batch.block_size = batch.count = grid.height_at(top) * width;
+      const float largest = kernels_.find_scales(batch.of(values.dtype()), rule, gathered.data(),
+                                                 batch.scale_bytes());
+      amax = std::max(amax, std::bit_cast<std::uint32_t>(largest));
+      batch.store_scales(scales, scale_dtype);
+    }
+  }
+  return std::bit_cast<float>(amax);
+}
+
+void Quantizer::dequantize(const Array& codes, const Array& scales, Scaling scaling, Extents matrix,
+                           DType original, const Array& values,
+                           std::optional<Extents> block) const {
   check(values, codes);
-  check_scales(codes, scales, scaling, row_length);
+  const BlockGrid grid(matrix, block_of(scaling, block),
+                       row_length_of(codes) / std::max<std::size_t>(matrix.columns, 1));
+  check_scales(codes, scales, scaling, grid);
   if (codes.count() == 0) return;
   const auto from = DenseBytes::to_read(codes);
   const auto all_scales = DenseBytes::to_read(scales);
@@ -256,7 +315,7 @@ void Quantizer::dequantize(const Array& codes, const Array& scales, Scaling scal
                     batch.scale_bytes(), to.data() + batch.start * values.item_size());
   };
   if (scaling != Scaling::tensor) {
-    for_each_batch_in_rows(codes.count(), scaling, row_length, dequantize_batch);
+    for_each_batch_in_runs(codes.count(), grid, dequantize_batch);
   } else if (scales.count() == 1) {
     for_each_batch(0, codes.count(), codes.count(), 0, dequantize_batch);
   } else {

@@ -121,7 +121,7 @@ void add_quantized(const Quantizer& quantizer, const Array& values, const Quanti
   std::vector<float> scales(shape_of_scales(values, options.scaling).back());
   std::vector<float> restored(kCount);
   quantizer.quantize(values, options, codes, scales);
-  quantizer.dequantize(codes, scales, options.scaling, kCount, values.dtype(), restored);
+  quantizer.dequantize(codes, scales, options.scaling, {1, kCount}, values.dtype(), restored);
   results.add(DType::uint8, std::as_bytes(std::span(codes)));
   results.add(DType::float32, std::as_bytes(std::span(scales)));
   results.add(DType::float32, std::as_bytes(std::span(restored)));

@@ -96,37 +96,52 @@ nb::object decode_array(nb::handle codes, std::string_view format, std::string_v
   return values.finish();
 }
 
+std::optional<internal::Extents> to_block(nb::handle block) {
+  if (block.is_none()) return std::nullopt;
+  const std::vector<int> sides = to_ints(block, "block");
+  if (sides.size() != 2 || std::ranges::min(sides) < 1)
+    throw std::invalid_argument("block must be two positive numbers, such as (128, 128)");
+  return internal::Extents{static_cast<std::size_t>(sides[0]), static_cast<std::size_t>(sides[1])};
+}
+
 nb::tuple quantize_array(nb::handle x, std::string_view format, std::string_view scaling,
                          nb::handle given_target, double assumed_amax,
-                         std::optional<std::uint64_t> seed) {
+                         std::optional<std::uint64_t> seed, nb::handle block,
+                         std::optional<std::string_view> rounding) {
   const auto quantizer = quantizer_named(format);
   std::optional<float> target;
   if (!given_target.is_none()) target = to_number(given_target, "target", "a real number");
-  const internal::QuantizeOptions options{
+  internal::QuantizeOptions options{
       internal::scaling_named(scaling), target,
-      static_cast<float>(std::min<double>(assumed_amax, std::numeric_limits<float>::max())), seed};
+      static_cast<float>(std::min<double>(assumed_amax, std::numeric_limits<float>::max())), seed,
+      to_block(block)};
+  if (rounding) options.rounding = internal::scale_rounding_named(*rounding);
   BufferRefs refs;
   const Array values = refs.borrow(x, BufferRefs::Use::read, "x");
   const CodecOutput codes(x, format == "int8" ? DType::int8 : DType::uint8, shape_of(values));
   const CodecOutput scales(x, options.scaling == Scaling::mx ? DType::uint8 : DType::float32,
-                           internal::shape_of_scales(values, options.scaling));
+                           internal::shape_of_scales(values, options.scaling, options.block));
   const float amax =
       without_gil([&] { return quantizer.quantize(values, options, codes.view(), scales.view()); });
   return nb::make_tuple(codes.finish(), scales.finish(), internal::name_of(values.dtype()),
-                        internal::row_length_of(values), amax);
+                        internal::row_length_of(values), internal::column_length_of(values), amax);
 }
 
 nb::object dequantize_array(nb::handle codes, nb::handle scales, std::string_view format,
                             std::string_view scaling, std::size_t row_length,
+                            std::optional<std::size_t> column_length, nb::handle given_block,
                             std::string_view original_dtype, std::string_view dtype) {
+  const auto block = to_block(given_block);
   const auto quantizer = quantizer_named(format);
   BufferRefs refs;
   const Array given_codes = refs.borrow(codes, BufferRefs::Use::read, "codes");
   const Array given_scales = refs.borrow(scales, BufferRefs::Use::read, "scales");
   const CodecOutput values(codes, value_dtype_named(dtype), shape_of(given_codes));
+  const internal::Extents matrix{column_length.value_or(internal::column_length_of(given_codes)),
+                                 row_length};
   without_gil([&] {
-    quantizer.dequantize(given_codes, given_scales, internal::scaling_named(scaling), row_length,
-                         value_dtype_named(original_dtype), values.view());
+    quantizer.dequantize(given_codes, given_scales, internal::scaling_named(scaling), matrix,
+                         value_dtype_named(original_dtype), values.view(), block);
   });
   return values.finish();
 }
@@ -139,10 +154,12 @@ void bind_formats(nb::module_& module) {
              arg("seed").none());
   module.def("decode", &decode_array, arg("codes").none(), arg("format"), arg("dtype"));
   module.def("quantize", &quantize_array, arg("x").none(), arg("format"), arg("scaling"),
-             arg("target").none(), arg("assumed_amax"), arg("seed").none(),
-             "The codes, the scales, and x's dtype, row length and largest magnitude.");
+             arg("target").none(), arg("assumed_amax"), arg("seed").none(), arg("block").none(),
+             arg("scale_rounding").none(),
+             "The codes, the scales, and x's dtype, last two extents and largest magnitude.");
   module.def("dequantize", &dequantize_array, arg("codes"), arg("scales"), arg("format"),
-             arg("scaling"), arg("row_length"), arg("original_dtype"), arg("dtype"));
+             arg("scaling"), arg("row_length"), arg("column_length").none(), arg("block").none(),
+             arg("original_dtype"), arg("dtype"));
 }
 
 }  // namespace closeranks::python

@@ -40,6 +40,57 @@ def test_each_scaling_against_the_oracle(isa, format):
                 assert_same(q.dequantize(), values.astype(dtype))
 
 
+@each_format
+@pytest.mark.parametrize("block", [(128, 128), (32, 32), (32, 1), (1, 32), (3, 7), (500, 500)])
+def test_blocks_of_any_shape_and_each_rounding_against_the_oracle(isa, format, block):
+    kinds = [("block", "none"), ("block", "up"), ("block", "ocp"), ("mx", "up"), ("mx", "ocp")]
+    shape = (2, 20, 23) if block == (3, 7) else (2, 130, 40 if 1 in block else 150)
+    for (scaling, rounding), dtype in zip(kinds, VALUE_DTYPES * 2, strict=False):
+        x = gaussian(shape, dtype)
+        matrices = [oracle.quantize_blocks(each, format, block, rounding) for each in x]
+        codes, scales, values = map(np.stack, zip(*matrices, strict=True))
+        q = cr.quantize(x, format, scaling, block=block, scale_rounding=rounding)
+        stored = q.scales.view(ml_dtypes.float8_e8m0fnu) if scaling == "mx" else q.scales
+        assert_same(stored.astype("f4"), scales)
+        assert_same(q.codes, codes)
+        foreign = cr.formats.Quantized(q.codes, stored, format, scaling, "float32", shape[2], block)
+        assert_same(foreign.dequantize(), values)
+
+
+def test_ocp_clips_where_rounding_up_would_not():
+    x = np.array([[480, 1], [511, 1], [512, 1], [0, 0], [1e-40, 0], [np.inf, 480]], "f4")
+    q = cr.quantize(x, "e4m3", "mx", scale_rounding="ocp")
+    assert q.scales.ravel().tolist() == [127, 127, 128, 0, 0, 127]
+    assert q.dequantize()[:3, 0].tolist() == [448, 448, 512]
+    assert not np.isfinite(q.dequantize()[5, 0])
+    assert cr.quantize(x[3], "e4m3", "block", scale_rounding="up").scales.tolist() == [1]
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_ragged_tall_blocks_are_gathered_along_any_dim(dim):
+    def own(rank):
+        return cr.quantize(gaussian((2, 5, 9), seed=rank), "e4m3", "block", block=(2, 4))
+
+    expected = np.concatenate([own(rank).dequantize() for rank in range(3)], dim)
+    for whole in run_joined(3, lambda comm: own(comm.rank).all_gather(comm, dim).dequantize()):
+        assert_same(whole, expected)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "options", "message"),
+    [
+        ("row", {"block": (2, 2)}, "only 'block' and 'mx'"),
+        ("block", {"block": (0, 2)}, "two positive numbers"),
+        ("block", {"block": (2,)}, "two positive numbers"),
+        ("mx", {"scale_rounding": "none"}, "must be up or ocp"),
+        ("mx", {"scale_rounding": "down"}, "choose from none, up, ocp"),
+    ],
+)
+def test_bad_blocks_and_roundings(scaling, options, message):
+    with pytest.raises(ValueError, match=message):
+        cr.quantize(gaussian((4, 4)), "e4m3", scaling, **options)
+
+
 def test_mx_rounds_its_scale_up():
     x = np.array([[448], [np.nextafter(np.float32(448), np.float32(480))], [480], [0]], "f4")
     assert cr.quantize(x, "e4m3", "mx").scales.ravel().tolist() == [127, 128, 128, 0]

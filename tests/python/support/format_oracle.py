@@ -52,6 +52,27 @@ def quantize(x, format, scaling, target=None):
     return codes.reshape(x.shape), stored.reshape(shape), values.reshape(x.shape)
 
 
+def quantize_blocks(x, format, block, rounding):
+    """The codes, the float32 scales and the result for a matrix, one block at a time."""
+    target, largest = np.float32(TARGETS[format]), magnitudes(format)[-1]
+    shape = [-(-extent // side) for extent, side in zip(x.shape, block, strict=True)]
+    codes, scales = np.empty(x.shape, encode(x[:0], format).dtype), np.empty(shape, "f4")
+    values = np.empty(x.shape, "f4")
+    for at in np.ndindex(*shape):
+        box = tuple(slice(i * side, (i + 1) * side) for i, side in zip(at, block, strict=True))
+        amax = np.abs(given := x[box].astype("f4")).max()
+        if rounding == "ocp":  # Section 6.3 of OCP's MX specification.
+            scale = 2.0 ** (np.floor(np.log2(float(amax))) - np.floor(np.log2(target)))
+        elif rounding == "up":  # Transformer Engine clears the mantissa of the multiplier.
+            scale = 1 / ((target / amax).view("u4") & np.uint32(0xFF800000)).view("f4")
+        else:
+            scale = amax / target
+        scales[at] = scale
+        codes[box] = encode(np.clip(given / scales[at], -largest, largest), format)
+        values[box] = decode(codes[box], format) * scales[at]
+    return codes, scales, values
+
+
 def assert_same(actual, expected):
     """Bit for bit, except that all NaNs are alike."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)

@@ -41,3 +41,11 @@ def test_tensors_are_gathered():
         return cr.quantize(x, "e4m3").all_gather(comm, dim=1).dequantize().tolist()
 
     assert run_joined(2, body) == [[[7, -3.5, 28, -14]]] * 2
+
+
+def test_scales_may_have_torchs_e8m0_dtype():
+    q = cr.quantize(torch.arange(80.0).view(2, 40), "e4m3", "mx")
+    scales = q.scales.view(torch.float8_e8m0fnu)
+    each = scales.float().repeat_interleave(32, 1)[:, :40]
+    foreign = cr.formats.Quantized(q.codes, scales, "e4m3", "mx", "float32", 40)
+    assert torch.equal(foreign.dequantize(), q.codes.view(torch.float8_e4m3fn).float() * each)
