@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "base/settings.hpp"
 #include "base/text.hpp"
 #include "platform/accelerators/tpu_slice.hpp"
 
@@ -20,7 +21,8 @@ bool tpus_are_declined(const Variables& variables) {
   return variables.value("JAX_PLATFORMS").value_or("tpu").find("tpu") == std::string::npos;
 }
 
-// The same as JAX's own, so that a program behaves alike whichever of the two comes first.
+// The same as JAX's own, so that a program behaves alike whichever of the two comes first. The
+// launch barrier is left to the framework: JAX turns it on, and torch_xla off to avoid hangs.
 void offer_tpu_defaults(const Accelerators& tpus, const std::string& version,
                         Variables& variables) {
   variables.offer("GRPC_VERBOSITY", "ERROR");
@@ -29,7 +31,6 @@ void offer_tpu_defaults(const Accelerators& tpus, const std::string& version,
   variables.offer("ENABLE_RUNTIME_UPTIME_TELEMETRY", "1");
   variables.offer("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "60");
   variables.offer("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "256");
-  variables.offer_flag("LIBTPU_INIT_ARGS", "--xla_tpu_use_enhanced_launch_barrier", "true");
   variables.offer("JAX_PLATFORMS", "tpu,cpu");
   variables.offer("JAX_PJRT_CLIENT_CREATE_OPTIONS",
                   "ml_framework_name:closeranks;ml_framework_version:" + version);
@@ -51,6 +52,12 @@ void offer_device(const Accelerators& accelerators, const LocalPlace& place, Ori
   const std::string device = std::to_string(place.rank % devices);
   if (accelerators.kind == AcceleratorKind::ascend) variables.offer("ASCEND_DEVICE_ID", device);
   if (place.size == 1) return;
+  // Before driver R570 a process sees only the first MIG instance in its list.
+  const auto listed = split_list(variables.value("CUDA_VISIBLE_DEVICES").value_or(""));
+  if (devices > 1 && std::ssize(listed) == devices && listed[0].starts_with("MIG-")) {
+    variables.replace("CUDA_VISIBLE_DEVICES", listed[place.rank % devices]);
+    return variables.offer("JAX_LOCAL_DEVICE_IDS", "0");
+  }
   if (accelerators.kind != AcceleratorKind::ascend) variables.offer("JAX_LOCAL_DEVICE_IDS", device);
   // torch takes it for a device's index, so it must not name one that is not there.
   if (place.size <= devices) variables.offer("LOCAL_RANK", device);
@@ -70,6 +77,10 @@ void offer_interface(AcceleratorKind kind, const std::vector<Interface>& interfa
   if (names.empty()) return;
   // Without the "=", each would be a prefix.
   variables.offer(hccl ? "HCCL_SOCKET_IFNAME" : "NCCL_SOCKET_IFNAME", "=" + join(names, ","));
+}
+
+bool is_elastic(const Variables& variables) {
+  return parse_switch("CLOSERANKS_ELASTIC", variables.value("CLOSERANKS_ELASTIC"));
 }
 
 std::optional<int> node_of_own_chip(const Accelerators& accelerators, const LocalPlace& place) {
@@ -112,6 +123,9 @@ Bootstrap plan_bootstrap(const Accelerators& accelerators, const std::vector<Int
   } else {
     if (origin != Origin::scheduler) offer_device(accelerators, place, origin, variables);
     offer_interface(accelerators.kind, interfaces, variables);
+    // torch_npu reads this once, and by default its watchdog ends the survivors of a failure.
+    if (accelerators.kind == AcceleratorKind::ascend && is_elastic(variables))
+      variables.offer("TORCH_HCCL_ASYNC_ERROR_HANDLING", "0");
   }
   plan.changes = variables.changes();
   return plan;

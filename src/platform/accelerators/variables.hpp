@@ -30,11 +30,9 @@ class Variables {
     if (!has(name)) changes_[name] = text;
   }
 
-  /// Adds `flag`=`text` to a variable's words, unless it has the flag with any value.
-  void offer_flag(const std::string& name, const std::string& flag, const std::string& text) {
-    const std::string words = value(name).value_or("");
-    if (words.find(flag) != std::string::npos) return;
-    changes_[name] = trimmed(words + " " + flag + "=" + text);
+  /// For a value that was meant for the whole host, and that each rank needs its own part of.
+  void replace(const std::string& name, const std::string& text) {
+    if (value(name) != text) changes_[name] = text;
   }
 
   const Environment& changes() const { return changes_; }

@@ -94,6 +94,7 @@ def check_only_actors_with_an_accelerator_are_bootstrapped():
 def check_nodes_without_an_accelerator_do_not_count():
     assert len(ray.nodes()) == 2
     assert cr.ray.count_nodes() == ray.get(actors[0].run.remote(cr.ray.count_nodes)) == 1
+    assert [cr.ray.count_nodes(name) for name in ("TPU", "gpu", "head")] == [0, 1, 1]
 
 
 def assert_free_to_join_again(pair):

@@ -16,6 +16,12 @@ V4_8 = {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"}
 TWO_HOSTS = {"TPU_WORKER_HOSTNAMES": "A,B", "TPU_WORKER_ID": "1"}
 V4_16 = V4_8 | TWO_HOSTS | {"TPU_HOST_BOUNDS": "1,1,2"}
 FOUR_HOSTS = {"TPU_WORKER_HOSTNAMES": "A,B,C,D", "TPU_WORKER_ID": "2"}
+FIRST_OF_TWO = {
+    "TPU_PROCESS_BOUNDS": "2,1,1",
+    "TPU_PROCESS_ADDRESSES": "localhost:1,localhost:2",
+    "TPU_PROCESS_PORT": "1",
+    "CLOUD_TPU_TASK_ID": "0",
+}
 pytestmark = pytest.mark.filterwarnings("error")
 
 
@@ -72,9 +78,10 @@ def test_v4_topologies_are_torch_xlas(host, given, rank, bounds, task, port, hos
         ("v3", 4, 4, FOUR_HOSTS, ["4,4,1", "1,1,1", "1", "9"]),
         ("v4", 0, 4, V4_16 | {"CLOSERANKS_ACCELERATOR": "tpu"}, ["2,2,2", "1,1,1", "1", "5"]),
         ("v4", 4, 3, {"TPU_PROCESS_BOUNDS": "1,1,1"}, [None, "1,1,1", "1", None]),
-        ("v4", 4, 4, {"TPU_VISIBLE_CHIPS": "2"}, ["2,2,1", "1,1,1", None, "1"]),
-        ("v4", 4, 2, {"TPU_VISIBLE_CHIPS": "2"}, [None] * 4),
-        ("v4", 4, 4, {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1"}, [None] * 4),
+        ("v4", 4, 4, {"TPU_VISIBLE_CHIPS": "1"}, ["2,2,1", "1,1,1", None, "1"]),
+        ("v4", 4, 2, {"TPU_VISIBLE_CHIPS": "1"}, [None] * 4),
+        ("7x", 8, 4, V4_16, ["2,2,2", "1,1,1", "1", "5"]),
+        ("v4", 4, 4, {"TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "1"}, [None] * 4),
     ],
 )
 def test_other_ways_to_divide_tpus(host, generation, chips, ranks, given, expected):
@@ -83,6 +90,33 @@ def test_other_ways_to_divide_tpus(host, generation, chips, ranks, given, expect
     names = "TPU_PROCESS_BOUNDS TPU_CHIPS_PER_PROCESS_BOUNDS TPU_VISIBLE_CHIPS CLOUD_TPU_TASK_ID"
     assert [changes.get(name) for name in names.split()] == expected
     assert cr.bootstrap(1, ranks) == {}
+
+
+@pytest.mark.parametrize("lists_hosts", [False, True])
+def test_kubernetes_one_address_for_each_host_becomes_one_for_each_rank(host, lists_hosts):
+    # As LeaderWorkerSet's and GKE's webhooks set them.
+    per_host = {"TPU_PROCESS_ADDRESSES": "A:8471,B:8471", "TPU_PROCESS_PORT": "8471"}
+    use_tpus(host, **V4_16, **per_host)
+    if not lists_hosts:
+        del os.environ["TPU_WORKER_HOSTNAMES"]
+    for origin in (_native.Origin.launcher, _native.Origin.rank):
+        plans = [_bootstrap.prepare(origin, rank, 4, 2, apply=False) for rank in range(4)]
+        assert [plan["TPU_PROCESS_PORT"] for plan in plans] == ["8476", "8477", "8478", "8479"]
+        assert {plan["TPU_PROCESS_ADDRESSES"] for plan in plans} == {addresses("A", "B")}
+    assert cr.bootstrap(1, 4) and cr.bootstrap(1, 4) == {}
+
+
+def test_an_inherited_port_is_not_shared(host):
+    use_tpus(host, TPU_PROCESS_PORT="8471")
+    ports = [cr.bootstrap(rank, 2, apply=False)["TPU_PROCESS_PORT"] for rank in range(2)]
+    assert ports == ["8476", "8477"]
+
+
+def test_each_rank_gets_one_mig_instance(host):
+    host.add_nvidia(0)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "MIG-a,MIG-b"
+    assert cr.bootstrap(1, 2) == {"CUDA_VISIBLE_DEVICES": "MIG-b", "JAX_LOCAL_DEVICE_IDS": "0"}
+    assert cr.bootstrap(1, 2) == {}
 
 
 def test_the_port_follows_the_users_addresses(host):
@@ -102,7 +136,11 @@ def test_the_port_follows_the_users_addresses(host):
         ((0, 4), TWO_HOSTS, "set TPU_HOST_BOUNDS or TPU_TOPOLOGY"),
         ((0, 4), V4_16 | {"TPU_WORKER_ID": "2"}, "TPU_WORKER_ID is '2'"),
         ((0, 4), V4_16 | FOUR_HOSTS, "are 2,2,2, but 4 host.* 16 processes"),
-        ((0, 4), V4_16 | {"TPU_PROCESS_ADDRESSES": "A:1,B:1"}, "TPU_PROCESS_ADDRESSES lists 2"),
+        ((0, 4), V4_16 | {"TPU_PROCESS_ADDRESSES": "A:1,A:2"}, "TPU_PROCESS_ADDRESSES lists 2"),
+        ((1, 4), {"CLOUD_TPU_TASK_ID": "0"}, "CLOUD_TPU_TASK_ID is '0', but must differ"),
+        ((0, 4), {"TPU_VISIBLE_CHIPS": "0,1,2,3"}, "gives each of 4 ranks 4 of this host's 4"),
+        ((1, 2), {"TPU_VISIBLE_CHIPS": "0"}, "TPU_VISIBLE_CHIPS is '0', but must differ"),
+        ((1, 2), FIRST_OF_TWO | {"TPU_VISIBLE_CHIPS": "2,3"}, "TASK_ID is '0', but must differ"),
         ((0, 4), {"TPU_HOST_BOUNDS": "2,0,1"}, "TPU_HOST_BOUNDS is '2,0,1'"),
         ((), {"CLOSERANKS_ACCELERATOR": "gpu"}, "CLOSERANKS_ACCELERATOR is 'gpu'; choose from"),
         ((4, 4), {}, "local_rank is 4, but local_size is 4"),
@@ -176,6 +214,8 @@ def test_ascend(host):
     assert cr.bootstrap(1, 2, apply=False) == device | {"HCCL_SOCKET_IFNAME": "=lo"}
     os.environ["HCCL_IF_IP"] = "127.0.0.1"
     assert cr.bootstrap(1, 2) == device
+    os.environ["CLOSERANKS_ELASTIC"] = " On"
+    assert cr.bootstrap(1, 2) == {"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
 def test_a_call_after_libtpu_has_loaded_warns(host):
@@ -183,10 +223,16 @@ def test_a_call_after_libtpu_has_loaded_warns(host):
     # The loader would map it likewise.
     with open(host.libtpu) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
         cr.bootstrap(apply=False)
-        with pytest.warns(RuntimeWarning, match="tpu runtime has started.*LIBTPU_INIT") as caught:
+        with pytest.warns(RuntimeWarning, match="tpu runtime has started.*JAX_PLATFORMS") as caught:
             cr.bootstrap()
         assert caught[0].filename == __file__
         assert cr.bootstrap() == {}
+
+
+def test_ranks_may_not_all_take_the_same_part_of_a_tpu_host(host):
+    use_tpus(host, TPU_CHIPS_PER_HOST_BOUNDS="1,1,1")
+    with pytest.raises(ValueError, match="all ranks would take the same"):
+        cr.bootstrap(1, 4)
 
 
 def test_a_call_after_cuda_has_started_warns(host):
@@ -209,10 +255,14 @@ def test_chips_that_ray_has_dealt_out_form_a_slice_if_they_can(host):
     whole, warning = plan(4, 2)
     assert (whole["TPU_PROCESS_BOUNDS"], whole["CLOUD_TPU_TASK_ID"], warning) == ("2,2,2", "5", "")
     assert "TPU_VISIBLE_CHIPS" not in whole
-    assert plan(2, 2) == ({}, "")
+    part, warning = plan(2, 2)
+    assert part == {}
+    assert "they hold 2 of their host's 4 chips" in warning
     part, warning = plan(4, 1)
     assert part == {}
     assert "they are on 1 of its 2 hosts" in warning
+    del os.environ["TPU_TOPOLOGY"]
+    assert "; set TPU_TOPOLOGY." in plan(4, 2)[1]
 
 
 def test_run_prepares_ranks_and_their_replacements(host, tmp_path):
@@ -239,7 +289,7 @@ def test_run_prepares_ranks_and_their_replacements(host, tmp_path):
     for name, chips in {"0": "0,1", "1": "2,3", "1new": "2,3"}.items():
         environment, second_call = json.loads((tmp_path / f"{name}.json").read_text())
         assert (environment["TPU_VISIBLE_CHIPS"], second_call) == (chips, {})
-        assert environment["LIBTPU_INIT_ARGS"] == "--xla_tpu_use_enhanced_launch_barrier=true"
+        assert "LIBTPU_INIT_ARGS" not in environment  # JAX and torch_xla each want their own.
 
 
 @pytest.mark.parametrize(
