@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -287,3 +288,23 @@ def test_a_snapshot_brings_back_trained_experts_into_another_placement():
         assert_same_weights(parallel.model, trained, TOLERANCE)
 
     run_joined(3, body, env=ELASTIC, may_die=[0])
+
+
+def test_all_ranks_skip_a_step_in_which_one_experts_gradient_overflows(tmp_path):
+    oracle = make_small()
+
+    def body(comm):
+        parallel, scaler = ExpertParallel(copy.deepcopy(oracle), comm), torch.amp.GradScaler("cpu")
+        scaler.scale(loss_of(parallel.model, comm.rank)).backward()
+        if comm.rank == 0:
+            experts = (x for name, x in parallel.model.named_parameters() if "down_proj." in name)
+            next(each for each in experts if each.grad is not None).grad[0, 0] = torch.inf
+        parallel.sum_gradients(comm)
+        scaler.step(make_optimizer(parallel.model))
+        scaler.update()
+        assert_same_weights(parallel.model, oracle)
+        with pytest.raises(RuntimeError, match="save_model would leave out the experts"):
+            Accelerator.save_model(None, parallel.model, tmp_path)
+        return scaler.get_scale()
+
+    assert run_joined(2, body) == [2**15] * 2

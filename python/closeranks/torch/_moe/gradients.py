@@ -38,8 +38,16 @@ def sum_gradients(layers: Layers, comm: Communicator) -> bool:
         for expert, total in sums.items():
             if (matrix := stack[str(expert)]).requires_grad:
                 totals[matrix] = total.to(matrix.dtype)
+    of_experts = (totals.get(each, each.grad) for stack in trained for each in stack.matrices)
+    all_finite = comm.agree(
+        all(each.sum(dtype=torch.float32).isfinite() for each in of_experts if each is not None)
+    )
     for parameter, total in totals.items():
         parameter.grad = total
+    # A GradScaler sees only its rank's gradients, and all ranks must skip the step.
+    for parameter in () if all_finite else layers.model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.fill_(math.nan)
     return bool(trained)
 
 

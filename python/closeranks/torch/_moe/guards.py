@@ -70,10 +70,7 @@ def refuse_stock_save(model: nn.Module) -> None:
 
 def _save_only_adapters(model: Any, /, *arguments: Any, **options: Any) -> None:
     if not getattr(model, "_hf_peft_config_loaded", False):
-        raise RuntimeError(
-            "model.save_pretrained would leave out the experts, which ExpertParallel has spread "
-            "over the ranks. Call parallel.save_pretrained(folder, comm) on every rank"
-        )
+        _refuse_saving("model.save_pretrained")
     type(model).save_pretrained(model, *arguments, **options)
 
 
@@ -92,11 +89,30 @@ def _install() -> None:
 
     register_module_module_registration_hook(_check_wrapper)
     register_optimizer_step_pre_hook(_check_step)
+    if accelerate := sys.modules.get("accelerate"):
+        accelerate.Accelerator.save_model = _checking_model(accelerate.Accelerator.save_model)
     # clip_grad_norm_ looks this name up at each call, however it was imported itself.
     checked = _checking_gradients(clip_grad._get_total_norm)
     vars(clip_grad)["_get_total_norm"] = vars(nn.utils)["get_total_norm"] = checked
     # fully_shard calls this before it changes any module.
     vars(_fsdp_init)["_get_managed_modules"] = _checking_modules(_fsdp_init._get_managed_modules)
+
+
+def _checking_model(save_model: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(save_model)
+    def checked(accelerator: Any, model: nn.Module, *arguments: Any, **options: Any) -> None:
+        if stacks_of(model):
+            _refuse_saving("Accelerator.save_model")
+        save_model(accelerator, model, *arguments, **options)
+
+    return checked
+
+
+def _refuse_saving(call: str) -> NoReturn:
+    raise RuntimeError(
+        f"{call} would leave out the experts, which ExpertParallel has spread over the ranks. "
+        "Call parallel.save_pretrained(folder, comm) on every rank"
+    )
 
 
 def _refuse_wrapping(wrapper: str) -> NoReturn:
