@@ -29,7 +29,7 @@ def all_gather(comm: Communicator, message: object) -> list[Any]:
 
 def _decode(data: Any, sizes: Any) -> list[Any]:
     pieces = np.split(data, sizes.cumsum()[:-1])
-    return [pickle.loads(piece) if piece.size else None for piece in pieces]
+    return [pickle.loads(piece.data) if piece.size else None for piece in pieces]
 
 
 def run_together(comm: Communicator, call: str, action: Callable[[], _Result]) -> _Result:

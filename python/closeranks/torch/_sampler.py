@@ -1,6 +1,7 @@
 """Makes a DistributedSampler raise once it would skip a lost rank's share, or repeat another's."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -21,14 +22,34 @@ def note_change() -> None:
     global _changes
     _changes += 1
     # Its workers have taken their indices already, perhaps all that the epoch has left.
-    _BaseDataLoaderIter.__next__ = _checked_next_batch  # type: ignore[method-assign]
+    _BaseDataLoaderIter.__next__ = _checked_next_batch  # type: ignore[method-assign,assignment]
+    if accelerate := sys.modules.get("accelerate.data_loader"):
+        _date_accelerates_shards(accelerate)
+
+
+@functools.cache
+def _date_accelerates_shards(module: Any) -> None:
+    """Those that exist by now have the class's date, which is before the first change."""
+
+    def date(kind: Any) -> None:
+        initialise, kind._closeranks_changes = kind.__init__, _changes - 1
+
+        @functools.wraps(initialise)
+        def initialise_and_date(shard: Any, *arguments: Any, **options: Any) -> None:
+            initialise(shard, *arguments, **options)
+            shard._closeranks_changes = _changes
+
+        kind.__init__ = initialise_and_date
+
+    date(module.BatchSamplerShard)
+    date(module.IterableDatasetShard)
 
 
 def _checked(sampler: Any, item: _Item) -> _Item:
     if getattr(sampler, "_closeranks_changes", _changes) != _changes:
         raise RuntimeError(
-            "this DistributedSampler was made before the members of its group changed, and would "
-            "skip or repeat samples; build it again, and its DataLoader too"
+            f"this {type(sampler).__name__} was made before the members of its group changed, and "
+            "would skip or repeat samples; build it again, and its DataLoader too"
         )
     return item
 
@@ -49,8 +70,10 @@ def _checked_indices(sampler: Any) -> Iterator[Any]:
 @functools.wraps(_next_batch)
 def _checked_next_batch(batches: Any) -> Any:
     indices = batches._index_sampler
-    return _next_batch(_checked(getattr(indices, "sampler", indices), batches))
+    for each in (indices, getattr(indices, "sampler", None), batches._dataset):
+        _checked(each, None)
+    return _next_batch(batches)
 
 
-DistributedSampler.__init__ = _initialise_and_date  # type: ignore[method-assign]
+DistributedSampler.__init__ = _initialise_and_date  # type: ignore[method-assign,assignment]
 DistributedSampler.__iter__ = _checked_indices  # type: ignore[method-assign]

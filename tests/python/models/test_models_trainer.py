@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import (
@@ -19,11 +20,12 @@ from transformers import (
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from _closeranks_entry_points import on_torch_import
-from closeranks.torch import communicator, grow, make_elastic
+from closeranks import RankFailure
+from closeranks.torch import communicator, grow, make_elastic, recover
 from closeranks.torch._trainer import elastic
 from launching import wait_until
 from ranks import run_ranks
-from torch_jobs import die, run_job
+from torch_jobs import die, run_elastic, run_job
 
 SIZE, STEPS_PER_EPOCH, EPOCHS = 3, 4, 2
 # Three ranks have a micro-batch of two samples each, so one of two ranks needs padding.
@@ -90,9 +92,15 @@ def assert_same_run(folder, found, expected):
 class MeanLoss(Trainer):
     """Its loss is a micro-batch's mean, as with a model that takes no count of tokens."""
 
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        self.loss_is_scaled_for_ga = False
-        return super().compute_loss(model, inputs, return_outputs)
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model.train()(**inputs).loss / self.current_gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class ShortFirstEpoch(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 2
 
 
 class Witness(TrainerCallback):
@@ -157,7 +165,7 @@ def samples_by_epoch(folder, steps_per_epoch):
     ("kind", "options"),
     [
         ("ddp", {"eval_strategy": "steps", "eval_steps": 3, "trainer": MeanLoss}),
-        ("fsdp", {"eval_strategy": "epoch"}),
+        ("fsdp", {"eval_strategy": "epoch", "eval_on_start": True}),
     ],
 )
 def test_it_loses_a_rank_and_regains_one(folder, kind, options, monkeypatch):
@@ -193,10 +201,49 @@ def test_it_resumes_from_disk_and_then_from_memory(folder):
     assert_same_run(folder, logs[2:-1], stock[2:-1])
 
 
+def test_an_epoch_that_was_cut_short_stays_so(folder):
+    def body(name, rank):
+        trainer = make_trainer(folder, name, "ddp", ignore_data_skip=True)
+        trainer.add_callback(ShortFirstEpoch())
+        if name == "ours":
+            make_elastic(trainer)
+            trainer.add_callback(Witness(trainer, folder, fatal_step=3))
+        return outcome(trainer), trainer.state.epoch
+
+    stock = run_job(SIZE, lambda rank: body("stock", rank))[0]
+    ours = run_elastic(SIZE, lambda rank: body("ours", rank), may_die=[0], timeout=200)[1]
+    assert_same_run(folder, ours, stock)
+
+
+def test_accelerates_loaders_raise_and_new_ones_have_all_samples():
+    def body(rank):
+        def prepared():
+            return Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(range(12)))
+
+        old = prepared()
+        dist.barrier()
+        if rank == 0:
+            die()
+        with pytest.raises(RankFailure):
+            dist.barrier()
+        recover()
+        with pytest.raises(RuntimeError, match="BatchSamplerShard was made before"):
+            list(old)
+        return [int(each) for each in prepared()]
+
+    _, second, third = run_elastic(3, body, may_die=[0])
+    assert sorted(second + third) == list(range(12))
+
+
 def test_what_cannot_survive_is_refused(folder):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(make_data())
+
+    class OwnShare(Trainer):
+        def get_train_dataloader(self):
+            sampler = torch.utils.data.DistributedSampler(self.train_dataset)
+            return torch.utils.data.DataLoader(self.train_dataset, 2, sampler=sampler)
 
     def body(rank):
         sharded = make_trainer(folder, "ours", "fsdp").model
@@ -209,6 +256,9 @@ def test_what_cannot_survive_is_refused(folder):
         make_elastic(streaming := Trainer(model, args, train_dataset=Stream()))
         with pytest.raises(ValueError, match="a dataset with indices"):
             streaming.train()
+        make_elastic(own := make_trainer(folder, "ours", "ddp", trainer=OwnShare))
+        with pytest.raises(ValueError, match="shares out the samples itself"):
+            own.train()
         with pytest.raises(ValueError, match="use_cpu=True"):
             make_elastic(make_trainer(folder, "ours", "ddp", use_cpu=False))
         with pytest.raises(TypeError, match="takes a Trainer"):

@@ -1,6 +1,7 @@
 """Snapshot: re-sharding after losses, against one process, and what it refuses."""
 
 import contextlib
+import functools
 import os
 
 import pytest
@@ -275,6 +276,28 @@ def test_the_dicts_of_get_state_dict_and_a_partial_load():
     run_elastic(4, body, may_die=[0, 1])
 
 
+def test_nested_owners_are_filled_in_place_and_lists_may_grow():
+    expected = weights_after(3)
+
+    def body(rank):
+        def nest(state, log, pair):
+            owners = {"models": {"main": state["model"]}, "rest": [state["optimizer"]]}
+            return owners | {"log": log, "pair": pair, "schedule": state["schedule"]}
+
+        snapshot, state = Snapshot(), shard()
+        take_steps(state, 2)
+        log = [{"loss": 0.5}, {"loss": 0.25}]
+        snapshot.save(nest(state, log, (torch.arange(3), torch.arange(2))))
+        state, pair = shard() | {"step": 2}, (torch.zeros(3), torch.zeros(2))
+        loaded = nest(state, [], pair)
+        assert snapshot.load(loaded) and loaded["log"] == log
+        assert_equal(pair, (torch.arange(3.0), torch.arange(2.0)))
+        take_steps(state, 1)
+        assert_weights(state, expected)
+
+    run_job(2, body)
+
+
 def test_a_load_takes_back_later_steps():
     expected = weights_after(1)
 
@@ -303,13 +326,21 @@ def test_bad_states_are_refused_and_the_last_save_stays():
             (snapshot.save, {"a.b": 1, "a": {"b": 2}}, ValueError, "two entries"),
             (snapshot.save, {"x": torch.ones(3).to_sparse()}, TypeError, "sparse"),
             (snapshot.save, {rank: lambda: 0}, TypeError, "cannot save"),
-            (snapshot.save, {rank: (state["model"][0].bias,)}, TypeError, "one rank's shard"),
+            (
+                snapshot.save,
+                {rank: functools.partial(print, state["model"][0].bias)},
+                TypeError,
+                "one rank's shard",
+            ),
             (
                 snapshot.save,
                 {"x": DTensor.from_local(torch.ones(2), mesh, [Partial()])},
                 ValueError,
                 "artial",
             ),
+            (snapshot.save, {"x": (torch.ones(1), 2)}, TypeError, "in a tuple"),
+            (snapshot.load, {"model": {"0.bias": None}}, ValueError, "saved as a tensor"),
+            (snapshot.load, {"model": {}}, ValueError, "no place for 'model.0.bias'"),
             (snapshot.load, {"absent": 0}, ValueError, "no 'absent'"),
             (snapshot.load, {"step": torch.ones(1)}, ValueError, "plain value"),
             (snapshot.load, {"model": {"0.bias": torch.ones(3)}}, ValueError, "Size mismatch"),

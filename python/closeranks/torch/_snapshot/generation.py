@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
@@ -29,6 +29,8 @@ class Layout:
 
     def __init__(self, plans: Sequence[SavePlan], members: list[int]) -> None:
         _require_same_shapes(plans)
+        # The entries that every rank has, or a shard of.
+        self.common = set.intersection(*({item.index.fqn for item in each.items} for each in plans))
         # An empty shard may have the offset of a real one, and would pass for its duplicate.
         plans = [SavePlan([item for item in plan.items if _has_data(item)]) for plan in plans]
         planner = DefaultSavePlanner(flatten_state_dict=False)

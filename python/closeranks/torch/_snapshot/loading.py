@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from closeranks import Communicator
-from closeranks.torch._messages import exchange, run_together
+from closeranks.torch._messages import all_gather, exchange, run_together
 from closeranks.torch._snapshot.generation import Generation, allocate, padded_size, view
 from closeranks.torch._snapshot.state import FlatState
 
@@ -36,11 +36,27 @@ class Reader:
                 raise ValueError(f"the snapshot has no {name!r}")
             if isinstance(entry, BytesStorageMetadata) and isinstance(value, Tensor):
                 raise ValueError(f"{name!r} is a tensor, but was saved as a plain value")
+            if not isinstance(entry, BytesStorageMetadata) and not isinstance(value, Tensor):
+                raise ValueError(f"{name!r} was saved as a tensor, so the state needs one to fill")
         self._planner = DefaultLoadPlanner(flatten_state_dict=False)
         self._planner.set_up_planner(dict(self._state.entries), saved)
         items = self._planner.create_local_plan().items
         self._values = [item for item in items if item.type == LoadItemType.BYTE_IO]
         self._shards = [item for item in items if item.type == LoadItemType.TENSOR]
+
+    def require_room(self, comm: Communicator) -> None:
+        """A collective. torch's own load drops in silence what the state has no place for.
+
+        An entry may be another rank's, such as an expert, or have been a lost rank's own.
+        """
+        lacking = self._state.without_room()
+        reports = all_gather(comm, lacking)
+        everywhere = self._generation.layout.common
+        if names := sorted(set.intersection(*reports) & everywhere):
+            raise ValueError(
+                f"the state has no place for {names[0]!r}, and would be left incomplete. If that "
+                "is a new optimizer's, pass the optimizer itself in place of its state_dict()"
+            )
 
     def lost(self) -> dict[int, list[str]]:
         """What this rank needs and no rank holds, by the member that saved it."""

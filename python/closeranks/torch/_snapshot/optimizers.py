@@ -11,19 +11,24 @@ from torch.optim import Optimizer
 
 from closeranks.torch._moe import guards
 
+_OF_PARAMETERS = ("params", "param_names")
+
 
 class NamedOptimizer:
     """A new optimizer has no state to fill, so for loading this makes room for what was saved."""
 
     def __init__(
-        self, optimizer: Optimizer, key: str, beside: Mapping[Any, Any], saved: Metadata | None
+        self,
+        optimizer: Optimizer,
+        key: str,
+        modules: Mapping[str, nn.Module],
+        saved: Metadata | None,
     ) -> None:
         self._optimizer, self._key, self._saved = optimizer, key, saved
         self._own = optimizer.state_dict()
         names = {
             id(parameter): f"{path}.{name}"
-            for path, module in beside.items()
-            if isinstance(module, nn.Module)
+            for path, module in modules.items()
             for name, parameter in module.named_parameters()
         }
         indices, parameters = (
@@ -43,10 +48,12 @@ class NamedOptimizer:
         state = {name: own[index] for name, index in self._indices.items() if index in own}
         return self._own | {
             "state": state if self._saved is None else self._room_for(self._saved, state),
-            "param_groups": [
-                {key: value for key, value in group.items() if key != "params"}
-                for group in self._own["param_groups"]
-            ],
+            # Parameters' names differ between placements of experts.
+            "param_groups": {
+                number: {key: value for key, value in group.items() if key not in _OF_PARAMETERS}
+                | dict.fromkeys(self._saved_keys(f"param_groups.{number}.") - group.keys())
+                for number, group in enumerate(self._own["param_groups"])
+            },
             # A parameter may have no state yet, which differs from not having been saved.
             "parameters": dict.fromkeys(self._indices),
         }
@@ -54,9 +61,18 @@ class NamedOptimizer:
     def load_state_dict(self, loaded: dict[str, Any]) -> None:
         del loaded["parameters"]
         loaded["state"] = {self._indices[name]: each for name, each in loaded["state"].items()}
-        for group, own in zip(loaded["param_groups"], self._own["param_groups"], strict=True):
-            group["params"] = own["params"]
+        loaded["param_groups"] = [
+            loaded["param_groups"][number] | {key: own[key] for key in _OF_PARAMETERS if key in own}
+            for number, own in enumerate(self._own["param_groups"])
+        ]
         self._optimizer.load_state_dict(loaded)
+
+    def _saved_keys(self, path: str) -> set[str]:
+        """Of plain values, such as the initial_lr that a scheduler adds."""
+        entries = self._saved.state_dict_metadata.items() if self._saved else ()
+        prefix = f"{self._key}.{path}"
+        plain = (name for name, each in entries if not isinstance(each, TensorStorageMetadata))
+        return {name.removeprefix(prefix) for name in plain if name.startswith(prefix)}
 
     def _room_for(self, saved: Metadata, present: dict[str, Any]) -> dict[str, Any]:
         state: dict[str, Any] = {}

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
 
 from closeranks import Communicator
+from closeranks.torch import _vendor
 from closeranks.torch._messages import all_gather, run_together
 from closeranks.torch._snapshot.copies import choose_routes
 from closeranks.torch._snapshot.generation import Generation, Layout, Part, allocate
@@ -58,3 +59,5 @@ class Plan:
                 planner = planner or _planner_for(source.entries)
                 value = planner.lookup_object(index)
             part.shard(index, self.layout).copy_(value)
+        # The copies have waited for the devices, where an aborted call leaves wrong values.
+        _vendor.verify_all(CALL)

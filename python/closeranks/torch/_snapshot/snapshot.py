@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from closeranks import Communicator, _native
+from closeranks.torch import communicator
 from closeranks.torch._messages import all_gather, run_together
-from closeranks.torch._registry import communicator
 from closeranks.torch._snapshot import loading, saving
 from closeranks.torch._snapshot.copies import choose_routes, send_copies
 from closeranks.torch._snapshot.generation import Generation
@@ -95,6 +95,7 @@ class Snapshot:
         reader = run_together(
             comm, loading.CALL, lambda: loading.Reader(state, generation, holders)
         )
+        reader.require_room(comm)
         _require_all(all_gather(comm, reader.lost()))
         reader.read(comm)
         return True

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,64 +23,79 @@ class FlatState:
             kind = type(state).__name__
             raise TypeError(f"the state must be a dict, such as {{'model': model}}, not a {kind}")
         self.entries: dict[str, Any] = {}
+        self._saved = saved
         self._places: dict[str, tuple[Any, Any]] = {}
-        self._empty_dicts: list[str] = []
         self._stateful: list[tuple[Any, Any]] = []
-        # A state_dict() may be a collective, and FSDP2's also puts the sharded parameters back.
-        keys = sorted(state, key=lambda key: (isinstance(state[key], Optimizer), str(key)))
-        for key in keys:
-            owner = state[key]
-            if isinstance(owner, Optimizer):
-                owner = NamedOptimizer(owner, str(key), state, saved)
-            if isinstance(owner, Stateful):
-                self._stateful.append((owner, owner.state_dict()))
-                self._add(str(key), [self._stateful[-1][1]], 0)
-            else:
-                self._add(str(key), state, key)
-        if saved is not None:
-            self._require_room(state, saved)
+        self._modules: dict[str, nn.Module] = {}
+        self._optimizers: list[tuple[str, Optimizer]] = []
+        self._containers: set[str] = set()
+        # A state_dict() may be a collective, so all ranks must go in one order.
+        for key in sorted(state, key=str):
+            self._add(str(key), state, key)
+        # Last, since FSDP2's state_dict() puts the sharded parameters back.
+        for name, optimizer in self._optimizers:
+            self._add_stateful(name, NamedOptimizer(optimizer, name, self._modules, saved))
 
     def _add(self, name: str, container: Any, key: Any) -> None:
         value = container[key]
-        keys: Iterable[Any]
-        if isinstance(value, Tensor) or not _is_container(value):
-            if name in self.entries:
-                raise ValueError(f"two entries of the state have the name {name!r}")
-            self.entries[name], self._places[name] = value, (container, key)
-            return
-        if not value:
-            self._empty_dicts.append(f"{name}.")
-        keys = value if isinstance(value, Mapping) else range(len(value))
-        for inner in keys:
-            self._add(f"{name}.{inner}", value, inner)
+        if isinstance(value, Tensor):
+            self._add_entry(name, container, key)
+        elif isinstance(value, Optimizer):
+            self._optimizers.append((name, value))
+        elif _is_stateful(value):
+            self._add_stateful(name, value)
+        elif isinstance(value, Mapping) or _needs_filling(value):
+            self._containers.add(name)
+            for inner in list(value) if isinstance(value, Mapping) else range(len(value)):
+                self._add(f"{name}.{inner}", value, inner)
+        else:
+            self._add_entry(name, container, key)
 
-    def _require_room(self, state: Mapping[Any, Any], saved: Metadata) -> None:
-        """torch's own load passes over these two in silence."""
-        for key, value in state.items():
-            if isinstance(value, nn.Module) and any(each.is_meta for each in value.parameters()):
-                raise ValueError(f"{key!r} is on the meta device; call its to_empty() first")
-        made = {f"{key}.state." for key, value in state.items() if isinstance(value, Optimizer)}
-        prefixes = tuple(set(self._empty_dicts) - made)
-        for name in saved.state_dict_metadata:
-            if name.startswith(prefixes):
-                raise ValueError(
-                    f"the state has an empty dict where the snapshot has {name!r}. If that is a "
-                    "new optimizer's, pass the optimizer itself in place of its state_dict()"
-                )
+    def _add_entry(self, name: str, container: Any, key: Any) -> None:
+        if name in self.entries:
+            raise ValueError(f"two entries of the state have the name {name!r}")
+        if isinstance(container, tuple) and not isinstance(container[key], Tensor):
+            raise TypeError(f"{name!r} is in a tuple with tensors, where a load cannot set it")
+        self.entries[name], self._places[name] = container[key], (container, key)
+
+    def _add_stateful(self, name: str, owner: Any) -> None:
+        if isinstance(owner, nn.Module):
+            self._modules[name] = owner
+            if self._saved is not None and any(each.is_meta for each in owner.parameters()):
+                raise ValueError(f"{name!r} is on the meta device; call its to_empty() first")
+        own = [owner.state_dict()]
+        self._stateful.append((owner, own))
+        self._add(name, own, 0)
+
+    def without_room(self) -> set[str]:
+        """The saved entries that lie in one of this state's containers, which lacks them."""
+        assert self._saved is not None
+        names = self._saved.state_dict_metadata.keys() - self.entries.keys()
+        return {name for name in names if not self._containers.isdisjoint(_prefixes(name))}
 
     def finish_loading(self, changed: Mapping[str, Any]) -> None:
         for name, value in changed.items():
             container, key = self._places[name]
             container[key] = value
-        for owner, loaded in self._stateful:
+        for owner, (loaded,) in self._stateful:
             owner.load_state_dict(loaded)
 
 
-def _is_container(value: object) -> bool:
-    """As in torch's planners, a list without tensors or dicts is one value."""
-    if isinstance(value, list):
-        return any(isinstance(each, Tensor) or _is_container(each) for each in value)
-    return isinstance(value, Mapping)
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and isinstance(value, Stateful)
+
+
+def _needs_filling(value: object) -> bool:
+    """A list without tensors or their owners is one value, and so may have any length."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_needs_filling, value))
+    return isinstance(value, Tensor) or _is_stateful(value)
+
+
+def _prefixes(name: str) -> list[str]:
+    return [name[:end] for end, letter in enumerate(name) if letter == "."]
 
 
 class _ValuePickler(pickle.Pickler):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from closeranks.torch._registry import communicator
+from closeranks.torch import communicator
 from closeranks.torch._snapshot.snapshot import Snapshot
 
 
@@ -34,7 +34,7 @@ def make_elastic(trainer: Any, *, copies: int = 1, snapshot_steps: int = 1) -> N
 
 def _obstacle(trainer: Any) -> str | None:
     args = trainer.args
-    if not dist.is_initialized() or dist.get_backend() not in ("closeranks", "gloo"):
+    if not dist.is_initialized():
         return 'call init_process_group("closeranks") before making the TrainingArguments'
     if args.world_size != communicator().size or args.parallel_mode.value != "distributed":
         return (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 
 class SharedBatches:
@@ -21,6 +21,12 @@ class SharedBatches:
             raise ValueError(
                 "an elastic Trainer needs a dataset with indices, and no batch_rebalance, "
                 "in order to share out a lost rank's samples"
+            )
+        is_prepared = getattr(loader, "_is_accelerate_prepared", hasattr(loader, "base_dataloader"))
+        if not is_prepared or isinstance(self._whole.sampler, DistributedSampler):
+            raise ValueError(
+                "an elastic Trainer shares out the samples itself, so get_train_dataloader must "
+                "return accelerator.prepare() of a loader over all of them"
             )
         self._seed, self._per_step, self._rank, self._size = seed, per_step, rank, size
         self._epoch = 0

@@ -2,19 +2,19 @@
 
 import dataclasses
 import gc
+import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState, PartialState
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer
+from transformers import Trainer, set_seed
 from transformers.integrations.neftune import deactivate_neftune
 from transformers.trainer_callback import ExportableState, TrainerState
 
 from closeranks import Error
-from closeranks.torch._recovery import grow, recover
-from closeranks.torch._registry import communicator
+from closeranks.torch import communicator, grow, recover
 from closeranks.torch._snapshot.snapshot import Snapshot
 from closeranks.torch._trainer.batches import SharedBatches
 
@@ -24,6 +24,9 @@ class _Progress:
     """All that a snapshot needs beside the model and the optimizer."""
 
     batches_per_step: int
+    epoch: int
+    step_in_epoch: int
+    seconds: float  # Since the first train() began.
     state: TrainerState
     scheduler: dict[str, Any]
     scaler: dict[str, Any] | None
@@ -43,6 +46,12 @@ class _Grown(Exception):
 class ElasticTrainer(Trainer):
     """It goes before the program's own class, and so has no constructor."""
 
+    # The Trainer assigns more types to these than it declares.
+    model: Any
+    model_wrapped: Any
+    lr_scheduler: Any
+    current_flos: Any
+
     def set_up_recovery(self, copies: int, snapshot_steps: int) -> None:
         self._copies, self._snapshot_steps = copies, snapshot_steps
         self._accumulation = self.args.gradient_accumulation_steps
@@ -51,21 +60,22 @@ class ElasticTrainer(Trainer):
         self._resumed: _Progress | None = None
         self._unpadded = 0  # This rank's micro-batches left in the step. Below 0 in its padding.
         self._counted: int | None = None
-        self._weight = 1
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, **options: Any) -> Any:  # type: ignore[override]
         if trial is not None:
             raise ValueError("an elastic Trainer cannot search for hyperparameters")
-        self._snapshot = Snapshot(self._copies)
+        self._snapshot, self._began_at = Snapshot(self._copies), time.time()
+        evaluates_first = self.args.eval_on_start
         while True:
             members = communicator().members
             try:
-                self._adopt_ranks()
                 found: dict[str, Any] = {"progress": None}
                 self._snapshot.load(found)
                 self._resumed = found["progress"]
                 if self._resumed:
                     self._batches_per_step = self._resumed.batches_per_step
+                    self._began_at = min(self._began_at, time.time() - self._resumed.seconds)
+                self.args.eval_on_start = evaluates_first and not self._resumed
                 output = super().train(None if self._resumed else resume_from_checkpoint, **options)
                 communicator().barrier()  # All survivors return, or none does.
                 del self._snapshot
@@ -76,23 +86,17 @@ class ElasticTrainer(Trainer):
                 recover()
                 if communicator().members == members:
                     raise  # No rank was lost, so the step would fail again.
+            finally:
+                self.args.eval_on_start = evaluates_first
             self._drop_wrappers()
-
-    def _adopt_ranks(self) -> None:
-        """Accelerate reads these once, and the Trainer asks Accelerate."""
-        job = communicator()
-        for shared in (PartialState._shared_state, AcceleratorState._shared_state):
-            shared.update(
-                num_processes=job.size, process_index=job.rank, local_process_index=job.local_rank
-            )
-        vars(self).pop("_eval_dataloaders", None)
 
     def _drop_wrappers(self) -> None:
         self._model_is_new = False
+        vars(self).pop("_eval_dataloaders", None)
         if self.model_init is not None:
             return
         if isinstance(self.model_wrapped, DistributedDataParallel):
-            self.model_wrapped._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+            self.model_wrapped._remove_autograd_hooks()
         if getattr(self, "neftune_hook_handle", None):
             deactivate_neftune(self.model, self.neftune_hook_handle, self.accelerator)
             self.neftune_hook_handle = None
@@ -138,12 +142,19 @@ class ElasticTrainer(Trainer):
         if not self._resumed:
             return position
         self.state = self._resumed.state
-        self.state.init_training_references(self, max_steps, epochs, None)
-        epoch, step = divmod(self.state.global_step, steps_per_epoch)
-        return epoch, step * self._batches.accumulation
+        self.state.init_training_references(self, max_steps, epochs, None)  # type: ignore[no-untyped-call]
+        # The step that is taken again may have rotated that checkpoint away.
+        if (best := self.state.best_model_checkpoint) and not communicator().all_reduce(
+            torch.tensor(os.path.isdir(best)), "or"
+        ):
+            state = self.state
+            state.best_model_checkpoint = state.best_metric = state.best_global_step = None
+        # Or a model_init, for which the Trainer seeds again, would bring back the first masks.
+        set_seed(self.args.seed + self.state.global_step)
+        return self._resumed.epoch, self._resumed.step_in_epoch * self._batches.accumulation
 
     def _prepare_for_training(self, *arguments: Any) -> Any:
-        prepared = super()._prepare_for_training(*arguments)
+        prepared = super()._prepare_for_training(*arguments)  # type: ignore[no-untyped-call]
         if self._resumed:
             self._snapshot.load({"model": self.model, "optimizer": self.optimizer})
             self.lr_scheduler.load_state_dict(self._resumed.scheduler)
@@ -155,7 +166,8 @@ class ElasticTrainer(Trainer):
         is_first = options["epoch"] == options["epochs_trained"]
         skipped = options["steps_trained_in_current_epoch"] if is_first else 0
         self._step_in_epoch = skipped // self._batches.accumulation
-        self._batches.begin_epoch(options["epoch"], self._step_in_epoch)
+        self._epoch, options["start_time"] = options["epoch"], self._began_at
+        self._batches.begin_epoch(self._epoch, self._step_in_epoch)
         self._just_resumed = self._resumed is not None
         if resumed := self._resumed:
             self._resumed = None
@@ -165,7 +177,16 @@ class ElasticTrainer(Trainer):
             self.current_flos = resumed.unlogged[1]
             for callback, saved in zip(self._exportable(), resumed.callbacks, strict=True):
                 vars(callback).update(saved)
-        super()._run_epoch(**options)
+        # The data's position is the snapshot's, whatever was asked for a checkpoint on disk.
+        skips = self.args.ignore_data_skip
+        self.args.ignore_data_skip = skips and not resumed
+        try:
+            super()._run_epoch(**options)  # type: ignore[no-untyped-call]
+        finally:
+            self.args.ignore_data_skip = skips
+
+    def _finalize_training(self, trial: Any, samples: Any, _start_time: float) -> Any:
+        return super()._finalize_training(trial, samples, self._began_at)  # type: ignore[no-untyped-call]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # Its sampler skips, and loads no sample to do so.
@@ -176,7 +197,7 @@ class ElasticTrainer(Trainer):
     def _exportable(self) -> list[Any]:
         return [x for x in self.callback_handler.callbacks if isinstance(x, ExportableState)]
 
-    def get_batch_samples(self, batches: Iterator[Any], count: int, device: Any) -> Any:  # type: ignore[override]
+    def get_batch_samples(self, batches: Iterator[Any], count: int, device: Any) -> Any:
         """Each step begins here, after the last one's logging, evaluation and checkpoint."""
         taken = self.state.global_step - self._initial_global_step
         if taken % self._snapshot_steps == 0 and not self._just_resumed:
@@ -197,6 +218,9 @@ class ElasticTrainer(Trainer):
         scaler = self.accelerator.scaler
         progress = _Progress(
             self._batches_per_step,
+            self._epoch,
+            self._step_in_epoch,
+            time.time() - self._began_at,
             self.state,
             self.lr_scheduler.state_dict(),
             scaler.state_dict() if scaler else None,
@@ -219,17 +243,23 @@ class ElasticTrainer(Trainer):
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:
         # The loss is divided by this, and the gradients are then averaged over the ranks.
-        self.current_gradient_accumulation_steps = self._in_step / self.args.world_size  # type: ignore[assignment]
+        self.current_gradient_accumulation_steps = self._in_step / self.args.world_size
         self._unpadded -= 1
-        self._weight = 1 if self._unpadded >= 0 else 0
-        try:
+        if self._unpadded >= 0:
             return super().training_step(*arguments, **options)
-        finally:
-            self._weight = 1
+        backward, weighted = self.accelerator.backward, []
 
-    def compute_loss(self, *arguments: Any, **options: Any) -> Any:
-        loss: Any = super().compute_loss(*arguments, **options)
-        return loss if self._weight else loss * 0
+        def backward_without_weight(loss: torch.Tensor, **more: Any) -> None:
+            weighted.append(backward(loss * 0, **more))
+
+        self.accelerator.backward = backward_without_weight
+        try:
+            loss = super().training_step(*arguments, **options)
+        finally:
+            del self.accelerator.backward
+        if not weighted:
+            raise RuntimeError("an elastic Trainer's training_step must call accelerator.backward")
+        return loss * 0
 
     def floating_point_ops(self, inputs: Any) -> int:
         return super().floating_point_ops(inputs) if self._unpadded >= 0 else 0
