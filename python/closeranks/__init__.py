@@ -5,7 +5,7 @@ import sys as _sys
 import typing as _typing
 from collections import abc as _abc
 
-from closeranks import _native, sharding
+from closeranks import _native, _through, sharding  # noqa: F401 (_through extends barrier)
 from closeranks._bootstrap import bootstrap
 from closeranks._errors import Error, Evicted, Mismatch, RankFailure, Timeout
 from closeranks._mesh import Mesh

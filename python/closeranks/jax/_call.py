@@ -75,7 +75,7 @@ class CollectiveEffect(Effect):
         return "closeranks"
 
 
-EFFECT = CollectiveEffect()
+EFFECT: CollectiveEffect = CollectiveEffect()
 for _kinds in (
     effects.ordered_effects,
     effects.lowerable_effects,

@@ -91,11 +91,18 @@ def barrier(
     timeout: float | timedelta | None = None,
     *,
     elastic_info: Iterable[int] | None = None,
-) -> None:
-    """Wait for all ranks, or for those in the table `elastic_info`."""
+    through: Any = None,
+) -> Any:
+    """Wait for all ranks, or for those in the table `elastic_info`. Return `through`.
+
+    The barrier runs once `through` has been computed, and before whatever uses the result.
+    """
+    if isinstance(timeout, np.ndarray | jax.Array) and timeout.dtype.kind in "iu":
+        raise TypeError("timeout is a number of seconds, and not Ascend's tensor of microseconds")
     call = _call(comm, Collective.barrier, timeout=timeout, elastic_info=elastic_info)
     call.plan()
-    barrier_p.bind(call=call)
+    leaves, structure = jax.tree.flatten(through)
+    return jax.tree.unflatten(structure, barrier_p.bind(*leaves, call=call))
 
 
 def _call(comm: Communicator, collective: Collective, **arguments: Any) -> Call:

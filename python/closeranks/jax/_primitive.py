@@ -28,17 +28,24 @@ def _output_of(x: Any, *, call: Call) -> tuple[Any, set[Effect]]:
     return x.update(shape=tuple(call.plan(x)[1]), weak_type=False), {EFFECT}
 
 
-def _lower(context: Any, *operands: Any, call: Call) -> Any:
+def _lower(context: Any, *operands: Any, call: Call, **options: Any) -> Any:
     token = [core.abstract_token]
     with_token = context.replace(
         avals_in=[*token, *context.avals_in], avals_out=[*token, *context.avals_out]
     )
-    plan = np.array(call.plan(*context.avals_in)[0], np.int64)
+    data = () if call.collective == Collective.barrier else context.avals_in
+    plan = np.array(call.plan(*data)[0], np.int64)
     context.module_context.add_keepalive(Uses(call.communicator))
-    lowering: Any = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True)
+    lowering: Any = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True, **options)
     after, *results = lowering(with_token, context.tokens_in.get(EFFECT), *operands, plan=plan)
     context.set_tokens_out(mlir.TokenSet({EFFECT: after}))
     return results
+
+
+def _lower_barrier(context: Any, *through: Any, call: Call) -> Any:
+    """The values are operands and results of the call, so XLA moves neither side across it."""
+    same = {index: index for index in range(1, 1 + len(through))}
+    return _lower(context, *through, call=call, operand_output_aliases=same)
 
 
 def _refuse_platform(context: Any, *_operands: Any, call: Call) -> NoReturn:
@@ -103,11 +110,11 @@ def _batch(axis: Any, operands: Any, dims: Any, *, call: Call) -> tuple[Any, int
     return collective_p.bind(jnp.moveaxis(operands[0], dims[0], 0), call=shifted), 0
 
 
-def _new_primitive(name: str) -> Any:
+def _new_primitive(name: str, lower: Any = _lower) -> Any:
     primitive: Any = Primitive(name)
     primitive.def_impl(checked(functools.partial(dispatch.apply_primitive, primitive)))
     mlir.register_lowering(primitive, _refuse_platform)
-    mlir.register_lowering(primitive, _lower, platform="cpu")
+    mlir.register_lowering(primitive, lower, platform="cpu")
     return primitive
 
 
@@ -119,9 +126,17 @@ ad.primitive_jvps[collective_p] = _jvp
 ad.primitive_transposes[collective_p] = _transpose
 batching.fancy_primitive_batchers[collective_p] = _batch
 
-barrier_p = _new_primitive("closeranks_barrier")
+barrier_p = _new_primitive("closeranks_barrier", _lower_barrier)
 barrier_p.multiple_results = True
-barrier_p.def_effectful_abstract_eval(lambda *, call: ([], {EFFECT}))
+barrier_p.def_effectful_abstract_eval(lambda *through, call: (through, {EFFECT}))
+ad.primitive_jvps[barrier_p] = lambda primals, tangents, call: (
+    barrier_p.bind(*primals, call=call),
+    list(tangents),
+)
+batching.primitive_batchers[barrier_p] = lambda through, dims, call: (
+    barrier_p.bind(*through, call=call),
+    dims,
+)
 
 keep_calls_in_place()
 mark_transformed_calls()

@@ -110,8 +110,9 @@ class HandledCall {
 
  private:
   Array array_in(const xla::Buffers& buffers, const xla::Api& api) const {
-    // The first buffer of the inputs and of the outputs is the token that orders the calls.
-    if (buffers.size < 2) return {};
+    // The first buffer of the inputs and of the outputs is the token that orders the calls. A
+    // barrier's other buffers only pass through.
+    if (buffers.size < 2 || plan_.collective == internal::Collective::barrier) return {};
     const xla::Buffer& buffer = *buffers.buffers[1];
     require_known_abi(buffer.struct_size >= sizeof(buffer), api);
     return internal::row_major(buffer.data, plan_.item,

@@ -135,9 +135,29 @@ def check_more_threads_than_cores(world):
             assert future.result() == [2000 * (index + 1) ** 2] * 2
 
 
+def check_a_barrier_runs_between_a_value_and_its_users(comm):
+    def step(x):
+        first = io_callback(note, ONES[0, 0], slowly(x))
+        return io_callback(note, ONES[0, 0], comm.barrier(through={"x": first})["x"])
+
+    def note(value):
+        barriers.append(comm.stats()["calls"] - before)
+        return value
+
+    barriers, before, jitted = [], comm.stats()["calls"], jax.jit(step)
+    for _ in range(3):
+        assert jitted(ONES) == 1
+    assert barriers == [0, 1, 1, 2, 2, 3], barriers
+    scaled = jax.jit(jax.vmap(jax.grad(lambda x: comm.barrier(through=x * x) * 3)))
+    assert scaled(np.arange(3.0)).tolist() == [0, 6, 12]
+    with pytest.raises(TypeError, match="microseconds"):
+        crj.barrier(comm, np.array([100_000], np.int32))
+
+
 def check_on_one_core(comm):
     os.sched_setaffinity(0, [CORES[comm.rank % len(CORES)]])
     check_methods_follow_jitted_calls(comm)
+    check_a_barrier_runs_between_a_value_and_its_users(comm)
     check_programs_outlast_their_communicator(comm)
     check_a_dropped_communicator_closes_after_its_program(comm)
     check_a_callback_may_call_a_method(comm)
