@@ -123,16 +123,29 @@ def run(
 def hccl_comm_name(comm: Communicator, device: Any) -> str:
     import torch
 
-    from closeranks._devices.torch_backend import TorchBackend
+    from closeranks._devices import hccl
 
-    with _rejected_on_error(comm, Collective.all_reduce, False):
+    with _rejected_on_error(comm, Collective.agree, False):
         nothing = torch.empty(0, device=device)
         if not on_device(nothing, None):
             raise ValueError(f"HCCL does not run on the device {device!r}")
-    comm.all_reduce(nothing)
-    choice = _native.device_context(comm).choices[nothing.device.type]
-    assert isinstance(choice.backend, TorchBackend)
-    if choice.fallback_reason or choice.backend.name != "hccl":
-        reason = choice.fallback_reason or f"the backend is {choice.backend.name}"
-        raise Error(f"these ranks have no HCCL communicator, because {reason}")
-    return choice.backend.hccl_comm_name()
+    return hccl.name_for(comm, nothing.device)
+
+
+def connect_vendor(comm: Communicator, device: Any, name: str) -> tuple[DeviceContext, Any]:
+    """A collective. Returns the context and a TorchBackend, for a torch group to call directly."""
+    import torch
+
+    from closeranks._devices.torch_operands import TorchOperands
+
+    operands = TorchOperands(torch.empty(0, device=device), None)
+    operands.kind, operands.backend_name = f"{name} on {device.type}", name
+    operands.provide_output([0])
+    _native.with_context(comm, f"the first call of {operands.kind}").barrier()
+    if (context := _context_of(comm)) is None:
+        context = DeviceContext(comm.epoch)
+        context.open(comm)
+    choice = context.choose_backend(comm, operands)
+    if choice.fallback_reason:
+        raise RuntimeError(f"{name} cannot connect, because {choice.fallback_reason}")
+    return context, choice.backend

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -161,12 +160,6 @@ class BackendChoice:
     def require_own_device(self, operands: Operands) -> None:
         if not self.fallback_reason and operands.device != self.device:
             raise ValueError(f"x is on {operands.device}, but this communicator uses {self.device}")
-
-
-def identify_device(comm: Communicator, index: int, listed_in: str) -> str:
-    """By its number on the host, where the variable `listed_in` may have renumbered the devices."""
-    listed = os.environ.get(listed_in)
-    return f"{comm.node} {listed.split(',')[index].strip() if listed else index}"
 
 
 def fallback_reason_for_reduction(

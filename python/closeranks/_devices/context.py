@@ -10,6 +10,7 @@ import atexit
 import math
 import os
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -99,7 +100,7 @@ class DeviceContext:
     def choose_backend(self, comm: Communicator, operands: Operands) -> BackendChoice:
         """A collective, for the first call with arrays of a kind."""
         self._await_latest(comm)
-        with self._watchdog(comm, "connecting the devices") as watchdog:
+        with self.watchdog(comm, "connecting the devices") as watchdog:
             backend = operands.make_backend(comm)
             device_infos = watchdog.all_gather_json(backend.device_info)
             fallback_reason = _fallback_reason_in(device_infos) or backend.fallback_reason_among(
@@ -146,7 +147,7 @@ class DeviceContext:
         def run() -> None:
             if check is not None:
                 check.wait()
-            with self._watchdog(comm, call.name) as watchdog:
+            with self.watchdog(comm, call.name) as watchdog:
                 watchdog.raise_if_broken()
                 if backend is None:
                     result = self._stage(watchdog, call, operands)
@@ -182,7 +183,21 @@ class DeviceContext:
         watchdog.wait_inner(call.start_staged(self._inner, given, result))
         return operands.from_host_bytes(result, call.output_shape)
 
-    def _watchdog(self, comm: Communicator, during: str) -> Watchdog:
+    def wait(self, watchdog: Watchdog, wait: Callable[[], object], blocks: bool) -> None:
+        """For a call that a torch group has started. A wait that `blocks` may never return."""
+        if blocks:
+            watchdog.result(self._workers.compute.submit(wait))
+            return
+        try:
+            wait()
+        except RuntimeError as error:
+            (failed := Future[None]()).set_exception(error)
+            watchdog.result(failed)
+
+    def is_open(self) -> bool:
+        return bool(self.choices)
+
+    def watchdog(self, comm: Communicator, during: str) -> Watchdog:
         return Watchdog(comm, self._inner, during, self._workers.abort_backends)
 
     def _await_latest(self, comm: Communicator) -> None:

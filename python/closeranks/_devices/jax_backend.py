@@ -17,8 +17,8 @@ from closeranks._devices.backend import (
     Operands,
     Result,
     fallback_reason_for_reduction,
-    identify_device,
 )
+from closeranks._devices.identities import by_gpu_index
 from closeranks._native import Communicator, DeviceCall
 
 _AXIS = "ranks"
@@ -131,7 +131,7 @@ class JaxBackend(DeviceBackend):
         identity = (
             str(comm.rank)
             if device.platform in _UNSHARED_PLATFORMS
-            else identify_device(comm, device.local_hardware_id, "CUDA_VISIBLE_DEVICES")
+            else by_gpu_index(comm, device.local_hardware_id)
         )
         self.device_info = {
             "device": identity,
@@ -156,7 +156,8 @@ class JaxBackend(DeviceBackend):
         return fallback_reason_for_reduction(call, self.name, set(_REDUCTIONS), _REDUCED_DTYPES)
 
     def connect(self, device_infos: list[DeviceInfo]) -> None:
-        by_id = {device.id: device for device in jax.devices(self._device.platform)}
+        devices: list[Any] = jax.devices(self._device.platform)
+        by_id = {device.id: device for device in devices}
         self._mesh = jax.sharding.Mesh(
             np.array([by_id[device_info["id"]] for device_info in device_infos]), (_AXIS,)
         )

@@ -1,6 +1,8 @@
 """Any backend of torch.distributed, in a group that torch's own tables never see."""
 
+import os
 import secrets
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -8,12 +10,14 @@ import torch
 import torch.distributed as dist
 
 from closeranks import _native
+from closeranks._devices import identities
 from closeranks._devices.backend import (
     DeviceBackend,
     DeviceInfo,
     fallback_reason_for_reduction,
-    identify_device,
 )
+from closeranks._devices.relayed_store import RelayedStore
+from closeranks._devices.torch_groups import Place, default_backend, make_group, method_of
 from closeranks._native import Communicator, DeviceCall
 
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
@@ -48,47 +52,52 @@ def device_identity(comm: Communicator, device: torch.device) -> str:
     module = getattr(torch, device.type, None)
     properties = getattr(module, "get_device_properties", lambda _: None)(device)
     if uuid := str(getattr(properties, "uuid", "")).strip("0-"):
-        return f"{comm.node} {uuid}"
+        return identities.by_uuid(comm, uuid)
     listed_in = "ASCEND_RT_VISIBLE_DEVICES" if device.type == "npu" else ""
-    return identify_device(comm, device.index, listed_in)
+    return identities.by_number(comm, device.index, listed_in)
+
+
+def variables_for(backend: str, comm: Communicator) -> dict[str, str]:
+    """torch_npu reads its variable once, for the program's own groups too."""
+    wanted = _SURVIVING_ERRORS.get(backend, {})
+    if backend != "hccl":
+        return wanted
+    groups = dist.distributed_c10d._world.pg_map.values()
+    too_late = any("hccl" in name for name, _ in groups) and "0" not in map(os.environ.get, wanted)
+    if comm.elastic and too_late:
+        warnings.warn(
+            "closeranks: an HCCL group exists already, so HCCL's watchdog may end the survivors of "
+            "a failure; set TORCH_HCCL_ASYNC_ERROR_HANDLING=0 before making it",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return wanted if comm.elastic else {}
 
 
 class TorchBackend(DeviceBackend):
     library = torch
     takes_splits = True
 
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
+    def __init__(self, comm: Communicator, device: torch.device, name: str = "") -> None:
+        """`name` is by default that of the device's usual backend."""
         super().__init__(comm)
-        self._device = device
-        self._members = comm.members
-        self._group_name = f"{_native.group_name(comm)}-{device.type}"
+        self.device = device
+        self.name = name or default_backend(device.type)
         seconds = min(_native.timeout_of(comm), _MOST_SECONDS) + _SECONDS_AFTER_OURS
-        self._timeout = timedelta(seconds=seconds)
-        self._group: Any = None
-        self._c10d_backend: Any = None
+        group_name = f"{_native.group_name(comm)}-{device.type}-{name}"
+        self._place = Place(group_name, comm.rank, comm.members, timedelta(seconds=seconds))
+        self._variables = variables_for(self.name, comm)
+        self._store = RelayedStore(self._place.timeout)
+        self.group: Any = None
+        self.c10d_backend: Any = None
         self._aborted = False
-        self.name = self._find_backend()
+        missing = f"torch.distributed has no backend for {device.type}"
         self.device_info = {
-            "device": device_identity(comm, device),
-            "fallback_reason": "",
+            # Gloo copies through the host, so its ranks may share a device.
+            "device": str(comm.rank) if name == "gloo" else device_identity(comm, device),
+            "fallback_reason": "" if self.name else missing,
             "backend": self.name,
         }
-        if not self.name:
-            self.device_info["fallback_reason"] = (
-                f"torch.distributed has no backend for {device.type}"
-            )
-            return
-        # Each rank has a store of its own, which is told what the others have set.
-        self._store = torch._C._distributed_c10d.HashStore()
-        self._store.set_timeout(self._timeout)
-        self._known_keys: set[str] = set()
-
-    def _find_backend(self) -> str:
-        if not dist.is_available():
-            return ""
-        name = dist.Backend.default_device_backend_map.get(self._device.type, "")
-        serves = self._device.type in dist.Backend.backend_capability.get(name, ())
-        return name if serves and name != "fake" and dist.is_backend_available(name) else ""
 
     def fallback_reason_among(self, device_infos: list[DeviceInfo]) -> str:
         names = sorted({device_info["backend"] for device_info in device_infos})
@@ -102,66 +111,31 @@ class TorchBackend(DeviceBackend):
         return fallback_reason_for_reduction(call, self.name, ops, dtypes)
 
     def variables_to_connect(self) -> dict[str, str]:
-        return _SURVIVING_ERRORS.get(self.name, {})
+        return self._variables
 
     def connect(self, device_infos: list[DeviceInfo]) -> None:
         self._make_group()
         if self._aborted:
             return self.abort()
         # Most backends connect in their first call, and only now is the store looked after.
-        self.all_reduce(torch.zeros(1, dtype=torch.float32, device=self._device), "sum")
+        self.all_reduce(torch.zeros(1, dtype=torch.float32, device=self.device), "sum")
         return None
 
     def _make_group(self) -> None:
-        c10d: Any = torch._C._distributed_c10d
-        registry: Any = dist.Backend
-        if self.name.upper() not in registry._plugins:
-            registry._ensure_backend_registered(self.name)
-        create, extended = registry._plugins[self.name.upper()]
-        store = c10d.PrefixStore(self._group_name, self._store)
-        group = c10d.ProcessGroup(store, self.rank, self.size)
-        if self._device.index is not None:
-            group.bound_device_id = self._device
-        if extended:
-            options = c10d._DistributedBackendOptions()
-            options.store, options.timeout = store, self._timeout
-            options.group_rank, options.group_size = self.rank, self.size
-            options.group_id, options.global_ranks_in_group = self._group_name, self._members
-            options.process_group = group
-            backend = create(options, None)
-        else:
-            backend = create(store, self.rank, self.size, self._timeout)
-        if isinstance(backend, c10d.ProcessGroup):
-            group = backend
-        else:
-            kind = registry.backend_type_map.get(self.name, c10d.ProcessGroup.BackendType.CUSTOM)
-            group._set_default_backend(kind)
-            group._register_backend(torch.device(self._device.type), kind, backend)
-        group._set_group_name(self._group_name)
-        self._c10d_backend, self._group = backend, group
+        self.group, self.c10d_backend = make_group(self.name, self.device, self._store, self._place)
 
     def take_store_keys(self) -> dict[str, str]:
-        keys = set(self._store.list_keys()) - self._known_keys
-        self._known_keys |= keys
-        return {key: self._store.get(key).hex() for key in keys}
+        return self._store.take_news()
 
     def add_store_keys(self, keys: dict[str, str]) -> None:
-        for key in keys.keys() - self._known_keys:
-            self._known_keys.add(key)
-            self._store.set(key, bytes.fromhex(keys[key]))  # type: ignore[arg-type]
+        self._store.add_news(keys)
 
     def abort(self) -> None:
-        # Gloo has no abort. It hangs up when its last reference goes.
+        # Gloo hangs up when its last reference goes. So does HCCL, whose abort would hold the GIL.
         self._aborted = True
-        backend, self._c10d_backend, self._group = self._c10d_backend, None, None
-        if hasattr(backend, "abort_hccl_comm"):
-            backend.abort_hccl_comm("closeranks released the group")
-        elif backend is not None:
+        backend, self.c10d_backend, self.group = self.c10d_backend, None, None
+        if backend is not None and self.name not in ("hccl", "xla"):
             backend.abort()
-
-    def hccl_comm_name(self) -> str:
-        # torch_npu takes the device's index from this argument.
-        return str(self._c10d_backend.get_hccl_comm_name(self._device.index or 0))
 
     def _run(self, method: str, options: str, *tensors: Any, **settings: Any) -> None:
         given = getattr(torch._C._distributed_c10d, options)()
@@ -169,7 +143,7 @@ class TorchBackend(DeviceBackend):
             setattr(given, name, value)
         failure = ""
         try:
-            work = getattr(self._group, method)(*tensors, given)
+            work = method_of(self.group, method)(*tensors, given)
             if work is not None:
                 work.wait()
         except RuntimeError as error:
@@ -181,8 +155,9 @@ class TorchBackend(DeviceBackend):
 
     def verify(self) -> None:
         # After NCCL's watchdog has aborted it, a call ends as if it had succeeded.
-        if self.name == "nccl" and (error := self._c10d_backend.get_error()).name != "SUCCESS":
-            raise RuntimeError(f"nccl reports {error.name}")
+        backend = self.c10d_backend if self.name.startswith("nccl") else None
+        if backend is not None and (error := backend.get_error()).name != "SUCCESS":
+            raise RuntimeError(f"{self.name} reports {error.name}")
 
     def all_reduce(self, x: Any, op: str) -> Any:
         total = x.clone(memory_format=torch.contiguous_format)
@@ -230,4 +205,4 @@ class TorchBackend(DeviceBackend):
         return x if len(x) == length else torch.cat([x, x.new_zeros(length - len(x))])
 
     def constant(self, values: Any) -> Any:
-        return torch.from_numpy(values).to(self._device)
+        return torch.from_numpy(values).to(self.device)

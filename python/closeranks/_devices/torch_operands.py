@@ -17,6 +17,8 @@ _SOME_OVERLAP = 1
 
 
 class TorchOperands(Operands):
+    backend_name = ""  # If not the device's usual one.
+
     def __init__(self, x: torch.Tensor, out: Any) -> None:
         self.device = x.device
         self.kind = x.device.type
@@ -52,7 +54,9 @@ class TorchOperands(Operands):
             self._ready.record(self._module.current_stream(self.device))
 
     def make_backend(self, comm: Communicator) -> DeviceBackend:
-        return (TorchXlaBackend if self._lazy else TorchBackend)(comm, self.device)
+        if self._lazy:
+            return TorchXlaBackend(comm, self.device)
+        return TorchBackend(comm, self.device, self.backend_name)
 
     def compute(self, function: Callable[[Any], Result]) -> Result:
         with self._on_device():

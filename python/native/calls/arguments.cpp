@@ -137,6 +137,12 @@ std::optional<Seconds> to_timeout(nb::handle object) {
   if (object.is_none()) return std::nullopt;
   static const nb::handle total_seconds = PyUnicode_InternFromString("total_seconds");
   const bool is_number = PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr());
+  if (!is_number && has_attribute(object, "__len__") && has_attribute(object, "dtype") &&
+      text_of(nb::str(object.attr("dtype"))).find("int") != std::string::npos) {
+    throw TypeError(
+        "timeout is an array of integers, as Ascend's time_out in microseconds is; pass a number "
+        "of seconds, such as time_out.item() / 1e6");
+  }
   const nb::object seconds = !is_number && has_attribute(object, "total_seconds")
                                  ? call_method(object, total_seconds)
                                  : nb::borrow(object);

@@ -18,6 +18,7 @@ struct PyCommunicator {
   struct CommHistory {
     nb::object join_mailbox;
     nb::object device_context;  ///< Set by closeranks._devices, for one epoch at a time.
+    nb::object hccl;            ///< Behind hccl_comm_name(). It outlives a shrink.
     CommHandle latest;
   };
 

@@ -39,6 +39,8 @@ nb::object run_on_device(PyCommunicator& self, internal::Collective collective, 
 }
 
 void release_devices(const PyCommunicator& self, bool failing) {
+  const CommHandle& latest = self.history->latest;
+  if ((!latest || latest == self.core) && !self.core.inherited()) self.history->hccl.reset();
   const nb::object context = self.history->device_context;
   // The context may be that of a later epoch.
   if (!context || self.core.inherited() ||
@@ -59,8 +61,11 @@ void bind_devices(nb::module_& module) {
             return devices_function("hccl_comm_name")(self, device);
           },
           nb::arg("device") = "npu",
-          "A collective: the name of the HCCL communicator over these ranks, which Ascend's fused "
-          "operators take as their group. It is valid until shrink(), grow() or close().");
+          "A collective: the name of an HCCL communicator over the ranks of elastic_info(), for "
+          "Ascend's fused operators alone. It is valid until a grow() that admits ranks.");
+  module.def("hccl_of",
+             [](const Self& self) { return self.history->hccl ? self.history->hccl : nb::none(); });
+  module.def("set_hccl", [](Self& self, nb::object hccl) { self.history->hccl = std::move(hccl); });
   module.def("device_context", [](const Self& self) {
     return self.history->device_context ? self.history->device_context : nb::none();
   });

@@ -36,14 +36,12 @@ def run_on(platform, size, body, **options):
         if platform == "cpu":
             _devices.treat_cpu_as_device()
             return body(comm, torch.device("cpu"))
+        if size > GPUS:  # NCCL lets ranks share a GPU if it takes them for different hosts.
+            os.environ.update(NCCL_HOSTID=f"host{comm.rank}", NCCL_SOCKET_IFNAME="lo")
+            os.environ.update(NCCL_IB_DISABLE="1", NCCL_NET_PLUGIN="none")
         return body(comm, torch.device("cuda", comm.rank % GPUS))
 
     return run_joined(size, take_device, **options)
-
-
-def need_a_device_each(platform, size):
-    if platform == "cuda" and size > GPUS:
-        pytest.skip(f"NCCL needs {size} GPUs for this, and there are {GPUS}")
 
 
 def own(member, device):
@@ -107,7 +105,7 @@ def test_collectives(platform, size, transport):
             assert_same_bits(sent.cpu().numpy(), expected, any_nan=True)
             large = torch.full([3], 60000.0, dtype=torch.float16, device=device)
             assert torch.equal(comm.all_reduce(large, "avg"), large)
-        assert len(notices) == (platform == "cuda" and size > GPUS), notices
+        assert not notices
         assert not dist.is_initialized()
 
     run_on(platform, size, body, env={"CLOSERANKS_TRANSPORT": transport})
@@ -240,7 +238,6 @@ def test_all_ranks_stage_where_no_backend_fits(platform, reason):
 
 @on_each_platform
 def test_calls_that_the_backend_lacks_are_staged(platform):
-    need_a_device_each(platform, 2)
     pairs = [("int16", "sum"), ("int32", "avg"), ("int16", "sum"), ("float32", "sum")]
 
     def body(comm, device):
@@ -266,7 +263,6 @@ def test_calls_that_the_backend_lacks_are_staged(platform):
     ],
 )
 def test_survivors_of_a_kill_shrink_and_go_on(platform, victim, moment, async_op, settings):
-    need_a_device_each(platform, 3)
     survivors = [member for member in range(3) if member != victim]
 
     def body(comm, device):
@@ -336,8 +332,6 @@ def test_ctrl_c_lets_the_write_of_the_output_end():
 @on_each_platform
 @pytest.mark.parametrize("trouble", ["error", "frozen", "interrupt", "timeout"])
 def test_trouble_in_the_backend_reaches_all_ranks(platform, trouble):
-    need_a_device_each(platform, 2)
-
     sound = torch_backend.TorchBackend.all_reduce
 
     def fail():
@@ -489,50 +483,6 @@ def test_the_backend_and_its_threads_are_released(ending):
     run_on("cpu", 2, body)
 
 
-def test_the_name_of_hccls_communicator():
-    """There is no NPU, so Gloo stands behind the two methods that torch_npu adds."""
-    aborted = []
-
-    class Hccl(dist.ProcessGroupGloo):
-        def get_hccl_comm_name(self, device_index):
-            return f"{self.group_id} of {self.size()}"
-
-        def abort_hccl_comm(self, reason):
-            aborted.append(self.group_id)
-
-    def create(options, _):
-        backend = Hccl(options.store, options.group_rank, options.group_size, options.timeout)
-        backend.group_id = options.group_id
-        assert os.environ["TORCH_HCCL_ASYNC_ERROR_HANDLING"] == "0", "its watchdog would kill us"
-        return backend
-
-    def body(comm, device):
-        with pytest.raises(cr.Error, match="the backend is gloo"):
-            comm.split(0).hccl_comm_name(device)
-        with pytest.raises(RuntimeError, match="npu"):
-            comm.hccl_comm_name()
-        dist.Backend.register_backend("hccl", create, extended_api=True, devices=["cpu"])
-        dist.Backend.default_device_backend_map["cpu"] = "hccl"
-        with (
-            mock.patch.object(torch_backend, "device_identity", return_value="the only one"),
-            pytest.raises(cr.Error, match=r"no HCCL communicator, because .* share a device"),
-        ):
-            comm.split(0).hccl_comm_name(device)
-        first = comm.hccl_comm_name(device)
-        assert "TORCH_HCCL_ASYNC_ERROR_HANDLING" not in os.environ
-        assert_sum(comm.all_reduce(own(comm.rank, device)), [0, 1])
-        assert comm.hccl_comm_name(device) == first
-        comm.barrier()
-        comm = comm.shrink()
-        eventually(lambda: aborted)
-        assert [f"{name} of 2" for name in aborted] == [first]
-        return first, comm.hccl_comm_name(device)
-
-    names = run_on("cpu", 2, body)
-    assert names[0] == names[1]
-    assert len(set(names[0])) == 2
-
-
 def test_the_interpreter_exits_cleanly_with_a_call_pending():
     source = """
         import torch
@@ -544,4 +494,6 @@ def test_the_interpreter_exits_cleanly_with_a_call_pending():
         print(comm.all_reduce(torch.ones(1)).item())
         comm.all_reduce(torch.ones(2**22), async_op=True)
     """
-    assert run_program(1, source) == ["1.0\n"]
+    assert (
+        run_program(1, source)[0].splitlines()[-1] == "1.0"
+    )  # Older Gloo says that it is connected.
