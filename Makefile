@@ -3,6 +3,8 @@
 #   make demo      GPT-2 over two ranks, on Gloo and then on closeranks (DEMO_ARGS=--help)
 #   make test      all of test-cpp, test-newest and test-oldest (PYTEST_ARGS='-k name')
 #   make test-clang, test-aarch64, test-install   Clang's warnings, Arm's bits, the packages
+#   make test-torch-2.14   the adapter on the oldest torch that has all its features
+#   make test-gpu, test-xla   real NCCL and torch_xla (tests/accelerators/accelerators.mk)
 #   make test-shortages   fails every allocation, thread and descriptor of a job in turn
 #   make test-experts   every MoE family of transformers, and pretrained Granite (2.7 GB)
 #   make test-slurm   jobs under a real Slurm of two nodes; needs root
@@ -33,7 +35,7 @@ export UV_PYTHON_DOWNLOADS := never
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cpp test-newest test-oldest chaos lint lint-cpp lint-python format clean
-.PHONY: test-experts chaos-fsdp
+.PHONY: test-torch-2.14 test-experts chaos-fsdp
 .PHONY: chaos-experts soak tools downloads test-clang test-shortages lint-layers lint-planted-bugs
 .DELETE_ON_ERROR:
 # The steps run in parallel inside, and the tests time their ranks.
@@ -77,6 +79,9 @@ $(NEWEST)/.ready: requirements/newest.txt requirements/pytest.txt | $(UV)
 $(OLDEST)/.ready: requirements/oldest.txt requirements/pytest.txt | $(UV)
 	$(call install,oldest,the oldest supported torch with its CUDA libraries (3 GB))
 
+build/venv/torch-2.14/.ready: requirements/torch-2.14.txt requirements/pytest.txt | $(UV)
+	$(call install,torch-2.14,torch 2.14 with its CUDA libraries (3 GB))
+
 $(LINTERS)/.ready: requirements/lint.txt | $(UV)
 	$(call install,lint,the linters and MPICH for its mpi.h (45 MB))
 
@@ -91,7 +96,7 @@ tools: $(TOOLS)/.cmake $(LINTERS)/.ready
 downloads: $(NEWEST)/.ready $(OLDEST)/.ready build/venv/openmpi/.ready build/venv/mpich/.ready \
 	build/megatron/.ready
 
-# The package: one wheel, built incrementally, serves both versions of torch.
+# The package: one wheel, built incrementally, serves all versions of torch.
 
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -type f -print)
@@ -173,7 +178,11 @@ test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.r
 	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" $(PYTEST) $(PYTEST_ARGS)
 
 test-oldest: $(OLDEST)/.closeranks
-	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" $(PYTEST) tests/python/torch_adapter $(PYTEST_ARGS)
+	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" $(PYTEST) tests/older_torch \
+		tests/python/torch_adapter/test_torch_engines.py $(PYTEST_ARGS)
+
+test-torch-2.14: build/venv/torch-2.14/.closeranks
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(PYTEST) tests/python/torch_adapter $(PYTEST_ARGS)
 
 test-experts: $(NEWEST)/.closeranks
 	@echo "==> The first run downloads Granite from Hugging Face (2.7 GB)"
@@ -229,6 +238,7 @@ format: $(LINTERS)/.ready
 
 include bench/bench.mk
 include tests/aarch64/aarch64.mk
+include tests/accelerators/accelerators.mk
 include tests/fuzz/fuzz.mk
 include tests/package/installs.mk
 include tests/simulation/simulation.mk

@@ -3,15 +3,30 @@
 `torch.distributed.init_process_group("closeranks")` finds it without this import.
 """
 
-from closeranks.torch import _version  # noqa: F401, I001 (checks torch before the rest needs it)
+from closeranks.torch import _private_names  # noqa: F401, I001 (checks torch before the rest needs it)
 
+import functools
 from typing import TYPE_CHECKING, Any
 
+from _closeranks_entry_points import register_backend as _register
 from closeranks.torch import moe, parallel
-from closeranks.torch._compression import compress_all_gather, compress_ddp, compress_reduce_scatter
 from closeranks.torch._device_mesh import device_mesh
-from closeranks.torch._recovery import grow, recover
-from closeranks.torch._registry import communicator, register as _register, replace_gloo
+from closeranks.torch._version import HAS_PYTHON_BACKENDS
+
+if TYPE_CHECKING or HAS_PYTHON_BACKENDS:
+    from closeranks.torch._compression import (
+        compress_all_gather,
+        compress_ddp,
+        compress_reduce_scatter,
+    )
+    from closeranks.torch._recovery import grow, recover
+    from closeranks.torch._registry import communicator, replace_gloo
+else:
+    from closeranks.torch._older_torch import communicator
+    from closeranks.torch._older_torch import refuse as _refuse
+
+    _names = "compress_all_gather compress_ddp compress_reduce_scatter grow recover replace_gloo"
+    globals().update({name: functools.partial(_refuse, name) for name in _names.split()})
 
 if TYPE_CHECKING:
     from closeranks.torch._snapshot.snapshot import Snapshot, SnapshotLost

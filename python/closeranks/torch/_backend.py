@@ -10,6 +10,7 @@ from closeranks import _native
 from closeranks._errors import Evicted, RankFailure, Timeout
 from closeranks.torch import _callback_thread, _ddp, _membership, _world
 from closeranks.torch._calls import Calls
+from closeranks.torch._rendezvous import join_within
 from closeranks.torch._work import Work
 
 # Also when it stands in for Gloo: DDP casts any backend that is named "gloo" to Gloo's C++ class.
@@ -18,7 +19,8 @@ NAME = "closeranks"
 
 class Backend(Calls):
     # torch crashes if it reads one of these and it is not defined here.
-    supports_splitting = supports_coalescing = property(lambda _: False)
+    supports_splitting = property(lambda _: True)
+    supports_coalescing = property(lambda _: False)
     supports_window = supports_abort_hooks = property(lambda _: False)
     supports_shrinking = supports_reconfigure = property(lambda self: self.group() is not None)
     supports_time_estimate = _supports_time_estimate = property(lambda _: False)
@@ -106,6 +108,20 @@ class Backend(Calls):
             self.set_timeout(options._timeout)
         _world.let_shrink_group_work_in_place()
         return self
+
+    def split(self, _store: c10d.Store, ranks: list[int], options: Any) -> "Backend | None":
+        return self.part(ranks, options._timeout)
+
+    def part(self, ranks: list[int], timeout: timedelta) -> "Backend | None":
+        """A backend of these ranks, in this order. The others take no part, and get None."""
+        if not all(0 <= rank < self._size for rank in ranks):
+            raise ValueError(f"split_group: the ranks are 0 to {self._size - 1}, and not {ranks}")
+        if self._rank not in ranks:
+            return None
+        joined = join_within(self.communicator, list(ranks), timeout, self.communicator.elastic)
+        backend = Backend(joined.rank, joined.size, timeout)
+        backend.adopt(joined)
+        return backend
 
     def get_reconfigure_handle(self) -> str:
         self._services = _native.Services()  # Others may connect for as long as the group lives.

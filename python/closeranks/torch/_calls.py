@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from closeranks import _native
 from closeranks._native import Collective, run_batch, run_flat
 from closeranks.torch import _barriers, _checks
 from closeranks.torch._sparse import all_reduce_sparse
+from closeranks.torch._version import HAS_PYTHON_BACKENDS
 from closeranks.torch._work import Transfer, Work
 
 P = ParamSpec("P")
@@ -74,9 +75,16 @@ def _entry(label: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-class Calls(c10d.Backend):
+if TYPE_CHECKING or HAS_PYTHON_BACKENDS:  # noqa: SIM108 (mypy needs the statement)
+    _Base = c10d.Backend
+else:
+    _Base = object
+
+
+class Calls(_Base):
     def __init__(self, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
+        if HAS_PYTHON_BACKENDS:
+            super().__init__(rank, size)
         self._rank, self._size = rank, size
         # None in a group that is shared with another backend, whose members we cannot change.
         self.group: Callable[[], Any] = lambda: None

@@ -6,6 +6,7 @@ The dispatcher and its hooks cost ten times as much as a small collective.
 import os
 import weakref
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch._C._distributed_c10d import ReduceScatterOptions
 
+from closeranks import _native
 from closeranks._native import Collective, Communicator, group_method
 from closeranks.torch import _flight_recorder
 from closeranks.torch._backend import Backend
 from closeranks.torch._calls import profiling, reduction_of
 from closeranks.torch._rendezvous import join_within
+from closeranks.torch._vendor import VendorHalf
 from closeranks.torch._version import TORCH_VERSION
 from closeranks.torch._work import Transfer
 
@@ -63,6 +66,19 @@ def _plain(arguments: Iterable[Any]) -> bool:
     return True
 
 
+def _refuse_devices(arguments: Iterable[Any]) -> None:
+    """torch's own error would name no backend."""
+    for argument in arguments:
+        if type(argument) is list:
+            _refuse_devices(argument)
+        elif isinstance(argument, torch.Tensor) and argument.device.type not in ("cpu", "meta"):
+            kind = argument.device.type
+            raise RuntimeError(
+                f"the closeranks backend takes CPU tensors, but this one is on {kind}; give the "
+                f'group a backend for it too, as in "cpu:closeranks,{kind}:nccl"'
+            )
+
+
 def _complete_and_call_again(binding: Any, group: "Group", args: Any, kwargs: Any) -> Any:
     """torch's binding turns a short form into the backend's form, and calls the group with that."""
     return binding(group, *args, **kwargs)
@@ -98,6 +114,11 @@ def _method(name: str) -> Callable[..., Any]:
     never_called_again = name in ("allgather_coalesced", "gather_single")
 
     def method(self: "Group", *args: Any, **kwargs: Any) -> Any:
+        if (vendor := self._vendor) is not None:
+            if device := vendor.device_among((*args, *kwargs.values())):
+                return vendor.call(self, device, name, *args, **kwargs)
+            if name == "barrier":
+                vendor.wait_for_devices()
         if kwargs and "opts" in kwargs and len(args) == count - 1:
             args = (*args, kwargs.pop("opts"))
         elif never_called_again and not kwargs and len(args) == count - 1:
@@ -107,6 +128,7 @@ def _method(name: str) -> Callable[..., Any]:
             watched = self._hooked or profiling() or _dispatch_modes() or _graph_may_wait()
             if always_direct or (not watched and _plain(args[:-1])):
                 return direct(self._backend, *args)
+        _refuse_devices(args)
         # Before 2.16, torch wraps a Work in one that forwards only wait and get_future.
         latest = self._backend.latest
         works: list[dist.Work] = []
@@ -141,14 +163,17 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 class Group(dist.ProcessGroup):
-    def __init__(self, store: c10d.Store, backend: Backend) -> None:
+    def __init__(self, store: c10d.Store, backend: Backend, others: dict[str, str]) -> None:
+        """`others` names the vendors' backends that this group has for types of devices."""
         super().__init__(store, backend.rank(), backend.size())
-        self._backend = backend
+        self._backend, self._store = backend, store
+        self._vendor = VendorHalf(others) if others else None
         backend.group = weakref.ref(self)
         self._joins_without_store = False
         self._recorder: Any = None
         # With these settings there are hooks that must see every call.
         self._hooked = _flight_recorder.wanted() or os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+        self._hooked |= "cpu" in others
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         self._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
 
@@ -161,6 +186,46 @@ class Group(dist.ProcessGroup):
 
     def getSize(self) -> int:
         return self._backend._size
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch asks each new group about the device that the job is bound to."""
+        kind = torch.device(device).type
+        if self._vendor is None or kind not in self._vendor.backends:
+            return self._backend
+        return self._vendor.backend_for(kind, self._backend)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        if self._vendor is None or device.type not in self._vendor.backends:
+            return super()._start_coalescing(device)
+        self._vendor.call(self, device, "_start_coalescing", device)
+        return None
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        if self._vendor is None or device.type not in self._vendor.backends:
+            return super()._end_coalescing(device)
+        return self._vendor.call(self, device, "_end_coalescing", device)
+
+    def split_group(
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: Any = None,
+        group_desc: str | None = None,
+        device_types: list[torch.device] | None = None,
+    ) -> "Group | None":
+        """torch's own would make a plain group, which cannot change its members."""
+        timeout = timeout or (opts or self._backend.options)._timeout
+        if (backend := self._backend.part(ranks, timeout)) is None:
+            return None
+        others = dict(self._vendor.backends) if self._vendor else {}
+        if device_types is not None:
+            others = {each.type: others[each.type] for each in device_types if each.type in others}
+        group = Group(c10d.PrefixStore(f"{group_name}/", self._store), backend, others)
+        group_name = group_name or _native.group_name(backend.communicator)
+        group._set_group_name(group_name)
+        group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        return group
 
     def _set_group_desc(self, description: str) -> None:
         """Attach the recorder here, in the last call that torch makes on a new group."""
@@ -175,6 +240,8 @@ class Group(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         self._stop_recording()
+        if self._vendor is not None and self._backend.joined:
+            self._vendor.drain(self._backend.communicator)
         super().shutdown()
 
     def abort(self) -> None:

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from closeranks._errors import RankFailure
-from closeranks.torch import _membership
+from closeranks.torch import _membership, _vendor
 from closeranks.torch._group import Group
 
 
@@ -15,8 +15,8 @@ def _default_group(caller: str) -> Group:
     group = dist.distributed_c10d._get_default_group()
     if not isinstance(group, Group):
         raise ValueError(
-            f"{caller}: the default group must run on closeranks alone, "
-            f"not on {dist.get_backend(group)!r}"
+            f"{caller}: the default group must run on closeranks, and be elastic if it has other "
+            f"backends too; it runs on {dist.get_backend(group)!r}"
         )
     return group
 
@@ -49,6 +49,7 @@ def grow(count: int = 0, timeout: float | timedelta | None = None) -> int:
     group = _default_group("grow")
     old = group._backend.communicator
     known = set(old.members)
+    _vendor.wait_for_all_devices()
     if (new := old.grow(count, timeout)) is not old:
         _membership.adopt(group, new, keeps_store=False)
     return len(set(new.members) - known)

@@ -1,9 +1,11 @@
 """Tells torch about the backend, and builds the groups that torch asks for."""
 
+import functools
 import sys
 import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from closeranks import _native, _torch_store
@@ -17,18 +19,23 @@ from closeranks.torch._rendezvous import (
     join_within,
 )
 
+_GLOOS_DEVICES = set(dist.Backend.backend_capability["gloo"]) - {"cpu"}
 # Of a group that it made itself, torch holds only the C++ half of a backend, and may wrap that.
 _mixed_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Backend] = weakref.WeakKeyDictionary()
 
 
-def _shares_group_with_other_backends() -> bool:
-    """Whether the group under construction is one like "cpu:closeranks,cuda:nccl".
+def _backends_of_new_group() -> dict[str, str]:
+    """By type of device, as in "cpu:closeranks,cuda:nccl".
 
     torch takes a group that we return for the whole, and would drop the other backends. It does
     not pass the list, so this reads it from torch's frame.
     """
     config = sys._getframe(2).f_locals.get("backend_config")
-    return config is not None and len(set(config.get_device_backend_map().values())) > 1
+    return (
+        {device: str(name) for device, name in config.get_device_backend_map().items()}
+        if config
+        else {}
+    )
 
 
 def _join(options: Any) -> _native.Communicator:
@@ -46,11 +53,22 @@ def _join(options: Any) -> _native.Communicator:
 
 
 def _is_ours(group: dist.ProcessGroup) -> bool:
-    return isinstance(group, Group) or group in _mixed_groups
+    return _backend_of(group) is not None
 
 
-def _create(options: Any, _backend_options: object) -> Group | Backend:
+def _backend_of(group: dist.ProcessGroup) -> Backend | None:
+    if isinstance(group, Group):
+        return group._backend
+    if group in _mixed_groups or torch.device("cpu") not in group._device_types:
+        return _mixed_groups.get(group)
+    found = group._get_backend(torch.device("cpu"))  # As after split_group.
+    return found if isinstance(found, Backend) else None
+
+
+def _create(name: str, options: Any, backend_options: object) -> Group | Backend:
     _lazy_views.register(_is_ours)
+    backends = _backends_of_new_group()
+    others = {device: each for device, each in backends.items() if each != name}
     if options.enable_reconfigure:
         joined = None
         backend = Backend(options.group_rank, options.group_size, options.timeout)
@@ -65,10 +83,22 @@ def _create(options: Any, _backend_options: object) -> Group | Backend:
         _variables.rewrite(joined)
     elif is_job:
         _stale.begin_job(backend.rank(), backend.size())
-    if _shares_group_with_other_backends():
+    if others and not (joined is not None and joined.elastic):
         _mixed_groups[options.process_group] = backend
         return backend
-    group = Group(options.store, backend)
+    if others and next(iter(backends.values())) != name:
+        raise ValueError(
+            f'an elastic group must name closeranks first, as in "cpu:{name},cuda:nccl", or torch '
+            "connects the other backend through a store that newcomers do not have"
+        )
+    if others and backend_options is not None:
+        raise ValueError(
+            "an elastic group that mixes backends takes no pg_options; configure the other "
+            "backend through its environment variables"
+        )
+    if name == "gloo":
+        others = dict.fromkeys(_GLOOS_DEVICES, "gloo") | others
+    group = Group(options.store, backend, others)
     # The store would not tell those who wait in it that a rank has died.
     group._joins_without_store = joined is not None and (joined.elastic or joined.epoch > 0)
     if not (is_job or options.global_ranks_in_group):
@@ -77,7 +107,12 @@ def _create(options: Any, _backend_options: object) -> Group | Backend:
 
 
 def _register_as(name: str) -> None:
-    dist.Backend.register_backend(name, _create, extended_api=True, devices=["cpu"])
+    # A group keeps one backend of each type, and HCCL and others take the type CUSTOM.
+    kind = dist.ProcessGroup.BackendType.MPI
+    create = functools.partial(_create, name)
+    dist.Backend.register_backend(
+        name, create, extended_api=True, devices=["cpu"], _backend_type=kind
+    )
 
 
 def register() -> None:
@@ -101,8 +136,7 @@ def communicator(group: dist.ProcessGroup | None = None) -> _native.Communicator
         group = dist.distributed_c10d._get_default_group()
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError("this rank is not a member of the group")
-    backend = group._backend if isinstance(group, Group) else _mixed_groups.get(group)
-    if backend is None:
+    if (backend := _backend_of(group)) is None:
         raise ValueError(
             f"the group runs on {dist.get_backend(group)!r}, not on closeranks; "
             "closeranks.init() gives a communicator beside it"

@@ -13,6 +13,7 @@ from closeranks import _native
 from closeranks._errors import Error, Timeout
 from closeranks.torch import _callback_thread, _ddp, _futures
 from closeranks.torch._ended_future import EndedFuture
+from closeranks.torch._version import HAS_PYTHON_BACKENDS
 
 
 class Work(dist.Work):
@@ -136,7 +137,10 @@ class Transfer(Work):
         return False
 
 
-class _WorkReturner(c10d.Backend):
+_Returner: Any = c10d.Backend if HAS_PYTHON_BACKENDS else c10d.ProcessGroup
+
+
+class _WorkReturner(_Returner):  # type: ignore[misc]
     def __init__(self, work: Work) -> None:
         super().__init__(0, 1)
         self._work = work
@@ -151,7 +155,7 @@ def _with_python_half(work: Work) -> dist.Work:
     torch keeps the Python half only of a Work that a backend has returned, and without that half
     wait() never ends.
     """
-    held: dist.Work = c10d.Backend.barrier(_WorkReturner(work), c10d.BarrierOptions())  # type: ignore[attr-defined]
+    held: dist.Work = _Returner.barrier(_WorkReturner(work), c10d.BarrierOptions())
     return held
 
 

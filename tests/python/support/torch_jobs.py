@@ -10,12 +10,15 @@ import torch.distributed as dist
 from closeranks.torch import communicator
 from ranks import FORK, run_ranks
 
+# closeranks only watches the ranks, and Gloo moves every tensor, as NCCL does in a job on GPUs.
+BESIDE_GLOO = "meta:closeranks,cpu:gloo"
+
 
 def run_job(size, body, *, backend="closeranks", **options):
     def join_and_run(rank):
         dist.init_process_group(backend)
         result = body(rank)
-        if "gloo" in backend:
+        if "gloo" in backend and backend != BESIDE_GLOO:
             finished.wait()  # On Gloo, a rank that exits can fail a call that it has completed.
         return result
 

@@ -193,7 +193,7 @@ def test_a_frozen_rank_wakes_to_find_itself_evicted():
 def test_only_our_own_default_group_can_be_repaired(backend):
     def body(rank):
         for call in (recover, grow):
-            with pytest.raises(ValueError, match="closeranks alone"):
+            with pytest.raises(ValueError, match="be elastic if it has other"):
                 call()
 
     run_job(1, body, backend=backend)

@@ -213,10 +213,17 @@ def test_replace_gloo_by_setting():
     assert run_program(1, program, env={"CLOSERANKS_REPLACE_GLOO": "1"})[0].endswith("1\n")
 
 
-def test_an_older_torch_gets_a_clear_message():
-    program = """
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ('torch.__version__ = type(torch.__version__)("2.8.0")', "needs torch 2.9 or newer, but"),
+        ("del torch._C._collect_all", "which lacks torch._C._collect_all"),
+    ],
+)
+def test_a_torch_that_cannot_work_gets_a_clear_message(change, message):
+    program = f"""
         import torch, torch.distributed as dist
-        torch.__version__ = "2.13.0+cpu"
+        {change}
         try:
             dist.init_process_group("closeranks")
         except ImportError as error:
@@ -224,8 +231,18 @@ def test_an_older_torch_gets_a_clear_message():
         import closeranks as cr
         assert cr.init().all_reduce(torch.ones(1)) == 1
     """
-    (output,) = run_program(1, program)
-    assert "needs torch 2.14 or newer, but this is torch 2.13.0+cpu" in output
+    assert message in run_program(1, program)[0]
+
+
+def test_a_bad_setting_fails_in_init_and_not_in_the_import_of_torch():
+    program = """
+        import torch, torch.distributed as dist
+        try:
+            dist.init_process_group("gloo")
+        except ValueError as error:
+            print(error)
+    """
+    assert "is 'maybe'" in run_program(1, program, env={"CLOSERANKS_REPLACE_GLOO": "maybe"})[0]
 
 
 def test_the_interpreter_exits_cleanly_with_futures_pending():
