@@ -104,8 +104,10 @@ class VendorWork(dist.Work):
                     watchdog, lambda: self._work.wait(*limit), connection.blocks
                 )
             self._has_waited = connection.blocks  # A stream that waits later must be ordered too.
-        if connection.blocks:
-            self._work.wait()  # Gloo orders its copy to a device before the waiting thread's stream.
+        # Gloo orders its copy to a device before the stream of the thread that waits. Its transfers
+        # are of host memory, and block in a second wait.
+        if connection.blocks and not self._name.startswith(("send", "recv")):
+            self._work.wait()
         return True
 
     def is_completed(self) -> bool:
