@@ -35,7 +35,7 @@ class RelayedStore(Store):
     def check(self, keys: list[str]) -> Any:
         return self._entries.check(keys)
 
-    def wait(self, keys: list[str], *timeout: timedelta) -> None:  # type: ignore[override]
+    def wait(self, keys: list[str], *timeout: timedelta) -> None:
         self._entries.wait(keys, *timeout)
 
     def delete_key(self, key: str) -> Any:
