@@ -42,7 +42,7 @@ void ProgressThread::stop() {
 
 // Most callers come back to wait before there is any work, so a wake-up would be wasted. If the
 // thread is due to sweep anyway, the caller therefore parks the queue in the thread's place.
-void ProgressThread::adopt(std::shared_ptr<ProgressQueue> queue) {
+void ProgressThread::adopt(const std::shared_ptr<ProgressQueue>& queue) {
   auto& self = per_process<ProgressThread>();
   std::unique_lock lock(self.mutex_);
   if (self.adopted_.empty() || self.adopted_.back() != queue) self.adopted_.push_back(queue);

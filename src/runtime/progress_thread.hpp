@@ -23,7 +23,7 @@ class ProgressThread {
   /// All queues must be idle.
   static void stop();
   /// Keeps the queue alive and moving until it is idle.
-  static void adopt(std::shared_ptr<ProgressQueue> queue);
+  static void adopt(const std::shared_ptr<ProgressQueue>& queue);
 
  private:
   /// The doorbell's bucket, and the queue.

@@ -70,6 +70,7 @@ TlsSession::TlsSession(Role role, const Digest& key) : key_(key) {
   shake_hands(library);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the library.
 TlsSession::~TlsSession() {
   if (fork_guard_.inherited()) return;
   if (const Library library; library) library->SSL_free(ssl_);
