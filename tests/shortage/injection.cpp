@@ -137,13 +137,13 @@ COUNT_DESCRIPTOR(socketpair, (int family, int type, int code, int* ends),
                  (family, type, code, ends))
 
 // UBSan checks an object's type through a pipe, and without one reports that the type is wrong.
-[[gnu::visibility("default")]] int pipe(int ends[2]) noexcept {
+[[gnu::visibility("default")]] int pipe(int pipedes[2]) noexcept {
   const std::lock_guard lock(fillers_mutex);
   rlimit before{};
   getrlimit(RLIMIT_NOFILE, &before);
   const rlimit raised{before.rlim_max, before.rlim_max};
   setrlimit(RLIMIT_NOFILE, &raised);
-  const int result = pipe2(ends, 0);
+  const int result = pipe2(pipedes, 0);
   setrlimit(RLIMIT_NOFILE, &before);
   return result;
 }
