@@ -1,5 +1,6 @@
 #   make test-gpu   device calls over real NCCL, on one GPU and the torch that PYTHON has. The first
 #                   run needs a network; later ones, and a copy of this folder, do not.
+#                   Remove build/gpu after changing the sources.
 #                   GPU_PLATFORM=cpu rehearses it with Gloo
 #   make test-xla   real torch_xla on its CPU device; needs root
 
