@@ -6,6 +6,7 @@
 #include "base/memory_reserve.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
+#include "closeranks/errors.hpp"
 #include "control/oob_queue.hpp"
 #include "lifecycle/comm_tree.hpp"
 #include "lifecycle/job_log.hpp"
@@ -179,7 +180,14 @@ std::shared_ptr<CommunicatorImpl> split(CommunicatorImpl& parent, std::optional<
   group.start_afresh();
   const Waiter waiter(parent.error_state().timeout());
   auto child = form(std::move(group), waiter, waiter.timeout(), parent.isa(), "split", &parent);
-  await_all_ranks(*child, waiter, "split");
+  try {
+    await_all_ranks(*child, waiter, "split");
+  } catch (const RankFailure&) {
+    // The rank that the child misses may only have left after a failure in the parent.
+    parent.error_state().refresh();
+    if (parent.error_state().broken()) std::rethrow_exception(parent.error_state().error());
+    throw;
+  }
   return child;
 }
 
