@@ -42,7 +42,8 @@ def own(member):
 
 def check_staging_on_a_shared_device(comm, x, expected):
     """Counted as GPUs are, the ranks' CPU devices are one and the same."""
-    with mock.patch.object(jax_backend, "_UNSHARED_PLATFORMS", ()), staging_notices() as notices:
+    as_one_gpu = {"_UNSHARED_PLATFORMS": (), "by_gpu_index": lambda _comm, index: "one UUID"}
+    with mock.patch.multiple(jax_backend, **as_one_gpu), staging_notices() as notices:
         assert_same_bits(to_host(comm.all_reduce(x), None), expected)
     assert ["share a device" in notice for notice in notices] == [True]
 

@@ -75,7 +75,10 @@ def test_discovery_and_bootstrap_agree_with_jax(host, tmp_path, monkeypatch):
             for name, value in variables.items():
                 patch.setenv(name, value)
             ours = variables | cr.bootstrap(apply=False)
-        assert ours == {name: as_ours(value) for name, value in answer["environment"].items()}
+        theirs = {name: as_ours(value) for name, value in answer["environment"].items()}
+        # JAX and torch_xla want opposite flags there, so each sets its own.
+        theirs.pop("LIBTPU_INIT_ARGS", None)
+        assert ours == variables | theirs
 
 
 def test_look_alikes_and_unreadable_files_are_no_accelerators(host):
