@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -125,9 +126,11 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
 void Mapping::detach(std::size_t kept_bytes, const std::function<void(std::byte*)>& keep) {
   constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   const std::size_t head = std::min(bytes_, round_up(kept_bytes, getpagesize()));
+  // The kernel swaps the pages atomically under the threads that use them. ThreadSanitizer would
+  // take the C library's mmap for a write to every byte.
   if (head < bytes_) {
-    static_cast<void>(
-        mmap(data_ + head, bytes_ - head, PROT_READ | PROT_WRITE, kPrivate | MAP_FIXED, -1, 0));
+    syscall(SYS_mmap, data_ + head, bytes_ - head, PROT_READ | PROT_WRITE, kPrivate | MAP_FIXED, -1,
+            0L);
   }
   void* copy =
       head == 0 ? MAP_FAILED : mmap(nullptr, head, PROT_READ | PROT_WRITE, kPrivate, -1, 0);

@@ -9,6 +9,7 @@
 #include <cstdlib>
 
 #include "base/system.hpp"
+#include "lifecycle/services.hpp"
 
 namespace closeranks::testing {
 namespace {
@@ -27,6 +28,8 @@ constexpr unsigned kSecondsPerJob = 100;
   } catch (const std::exception& error) {
     ADD_FAILURE() << "rank " << rank << " threw: " << error.what();
   }
+  // After a failed init the threads stop in the background, and an exit would leave one unjoined.
+  internal::Services::await_stop(false);
   // Not _exit: the sanitizers report leaks and races as the process exits.
   std::exit(::testing::Test::HasFailure() ? 1 : 0);
 }
