@@ -75,7 +75,9 @@ def _apply_settings() -> None:
             raise RuntimeError("closeranks needs torch 2.14 or newer for CLOSERANKS_JOIN")
         register_backend()  # torch would do so only after its rendezvous, which is too late.
     if _native.replace_gloo_requested():
-        from closeranks.torch import replace_gloo
+        if _is_older_torch():
+            raise RuntimeError("closeranks needs torch 2.14 or newer for replace_gloo")
+        from closeranks.torch._registry import replace_gloo
 
         replace_gloo()
 

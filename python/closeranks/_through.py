@@ -16,7 +16,7 @@ def barrier(comm: Communicator, *arguments: Any, **options: Any) -> Any:
     if torch is not None and isinstance(through, torch.Tensor):
         from closeranks._devices import torch_barrier
 
-        return torch_barrier.barrier(comm, *arguments, **options)
+        return torch_barrier.barrier(barrier_now, comm, *arguments, **options)
     leaves = [] if jax is None else jax.tree.leaves(through)
     if jax is not None and any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         if options.pop("async_op", False):

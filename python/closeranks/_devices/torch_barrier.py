@@ -1,6 +1,7 @@
 """The barrier as an operator of torch, so that a graph keeps it between x and x's users."""
 
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from closeranks._native import Communicator
-from closeranks._through import barrier_now
 
 # An operator's arguments are tensors and numbers.
 _communicators: weakref.WeakValueDictionary[int, Communicator] = weakref.WeakValueDictionary()
@@ -32,7 +32,7 @@ def _operator(x: Tensor, comm: int, timeout: float | None, table: Tensor | None)
         raise ValueError("barrier: the communicator of this graph is gone")
     _wait_for_device(x)
     entries = None if table is None else table.tolist()
-    barrier_now(_communicators[comm], timeout, elastic_info=entries)
+    _communicators[comm].barrier(timeout, elastic_info=entries)
     return x.clone()
 
 
@@ -45,6 +45,7 @@ torch._higher_order_ops.effects._register_effectful_op(
 
 
 def barrier(
+    barrier_now: Callable[..., Any],
     comm: Communicator,
     timeout: Any = None,
     *,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from _closeranks_entry_points import register_backend as _register
 from closeranks.torch import moe, parallel
+from closeranks.torch._communicator import communicator
 from closeranks.torch._device_mesh import device_mesh
 from closeranks.torch._version import HAS_PYTHON_BACKENDS
 
@@ -20,12 +21,12 @@ if TYPE_CHECKING or HAS_PYTHON_BACKENDS:
         compress_reduce_scatter,
     )
     from closeranks.torch._recovery import grow, recover
-    from closeranks.torch._registry import communicator, replace_gloo
+    from closeranks.torch._registry import replace_gloo
 else:
-    from closeranks.torch._older_torch import communicator
     from closeranks.torch._older_torch import refuse as _refuse
 
     _names = "compress_all_gather compress_ddp compress_reduce_scatter grow recover replace_gloo"
+    _names += " make_elastic"
     globals().update({name: functools.partial(_refuse, name) for name in _names.split()})
 
 if TYPE_CHECKING:
@@ -53,9 +54,12 @@ _register()
 
 def __getattr__(name: str) -> Any:
     """These import torch's checkpoint package, which takes a second that most jobs can save."""
-    if name not in ("Snapshot", "SnapshotLost", "make_elastic"):
-        raise AttributeError(f"module 'closeranks.torch' has no attribute {name!r}")
-    from closeranks.torch._snapshot.snapshot import Snapshot, SnapshotLost
-    from closeranks.torch._trainer import make_elastic
+    if name == "make_elastic":
+        from closeranks.torch._trainer import make_elastic
 
-    return {"Snapshot": Snapshot, "SnapshotLost": SnapshotLost, "make_elastic": make_elastic}[name]
+        return make_elastic
+    if name not in ("Snapshot", "SnapshotLost"):
+        raise AttributeError(f"module 'closeranks.torch' has no attribute {name!r}")
+    from closeranks.torch._snapshot import snapshot
+
+    return getattr(snapshot, name)

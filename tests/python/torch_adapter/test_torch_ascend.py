@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import closeranks as cr
-from closeranks import _devices
-from closeranks._devices import hccl, identities, torch_backend, torch_barrier
+from closeranks import _devices, _through
+from closeranks._devices import hccl, identities, torch_backend
 from growing import run_growing
 from launching import wait_until
 from ranks import run_joined
@@ -151,7 +151,7 @@ def test_a_traced_barrier_runs_in_each_call(tracer):
             return on.barrier(60, elastic_info=table, through=x + 1) * 2
 
         table, other = torch.from_numpy(comm.elastic_info()), cr.init()
-        barrier = torch_barrier.barrier_now = mock.Mock(wraps=torch_barrier.barrier_now)
+        barrier = _through.barrier_now = mock.Mock(wraps=_through.barrier_now)
         x = torch.arange(3.0, requires_grad=True)
         compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
         for each in (comm, other):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from closeranks import Communicator, _native
-from closeranks.torch import communicator
+from closeranks.torch._communicator import communicator
 from closeranks.torch._messages import all_gather, run_together
 from closeranks.torch._snapshot import loading, saving
 from closeranks.torch._snapshot.copies import choose_routes, send_copies

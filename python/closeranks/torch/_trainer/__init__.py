@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from closeranks.torch import communicator
+from closeranks.torch._registry import communicator
 from closeranks.torch._snapshot.snapshot import Snapshot
 
 

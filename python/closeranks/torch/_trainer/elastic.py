@@ -14,7 +14,8 @@ from transformers.integrations.neftune import deactivate_neftune
 from transformers.trainer_callback import ExportableState, TrainerState
 
 from closeranks import Error
-from closeranks.torch import communicator, grow, recover
+from closeranks.torch._recovery import grow, recover
+from closeranks.torch._registry import communicator
 from closeranks.torch._snapshot.snapshot import Snapshot
 from closeranks.torch._trainer.batches import SharedBatches
 
