@@ -107,10 +107,15 @@ std::shared_ptr<CommunicatorImpl> init_over(AddressExchange& exchange, int rank,
   const LifecycleScope scope;
   require_reserve();
   const Settings settings = read_settings();
-  // Before the store is opened: rank 0 may have refused the same settings, and closed the store.
-  check_encryption(settings);
   const Isa isa = choose_isa(settings.isa);
   const Phase phase = Phase::of_init(rank, members);
+  // Before the store is opened: rank 0 may have refused the same settings, and closed the store.
+  try {
+    check_encryption(settings);
+  } catch (...) {
+    share_failure(exchange);
+    throw;
+  }
   const auto watch = [&, throw_if_short = watch_descriptors()] {
     throw_if_short();
     exchange.watch_peers();

@@ -1,5 +1,7 @@
 #include "rendezvous/store/job_store.hpp"
 
+#include <algorithm>
+
 #include "base/text.hpp"
 #include "closeranks/errors.hpp"
 #include "rendezvous/store/directory_store.hpp"
@@ -10,6 +12,8 @@ namespace {
 
 const char* const kSize = "job-size";
 const char* const kSizeMismatch = "size-mismatch";
+/// How long a rank that has failed already looks for the store. Rank 0 may have failed alike.
+constexpr std::chrono::duration<double> kWaitToReport{3};
 
 std::unique_ptr<Store> open_store(const Identity& identity, const Waiter& waiter) {
   if (identity.place.kind == RendezvousAddress::Kind::directory) {
@@ -23,7 +27,10 @@ std::unique_ptr<Store> open_store(const Identity& identity, const Waiter& waiter
 JobStore::JobStore(Identity identity, std::chrono::duration<double> timeout)
     : identity_(std::move(identity)), waiter_(timeout) {}
 
-void JobStore::set(const std::string& key, const std::string& value) { opened().set(key, value); }
+void JobStore::set(const std::string& key, const std::string& value) {
+  if (!store_ && key == kFailureKey) waiter_ = Waiter(std::min(waiter_.timeout(), kWaitToReport));
+  opened().set(key, value);
+}
 
 std::optional<std::string> JobStore::get(const std::string& key) { return opened().get(key); }
 
