@@ -58,7 +58,7 @@ void copy_gathered(nb::handle result, std::size_t length, std::span<std::byte> a
   const std::size_t size = all.size() / length;
   const auto copy = [](nb::handle entry, const std::string& name, std::span<std::byte> into) {
     if (PyObject_CheckBuffer(entry.ptr()) == 0) {
-      throw TypeError(internal::concat(name, " is ", Py_TYPE(entry.ptr())->tp_name, ", not bytes"));
+      throw TypeError(internal::concat(name, " is ", name_of_type(entry), ", not bytes"));
     }
     const nb::bytes bytes(entry);
     if (bytes.size() != into.size()) {
@@ -70,8 +70,7 @@ void copy_gathered(nb::handle result, std::size_t length, std::span<std::byte> a
   const char* name = "the result of all_gather";
   if (PyObject_CheckBuffer(result.ptr()) != 0) return copy(result, name, all);
   if (!nb::isinstance<nb::iterable>(result)) {
-    throw TypeError(
-        internal::concat(name, " is ", Py_TYPE(result.ptr())->tp_name, ", not a list of bytes"));
+    throw TypeError(internal::concat(name, " is ", name_of_type(result), ", not a list of bytes"));
   }
   std::size_t rank = 0;
   for (const nb::handle entry : result) {

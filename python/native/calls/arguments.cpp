@@ -82,7 +82,11 @@ bool to_flag(nb::handle object, const char* name) {
 nb::tuple to_items(nb::handle object, const char* name, std::size_t most,
                    const std::function<std::string(const std::string&)>& too_many) {
   constexpr const char* kWanted = "a list of integers";
-  const Py_ssize_t length = PyObject_LengthHint(object.ptr(), 0);
+  Py_ssize_t length = PyObject_Size(object.ptr());
+  if (length < 0 && PyErr_ExceptionMatches(PyExc_TypeError) != 0) {  // An iterator has no length.
+    PyErr_Clear();
+    length = 0;
+  }
   if (length < 0 && PyErr_ExceptionMatches(PyExc_OverflowError) != 0) {
     PyErr_Clear();
     throw std::invalid_argument(too_many(concat("more than ", most)));

@@ -10,10 +10,12 @@ bool has_attribute(nb::handle object, const char* name) {
 }
 
 std::string text_of(nb::handle object) {
-  const nb::object bytes =
-      checked(PyUnicode_AsEncodedString(nb::str(object).ptr(), "utf-8", "backslashreplace"));
-  return {PyBytes_AS_STRING(bytes.ptr()), static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
+  const auto bytes = nb::borrow<nb::bytes>(
+      checked(PyUnicode_AsEncodedString(nb::str(object).ptr(), "utf-8", "backslashreplace")));
+  return {bytes.c_str(), bytes.size()};
 }
+
+std::string name_of_type(nb::handle object) { return text_of(object.type().attr("__name__")); }
 
 std::string reason_of(nb::handle exception) {
   try {

@@ -13,7 +13,7 @@ namespace nb = nanobind;
 
 bool has_attribute(nb::handle object, const char* name);
 
-inline const char* name_of_type(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+std::string name_of_type(nb::handle object);
 
 /// str(object) as UTF-8, with lone surrogates escaped.
 std::string text_of(nb::handle object);
@@ -29,7 +29,7 @@ inline nb::object checked(PyObject* result) {
 }
 
 inline nb::object call_method(nb::handle object, nb::handle name) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+  return checked(PyObject_CallMethodObjArgs(object.ptr(), name.ptr(), nullptr));
 }
 
 inline bool is_instance(nb::handle object, nb::handle type) {

@@ -99,8 +99,7 @@ struct GroupMethod {
     } else if (!listed) {
       borrow_operands(call, refs, input, output);
     } else if (nb::len(input) == 1 && nb::len(output) == 1) {
-      borrow_operands(call, refs, PyList_GET_ITEM(input.ptr(), 0),
-                      PyList_GET_ITEM(output.ptr(), 0));
+      borrow_operands(call, refs, PyList_GetItem(input.ptr(), 0), PyList_GetItem(output.ptr(), 0));
     } else if (!coalesced) {
       return false;
     } else {

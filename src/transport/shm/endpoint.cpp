@@ -3,7 +3,6 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,6 +18,9 @@
 
 namespace closeranks::internal {
 namespace {
+
+/// RHEL 8's headers lack SYS_pidfd_open. x86-64 and Arm share the number.
+constexpr long kPidfdOpen = 434;
 
 constexpr std::size_t kDoorbellBytes = 4096;
 constexpr std::chrono::seconds kTimeToShowSecret{30};
@@ -94,7 +96,7 @@ void Endpoint::start() {
   }
   self_->doorbell_page_.attach(doorbell_file_);
   // Without pidfds (Linux before 5.3, some sandboxes) the hang-up alone reports a death.
-  self_->pidfd_ = Fd(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  self_->pidfd_ = Fd(static_cast<int>(syscall(kPidfdOpen, getpid(), 0)));
   if (!self_->pidfd_ && note_if_out_of_descriptors(errno)) throw_system_error("open a pidfd");
   peers_[address_.process] = self_;
   watch(listener_);
