@@ -18,7 +18,6 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-# Only what the public headers declare is visible.
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -44,11 +43,13 @@ target_include_directories(closeranks
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(closeranks PUBLIC Threads::Threads PRIVATE ${CMAKE_DL_LIBS})
+# The Python module calls the shared library's private functions. exports.map sets those apart.
+set_target_properties(closeranks PROPERTIES CXX_VISIBILITY_PRESET default)
 # Whatever links the static library keeps its copy to itself, and calls it directly.
 target_compile_options(closeranks PRIVATE -fno-semantic-interposition)
 target_link_options(closeranks INTERFACE LINKER:--exclude-libs,libcloseranks.a)
 
-# The library with its private headers, for the tests and the Python module.
+# The library with its private headers, for the tests and the benchmark.
 add_library(closeranks_internals INTERFACE)
 target_include_directories(closeranks_internals INTERFACE src)
 target_link_libraries(closeranks_internals INTERFACE closeranks)

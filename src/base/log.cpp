@@ -7,6 +7,8 @@
 
 namespace closeranks::internal {
 
+std::atomic<LogLevel> log_level{LogLevel::warning};
+
 void write_log_line(LogLevel level, const std::string& text) {
   utsname host{};
   uname(&host);

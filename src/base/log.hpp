@@ -11,7 +11,7 @@ namespace closeranks::internal {
 enum class LogLevel { warning, info, debug };
 
 /// read_settings() sets the level.
-inline std::atomic<LogLevel> log_level{LogLevel::warning};
+extern std::atomic<LogLevel> log_level;
 
 inline bool logging(LogLevel level) { return log_level.load(std::memory_order_relaxed) >= level; }
 

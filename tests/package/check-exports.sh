@@ -1,5 +1,6 @@
 #!/bin/sh
-# check-exports.sh LIB_DIR INCLUDE_DIR: the shared library exports all public names, and no others.
+# check-exports.sh LIB_DIR INCLUDE_DIR: the shared library exports all public names, and others only
+# under its private version.
 set -eu
 export LC_ALL=C
 
@@ -7,7 +8,8 @@ export LC_ALL=C
 ours='^(closeranks_|_Z(NK?|T[ISV]N)10closeranks)'
 internal='^_Z[A-Z]+10closeranks8internal'
 
-exported=$(nm --dynamic --defined-only "$1/libcloseranks.so" | awk '$2 != "A" { print $3 }' | cut -d@ -f1)
+versioned=$(nm --dynamic --defined-only "$1/libcloseranks.so" | awk '$2 != "A" { print $3 }')
+exported=$(echo "$versioned" | grep -v @CLOSERANKS_PRIVATE_ | cut -d@ -f1)
 defined=$(nm --defined-only "$1/libcloseranks.a" | awk '$2 == "T" { print $3 }')
 declared=$(grep -oE '\bcloseranks_[a-z_]+\(' "$2/closeranks/closeranks.h" | tr -d '(')
 public=$(printf '%s\n' $defined $declared | grep -E "$ours" | grep -vE "$internal")

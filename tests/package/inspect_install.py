@@ -12,7 +12,7 @@ package = metadata.distribution("closeranks")
 files = {str(file) for file in package.files}
 assert {"closeranks/py.typed", "closeranks/_native.pyi"} <= files, files
 assert {"closeranks/libcloseranks_mpi.so", "closeranks/jax/__init__.py"} <= files, files
-assert not [file for file in files if file.endswith((".a", ".h", ".hpp", ".cpp", ".cmake"))], files
+assert not [file for file in files if file.endswith((".a", ".cpp"))], files
 assert {"jax", "plots", "ray", "torch"} <= set(package.metadata.get_all("Provides-Extra"))
 
 assert package.version == closeranks.__version__

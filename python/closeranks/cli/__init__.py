@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Sequence
 
 from closeranks import _native
-from closeranks.cli import processes, status, trace
+from closeranks.cli import paths, processes, status, trace
 from closeranks.cli.bench import command as bench_command
 from closeranks.cli.doctor import command as doctor_command
 from closeranks.cli.launcher import command as run_command
 from closeranks.cli.output import explain_if_out_of_descriptors
 
 # Each has add_parser(subparsers), which sets the default `handler`: arguments -> exit status.
-_COMMANDS = (run_command, bench_command, doctor_command, status, trace)
+_COMMANDS = (run_command, bench_command, doctor_command, status, trace, paths)
 
 _EXAMPLES = """\
 examples:

@@ -26,4 +26,4 @@ add_library(closeranks_mpi MODULE abi.cpp ${CMAKE_CURRENT_BINARY_DIR}/unused.cpp
 target_include_directories(closeranks_mpi PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(closeranks_mpi PRIVATE Python::Module)
 add_dependencies(_native closeranks_mpi)
-install(TARGETS closeranks_mpi LIBRARY DESTINATION closeranks)
+install(TARGETS closeranks_mpi LIBRARY DESTINATION .)
