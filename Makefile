@@ -7,12 +7,14 @@
 #   make test-gpu, test-xla   real NCCL and torch_xla (tests/accelerators/accelerators.mk)
 #   make test-shortages   fails every allocation, thread and descriptor of a job in turn
 #   make test-experts   every MoE family of transformers, and pretrained Granite (2.7 GB)
+#   make test-llama, test-vllm   the plugins in the real engines (tests/engines/engines.mk)
 #   make test-slurm   jobs under a real Slurm of two nodes; needs root
 #   make chaos     random kills, freezes, outages and partitions; needs root (CHAOS_ARGS=--help)
 #   make chaos-experts   200 kills in dispatch and combine, under a model (CHAOS_ARGS=--help)
 #   make chaos-fsdp   200 kills in FSDP2 training, which must keep its bits (CHAOS_ARGS=--help)
 #   make soak      20 minutes of calls, kills and rejoins; needs root (SOAK_ARGS=--help)
 #   make bench     our speed beside MPI's and Gloo's (bench/bench.mk)
+#   make wheel     manylinux wheels, in dist/ (cmake/manylinux/wheel.mk)
 #   make lint      lint-cpp and lint-python
 #   make format    rewrites the sources in the project's style
 #   make clean     removes build/
@@ -25,6 +27,7 @@ TOOLS := build/venv/tools
 NEWEST := build/venv/newest
 OLDEST := build/venv/oldest
 LINTERS := build/venv/lint
+MICROMAMBA := $(shell command -v micromamba)
 
 export PYTHON
 export PATH := $(PATH):$(CURDIR)/$(TOOLS)/bin
@@ -55,6 +58,16 @@ define install
 	@echo "==> Downloading from PyPI, unless cached: $(2)"
 	@test -x $(@D)/bin/python || $(UV) venv --quiet --clear --python $(PYTHON) $(@D)
 	$(UV) pip install --python $(@D) -r requirements/$(1).txt
+	@touch $@
+endef
+
+# $(call conda_install,ARGUMENTS,DESCRIPTION) fills the folder that holds the target, a stamp file.
+define conda_install
+	$(if $(MICROMAMBA),,$(error This needs micromamba, to install from conda-forge: $(2)))
+	@echo "==> Downloading from conda-forge, unless cached: $(2)"
+	@rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge $(1)
 	@touch $@
 endef
 
@@ -92,7 +105,7 @@ build/megatron/.ready: requirements/megatron.txt | $(NEWEST)/.ready
 	@touch $@
 
 # For .ci/run, which downloads the large ones while it compiles.
-tools: $(TOOLS)/.cmake $(LINTERS)/.ready
+tools: $(TOOLS)/.cmake $(LINTERS)/.ready build/llama/source/.ready
 downloads: $(NEWEST)/.ready $(OLDEST)/.ready build/venv/openmpi/.ready build/venv/mpich/.ready \
 	build/megatron/.ready
 
@@ -173,7 +186,7 @@ test-clang: $(TOOLS)/.cmake
 	cmake --build build/clang
 
 test-newest: $(NEWEST)/.closeranks build/venv/openmpi/.ready build/venv/mpich/.ready \
-		build/megatron/.ready
+		build/megatron/.ready build/llama/quick/closeranks/.built
 	@echo "==> The first run downloads GPT-2 from Hugging Face (550 MB)"
 	PATH="$(CURDIR)/$(NEWEST)/bin:$$PATH" $(PYTEST) $(PYTEST_ARGS)
 
@@ -221,14 +234,15 @@ lint-python: $(LINTERS)/.ready $(NEWEST)/.closeranks
 	$(LINTERS)/bin/ruff format --check
 	$(LINTERS)/bin/mypy --python-executable $(NEWEST)/bin/python python examples bench
 
-lint-cpp: $(LINTERS)/.ready $(TOOLS)/.cmake
+lint-cpp: $(LINTERS)/.ready $(TOOLS)/.cmake build/llama/quick/.configured
 	@scripts/require git clang-format clang-tidy libgtest-dev libssl-dev libucx-dev
 	clang-format --dry-run -Werror $(CPP_FILES)
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DCLOSERANKS_TESTS=ON -DCLOSERANKS_BENCH=ON \
 		-DCLOSERANKS_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(TOOLS)/bin/python"
 	JOBS=$(JOBS) $(PYTHON) scripts/tidy build/tidy $(filter %.cpp %.c,$(CPP_FILES)) -- \
-		-isystem"$(CURDIR)/$(LINTERS)/include" -I"$(CURDIR)/src" -I"$(CURDIR)/include"
+		-isystem"$(CURDIR)/$(LINTERS)/include" -I"$(CURDIR)/src" -I"$(CURDIR)/include" \
+		$(patsubst %,-isystem"$(CURDIR)/build/llama/%",source/ggml/include source/ggml/src quick/ggml/src)
 
 format: $(LINTERS)/.ready
 	@scripts/require git clang-format
@@ -237,8 +251,10 @@ format: $(LINTERS)/.ready
 	$(LINTERS)/bin/ruff format
 
 include bench/bench.mk
+include cmake/manylinux/wheel.mk
 include tests/aarch64/aarch64.mk
 include tests/accelerators/accelerators.mk
+include tests/engines/engines.mk
 include tests/fuzz/fuzz.mk
 include tests/package/installs.mk
 include tests/simulation/simulation.mk
