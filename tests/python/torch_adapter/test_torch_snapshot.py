@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
 
 import closeranks as cr
 from closeranks.torch import Snapshot, SnapshotLost, communicator, recover
@@ -394,3 +395,29 @@ def test_newcomers_that_are_left_alone_do_not_start_afresh():
             Snapshot().load({"step": 0}, comm.shrink())
 
     run_growing(1, 1, founder, newcomer, may_die=[0])
+
+
+def test_tied_tensors_are_kept_once_and_only_while_they_are_tied():
+    def body(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        whole = torch.arange(4096.0).reshape(64, 64)
+        sharded = distribute_tensor(whole, mesh, [Shard(0)])
+        own = whole + rank
+        views = {"same": own.detach(), "turned": own.t(), "later": own[1:], "earlier": own[:-1]}
+        state = {"a": sharded, "b": sharded.detach(), f"of{rank}": {"own": own, **views}}
+        snapshot = Snapshot()
+
+        def round_trip():
+            snapshot.save(state)
+            loaded = tree_map(torch.zeros_like, state)
+            snapshot.load(loaded)
+            for found, expected in zip(*map(tree_leaves, (loaded, state)), strict=True):
+                assert torch.equal(found, expected)
+            return snapshot._current.layout.sizes[rank]
+
+        tied = round_trip()
+        state["b"] = -sharded
+        state[f"of{rank}"]["same"] = -own
+        assert round_trip() - tied == sharded.to_local().nbytes + own.nbytes
+
+    run_job(2, body)

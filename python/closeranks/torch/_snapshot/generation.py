@@ -27,7 +27,9 @@ class Place:
 class Layout:
     """The same on all ranks: what a save holds, and in which part."""
 
-    def __init__(self, plans: Sequence[SavePlan], members: list[int]) -> None:
+    def __init__(
+        self, plans: Sequence[SavePlan], members: list[int], aliases: Sequence[dict[str, str]]
+    ) -> None:
         _require_same_shapes(plans)
         # The entries that every rank has, or a shard of.
         self.common = set.intersection(*({item.index.fqn for item in each.items} for each in plans))
@@ -39,9 +41,13 @@ class Layout:
         self.places: dict[MetadataIndex, Place] = {}
         self.sizes = [0] * len(plans)
         for part, plan in enumerate(plans):
+            by_first_name: dict[object, Place] = {}
             for item in plan.items:
-                place = self.places[item.index] = Place(part, self.sizes[part])
-                if data := item.tensor_data:
+                name, offset = item.index.fqn, item.index.offset
+                place = Place(part, self.sizes[part])
+                first = by_first_name.setdefault((aliases[part].get(name, name), offset), place)
+                self.places[item.index] = first
+                if first is place and (data := item.tensor_data):
                     place.shape, place.dtype = data.chunk.sizes, data.properties.dtype
                     self.sizes[part] += padded_size(place.shape, place.dtype)
 

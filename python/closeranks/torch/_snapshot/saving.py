@@ -28,7 +28,23 @@ class Source:
     def __init__(self, state: object, comm: Communicator) -> None:
         self.entries = FlatState(state).entries
         shapes = {name: describe(value) for name, value in self.entries.items()}
-        self.description = comm.epoch, comm.members, shapes
+        self.aliases = _aliases(self.entries)
+        self.description = comm.epoch, comm.members, shapes, self.aliases
+
+
+def _aliases(entries: dict[str, Any]) -> dict[str, str]:
+    """For each tensor that is an earlier one again, as tied weights are, the earlier one's name."""
+    firsts: dict[object, str] = {}
+    aliases = {}
+    for name, value in entries.items():
+        local = value._local_tensor if type(value) is DTensor else value
+        if type(local) not in (torch.Tensor, torch.nn.Parameter) or hasattr(local, "global_shape"):
+            continue
+        storage = local.untyped_storage()._cdata, local.storage_offset(), local.stride()
+        view = describe(value), local.is_conj(), local.is_neg()
+        if (first := firsts.setdefault((storage, view), name)) != name:
+            aliases[name] = first
+    return aliases
 
 
 class Plan:
@@ -36,13 +52,16 @@ class Plan:
         """A collective."""
         self.description = source.description
         own = run_together(comm, CALL, lambda: _planner_for(source.entries).create_local_plan())
-        hosts, plans = zip(*all_gather(comm, (comm.node, own)), strict=True)
-        self.layout = Layout(plans, comm.members)
+        reports = all_gather(comm, (comm.node, own, source.aliases))
+        hosts, plans, aliases = zip(*reports, strict=True)
+        self.layout = Layout(plans, comm.members, aliases)
         owners = [[rank] for rank in range(comm.size)]
         self.routes = choose_routes(owners, self.layout.sizes, hosts, copies)
         self._rank = comm.rank
         places = self.layout.places.items()
-        self._own = [(index, at.shape is not None) for index, at in places if at.part == comm.rank]
+        # Aliases share one Place, which is written once.
+        distinct = {id(at): (index, at) for index, at in places if at.part == comm.rank}.values()
+        self._own = [(index, at.shape is not None) for index, at in distinct]
 
     def write(self, source: Source, generation: Generation) -> None:
         part = generation.parts.get(self._rank) or Part(allocate(self.layout.sizes[self._rank]))
