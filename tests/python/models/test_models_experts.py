@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import closeranks as cr
 from chaos_experts import run_kills
-from closeranks.torch._moe import gradients
+from closeranks.torch._moe import compute, gradients
 from closeranks.torch.moe import ExpertParallel
 from moe_models import (
     EXPERTS,
@@ -89,6 +89,31 @@ def test_a_layer_runs_two_grouped_products_after_any_change_of_its_weights(monke
         model.bfloat16()
         assert output_of(model, comm.rank).dtype == torch.bfloat16
         assert len(calls) == 4
+
+    run_joined(2, body)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_many_rows_are_multiplied_in_float32_where_the_cpu_lacks_the_dtype(
+    family, dtype, monkeypatch
+):
+    model = make_model(family, num_hidden_layers=1).to(dtype)
+    oracle = copy.deepcopy(model).float().model.layers[0].mlp.experts
+    monkeypatch.setattr(compute, "_lacks_kernels", lambda _: True)
+    # Expert 0 gets no row.
+    x, ids = torch.randn(64, 64).to(dtype), torch.arange(128).view(64, 2) % 7 + 1
+    weights = torch.rand(64, 2).to(dtype)
+    expected = oracle(x.float(), ids, weights.float()).detach()
+
+    def body(comm):
+        ExpertParallel(model, comm)
+        monkeypatch.delattr(nn.functional, "grouped_mm")
+        with torch.no_grad():
+            found = model.model.layers[0].mlp.experts(x, ids, weights)
+        assert found.dtype == dtype
+        error = (found - expected).norm() / expected.norm()
+        assert error < 2 * torch.finfo(dtype).eps
 
     run_joined(2, body)
 
