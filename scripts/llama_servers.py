@@ -32,7 +32,9 @@ class Servers(contextlib.ExitStack):
         port = next(_ports)
         self._endpoints.append(f"{host.ipv4}:{port}")
         flags = ("-H", host.ipv4, "-p", port, "-t", 1)
-        return EngineProcess(host, BUILD / "bin/ggml-rpc-server", *flags, variables=variables)
+        # A server that writes to a client which has gone would die of SIGPIPE.
+        words = ("env", "--ignore-signal=PIPE", BUILD / "bin/ggml-rpc-server", *flags)
+        return EngineProcess(host, *words, variables=variables)
 
     def _await_listening(self, host: Host) -> None:
         self.processes[-1].wait_for(lambda: self._endpoints[-1] in host.run("ss -tlnH"))

@@ -26,10 +26,13 @@ if(NOT llama_BUILD_SHARED_LIBS)
                       "-DBUILD_SHARED_LIBS=ON")
 endif()
 
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 find_package(closeranks 0.1 REQUIRED)
 
 # The program that loads the backend provides ggml's functions.
-add_library(ggml-closeranks MODULE backend.cpp communicator.cpp)
+add_library(ggml-closeranks MODULE backend.cpp communicator.cpp network.cpp)
 target_compile_features(ggml-closeranks PRIVATE cxx_std_20)
 target_compile_options(ggml-closeranks PRIVATE -Wall -Wextra)
 set_target_properties(ggml-closeranks PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -8,6 +8,8 @@
 #include <map>
 #include <memory>
 
+#include "network.hpp"
+
 namespace ggml_closeranks {
 namespace {
 
@@ -69,14 +71,17 @@ void* comm_init_rank(ggml_backend_t /*backend*/, int rank, int size,
   const closeranks_options options{sizeof options, CLOSERANKS_ELASTIC_OFF, 0};
   AllGather context{all_gather, all_gather_data};
   auto joined = std::make_unique<Communicator>();
-  const closeranks_status status =
-      closeranks_init_rank(rank, size, run_all_gather, &context, &options, &joined->comm);
-  return succeeded(status) ? joined.release() : nullptr;
+  keep_to_the_servers_network();
+  // A failure ends the first sum. Given no communicator, the client would go on without closeranks.
+  joined->failed = !succeeded(
+      closeranks_init_rank(rank, size, run_all_gather, &context, &options, &joined->comm));
+  return joined.release();
 }
 
 // The CPU backend computes before it returns, so the partial sum is ready.
 bool comm_allreduce_tensor(void* context, ggml_tensor** tensors) {
   auto& self = *static_cast<Communicator*>(context);
+  if (self.failed) return false;
   const ggml_tensor* tensor = tensors[0];
   if (tensor->type != GGML_TYPE_F32 || !ggml_is_contiguously_allocated(tensor)) {
     print_error(std::string("cannot sum '") + tensor->name + "': it is not dense float32");

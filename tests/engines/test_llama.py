@@ -62,6 +62,22 @@ def test_servers_give_one_processs_text(letters):
         assert sums(servers) >= 2 * 32 * TOKENS  # Two in each of the model's layers.
 
 
+def test_sums_take_the_network_on_which_the_servers_met():
+    with new_cluster(2) as cluster:
+        for number, host in enumerate(cluster.hosts, 1):
+            host.ipv4 = f"10.88.0.{number}"
+            cluster.plug(host, "fast0", "fast", f"{host.ipv4}/24")
+        first = cluster.hosts[0]
+        with (
+            Servers(cluster.hosts, PLUGIN | {"CLOSERANKS_LOG": "debug"}) as servers,
+            client(first, *servers.client_flags, tokens=2000) as running,
+        ):
+            running.wait_for(lambda: sums(servers) > 100)
+            for host in cluster.hosts:
+                sockets = host.run("ss -tanH state listening state established").splitlines()
+                assert {line.split()[3].rpartition(":")[0] for line in sockets} == {host.ipv4}
+
+
 def test_sums_travel_in_8_bits_on_request():
     with servers_on("ab", GGML_CLOSERANKS_WIRE="int8") as (host, servers):
         words = generate(host, *servers.client_flags).split()

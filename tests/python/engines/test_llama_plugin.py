@@ -103,6 +103,18 @@ def test_the_wire_format_is_taken_in_any_spelling():
     assert not np.array_equal(first, exact)
 
 
+def test_a_bad_setting_on_one_server_fails_the_first_sum_on_all(capfd):
+    def body(comm):
+        if comm.rank == 1:
+            os.environ["CLOSERANKS_HEARTBEAT"] = "soon"
+        server = Server(comm)
+        assert server.sum(values(0)) is None
+        server.free()
+
+    run_joined(2, body)
+    assert capfd.readouterr().err.count("CLOSERANKS_HEARTBEAT") == 2
+
+
 def test_another_type_is_refused(capfd):
     def body(comm):
         return Server(comm).sum(np.arange(4, dtype=np.int32), I32)
