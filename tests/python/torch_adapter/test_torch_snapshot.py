@@ -405,6 +405,7 @@ def test_tied_tensors_are_kept_once_and_only_while_they_are_tied():
         own = whole + rank
         views = {"same": own.detach(), "turned": own.t(), "later": own[1:], "earlier": own[:-1]}
         state = {"a": sharded, "b": sharded.detach(), f"of{rank}": {"own": own, **views}}
+        state |= {"replicated": whole, "again": whole} | ({"only here": whole} if rank else {})
         snapshot = Snapshot()
 
         def round_trip():
@@ -413,11 +414,12 @@ def test_tied_tensors_are_kept_once_and_only_while_they_are_tied():
             snapshot.load(loaded)
             for found, expected in zip(*map(tree_leaves, (loaded, state)), strict=True):
                 assert torch.equal(found, expected)
-            return snapshot._current.layout.sizes[rank]
+            return sum(snapshot._current.layout.sizes)
 
         tied = round_trip()
         state["b"] = -sharded
         state[f"of{rank}"]["same"] = -own
-        assert round_trip() - tied == sharded.to_local().nbytes + own.nbytes
+        state["again"] = -whole
+        assert round_trip() - tied == 4 * whole.nbytes
 
     run_job(2, body)

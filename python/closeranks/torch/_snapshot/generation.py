@@ -40,8 +40,8 @@ class Layout:
         self.owners = members
         self.places: dict[MetadataIndex, Place] = {}
         self.sizes = [0] * len(plans)
+        by_first_name: dict[object, Place] = {}
         for part, plan in enumerate(plans):
-            by_first_name: dict[object, Place] = {}
             for item in plan.items:
                 name, offset = item.index.fqn, item.index.offset
                 place = Place(part, self.sizes[part])

@@ -58,8 +58,8 @@ class Plan:
         owners = [[rank] for rank in range(comm.size)]
         self.routes = choose_routes(owners, self.layout.sizes, hosts, copies)
         self._rank = comm.rank
-        places = self.layout.places.items()
-        # Aliases share one Place, which is written once.
+        # Aliases share one Place, which is written under the name that it was made for.
+        places = reversed(self.layout.places.items())
         distinct = {id(at): (index, at) for index, at in places if at.part == comm.rank}.values()
         self._own = [(index, at.shape is not None) for index, at in distinct]
 
