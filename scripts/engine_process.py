@@ -22,7 +22,8 @@ class EngineProcess(contextlib.AbstractContextManager["EngineProcess"]):
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            start_new_session=True,
+            # A session of its own would get its own share of the CPUs, whatever its priority.
+            process_group=0,
         )
 
     @property

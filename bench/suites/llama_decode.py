@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 from collections.abc import Sequence
@@ -25,7 +26,9 @@ def measure(arguments: argparse.Namespace, host: Host, flags: Sequence[str]) -> 
     """Tokens per second in the prompt, and in decoding."""
     sizes = ("-p", arguments.prompt, "-n", arguments.tokens, "-r", 1, "-fa", 1)
     words = (BUILD / "bin/llama-bench", "-m", arguments.model, *sizes, "-o", "json", *flags)
-    printed = subprocess.run(host.command(*words), capture_output=True, text=True)
+    # The client of servers spins while it waits, on the cores that the servers need.
+    priority = ("chrt", "--idle", 0) if "--rpc" in flags else ()
+    printed = subprocess.run(host.command(*priority, *words), capture_output=True, text=True)
     if printed.returncode != 0:
         raise RuntimeError(printed.stderr)
     return [each["avg_ts"] for each in json.loads(printed.stdout)]
@@ -43,6 +46,9 @@ def contenders(stack: contextlib.ExitStack) -> tuple[Host, dict[str, list[str]]]
                 if place == "one host" and "int8" in name:
                     continue
                 servers = stack.enter_context(Servers(chosen, variables))
+                if count <= len(cpus := os.sched_getaffinity(0)):
+                    for server, cpu in zip(servers.processes, cpus, strict=False):
+                        os.sched_setaffinity(server.process.pid, {cpu})
                 flags[f"{count} servers, {place}, {name}"] = ["-t", "1", *servers.client_flags]
     return hosts[0], flags
 

@@ -18,6 +18,7 @@ from harness.turns import time_in_turn
 HIDDEN_SIZES = (768, 4096)
 
 
+@torch.inference_mode()
 def all_reduce(_: argparse.Namespace) -> None:
     """one token's activations in float32, as an eager and as a compiled model sums them"""
     comm = communicator()
@@ -25,13 +26,14 @@ def all_reduce(_: argparse.Namespace) -> None:
     if unfit:
         raise SystemExit(f"DeepSpeed cannot run: {unfit}")
     group = Collectives(comm, "tp:0")
+    as_inductor_calls_it = torch.ops.closeranks_vllm.all_reduce_.default.kernel
     rows = []
     for count in HIDDEN_SIZES:
         trial = Trial(Case("all_reduce", "float32", count), comm.rank, comm.size, as_tensors=True)
         x = trial.input
         calls: dict[str, Call] = {
             "eager": functools.partial(group.all_reduce, x),
-            "compiled": functools.partial(torch.ops.closeranks_vllm.all_reduce_.default, x, "tp:0"),
+            "compiled": functools.partial(as_inductor_calls_it, x, "tp:0"),
             "DeepSpeed": functools.partial(torch.ops.deepspeed.inference_all_reduce_.default, x),
         }
         times = time_in_turn(comm, calls, trial)

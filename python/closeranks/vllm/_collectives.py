@@ -1,9 +1,11 @@
 """The collectives of a vLLM group, in a form that torch.compile can trace. No vLLM is needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.codegen import custom_extern_kernel_codegen as codegen
 
 from closeranks import Communicator
 
@@ -55,6 +57,17 @@ for _name, _schema, _kernel, _fake in (
     _library.impl(_name, _kernel, "CPU")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"closeranks_vllm::{_name}", _fake, lib=_library)
 _operators = torch.ops.closeranks_vllm
+
+
+def _write_direct_call(node: Any, write_line: Callable[[str], None]) -> None:
+    write_line(f"{node.python_kernel_name}.kernel({', '.join(node.codegen_args())})")
+
+
+# Inductor's code skips the dispatcher, whose way back to Python costs more than a small sum.
+_operators.all_reduce_.default.kernel = _all_reduce_
+codegen.CUSTOM_EXTERN_KERNEL_CODEGEN["torch.ops.closeranks_vllm.all_reduce_.default"] = (
+    codegen.CustomCodegen(python=_write_direct_call)
+)
 
 
 class Collectives:

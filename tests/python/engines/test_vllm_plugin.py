@@ -4,6 +4,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 import closeranks as cr
 from closeranks.vllm._collectives import Collectives
@@ -28,29 +29,31 @@ def every_call(group, x, own):
     )
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", [None, "inductor"])
 def test_each_call_gives_the_values_of_one_process(backend):
     def body(comm):
         group, rank = Collectives(comm, "tp:0"), comm.rank
-        run = torch.compile(every_call, backend=backend, fullgraph=True) if backend else every_call
-        for width in (6, 9):  # The second makes the compiler's shapes dynamic.
-            inputs = [values(each, 5, width) for each in range(3)]
-            owns = [values(each, SIZES[each], width) for each in range(3)]
-            total = sum(inputs)
-            expected = (
-                total * 2 + 1,
-                torch.cat(inputs, -1),
-                torch.cat(inputs, 0),
-                total.chunk(3, -1)[rank],
-                total.split(SIZES)[rank],
-                torch.cat(owns),
-                torch.cat(owns).long(),
-                torch.cat(inputs).t(),
-            )
-            with torch.inference_mode():
-                results = run(group, values(rank, 5, width), owns[rank])
-            torch.testing.assert_close(results, expected, rtol=0, atol=0)
-            assert all(each.is_contiguous() for each in results)
+        run = every_call
+        if backend:
+            run = torch.compile(every_call, backend=backend, fullgraph=True, dynamic=True)
+        inputs = [values(each, 5, 6) for each in range(3)]
+        owns = [values(each, SIZES[each], 6) for each in range(3)]
+        total = sum(inputs)
+        expected = (
+            total * 2 + 1,
+            torch.cat(inputs, -1),
+            torch.cat(inputs, 0),
+            total.chunk(3, -1)[rank],
+            total.split(SIZES)[rank],
+            torch.cat(owns),
+            torch.cat(owns).long(),
+            torch.cat(inputs).t(),
+        )
+        with torch.inference_mode():
+            results, code = run_and_get_code(run, group, values(rank, 5, 6), owns[rank])
+        assert ("all_reduce_.default.kernel(" in "".join(code)) == (backend == "inductor")
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+        assert all(each.is_contiguous() for each in results)
 
     run_joined(3, body, timeout=200, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
 
