@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from typing import Any
 
 import torch
 
@@ -26,14 +27,14 @@ def all_reduce(_: argparse.Namespace) -> None:
     if unfit:
         raise SystemExit(f"DeepSpeed cannot run: {unfit}")
     group = Collectives(comm, "tp:0")
-    as_inductor_calls_it = torch.ops.closeranks_vllm.all_reduce_.default.kernel
+    operator: Any = torch.ops.closeranks_vllm.all_reduce_.default
     rows = []
     for count in HIDDEN_SIZES:
         trial = Trial(Case("all_reduce", "float32", count), comm.rank, comm.size, as_tensors=True)
         x = trial.input
         calls: dict[str, Call] = {
             "eager": functools.partial(group.all_reduce, x),
-            "compiled": functools.partial(as_inductor_calls_it, x, "tp:0"),
+            "compiled": functools.partial(operator.kernel, x, "tp:0"),
             "DeepSpeed": functools.partial(torch.ops.deepspeed.inference_all_reduce_.default, x),
         }
         times = time_in_turn(comm, calls, trial)
