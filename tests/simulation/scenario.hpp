@@ -23,7 +23,7 @@ struct Fault {
     sever,         ///< Both ends give up the link, as for a fault of their own.
     reset,
     reject,      ///< A firewall resets all that goes from the victims to the others.
-    close_idle,  ///< A proxy closes the liveness connections.
+    close_idle,  ///< A proxy closes the liveness connections, and may reset the others.
     dawdle,      ///< The program is late, but the membership protocol answers.
     abstain,
     close,

@@ -323,6 +323,7 @@ void World::disturb_link(const Fault& fault, int victim, int other) {
       if (random.one_in(2)) link_end.reset(Purpose::liveness, random.one_in(2));
     } else if (fault.kind == Kind::close_idle && first) {
       link_end.close_liveness();
+      if (alive && random.one_in(2)) link_end.reset(Purpose::data, true);
     }
     // A firewall that comes up may also reset the connections that it finds.
     if (fault.kind == Kind::reject && alive && random.one_in(3))
