@@ -64,12 +64,15 @@ void stream_both(Copy first, Copy second, std::size_t bytes) {
   for (const auto& [to, from] : {first, second}) copy_bytes(to, from, bytes);
 }
 
-void copy_and_stream(std::byte* to, std::byte* streamed, const std::byte* from, std::size_t bytes) {
+void copy_twice(std::byte* first, std::byte* second, const std::byte* from, std::size_t bytes,
+                [[maybe_unused]] bool streams) {
 #ifdef __x86_64__
-  if (can_copy_in_lines(bytes))
-    return copy_in_lines<false, true>({Copy{to, from}, Copy{streamed, from}}, bytes);
+  if (can_copy_in_lines(bytes)) {
+    const auto copy = streams ? copy_in_lines<false, true> : copy_in_lines<false, false>;
+    return copy({Copy{first, from}, Copy{second, from}}, bytes);
+  }
 #endif
-  for (std::byte* target : {to, streamed}) copy_bytes(target, from, bytes);
+  for (std::byte* target : {first, second}) copy_bytes(target, from, bytes);
 }
 
 void copy_in_vectors(void* to, const void* from, std::size_t bytes) {

@@ -20,8 +20,9 @@ struct Copy {
 /// the waits for their memory overlap.
 void stream_both(Copy first, Copy second, std::size_t bytes);
 
-/// Copies to two targets in one pass, and to the second as stream_bytes() does.
-void copy_and_stream(std::byte* to, std::byte* streamed, const std::byte* from, std::size_t bytes);
+/// Copies to two targets in one pass. If `streams`, it writes the second as stream_bytes() does.
+void copy_twice(std::byte* first, std::byte* second, const std::byte* from, std::size_t bytes,
+                bool streams);
 
 /// memcpy for data. Above 2 KiB glibc uses `rep movsb`, which on AMD's Zen 3 is twenty times slower
 /// when the target lies just past the source within a page.

@@ -36,11 +36,12 @@ inline void store_piece(std::byte* to, std::size_t bytes, std::uint64_t piece) {
   }
 }
 
-/// Copies kBytes to an address that is aligned to them or to 16, past the caches if possible.
+/// Copies kBytes to an address that is aligned to them or to 16.
 template <std::size_t kBytes>
-[[gnu::always_inline]] inline void stream_group(std::byte* to, const std::byte* from) {
+[[gnu::always_inline]] inline void save_group(std::byte* to, const std::byte* from,
+                                              [[maybe_unused]] bool streams) {
 #ifdef __x86_64__
-  if constexpr (kBytes % sizeof(__m128i) == 0) {
+  if (kBytes % sizeof(__m128i) == 0 && streams) {
     for (std::size_t at = 0; at < kBytes; at += sizeof(__m128i)) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
@@ -113,11 +114,12 @@ class FusedSum {
     std::byte* const output = args.output;
     std::byte* const copy = args.copy;
     std::byte* const saved = args.saved;
+    const bool streams = args.streams_saved;
 
     for (std::size_t offset = 0; offset < bytes; offset += sizeof(Packed)) {
       const Result result = finish(sum_tree<kSources>(sources, offset), kSources, average);
       if (saved != nullptr)
-        stream_group<sizeof(Result)>(saved + in_output(offset), output + in_output(offset));
+        save_group<sizeof(Result)>(saved + in_output(offset), output + in_output(offset), streams);
       store(output + in_output(offset), result);
       if (copy != nullptr) store(copy + in_output(offset), result);
     }

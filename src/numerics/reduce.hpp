@@ -17,9 +17,9 @@ struct ReduceArgs {
   std::byte* output;
   std::byte* copy;        ///< If not null, gets the result too, in the same pass.
   const double* factors;  ///< One per source; only Op::premul_sum reads them.
-  /// If not null, gets what `output` held, in the same pass and past the caches. Aligned to 16
-  /// bytes.
+  /// If not null, gets what `output` held, in the same pass. Aligned to 16 bytes.
   std::byte* saved = nullptr;
+  bool streams_saved = false;  ///< Whether `saved` is written past the caches.
 };
 
 /// Combines the sources element by element in the fixed pairwise tree. The bits depend on neither

@@ -23,19 +23,22 @@ TEST(StreamBytes, CopiesJustItsRangeAtEveryAlignment) {
   }
 }
 
-TEST(CopyAndStream, FillsBothTargetsWhateverTheirAlignments) {
+TEST(CopyTwice, FillsBothTargetsWhateverTheirAlignments) {
   std::vector<std::byte> source(1000);
   for (std::size_t at = 0; at < source.size(); ++at)
     source[at] = static_cast<std::byte>(at % 251 + 1);
   for (std::size_t offset = 0; offset < 70; ++offset) {
     for (const std::size_t bytes : {0, 127, 128, 129, 333}) {
-      std::vector<std::byte> copied(source.size());
-      std::vector<std::byte> expected = copied;
+      std::vector<std::byte> expected(source.size());
       const std::size_t second = 500 + offset * 7 % 64;
       for (const std::size_t target : {offset, second})
         std::copy_n(source.data() + 3, bytes, expected.data() + target);
-      copy_and_stream(copied.data() + offset, copied.data() + second, source.data() + 3, bytes);
-      ASSERT_TRUE(copied == expected) << bytes << " bytes at " << offset << " and " << second;
+      for (const bool streams : {false, true}) {
+        std::vector<std::byte> copied(source.size());
+        copy_twice(copied.data() + offset, copied.data() + second, source.data() + 3, bytes,
+                   streams);
+        ASSERT_TRUE(copied == expected) << bytes << " bytes at " << offset << " and " << second;
+      }
     }
   }
 }

@@ -12,6 +12,7 @@ namespace closeranks::internal {
 void CopyEngine::begin(std::size_t input_bytes, std::size_t output_bytes, bool in_place,
                        bool blocking) {
   streams_ = !in_place && output_bytes >= stream_from_;
+  streams_saved_ = input_bytes >= stream_from_;
   const bool large = std::max(input_bytes, output_bytes) >= tuning::kSmallestCallForThreads;
   threads_ = large && blocking ? idle_threads_ : 1;
 }
@@ -27,7 +28,8 @@ void CopyEngine::stage_and_save(const Region& input, std::size_t offset, std::si
                                 std::byte* slot, std::byte* saved) const {
   if (bytes == 0) return;
   const auto copy = [&](std::size_t start, std::size_t part) {
-    copy_and_stream(slot + start, saved + offset + start, input.at(offset + start), part);
+    copy_twice(slot + start, saved + offset + start, input.at(offset + start), part,
+               streams_saved_);
   };
   threads_ == 1 ? copy(0, bytes) : ThreadPool::share(threads_, bytes, copy);
 }
@@ -72,7 +74,7 @@ void CopyEngine::reduce(ReduceKernel kernel, const ReduceArgs& args, std::size_t
     for (int rank = 0; rank < args.source_count; ++rank) sources[rank] = args.sources[rank] + start;
     kernel({sources.data(), args.source_count, part / item_size, args.output + start,
             args.copy == nullptr ? nullptr : args.copy + start, args.factors,
-            args.saved == nullptr ? nullptr : args.saved + start});
+            args.saved == nullptr ? nullptr : args.saved + start, args.streams_saved});
   });
 }
 

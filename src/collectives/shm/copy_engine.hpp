@@ -24,6 +24,8 @@ class CopyEngine {
 
   /// Whether results should go through a slot, so that deliver() can stream them.
   bool streams() const { return streams_; }
+  /// Whether an elastic call's copy of its input is too large for the cache.
+  bool streams_saved() const { return streams_saved_; }
 
   /// Stages the contiguous pieces of a broadcast.
   AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
@@ -57,6 +59,7 @@ class CopyEngine {
   int idle_threads_ = 1;
   int threads_ = 1;
   bool streams_ = false;
+  bool streams_saved_ = false;
   AdaptiveCopy adaptive_copy_;
 };
 

@@ -53,7 +53,8 @@ void reduce_shard(CollectiveContext& context, Operands& operands, const Shard& s
       context.validated().kernel,
       {sources, context.size(), shard.bytes / item_size,
        direct ? shard.output->at(shard.offset) : dense, direct ? copy : nullptr,
-       operands.factors.data(), shard.saved == nullptr ? nullptr : shard.saved + shard.offset},
+       operands.factors.data(), shard.saved == nullptr ? nullptr : shard.saved + shard.offset,
+       copy_engine.streams_saved()},
       item_size);
   if (shard.output != nullptr && !direct)
     copy_engine.deliver(*shard.output, shard.offset, shard.bytes, dense);

@@ -450,15 +450,17 @@ def test_ranks_cannot_meet_twice_under_one_name():
     run_joined(2, body)
 
 
+# On any CPU, the copy of 1 MiB is written to the cache, and that of 65 MiB past it.
+@pytest.mark.parametrize("mebibytes", [1, 65])
 @pytest.mark.parametrize(
     ("size", "dtype", "op", "threads"),
     [(2, "f4", "sum", "1"), (3, "f2", "avg", "1"), (3, "i2", "max", "1"), (2, "f8", "sum", "2")],
 )
-def test_a_large_call_that_fails_halfway_gives_its_input_back(size, dtype, op, threads):
-    count = 9 * 2**20 // np.dtype(dtype).itemsize + 3
+def test_a_large_call_that_fails_halfway_gives_its_input_back(size, dtype, op, threads, mebibytes):
+    count = mebibytes * 2**20 // np.dtype(dtype).itemsize + 3
 
     def body(comm):
-        original = np.random.default_rng(comm.rank).integers(-999, 999, count).astype(dtype)
+        original = np.random.default_rng(comm.rank).integers(-999, 999, count, "i2").astype(dtype)
         x = original.copy()
         comm.barrier()
         if comm.rank == size - 1:
