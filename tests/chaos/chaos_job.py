@@ -13,7 +13,7 @@ from pathlib import Path
 
 import closeranks as cr
 from chaos_calls import bytes_in_epoch
-from chaos_rank import ACTIVITIES, Rank, SharedState
+from chaos_rank import ACTIVITIES, Rank, SharedState, count_shared_mappings
 from clusters import new_cluster
 from ranks import FORK
 
@@ -22,6 +22,11 @@ TIME_LIMIT = 20
 # on each epoch and member that it has seen.
 SLACK = {"descriptors": 2, "threads": 0, "shared mappings": 0, "heap bytes": 4 << 20}
 SAMPLES = 3
+# For a while, a dial to a lost rank holds sockets, and a UCX transfer to one holds two rings.
+RELEASED_LATE = {
+    "descriptors": lambda pid: len(os.listdir(f"/proc/{pid}/fd")),
+    "shared mappings": count_shared_mappings,
+}
 
 
 class Stuck(Exception):
@@ -214,17 +219,17 @@ class Job(contextlib.ExitStack):
         for name, slack in SLACK.items():
             series = [sample[name] for sample in samples]
             before, after = statistics.median_high(series[:SAMPLES]), min(series[-SAMPLES:])
-            if name == "descriptors" and after - before > slack:
-                after = self._await_descriptors(survivor, before + slack)
+            if name in RELEASED_LATE and after - before > slack:
+                after = self._await_release(survivor, RELEASED_LATE[name], before + slack)
             growth = after - before
             self.tally[f"growth of {name} on those ranks"] += growth
             if growth > slack:
                 self._take_defect(survivor, "leak", f"{name}: {series}")
 
-    def _await_descriptors(self, rank, most):
-        """Returns how many it has. A dial to a lost rank holds sockets for a while."""
+    def _await_release(self, rank, count_of, most):
+        """Returns how many the rank has."""
         deadline = time.monotonic() + 8
-        while (count := len(os.listdir(f"/proc/{rank.process.pid}/fd"))) > most:
+        while (count := count_of(rank.process.pid)) > most:
             if time.monotonic() > deadline:
                 break
             self.listen(0.05)

@@ -39,6 +39,10 @@ class _HeapInfo(ctypes.Structure):
     _fields_ = [("fields", ctypes.c_size_t * 10)]
 
 
+def count_shared_mappings(pid):
+    return Path(f"/proc/{pid}/maps").read_text().count(" rw-s ")
+
+
 def resources():
     gc.collect()
     _LIBC.mallinfo2.restype = _HeapInfo
@@ -48,7 +52,7 @@ def resources():
     return {
         "descriptors": len(os.listdir("/proc/self/fd")) - 1,  # One is the listing's own.
         "threads": len(os.listdir("/proc/self/task")),
-        "shared mappings": Path("/proc/self/maps").read_text().count(" rw-s "),
+        "shared mappings": count_shared_mappings(os.getpid()),
         "heap bytes": mapped + in_use,
         "resident bytes": 1024 * int(status.partition("RssAnon:")[2].split()[0]),
     }
