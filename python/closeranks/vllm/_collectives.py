@@ -17,29 +17,20 @@ def _all_reduce_(x: Tensor, group: str) -> None:
     _communicators[group].all_reduce(x, out=x)
 
 
-def _all_gather(x: Tensor, dim: int, splits: Sequence[int], group: str) -> Tensor:
-    out = _gathered_like(x, dim, splits, group)
+def _all_gather(x: Tensor, dim: int, extent: int, splits: Sequence[int], group: str) -> Tensor:
+    out = _empty_with_extent(x, dim, extent)
     _communicators[group].all_gather(x, dim, splits=splits, out=out)
     return out
 
 
-def _reduce_scatter(x: Tensor, dim: int, splits: Sequence[int], group: str) -> Tensor:
-    out = _scattered_like(x, dim, splits, group)
+def _reduce_scatter(x: Tensor, dim: int, extent: int, splits: Sequence[int], group: str) -> Tensor:
+    out = _empty_with_extent(x, dim, extent)
     _communicators[group].reduce_scatter(x, dim=dim, splits=splits, out=out)
     return out
 
 
-def _gathered_like(x: Tensor, dim: int, splits: Sequence[int], _group: str) -> Tensor:
-    return _empty_with_extent(x, dim, sum(splits))
-
-
-def _scattered_like(x: Tensor, dim: int, splits: Sequence[int], group: str) -> Tensor:
-    rank = _communicators[group].rank
-    # The collective refuses a list of the wrong length, and tells the peers.
-    return _empty_with_extent(x, dim, splits[rank] if rank < len(splits) else 0)
-
-
-def _empty_with_extent(x: Tensor, dim: int, extent: int) -> Tensor:
+# Ranks share the cache of compiled graphs, so an output's shape must follow from the arguments.
+def _empty_with_extent(x: Tensor, dim: int, extent: int, *_: object) -> Tensor:
     shape = list(x.shape)
     shape[dim] = extent
     return x.new_empty(shape)
@@ -47,11 +38,11 @@ def _empty_with_extent(x: Tensor, dim: int, extent: int) -> Tensor:
 
 # torch.library.custom_op would add several times the cost of a small call.
 _library = torch.library.Library("closeranks_vllm", "DEF")  # type: ignore[no-untyped-call]
-_PIECES = "(Tensor x, int dim, SymInt[] splits, str group) -> Tensor"
+_PIECES = "(Tensor x, int dim, SymInt extent, SymInt[] splits, str group) -> Tensor"
 for _name, _schema, _kernel, _fake in (
     ("all_reduce_", "(Tensor(a!) x, str group) -> ()", _all_reduce_, lambda *_: None),
-    ("all_gather", _PIECES, _all_gather, _gathered_like),
-    ("reduce_scatter", _PIECES, _reduce_scatter, _scattered_like),
+    ("all_gather", _PIECES, _all_gather, _empty_with_extent),
+    ("reduce_scatter", _PIECES, _reduce_scatter, _empty_with_extent),
 ):
     _library.define(_name + _schema)  # type: ignore[no-untyped-call]
     _library.impl(_name, _kernel, "CPU")  # type: ignore[no-untyped-call]
@@ -75,7 +66,7 @@ class Collectives:
 
     def __init__(self, comm: Communicator, unique_name: str) -> None:
         self._comm = _communicators[unique_name] = comm
-        self._name, self._size = unique_name, comm.size
+        self._name, self._rank, self._size = unique_name, comm.rank, comm.size
 
     def destroy(self) -> None:
         _communicators.pop(self._name, None)
@@ -99,7 +90,7 @@ class Collectives:
 
     def _all_gather(self, x: Tensor, dim: int, sizes: list[int] | None) -> Tensor:
         splits = [x.shape[dim]] * self._size if sizes is None else sizes
-        gathered: Tensor = _operators.all_gather(x, dim, splits, self._name)
+        gathered: Tensor = _operators.all_gather(x, dim, sum(splits), splits, self._name)
         return gathered
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
@@ -109,5 +100,7 @@ class Collectives:
         self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None
     ) -> Tensor:
         splits = [input_.shape[dim] // self._size] * self._size if sizes is None else sizes
-        piece: Tensor = _operators.reduce_scatter(input_, dim, splits, self._name)
+        # The collective refuses a list of the wrong length, and tells the peers.
+        extent = splits[self._rank] if self._rank < len(splits) else 0
+        piece: Tensor = _operators.reduce_scatter(input_, dim, extent, splits, self._name)
         return piece
