@@ -129,8 +129,9 @@ void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) con
 
   std::optional<Fault> fault;
   const bool in_time = sleep_until(waiter, [&] {
+    const bool caught_up = *delivered;
     std::vector<int> lost = absent;
-    std::erase_if(lost, [&](int rank) { return !*delivered || !group.lost(rank); });
+    std::erase_if(lost, [&](int rank) { return !caught_up || !group.lost(rank); });
     for (const auto& [sender, payload] : inbox->take_all()) {
       if (!payload.empty() && !fault) fault = decode_fault(payload);
       std::erase_if(absent, [&, from = sender](int rank) { return processes[rank] == from; });
@@ -140,7 +141,7 @@ void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) con
       fault = {Fault::Kind::lost, group.ids_of(lost),
                concat("barrier failed: the job has lost ", name_ranks(group.ids_of(lost)))};
     }
-    return absent.empty() || fault || parent_.closed();
+    return (caught_up && absent.empty()) || fault || parent_.closed();
   });
   parent_.require_open();
   if (!in_time) {
