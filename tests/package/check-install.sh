@@ -31,7 +31,7 @@ esac
 run() { timeout 600 env PATH="$path" "$@"; }
 run python "$root/tests/package/inspect_install.py"
 run closeranks --help | grep -q 'closeranks run -n'
-run closeranks bench --max-size 4K
+timeout 120 env PATH="$path" closeranks bench --max-size 4K
 
 run "$uv" pip install --quiet --constraint "$root/requirements/newest.txt" 'closeranks[torch]'
 cp "$root/tests/package/torch_job.py" .
