@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from closeranks import _native
 from closeranks.cli import paths, processes, status, trace
@@ -27,13 +28,20 @@ examples:
 """
 
 
+class _Parser(argparse.ArgumentParser):
+    """argparse makes each command's parser of this class too."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(
+            formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options
+        )
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="closeranks",
         description="Collective communication for tensor- and expert-parallel models.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"closeranks {_native.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
