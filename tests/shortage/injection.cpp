@@ -75,7 +75,8 @@ void release(void* block) noexcept {
 }  // namespace
 
 void arm_shortage(Shortage shortage, long n) {
-  const rlimit limit{kDescriptorLimit, kDescriptorLimit + 2};  // The last two are for pipe().
+  // The upper half is for pipe(), which every thread may call at once.
+  const rlimit limit{kDescriptorLimit, 2UL * kDescriptorLimit};
   setrlimit(RLIMIT_NOFILE, &limit);
   armed_shortage = shortage;
   requests_left = n;
