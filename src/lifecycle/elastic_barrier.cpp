@@ -100,6 +100,10 @@ std::shared_ptr<CommunicatorImpl> BarrierSubgroups::find_or_form(const Group& gr
     ControlThread::get().close(group.id);
     throw;
   } catch (...) {
+    const std::vector<int> self = group.ids_of({group.rank});
+    ControlThread::get().announce(
+        group, {Fault::Kind::other, self,
+                concat(name_ranks(self), " ", describe_current_failure("barrier"))});
     subgroup.error =
         std::make_exception_ptr(Error("the first barrier with this table was interrupted"));
     ControlThread::get().close(group.id);
@@ -108,7 +112,8 @@ std::shared_ptr<CommunicatorImpl> BarrierSubgroups::find_or_form(const Group& gr
 }
 
 // Creating the communicator would show only whether a host's leader is missing. An empty OOB
-// message says "here", and any other says why the sender has given up.
+// message says "here". A rank that gives up announces its fault, which also reaches those who have
+// passed this barrier meanwhile.
 void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) const {
   const auto inbox = OobQueue::open(group.id);
   std::vector<ProcessId> processes;
@@ -119,29 +124,20 @@ void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) con
   }
   ControlThread::get().send(processes, group.id, {});
 
-  // A rank may have given up and left already. Its reason is then among the OOB messages that came
-  // early.
-  const auto delivered = std::make_shared<std::atomic<bool>>(false);
-  ControlThread::get().post_to_protocol([delivered](MembershipProtocol& /*protocol*/) {
-    *delivered = true;
-    Endpoint::get().doorbell().ring(kCallers);
-  });
-
   std::optional<Fault> fault;
   const bool in_time = sleep_until(waiter, [&] {
-    const bool caught_up = *delivered;
-    std::vector<int> lost = absent;
-    std::erase_if(lost, [&](int rank) { return !caught_up || !group.lost(rank); });
-    for (const auto& [sender, payload] : inbox->take_all()) {
-      if (!payload.empty() && !fault) fault = decode_fault(payload);
-      std::erase_if(absent, [&, from = sender](int rank) { return processes[rank] == from; });
+    for (const auto& message : inbox->take_all()) {
+      std::erase_if(absent, [&](int rank) { return processes[rank] == message.first; });
     }
+    std::vector<int> lost = absent;
+    std::erase_if(lost, [&](int rank) { return !group.lost(rank); });
+    fault = ControlThread::get().announced(group.id);
     if (!fault && parent_.interrupted()) fault = parent_.error_state().fault();
     if (!fault && !lost.empty()) {
       fault = {Fault::Kind::lost, group.ids_of(lost),
                concat("barrier failed: the job has lost ", name_ranks(group.ids_of(lost)))};
     }
-    return (caught_up && absent.empty()) || fault || parent_.closed();
+    return absent.empty() || fault || parent_.closed();
   });
   parent_.require_open();
   if (!in_time) {
@@ -150,7 +146,7 @@ void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) con
                     name_ranks(group.ids_of(absent)), " to call it with the same elastic_info")};
   }
   if (!fault) return;
-  ControlThread::get().send(processes, group.id, encode_fault(*fault));
+  ControlThread::get().announce(group, *fault);
   std::rethrow_exception(error_for(*fault, "this table works again only after shrink()"));
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 import closeranks as cr
 from clusters import layout
-from ranks import FORK, run_joined
+from ranks import FOREVER, FORK, run_joined
 
 ELASTIC = {"CLOSERANKS_ELASTIC": "1"}
 # Eight ranks, two of them for shared experts, and twelve experts; rank 3 is lost.
@@ -139,6 +139,27 @@ def test_a_timeout_names_all_who_are_missing_and_breaks_only_that_table(calls_be
         return named
 
     assert run_joined(5, body, env=ELASTIC) == [None, None, [0, 3], None, [0, 3]]
+
+
+@pytest.mark.parametrize("hosts", ["a", "abc"])
+@pytest.mark.parametrize("quitter", [0, 2])
+def test_a_rank_that_is_interrupted_in_a_tables_first_barrier_tells_the_others(quitter, hosts):
+    def body(comm):
+        table = comm.elastic_info()
+        if comm.rank == quitter:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            with pytest.raises(KeyboardInterrupt):
+                comm.barrier(elastic_info=table)
+        comm.barrier()
+        if comm.rank != quitter:
+            with pytest.raises(cr.Error, match=f"rank {quitter} was interrupted") as caught:
+                comm.barrier(timeout=FOREVER, elastic_info=table)
+            assert caught.value.members == [quitter]
+        comm.barrier()
+
+    with layout(hosts):
+        run_joined(3, body, env=ELASTIC)
 
 
 def test_tables_that_differ_time_out():
