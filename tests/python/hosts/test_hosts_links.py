@@ -11,6 +11,7 @@ import pytest
 
 import closeranks as cr
 from clusters import layout, new_cluster
+from launching import wait_until
 from network_faults import DROP, RESET, firewall, reset_connections
 from ranks import FORK, placed_on, run_joined
 
@@ -132,15 +133,16 @@ def test_many_dead_ends_do_not_use_up_the_heartbeat(tmp_path):
             assert run_joined(2, lambda comm: comm.all_reduce(np.ones(1)).item()) == [2, 2]
 
 
+def keeps_two_connections_alive(host):
+    sockets = host.run("ss -Htno state established").splitlines()
+    return len(sockets) == 2 and all("keepalive" in line for line in sockets)
+
+
 def test_both_connections_of_an_idle_link_are_kept_alive(tmp_path):
     def body(comm):
         comm.barrier()
-        deadline = time.monotonic() + 10
-        while time.monotonic() < deadline:
-            sockets = hosts[comm.rank].run("ss -Htno state established").splitlines()
-            if len(sockets) == 2 and all("keepalive" in line for line in sockets):
-                return comm.barrier()
-        raise AssertionError(sockets)
+        wait_until(lambda: keeps_two_connections_alive(hosts[comm.rank]))
+        comm.barrier()
 
     with layout("ab") as hosts:
         run_joined(2, body, env={"CLOSERANKS_STORE": tmp_path.as_uri()})
@@ -153,6 +155,8 @@ def test_a_death_is_known_without_heartbeats_after_the_link_has_resumed():
         comm.barrier()
         comm.barrier()
         if comm.rank == 1:
+            # Data may flow again before the liveness connection is back.
+            wait_until(lambda: all(map(keeps_two_connections_alive, hosts)))
             os._exit(0)
         with pytest.raises(cr.RankFailure, match="rank 1 died"):
             comm.barrier()
