@@ -49,7 +49,7 @@ class Lifetime {
     if (--shares_ == 0) Mailbox::get().doorbell().ring(kCallers);
   }
 
-  void await_stop() {
+  bool await_stop() {
     const auto ready = [this] {
       return shares_ != 0 || state_ == State::stopped || state_ == State::agreeing;
     };
@@ -59,6 +59,7 @@ class Lifetime {
       check_interrupt();
       lock.lock();
     }
+    return state_ == State::stopped;
   }
 
  private:
@@ -122,10 +123,10 @@ Services::~Services() {
 }
 
 // A broken communicator has no last bytes that are worth outlasting an outage for.
-void Services::await_stop(bool broken) {
+bool Services::await_stop(bool broken) {
   Network::hurry(broken);
   try {
-    per_process<Lifetime>().await_stop();
+    return per_process<Lifetime>().await_stop();
   } catch (...) {
     Network::hurry(true);
     throw;

@@ -18,7 +18,8 @@ class Services {
   ~Services();
 
   /// Waits for a stop that is due and need not wait for other ranks. Not for a service's thread.
-  static void await_stop(bool broken);
+  /// False if the services still run.
+  static bool await_stop(bool broken);
 
  private:
   ForkGuard fork_guard_;

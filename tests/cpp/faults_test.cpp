@@ -202,7 +202,6 @@ TEST(Faults, ACallThatHasNoAlgorithmRaisesOnAllRanks) {
     expect_error<Error>("no algorithm for a wire format", [&] {
       impl->run({.collective = internal::Collective::barrier, .wire = Wire::int8}, Mode::blocking);
     });
-    // Or the progress thread may drop the last reference, and the threads stop during the exit.
     impl->close();
   });
 }

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 
 #include "base/system.hpp"
 #include "lifecycle/services.hpp"
@@ -28,8 +29,9 @@ constexpr unsigned kSecondsPerJob = 100;
   } catch (const std::exception& error) {
     ADD_FAILURE() << "rank " << rank << " threw: " << error.what();
   }
-  // After a failed init the threads stop in the background, and an exit would leave one unjoined.
-  internal::Services::await_stop(false);
+  // An exit while the threads stop would leave one unjoined, so they stop before it or not at all.
+  std::optional<internal::Services> share;
+  if (!internal::Services::await_stop(false)) share.emplace();
   // Not _exit: the sanitizers report leaks and races as the process exits.
   std::exit(::testing::Test::HasFailure() ? 1 : 0);
 }
