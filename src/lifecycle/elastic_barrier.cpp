@@ -15,6 +15,18 @@
 namespace closeranks::internal {
 namespace {
 
+constexpr const char* kUntilShrink = "this table works again only after shrink()";
+
+/// For the exception that is being handled. A fault that was announced earlier stands.
+Fault give_up(const Group& group) {
+  const std::vector<int> self = group.ids_of({group.rank});
+  Fault fault{Fault::Kind::other, self,
+              concat(name_ranks(self), " ", describe_current_failure("barrier"))};
+  ControlThread::get().announce(group, fault);
+  ControlThread::get().close(group.id);
+  return fault;
+}
+
 Group group_of(const ElasticTable& table, const Group& whole) {
   std::uint64_t name = mix(mix(whole.id.communicator, whole.id.epoch), table.shared_ranks);
   name = mix(name, table.experts);
@@ -96,17 +108,11 @@ std::shared_ptr<CommunicatorImpl> BarrierSubgroups::find_or_form(const Group& gr
     parent_.add_child(impl);
     return subgroup.impl = std::move(impl);
   } catch (const Error&) {
+    give_up(group);
     subgroup.error = std::current_exception();
-    ControlThread::get().close(group.id);
     throw;
   } catch (...) {
-    const std::vector<int> self = group.ids_of({group.rank});
-    ControlThread::get().announce(
-        group, {Fault::Kind::other, self,
-                concat(name_ranks(self), " ", describe_current_failure("barrier"))});
-    subgroup.error =
-        std::make_exception_ptr(Error("the first barrier with this table was interrupted"));
-    ControlThread::get().close(group.id);
+    subgroup.error = error_for(give_up(group), kUntilShrink);
     throw;
   }
 }
@@ -147,7 +153,7 @@ void BarrierSubgroups::oob_barrier(const Group& group, const Waiter& waiter) con
   }
   if (!fault) return;
   ControlThread::get().announce(group, *fault);
-  std::rethrow_exception(error_for(*fault, "this table works again only after shrink()"));
+  std::rethrow_exception(error_for(*fault, kUntilShrink));
 }
 
 Work elastic_barrier(CommunicatorImpl& parent, std::span<const std::int32_t> entries,

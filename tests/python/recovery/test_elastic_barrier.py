@@ -152,14 +152,32 @@ def test_a_rank_that_is_interrupted_in_a_tables_first_barrier_tells_the_others(q
             with pytest.raises(KeyboardInterrupt):
                 comm.barrier(elastic_info=table)
         comm.barrier()
-        if comm.rank != quitter:
-            with pytest.raises(cr.Error, match=f"rank {quitter} was interrupted") as caught:
-                comm.barrier(timeout=FOREVER, elastic_info=table)
-            assert caught.value.members == [quitter]
+        with pytest.raises(cr.Error, match=f"rank {quitter} was interrupted") as caught:
+            comm.barrier(timeout=FOREVER, elastic_info=table)
+        assert caught.value.members == [quitter]
         comm.barrier()
 
     with layout(hosts):
         run_joined(3, body, env=ELASTIC)
+
+
+@pytest.mark.parametrize("quitter", [0, 2])
+def test_a_rank_that_closes_in_a_tables_first_barrier_tells_the_others(quitter):
+    def body(world):
+        comm = world.split(0)
+        table = comm.elastic_info()
+        if world.rank == quitter:
+            signal.signal(signal.SIGALRM, lambda *_: comm.close())
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            with pytest.raises(cr.Error, match="is closed"):
+                comm.barrier(elastic_info=table)
+        world.barrier()
+        if world.rank != quitter:
+            with pytest.raises(cr.Error, match=f"rank {quitter} failed .* is closed"):
+                comm.barrier(timeout=FOREVER, elastic_info=table)
+        world.barrier()
+
+    run_joined(3, body)
 
 
 def test_tables_that_differ_time_out():
