@@ -9,7 +9,7 @@ import pytest
 
 import closeranks as cr
 from clusters import layout
-from ranks import FOREVER, FORK, run_joined
+from ranks import FOREVER, FORK, interrupt_once_asleep, run_joined
 
 ELASTIC = {"CLOSERANKS_ELASTIC": "1"}
 # Eight ranks, two of them for shared experts, and twelve experts; rank 3 is lost.
@@ -147,8 +147,8 @@ def test_a_rank_that_is_interrupted_in_a_tables_first_barrier_tells_the_others(q
     def body(comm):
         table = comm.elastic_info()
         if comm.rank == quitter:
-            signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            interrupt_once_asleep()
             with pytest.raises(KeyboardInterrupt):
                 comm.barrier(elastic_info=table)
         comm.barrier()
@@ -167,8 +167,8 @@ def test_a_rank_that_closes_in_a_tables_first_barrier_tells_the_others(quitter):
         comm = world.split(0)
         table = comm.elastic_info()
         if world.rank == quitter:
-            signal.signal(signal.SIGALRM, lambda *_: comm.close())
-            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            signal.signal(signal.SIGINT, lambda *_: comm.close())
+            interrupt_once_asleep()
             with pytest.raises(cr.Error, match="is closed"):
                 comm.barrier(elastic_info=table)
         world.barrier()
