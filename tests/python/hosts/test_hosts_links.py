@@ -141,7 +141,7 @@ def keeps_two_connections_alive(host):
 def test_both_connections_of_an_idle_link_are_kept_alive(tmp_path):
     def body(comm):
         comm.barrier()
-        wait_until(lambda: keeps_two_connections_alive(hosts[comm.rank]))
+        wait_until(lambda: keeps_two_connections_alive(hosts[comm.rank]), limit=10)
         comm.barrier()
 
     with layout("ab") as hosts:

@@ -21,8 +21,8 @@ def say(*words): os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 """
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + LIMIT
+def wait_until(condition, limit=LIMIT):
+    deadline = time.monotonic() + limit
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
