@@ -233,7 +233,8 @@ bool CommunicatorImpl::wait(Request& request, Deadline give_up) {
 
 template <class Kind, class Start, class... Arguments>
 Work CommunicatorImpl::launch(Mode mode, Start&& start, Arguments&&... arguments) {
-  require_own_process();
+  // Not left to the queue: a closed communicator may have no memory reserve to end a request with.
+  require_open();
   const auto start_or_abort = [&](Kind& request) {
     try {
       start(request);
@@ -277,7 +278,7 @@ void CommunicatorImpl::sign_again(ValidatedCall& validated) {
 }
 
 Work CommunicatorImpl::run_batch(std::vector<Call> calls, Mode mode, Results results) {
-  require_own_process();
+  require_open();
   const ReserveScope reserve;
   std::vector<ValidatedCall> members;
   members.reserve(calls.size());
@@ -385,7 +386,7 @@ Timeout CommunicatorImpl::still_waiting(const Work& work, Seconds waited) {
 }
 
 void CommunicatorImpl::abort(const std::string& what) {
-  if (inherited()) return;
+  if (inherited() || closed()) return;
   const ReserveScope reserve(ReserveScope::WhenEmpty::wait);
   error_state_.report_own(what);
   fail_all();

@@ -91,7 +91,7 @@ void end_shortage() {
 bool disarm_shortage() {
   requests_left = 0;
   end_shortage();
-  return began;
+  return began.exchange(false);
 }
 
 std::size_t live_heap_bytes() { return heap_bytes; }

@@ -11,6 +11,7 @@
 #include <optional>
 #include <thread>
 
+#include "api/internal.hpp"
 #include "base/memory_reserve.hpp"
 #include "injection.hpp"
 #include "ranks.hpp"
@@ -220,6 +221,44 @@ TEST(FastPathCall, FinishesOncePublishedThoughNewCallsAreRefused) {
     check_sum(comm, 3, Mode::blocking);
     disarm_shortage();
     comm.close();
+  });
+}
+
+// The reserve goes with the last close, so a wait for memory after that would never end.
+TEST(ClosedCommunicator, NeverWaitsForMemory) {
+  using internal::CommHandle;
+  const std::vector<std::function<void(const CommHandle&, const Array&)>> calls{
+      [](const CommHandle& comm, const Array& /*array*/) { comm.abort("left"); },
+      [](const CommHandle& comm, const Array& array) { comm.send(array, 0, 0, Mode::blocking); },
+      [](const CommHandle& comm, const Array& array) { comm.recv(array, 0, 0, Mode::blocking); },
+      [](const CommHandle& comm, const Array& array) {
+        comm.run({internal::Collective::all_reduce, array, array}, Mode::async);
+      },
+      [](const CommHandle& comm, const Array& array) {
+        comm.run_batch({{internal::Collective::all_reduce, array, array}}, Mode::blocking);
+      }};
+  run_processes({2}, [&](int /*rank*/) {
+    alarm(kSecondsPerRun);
+    setenv("CLOSERANKS_TRANSPORT", "tcp", 1);
+    CommHandle comm = internal::join_job({kTimeout});
+    comm.close();
+    while (!internal::Services::await_stop(false)) std::this_thread::yield();
+    std::array<int, 1> value{};
+    const Array array(value);
+    for (const auto& call : calls) {
+      for (long n = 1, began = 1; began != 0; ++n) {
+        arm_shortage(Shortage::memory, n);
+        try {
+          call(comm, array);
+        } catch (const std::exception&) {
+          // Either that the communicator is closed, or that memory is short.
+        }
+        began = disarm_shortage();
+      }
+    }
+    arm_shortage(Shortage::memory, 1);
+    comm = {};
+    EXPECT_FALSE(disarm_shortage()) << "the destructor allocated";
   });
 }
 

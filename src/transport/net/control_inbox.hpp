@@ -70,10 +70,10 @@ class Groups {
     return std::exchange(with_news_, {});
   }
 
+  /// Allocates nothing for a group from before clear(), when the memory reserve may have gone.
   void retire(GroupId group) {
     const std::lock_guard lock(mutex_);
-    boxes_.erase(group);
-    retired_.insert(group);
+    if (boxes_.erase(group) != 0) retired_.insert(group);
   }
 
   void clear() {
