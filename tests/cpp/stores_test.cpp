@@ -147,6 +147,22 @@ TEST_F(Stores, DirectoryIgnoresAndRemovesWhatAKilledJobLeft) {
   EXPECT_TRUE(std::filesystem::is_empty(directory));
 }
 
+TEST_F(Stores, RetryWaitsForRank0ToOpenANewStore) {
+  const std::string job = concat(random_word());
+  for (const RendezvousAddress& place : {over_tcp(0).place, RendezvousAddress{}}) {
+    const Identity rank0{0, 2, job, place};
+    const Identity rank1{1, 2, job, place};
+    std::optional<SocketStore> server(std::in_place, rank0, waiter);
+    SocketStore(rank1, waiter).set("attempt", "first");
+    EXPECT_EQ(await(*server, "attempt"), "first");
+    expect_error<Timeout>("rank 0", [&] { const SocketStore retry(rank1, Waiter(Seconds(0.2))); });
+    server.emplace(rank0, waiter);
+    SocketStore retry(rank1, waiter);
+    retry.set("attempt", "second");
+    EXPECT_EQ(await(*server, "attempt"), "second");
+  }
+}
+
 TEST_F(Stores, PortIsFreeWhenInitReturns) {
   run_processes({3}, [&](int rank) {
     use("tcp");

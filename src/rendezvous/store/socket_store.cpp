@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 
+#include "base/hash.hpp"
 #include "base/settings.hpp"
 #include "base/socket/tcp.hpp"
 #include "base/socket/unix.hpp"
@@ -23,8 +25,14 @@ namespace {
 constexpr std::chrono::seconds kTimeForOwnThread{30};
 constexpr int kMillisecondsForServerToClose = 1000;
 constexpr std::chrono::seconds kTimeForOneReconnection{1};
-// Tells this store from that of a later init on the same port.
+// Tells this store from that of another init at the same address.
 constexpr const char* kStoreId = "store-id";
+
+/// The store of this process's previous init. Rank 0 may be slow to close that store, and a retry
+/// would find the entries of the failed attempt there.
+struct UsedStore {
+  std::atomic<std::uint64_t> id{0};
+};
 
 std::string socket_name(const std::string& job) {
   return concat("closeranks/job/", geteuid(), "/", public_name(job));
@@ -33,26 +41,31 @@ std::string socket_name(const std::string& job) {
 }  // namespace
 
 SocketStore::SocketStore(const Identity& identity, const Waiter& waiter)
-    : waiter_(waiter), job_(identity.job), session_(StoreSession::Role::client, job_) {
+    : waiter_(waiter),
+      job_(identity.job),
+      used_id_(per_process<UsedStore>().id),
+      session_(StoreSession::Role::client, job_) {
   if (identity.rank == 0) {
     socket_ = serve(identity.place);
     if (!handshake(socket_, Waiter(kTimeForOwnThread)))
       throw Error("init: the store did not start");
-    if (identity.place.kind == RendezvousAddress::Kind::tcp)
-      SocketStore::set(kStoreId, concat(random_word()));
+    SocketStore::set(kStoreId, concat(random_word()));
   } else if (identity.place.kind == RendezvousAddress::Kind::this_host) {
     socket_ = connect_on_this_host();
   } else {
     socket_ = connect_to_store(identity.place, waiter.timeout(),
-                               std::bind_front(&SocketStore::handshake, this));
+                               std::bind_front(&SocketStore::join, this));
     remote_ = identity.place;
     if (const auto reached = peer_address_of(socket_)) set_rendezvous_host(reached->text());
   }
 }
 
-// A retry must not reach the store of the attempt that has failed, which rank 0 is about to close.
+// A failure is sure to have reached rank 0 only once rank 0 closes the store.
 SocketStore::~SocketStore() {
-  if (server_ || ended() || !(failed_here_ || log_.find(kFailureKey))) return;
+  if (server_) return;
+  const bool failed = failed_here_ || log_.find(kFailureKey);
+  if (failed || !own_entries_.empty()) used_id_ = id_;
+  if (!failed || ended()) return;
   pollfd hang_up{socket_.get(), POLLRDHUP, 0};
   poll(&hang_up, 1, kMillisecondsForServerToClose);
 }
@@ -87,7 +100,7 @@ Fd SocketStore::connect_on_this_host() {
   const std::string name = socket_name(job_);
   do {
     Fd socket = dial(name, SOCK_STREAM).socket;
-    if (socket && handshake(socket, waiter_)) return socket;
+    if (socket && join(socket, waiter_)) return socket;
   } while (waiter_.pause());
   throw Timeout(concat("init timed out after ", waiter_.timeout().count(),
                        " s waiting for rank 0 on this host, with the same MASTER_PORT and "
@@ -148,19 +161,30 @@ void SocketStore::keep_connected() {
   }
 }
 
-/// The server replays its log, and takes this rank's entries again without harm.
-bool SocketStore::rejoin(const Fd& socket, const Waiter& waiter) {
-  const auto known = log_.find(kStoreId);
-  const EntryLog before = std::exchange(log_, {});
-  bool answered = handshake(socket, waiter);
-  while (answered && !log_.find(kStoreId)) {
+/// Starts the log afresh. Empty if no store answers.
+std::optional<std::uint64_t> SocketStore::ask_for_id(const Fd& socket, const Waiter& waiter) {
+  log_ = {};
+  for (bool answered = handshake(socket, waiter); answered;) {
+    if (const auto id = log_.find(kStoreId)) return hash_text(*id);
     answered = pull(socket) || (!ended() && waiter.await(socket.get(), POLLIN));
   }
-  if (answered && known.value_or(*log_.find(kStoreId)) == log_.find(kStoreId))
-    return send_all(socket, session_.wrap(own_entries_), waiter);
+  return std::nullopt;
+}
+
+bool SocketStore::join(const Fd& socket, const Waiter& waiter) {
+  const auto id = ask_for_id(socket, waiter);
+  id_ = id.value_or(0);
+  return id && id_ != used_id_;
+}
+
+/// The server replays its log, and takes this rank's entries again without harm.
+bool SocketStore::rejoin(const Fd& socket, const Waiter& waiter) {
+  const EntryLog before = log_;
+  const auto id = ask_for_id(socket, waiter);
+  if (id == id_) return send_all(socket, session_.wrap(own_entries_), waiter);
   log_ = before;
   hung_up_ = true;
-  return answered;  // With another store there, this init's is lost.
+  return id.has_value();  // With another store there, this init's is lost.
 }
 
 void SocketStore::set(const std::string& key, const std::string& value) {

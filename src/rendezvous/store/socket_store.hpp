@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -31,10 +33,14 @@ class SocketStore final : public Store {
   bool pull(const Fd& socket);
   bool ended() const { return hung_up_ || session_.failed(); }
   void note_breakage(std::string cause);
+  std::optional<std::uint64_t> ask_for_id(const Fd& socket, const Waiter& waiter);
+  bool join(const Fd& socket, const Waiter& waiter);
   bool rejoin(const Fd& socket, const Waiter& waiter);
 
   const Waiter& waiter_;
   std::string job_;
+  std::uint64_t id_ = 0;
+  std::atomic<std::uint64_t>& used_id_;
   std::optional<StoreServer> server_;
   Fd socket_;
   StoreSession session_;
