@@ -64,7 +64,14 @@ std::shared_ptr<CommunicatorImpl> form_first_epoch(Group group, const Waiter& wa
   if (parent == nullptr && group.members == group.origins) group.next_id = group.size();
   group.tree = parent != nullptr ? parent->group().tree : CommTree::found(group.id.communicator);
   auto impl = form(std::move(group), waiter, waiter.timeout(), isa, "init", parent);
-  await_all_ranks(*impl, waiter, "init");
+  try {
+    await_all_ranks(*impl, waiter, "init");
+  } catch (const Evicted&) {
+    // A lost quorum only means that the peers have gone, as they do after any failure in init.
+    const RecoveryState recovery = impl->error_state().membership().recovery();
+    if (recovery.decision || recovery.successor) throw;
+    std::rethrow_exception(error_for(impl->error_state().fault(), "the job has not started"));
+  }
   // The first barrier opens links, so a rank that is short of descriptors may fail in it after
   // others have passed. The second needs no new link, and keeps those from going on alone.
   if (!impl->group().elastic &&

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,6 +84,28 @@ def test_a_failure_of_one_rank_reaches_all_and_they_can_try_again():
         comm.close()
 
     run_ranks(3, body)
+
+
+def test_a_rank_that_is_left_alone_in_init_is_not_evicted():
+    host = Host(3)
+
+    def body(rank):
+        os.environ.update(CLOSERANKS_TRANSPORT="tcp", CLOSERANKS_HEARTBEAT="1")
+        gather = host.all_gather_of(rank)
+        rounds = itertools.count(1)
+
+        def all_gather(data):
+            entries = gather(data)
+            if next(rounds) == 2 and rank != 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return entries
+
+        with pytest.raises(cr.RankFailure, match="init failed: rank") as failure:
+            cr.init(rank=rank, size=3, all_gather=all_gather, elastic=True)
+        assert failure.value.members
+        assert 2 not in failure.value.members
+
+    run_ranks(3, body, may_die={0, 1})
 
 
 def test_neighbours_with_different_secrets_are_told_so():
