@@ -5,11 +5,13 @@
 
 #include <csignal>
 #include <filesystem>
+#include <future>
 
 #include "base/socket/tcp.hpp"
 #include "base/system.hpp"
 #include "base/text.hpp"
 #include "ranks.hpp"
+#include "rendezvous/store/directory_store.hpp"
 #include "rendezvous/store/job_store.hpp"
 #include "rendezvous/store/socket_store.hpp"
 #include "rendezvous/store/store_socket.hpp"
@@ -155,12 +157,41 @@ TEST_F(Stores, RetryWaitsForRank0ToOpenANewStore) {
     std::optional<SocketStore> server(std::in_place, rank0, waiter);
     SocketStore(rank1, waiter).set("attempt", "first");
     EXPECT_EQ(await(*server, "attempt"), "first");
-    expect_error<Timeout>("rank 0", [&] { const SocketStore retry(rank1, Waiter(Seconds(0.2))); });
+    // A busy host may not get as far as an answer in so short a time.
+    std::string error;
+    while (error.find("still in the attempt") == std::string::npos && waiter.pause()) {
+      try {
+        const SocketStore retry(rank1, Waiter(Seconds(0.1)));
+        FAIL() << "the retry joined the old store";
+      } catch (const Timeout& timeout) {
+        error = timeout.what();
+      }
+    }
+    EXPECT_NE(error.find("still in the attempt"), std::string::npos) << error;
     server.emplace(rank0, waiter);
     SocketStore retry(rank1, waiter);
     retry.set("attempt", "second");
     EXPECT_EQ(await(*server, "attempt"), "second");
   }
+}
+
+TEST_F(Stores, RetryIgnoresTheOldPrefixInADirectory) {
+  const RendezvousAddress place{RendezvousAddress::Kind::directory, "", 0, directory};
+  const Identity rank0{0, 2, "job", place};
+  const Identity rank1{1, 2, "job", place};
+  std::optional<DirectoryStore> server(std::in_place, rank0, waiter);
+  // Rank 0 looks so seldom that rank 1 comes and goes between two looks.
+  const auto serve = [&](const std::function<void()>& client) {
+    auto done = std::async(std::launch::async, client);
+    while (done.wait_for(Seconds(0.1)) != std::future_status::ready) server->get("attempt");
+    done.get();
+  };
+  serve([&] { DirectoryStore(rank1, waiter).set("attempt", "first"); });
+  expect_error<Timeout>(
+      "rank 0", [&] { serve([&] { const DirectoryStore retry(rank1, Waiter(Seconds(0.5))); }); });
+  server.emplace(rank0, waiter);
+  serve([&] { DirectoryStore(rank1, waiter).set("attempt", "second"); });
+  EXPECT_EQ(await(*server, "attempt"), "second");
 }
 
 TEST_F(Stores, PortIsFreeWhenInitReturns) {

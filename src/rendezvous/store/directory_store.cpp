@@ -19,6 +19,7 @@
 #include "closeranks/errors.hpp"
 #include "rendezvous/store/entries.hpp"
 #include "rendezvous/store/store_session.hpp"
+#include "rendezvous/store/used_store.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -69,6 +70,7 @@ DirectoryStore::~DirectoryStore() {
 }
 
 void DirectoryStore::set(const std::string& key, const std::string& value) {
+  per_process<UsedStore>().id = hash_text(prefix_);
   publish(concat(prefix_, "entry/", key), value, false);
 }
 
@@ -81,9 +83,12 @@ bool DirectoryStore::lost() const { return rank_ != 0 && !read(presence_key(0));
 
 void DirectoryStore::ask_for_prefix(const Waiter& waiter) {
   const std::string nonce = concat(random_word());
+  bool used = false;
   do {
     if (!timer_.due()) continue;
-    if (auto prefix = read(reply_key(nonce))) {
+    auto prefix = read(reply_key(nonce));
+    used = prefix && hash_text(*prefix) == per_process<UsedStore>().id;
+    if (prefix && !used) {
       prefix_ = std::move(*prefix);
       publish(presence_key(rank_), "1", false);
       return erase(nonce_key(rank_));
@@ -91,6 +96,7 @@ void DirectoryStore::ask_for_prefix(const Waiter& waiter) {
     // The rank 0 of an earlier attempt may have removed the folder.
     if (read(nonce_key(rank_)) != nonce) overwrite(nonce_key(rank_), nonce);
   } while (waiter.pause());
+  if (used) UsedStore::throw_not_replaced(waiter.timeout());
   throw Timeout(concat("init timed out after ", waiter.timeout().count(),
                        " s waiting for rank 0, with the same WORLD_SIZE and CLOSERANKS_JOB"),
                 {0});

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
 #include <cerrno>
 
 #include "base/hash.hpp"
@@ -18,6 +17,7 @@
 #include "platform/network/listening.hpp"
 #include "platform/network/rendezvous_host.hpp"
 #include "rendezvous/store/store_socket.hpp"
+#include "rendezvous/store/used_store.hpp"
 
 namespace closeranks::internal {
 namespace {
@@ -27,12 +27,6 @@ constexpr int kMillisecondsForServerToClose = 1000;
 constexpr std::chrono::seconds kTimeForOneReconnection{1};
 // Tells this store from that of another init at the same address.
 constexpr const char* kStoreId = "store-id";
-
-/// The store of this process's previous init. Rank 0 may be slow to close that store, and a retry
-/// would find the entries of the failed attempt there.
-struct UsedStore {
-  std::atomic<std::uint64_t> id{0};
-};
 
 std::string socket_name(const std::string& job) {
   return concat("closeranks/job/", geteuid(), "/", public_name(job));
@@ -50,13 +44,8 @@ SocketStore::SocketStore(const Identity& identity, const Waiter& waiter)
     if (!handshake(socket_, Waiter(kTimeForOwnThread)))
       throw Error("init: the store did not start");
     SocketStore::set(kStoreId, concat(random_word()));
-  } else if (identity.place.kind == RendezvousAddress::Kind::this_host) {
-    socket_ = connect_on_this_host();
   } else {
-    socket_ = connect_to_store(identity.place, waiter.timeout(),
-                               std::bind_front(&SocketStore::join, this));
-    remote_ = identity.place;
-    if (const auto reached = peer_address_of(socket_)) set_rendezvous_host(reached->text());
+    connect(identity.place);
   }
 }
 
@@ -94,6 +83,19 @@ Fd SocketStore::serve(const RendezvousAddress& place) {
   if (!client || !served) throw_system_error("open a pair of sockets");
   server_.emplace(std::move(listener), std::move(served), job_);
   return client;
+}
+
+void SocketStore::connect(const RendezvousAddress& place) try {
+  if (place.kind == RendezvousAddress::Kind::this_host) {
+    socket_ = connect_on_this_host();
+    return;
+  }
+  socket_ = connect_to_store(place, waiter_.timeout(), std::bind_front(&SocketStore::join, this));
+  remote_ = place;
+  if (const auto reached = peer_address_of(socket_)) set_rendezvous_host(reached->text());
+} catch (const Timeout&) {
+  if (id_ != 0 && id_ == used_id_) UsedStore::throw_not_replaced(waiter_.timeout());
+  throw;
 }
 
 Fd SocketStore::connect_on_this_host() {
@@ -173,7 +175,7 @@ std::optional<std::uint64_t> SocketStore::ask_for_id(const Fd& socket, const Wai
 
 bool SocketStore::join(const Fd& socket, const Waiter& waiter) {
   const auto id = ask_for_id(socket, waiter);
-  id_ = id.value_or(0);
+  id_ = id.value_or(id_);
   return id && id_ != used_id_;
 }
 

@@ -28,6 +28,7 @@ class SocketStore final : public Store {
 
  private:
   Fd serve(const RendezvousAddress& place);
+  void connect(const RendezvousAddress& place);
   Fd connect_on_this_host();
   bool handshake(const Fd& socket, const Waiter& waiter);
   bool pull(const Fd& socket);
