@@ -58,20 +58,23 @@ void compare_expectations(const Group& group, const std::vector<PeerInfo>& infos
   }
 }
 
+/// In init a lost quorum only means that the peers have gone, as they do after any failure there.
+template <class Barrier>
+void without_eviction(CommunicatorImpl& impl, Barrier&& barrier) try {
+  barrier();
+} catch (const Evicted&) {
+  const RecoveryState recovery = impl.error_state().membership().recovery();
+  if (recovery.decision || recovery.successor) throw;
+  std::rethrow_exception(error_for(impl.error_state().fault(), "the communicator is broken"));
+}
+
 std::shared_ptr<CommunicatorImpl> form_first_epoch(Group group, const Waiter& waiter, Isa isa,
                                                    CommunicatorImpl* parent) {
   group.start_afresh();
   if (parent == nullptr && group.members == group.origins) group.next_id = group.size();
   group.tree = parent != nullptr ? parent->group().tree : CommTree::found(group.id.communicator);
   auto impl = form(std::move(group), waiter, waiter.timeout(), isa, "init", parent);
-  try {
-    await_all_ranks(*impl, waiter, "init");
-  } catch (const Evicted&) {
-    // A lost quorum only means that the peers have gone, as they do after any failure in init.
-    const RecoveryState recovery = impl->error_state().membership().recovery();
-    if (recovery.decision || recovery.successor) throw;
-    std::rethrow_exception(error_for(impl->error_state().fault(), "the job has not started"));
-  }
+  without_eviction(*impl, [&] { await_all_ranks(*impl, waiter, "init"); });
   // The first barrier opens links, so a rank that is short of descriptors may fail in it after
   // others have passed. The second needs no new link, and keeps those from going on alone.
   if (!impl->group().elastic &&
@@ -214,7 +217,7 @@ std::shared_ptr<CommunicatorImpl> join_job(const Options& options) {
   if (!holds_port) identity.job += concat("/", inits.load());
   auto impl = init_through_job_store(identity, options);
   // No rank goes on until rank 0 has closed the port, which torch or the next init may want.
-  if (holds_port) impl->run({Collective::init}, Mode::blocking);
+  if (holds_port) without_eviction(*impl, [&] { impl->run({Collective::init}, Mode::blocking); });
   if (identity.size > 1) ++inits;
   return impl;
 }

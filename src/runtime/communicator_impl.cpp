@@ -263,7 +263,7 @@ Work CommunicatorImpl::launch(Mode mode, Start&& start, Arguments&&... arguments
 void CommunicatorImpl::validate_or_reject(ValidatedCall& validated, Mode mode) {
   prepare_or_reject(validated.call.collective, mode, [&] {
     // The barriers of init and split are part of a call that has begun.
-    if (validated.call.collective != Collective::init && !closed()) require_reserve();
+    if (validated.call.collective != Collective::init) require_reserve();
     validated.blocking = mode == Mode::blocking;
     compute_signature(validated, rank(), size(), isa_);
   });
