@@ -1,5 +1,6 @@
 #include "lifecycle/comm_tree.hpp"
 
+#include "base/memory_reserve.hpp"
 #include "control/fault_message.hpp"
 #include "runtime/registry.hpp"
 
@@ -9,8 +10,12 @@ std::shared_ptr<CommTree> CommTree::found(std::uint64_t root) {
   // Not make_shared: the control thread's weak pointer would keep the whole object's memory.
   std::shared_ptr<CommTree> tree = std::make_unique<CommTree>();
   tree->root_ = root;
-  ControlThread::get().subscribe(tree->topic(), tree);
   return tree;
+}
+
+void CommTree::subscribe(const std::shared_ptr<CommTree>& tree) {
+  const ReserveScope reserve;
+  ControlThread::get().subscribe(tree->topic(), tree);
 }
 
 void CommTree::add(Group& group) {

@@ -15,6 +15,8 @@ namespace closeranks::internal {
 class CommTree final : public ControlThread::OobHandler {
  public:
   static std::shared_ptr<CommTree> found(std::uint64_t root);
+  /// Other ranks' interruptions wait until this call.
+  static void subscribe(const std::shared_ptr<CommTree>& tree);
 
   /// Fills in the group's place in the tree, before its communicator is made.
   void add(Group& group);

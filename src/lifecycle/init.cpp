@@ -84,6 +84,13 @@ std::shared_ptr<CommunicatorImpl> form_first_epoch(Group group, const Waiter& wa
   return impl;
 }
 
+// A rank that has returned from init may call interrupt() while this one is in the last barrier.
+// Failing there would leave this rank with no communicator to shrink.
+std::shared_ptr<CommunicatorImpl> allow_interruptions(std::shared_ptr<CommunicatorImpl> impl) {
+  CommTree::subscribe(impl->group().tree);
+  return impl;
+}
+
 void report_failure(AddressExchange& exchange, const std::string& cause) {
   try {
     exchange.report_failure(cause);
@@ -193,7 +200,8 @@ std::shared_ptr<CommunicatorImpl> init_through_job_store(const Identity& identit
     return JobStore(identity, options.timeout);
   }();
   try {
-    return join_through(store, identity.rank, members, options, nullptr);
+    StoreExchange exchange(store, identity.rank, members);
+    return init_over(exchange, identity.rank, members, options, nullptr);
   } catch (const Timeout& error) {
     if (identity.rank != 0) throw;
     throw Timeout(error.what() + advice_on_absent_ranks(identity.place), error.members());
@@ -219,7 +227,7 @@ std::shared_ptr<CommunicatorImpl> join_job(const Options& options) {
   // No rank goes on until rank 0 has closed the port, which torch or the next init may want.
   if (holds_port) without_eviction(*impl, [&] { impl->run({Collective::init}, Mode::blocking); });
   if (identity.size > 1) ++inits;
-  return impl;
+  return allow_interruptions(std::move(impl));
 }
 
 std::shared_ptr<CommunicatorImpl> join_through(Store& store, int rank,
@@ -228,7 +236,7 @@ std::shared_ptr<CommunicatorImpl> join_through(Store& store, int rank,
   validate_timeout(options.timeout);
   validate_rank(rank, static_cast<int>(members.size()), "rank");
   StoreExchange exchange(store, rank, members);
-  return init_over(exchange, rank, members, options, parent);
+  return allow_interruptions(init_over(exchange, rank, members, options, parent));
 }
 
 std::shared_ptr<CommunicatorImpl> join_by_callback(int rank, int size, const AllGather& all_gather,
@@ -246,7 +254,7 @@ std::shared_ptr<CommunicatorImpl> join_by_callback(int rank, int size, const All
     report_failure(exchange, concat("failed in init: ", error.what()));
   };
   try {
-    return init_over(exchange, rank, first_ids(size), options, nullptr);
+    return allow_interruptions(init_over(exchange, rank, first_ids(size), options, nullptr));
   } catch (const std::runtime_error& error) {
     report(error);
     throw;
@@ -295,7 +303,8 @@ std::shared_ptr<CommunicatorImpl> join_by_peer_infos(const std::vector<std::stri
   const Phase phase = Phase::of_init(group.rank, group.members);
   const Waiter waiter(options.timeout, watch_descriptors());
   locate(group, decoded, waiter);
-  return form_first_epoch(std::move(group), waiter, choose_isa(settings.isa), parent);
+  return allow_interruptions(
+      form_first_epoch(std::move(group), waiter, choose_isa(settings.isa), parent));
 }
 
 }  // namespace closeranks::internal

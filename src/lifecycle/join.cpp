@@ -123,7 +123,9 @@ std::shared_ptr<CommunicatorImpl> join_as_newcomer(const SendJoinRequest& send_r
 
   const Group invited = grant->group();
   tell_launcher_of_admission(invited.members[invited.rank]);
-  return accept_grant(*grant, CommTree::found(grant->id.communicator), timeout, isa, "init");
+  const auto tree = CommTree::found(grant->id.communicator);
+  CommTree::subscribe(tree);
+  return accept_grant(*grant, tree, timeout, isa, "init");
 }
 
 }  // namespace closeranks::internal

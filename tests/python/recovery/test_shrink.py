@@ -206,6 +206,21 @@ def test_a_healthy_shrink_spares_the_call_before_it(place, elastic):
         assert run_joined(5, body, env={"CLOSERANKS_ELASTIC": elastic}) == [(30, 5)] * 5
 
 
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("interrupts", [False, True])
+def test_a_shrink_straight_after_init_loses_no_rank_that_was_still_in_init(place, interrupts):
+    def body(_):
+        for _ in range(20):
+            with cr.init(timeout=20) as comm:
+                if interrupts:
+                    comm.interrupt()
+                with comm.shrink() as shrunk:
+                    assert shrunk.size == 5
+
+    with placed(place):
+        run_ranks(5, body)
+
+
 def test_ranks_that_exclude_each_other_never_both_go_on():
     def body(comm):
         with contextlib.suppress(cr.Evicted):
