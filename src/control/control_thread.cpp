@@ -207,10 +207,13 @@ TimePoint ControlThread::run_once() {
   }
   if (muted_) unsent_.clear();
   // The messages go first, since the program may exit on the news. A neighbour that finds no
-  // backlog after this process's death knows that it has missed no `suspect`.
-  Endpoint::get().set_backlog(muted_ || !unsent_.empty());
+  // backlog after this process's death knows that it has missed no `suspect`. Heartbeats are no
+  // backlog, or a pause that began while one was being sent would cost the survivors their quorum.
+  backlog_ |= progress.has_agreement_messages;
+  Endpoint::get().set_backlog(muted_ || backlog_);
   const bool all_sent = flush();
-  Endpoint::get().set_backlog(muted_ || !unsent_.empty());
+  backlog_ &= !unsent_.empty();
+  Endpoint::get().set_backlog(muted_ || backlog_);
   pass_on(progress);
   if (!progress.news.empty()) return now;
   return std::min({progress.next, groups_->sealing() ? now + kRetrySealing : kNever,

@@ -121,6 +121,7 @@ class ControlThread {
   // Only the thread uses the rest.
   std::optional<MembershipProtocol> protocol_;
   bool muted_ = false;
+  bool backlog_ = false;  ///< Whether an agreement's message may be among the unsent.
   std::optional<GroupTable> groups_;
   TimePoint links_heard_at_;
   std::map<ProcessId, DialRequest> dial_requests_;

@@ -186,6 +186,7 @@ TimePoint MembershipProtocol::advance(GroupId group, GroupRecord& record, Round 
                                  std::move(body),
                                  round == Round::commit ? recovery.cause : ""};
     progress_.outgoing.push_back({processes[rank], message.encode()});
+    progress_.has_agreement_messages = true;
   }
 
   const std::optional<Outcome>& outcome = agreement->decided();
@@ -279,6 +280,7 @@ void MembershipProtocol::answer_straggler(const FinalAnswers& answers, const Rec
       {received.sender,
        ControlMessage{ControlMessage::Kind::agreement, {}, {}, message.group, message.round, body}
            .encode()});
+  progress_.has_agreement_messages = true;
 }
 
 void MembershipProtocol::release(const Participants& participants) {

@@ -73,6 +73,7 @@ class MembershipProtocol {
     std::vector<ProcessId> silence_changed;
     std::vector<ProcessId> unneeded;  ///< No group that is open here has them any more.
     TimePoint next;
+    bool has_agreement_messages = false;  ///< Among the outgoing ones.
   };
   Progress advance(TimePoint now);
 

@@ -96,7 +96,7 @@ class Endpoint {
   /// Sends as much of the start of a message as the peer has room for, and returns the rest.
   static ByteSpan send_control_message(const Peer& peer, ByteSpan message);
 
-  /// Whether control messages have yet to be sent. Peers read this after the process's death.
+  /// Whether agreement messages have yet to be sent. Peers read this after the process's death.
   void set_backlog(bool backlog) const { self_->page().has_backlog = backlog; }
 
   /// False if the peer has died or is not reading.

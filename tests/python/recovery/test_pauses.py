@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -86,3 +87,32 @@ def test_deaths_during_a_pause_leave_the_survivors_their_quorum(size, victims):
     settings = {"CLOSERANKS_ELASTIC": "1", "CLOSERANKS_HEARTBEAT": "0.5"}
     results = run_joined(size, body, env=settings, may_die=victims)
     assert [results[rank] for rank in survivors] == [survivors] * len(survivors)
+
+
+PREEMPTED_AFTER_SENDING = """
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+long sendmsg(int socket, const void* message, int flags) {
+  const long sent = syscall(SYS_sendmsg, socket, message, flags);
+  char thread[16];
+  if (sent >= 0 && prctl(PR_GET_NAME, thread) == 0 && strcmp(thread, "cr-control") == 0 &&
+      strcmp(getenv("RANK"), "0") == 0) usleep(30000);
+  return sent;
+}
+"""
+
+
+def test_a_pause_in_the_middle_of_a_heartbeat_leaves_the_survivor_its_quorum(tmp_path):
+    library = tmp_path / "preempted.so"
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(compiler, input=PREEMPTED_AFTER_SENDING, text=True, check=True)
+    test = test_deaths_during_a_pause_leave_the_survivors_their_quorum.__name__
+    program = f"import runpy; runpy.run_path({__file__!r})[{test!r}](2, [0])"
+    variables = {"LD_PRELOAD": str(library), "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | variables, check=True, timeout=90
+    )
